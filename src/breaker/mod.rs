@@ -1,0 +1,188 @@
+//! Byte budgets: the one number that bounds what a node holds of its peers' data.
+//!
+//! A [`Breaker`] has a limit and may have named children. Bytes are taken as a [`Reservation`],
+//! which gives them back when it is dropped. There is no release call to forget.
+//!
+//! ```
+//! use shardwire::breaker::Breaker;
+//!
+//! let node = Breaker::new(64 << 20);
+//! let tenant = node.child("tenant-a", 8 << 20);
+//! let held = tenant.try_reserve(6 << 20)?;
+//! assert_eq!(node.used(), 6 << 20);
+//! assert!(tenant.try_reserve(6 << 20).unwrap_err().is_temporary());
+//! drop(held);
+//! assert_eq!(node.used(), 0);
+//! # Ok::<(), shardwire::breaker::Trip>(())
+//! ```
+
+mod ledger;
+mod queue;
+mod reservation;
+mod share;
+#[cfg(test)]
+mod tests;
+mod trip;
+pub(crate) mod waiter;
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+pub(crate) use self::ledger::Class;
+use self::ledger::{AccountId, Ledger};
+use self::queue::Queue;
+pub use self::reservation::{Charged, Reservation};
+pub(crate) use self::share::Share;
+pub use self::trip::Trip;
+use crate::util::lock;
+
+/// A byte budget. Clones are handles to the same budget.
+#[derive(Clone)]
+pub struct Breaker(Arc<Handle>);
+
+impl Breaker {
+    /// How long a stream waits for room, unless [`Breaker::with_wait`] says otherwise.
+    pub const DEFAULT_WAIT: Duration = Duration::from_secs(10);
+
+    /// A budget named `node`, with no parent.
+    pub fn new(limit_bytes: usize) -> Self {
+        Self::with_wait(limit_bytes, Self::DEFAULT_WAIT)
+    }
+
+    /// Like [`Breaker::new`], with the longest that a stream waits for room while the queue ahead
+    /// of it stands still. Children share the wait.
+    pub fn with_wait(limit_bytes: usize, wait: Duration) -> Self {
+        let mut ledger = Ledger::default();
+        let id = ledger.open(None, Some("node".into()), limit_bytes);
+        let tree = Arc::new(Mutex::new(Tree { ledger, queue: Queue::new(wait) }));
+        Self(Arc::new(Handle { tree, id, limit_bytes, _parent: None }))
+    }
+
+    /// A budget within this one, for a tenant or a kind of traffic.
+    ///
+    /// What it reserves also counts here, so the children's limits may add up to more than this
+    /// one. It lasts as long as a handle or a reservation refers to it. Each call makes a new one.
+    pub fn child(&self, name: &str, limit_bytes: usize) -> Self {
+        self.open_child(Some(name.into()), limit_bytes.min(self.limit()))
+    }
+
+    /// Reserves `bytes` here and in every ancestor, without waiting.
+    ///
+    /// # Errors
+    /// If a budget lacks the room. The last 1/64 of each limit is kept for control frames and
+    /// essential calls, so that a full node can still be told to let go of something.
+    pub fn try_reserve(&self, bytes: usize) -> Result<Reservation, Trip> {
+        self.reserve(Class::Call, bytes, 0)
+    }
+
+    /// The limit, in bytes.
+    pub fn limit(&self) -> usize {
+        self.0.limit_bytes
+    }
+
+    /// The bytes reserved now, children included.
+    pub fn used(&self) -> usize {
+        self.tree().ledger[self.0.id].used
+    }
+
+    /// The most that was ever reserved at once, children included.
+    pub fn peak(&self) -> usize {
+        self.tree().ledger[self.0.id].peak
+    }
+
+    /// The longest that a stream waits for room while the queue ahead of it stands still.
+    pub fn wait(&self) -> Duration {
+        self.tree().queue.wait()
+    }
+
+    /// The counters of this budget, followed by those of its descendants.
+    pub fn stats(&self) -> Vec<BudgetStats> {
+        self.tree().ledger.stats(self.0.id)
+    }
+
+    /// A child with no name or limit of its own, which only adds up what one job holds.
+    pub(crate) fn tally(&self) -> Self {
+        self.open_child(None, self.limit())
+    }
+
+    /// Reserves for one kind of traffic. `held` is what the same job has already and cannot do
+    /// without: it decides whether a refusal is permanent.
+    pub(crate) fn reserve(
+        &self,
+        class: Class,
+        bytes: usize,
+        held: usize,
+    ) -> Result<Reservation, Trip> {
+        self.tree().ledger.try_add(self.0.id, class, bytes, held)?;
+        Ok(Reservation::adopt(self.clone(), bytes, class.is_connection()))
+    }
+
+    /// Reserves as much of `most` as read-ahead may have, if that is at least `least`.
+    pub(crate) fn read_ahead(&self, least: usize, most: usize) -> Option<Reservation> {
+        let mut tree = self.tree();
+        let bytes = tree.ledger.room(self.0.id, Class::ReadAhead).min(most);
+        (bytes >= least).then(|| {
+            tree.ledger.add(self.0.id, bytes, false);
+            Reservation::adopt(self.clone(), bytes, false)
+        })
+    }
+
+    fn open_child(&self, name: Option<Arc<str>>, limit_bytes: usize) -> Self {
+        let id = self.tree().ledger.open(Some(self.0.id), name, limit_bytes);
+        let tree = self.0.tree.clone();
+        Self(Arc::new(Handle { tree, id, limit_bytes, _parent: Some(self.clone()) }))
+    }
+
+    fn shares_tree_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0.tree, &other.0.tree)
+    }
+
+    fn tree(&self) -> MutexGuard<'_, Tree> {
+        lock(&self.0.tree)
+    }
+}
+
+impl fmt::Debug for Breaker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Breaker").field("limit", &self.limit()).field("used", &self.used()).finish()
+    }
+}
+
+/// One budget's counters at one moment. Each includes the budget's descendants.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BudgetStats {
+    /// The names from the root down, joined by `/`.
+    pub path: String,
+    /// The limit.
+    pub limit_bytes: usize,
+    /// What is reserved now.
+    pub used_bytes: usize,
+    /// The most that was ever reserved at once.
+    pub peak_bytes: usize,
+    /// Streams that are waiting for room now.
+    pub waiters: usize,
+    /// Reservations refused so far.
+    pub trips: u64,
+}
+
+struct Handle {
+    tree: Arc<Mutex<Tree>>,
+    id: AccountId,
+    limit_bytes: usize,
+    /// An account must outlive those below it.
+    _parent: Option<Breaker>,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        lock(&self.tree).ledger.close(self.id);
+    }
+}
+
+/// One lock covers a whole tree, so a reservation holds at every level or at none.
+struct Tree {
+    ledger: Ledger,
+    queue: Queue,
+}

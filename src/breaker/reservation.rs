@@ -1,0 +1,154 @@
+//! Bytes that are held against a budget until they are dropped.
+
+use std::ops::{Deref, DerefMut};
+use std::{fmt, mem};
+
+use super::{Breaker, Class, Trip};
+
+/// Bytes held against a budget, and given back on drop.
+#[must_use = "a reservation gives its bytes back when it is dropped"]
+pub struct Reservation {
+    budget: Breaker,
+    bytes: usize,
+    connection: bool,
+}
+
+impl Reservation {
+    /// How many bytes are held.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub(crate) fn empty(budget: &Breaker) -> Self {
+        Self::adopt(budget.clone(), 0, false)
+    }
+
+    /// Takes ownership of bytes that the ledger has already counted.
+    pub(super) fn adopt(budget: Breaker, bytes: usize, connection: bool) -> Self {
+        Self { budget, bytes, connection }
+    }
+
+    pub(crate) fn budget(&self) -> &Breaker {
+        &self.budget
+    }
+
+    /// Adds `bytes`. See [`Breaker::reserve`] for `held`, to which what is here already is added.
+    pub(crate) fn grow(&mut self, class: Class, bytes: usize, held: usize) -> Result<(), Trip> {
+        let held = held.saturating_add(self.bytes);
+        self.budget.tree().ledger.try_add(self.budget.0.id, class, bytes, held)?;
+        self.bytes += bytes;
+        Ok(())
+    }
+
+    /// Moves up to `bytes` into a reservation of their own.
+    pub(crate) fn split(&mut self, bytes: usize) -> Self {
+        let bytes = bytes.min(self.bytes);
+        self.bytes -= bytes;
+        Self::adopt(self.budget.clone(), bytes, self.connection)
+    }
+
+    pub(crate) fn shrink_to(&mut self, bytes: usize) {
+        drop(self.split(self.bytes.saturating_sub(bytes)));
+    }
+
+    /// Takes over a reservation of the same budget.
+    pub(crate) fn merge(&mut self, mut other: Self) {
+        debug_assert!(self.budget.shares_tree_with(&other.budget));
+        debug_assert_eq!(self.budget.0.id, other.budget.0.id);
+        self.bytes += mem::take(&mut other.bytes);
+    }
+
+    /// Charges the bytes to another budget. Ancestors that both have never count them twice.
+    pub(crate) fn move_to(&mut self, target: &Breaker, held: usize) -> Result<(), Trip> {
+        if !self.budget.shares_tree_with(target) {
+            *self = target.reserve(Class::Call, self.bytes, held)?;
+            return Ok(());
+        }
+        let (from, bytes) = (self.budget.0.id, self.bytes);
+        let mut tree = target.tree();
+        tree.ledger.remove(from, bytes, false);
+        if let Err(trip) = tree.ledger.try_add(target.0.id, Class::Call, bytes, held) {
+            tree.ledger.add(from, bytes, false);
+            return Err(trip);
+        }
+        drop(tree);
+        self.budget = target.clone();
+        Ok(())
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        if self.bytes == 0 {
+            return;
+        }
+        let mut tree = self.budget.tree();
+        tree.ledger.remove(self.budget.0.id, self.bytes, self.connection);
+        let timer = tree.queue.room_came_free();
+        drop(tree);
+        if let Some(timer) = timer {
+            timer.wake();
+        }
+    }
+}
+
+impl fmt::Debug for Reservation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reservation").field("bytes", &self.bytes).finish_non_exhaustive()
+    }
+}
+
+/// A received value, with the charge for the strings and collections that decoding it built.
+///
+/// It dereferences to the value. Any [`Bytes`](bytes::Bytes) in the value are slices of the
+/// received buffer, which stays charged by itself until the last of them is dropped.
+pub struct Charged<T> {
+    value: T,
+    charge: Option<Reservation>,
+}
+
+impl<T> Charged<T> {
+    /// Takes the value out. Its strings and collections no longer count against the budget.
+    pub fn into_inner(self) -> T {
+        self.value
+    }
+
+    /// Turns the value into another, which keeps the charge.
+    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Charged<U> {
+        Charged { value: change(self.value), charge: self.charge }
+    }
+
+    pub(crate) fn new(value: T, charge: Option<Reservation>) -> Self {
+        Self { value, charge }
+    }
+
+    pub(crate) fn into_parts(self) -> (T, Option<Reservation>) {
+        (self.value, self.charge)
+    }
+}
+
+impl<T> Deref for Charged<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T> DerefMut for Charged<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.value
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for Charged<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.value.fmt(f)
+    }
+}
+
+impl<T: fmt::Display> fmt::Display for Charged<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.value.fmt(f)
+    }
+}

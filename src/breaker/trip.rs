@@ -1,0 +1,71 @@
+//! A budget's refusal, with its numbers.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::util::size;
+
+/// A budget had no room for a reservation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Trip {
+    pub(super) budget: Arc<str>,
+    pub(super) wanted: usize,
+    pub(super) used: usize,
+    pub(super) limit: usize,
+    /// What this kind of traffic could have had: now, or at best if the trip is permanent.
+    pub(super) room: usize,
+    pub(super) temporary: bool,
+}
+
+impl Trip {
+    /// The name of the budget that lacked room.
+    pub fn budget(&self) -> &str {
+        &self.budget
+    }
+
+    /// The bytes that were asked for.
+    pub fn wanted(&self) -> usize {
+        self.wanted
+    }
+
+    /// The bytes that the budget held at the time.
+    pub fn used(&self) -> usize {
+        self.used
+    }
+
+    /// The budget's limit, in bytes.
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
+    /// Whether the same bytes would fit once other work has ended.
+    pub fn is_temporary(&self) -> bool {
+        self.temporary
+    }
+
+    /// Says what needed the bytes, what was there, and what to do.
+    pub(crate) fn describe(&self, what: impl fmt::Display) -> String {
+        let (budget, wanted) = (&self.budget, size(self.wanted));
+        let (room, limit) = (size(self.room), size(self.limit));
+        if self.temporary {
+            format!(
+                "{what} needs {wanted}, but budget {budget:?} has {room} free for it, with {} of \
+                 {limit} in use; retry later, keep less, or raise the budget",
+                size(self.used)
+            )
+        } else {
+            format!(
+                "{what} needs {wanted}, but budget {budget:?} of {limit} can never give it more \
+                 than {room}; move the data in smaller parts, or raise the budget"
+            )
+        }
+    }
+}
+
+impl fmt::Display for Trip {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.describe("a reservation"))
+    }
+}
+
+impl std::error::Error for Trip {}

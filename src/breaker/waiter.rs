@@ -1,0 +1,95 @@
+//! The two handles to the queue: a stream's place in it, and the timer that moves it along.
+
+use std::task::{Poll, Waker};
+use std::time::Instant;
+
+use super::queue::{Ticket, Want};
+use super::{Breaker, Reservation, Tree, Trip};
+
+/// A stream's wish for one whole message. Dropping it gives up its place.
+#[derive(Debug)]
+pub struct Waiter {
+    budget: Breaker,
+    bytes: usize,
+    keeps: Option<Breaker>,
+    ticket: Option<Ticket>,
+}
+
+impl Waiter {
+    /// A collector passes the budget that holds what it `keeps`.
+    pub fn new(budget: &Breaker, bytes: usize, keeps: Option<&Breaker>) -> Self {
+        let keeps = keeps.filter(|keeps| keeps.shares_tree_with(budget)).cloned();
+        Self { budget: budget.clone(), bytes, keeps, ticket: None }
+    }
+
+    /// Takes the bytes if it is this waiter's turn. While this is pending, a [`QueueTimer`] must run.
+    pub fn poll(&mut self, now: Instant, waker: &Waker) -> Poll<Result<Reservation, Trip>> {
+        let keeps = self.keeps.as_ref().map(|keeps| keeps.0.id);
+        let want = Want { account: self.budget.0.id, bytes: self.bytes, keeps };
+        let taken = with_tree(&self.budget, |Tree { ledger, queue }, wake| {
+            let ticket = match self.ticket.take() {
+                Some(ticket) => ticket,
+                None if queue.try_skip(ledger, want) => return Poll::Ready(Ok(())),
+                None => queue.join(ledger, now, want)?,
+            };
+            let taken = queue.poll(ledger, now, ticket, waker, wake);
+            self.ticket = taken.is_pending().then_some(ticket);
+            taken
+        });
+        taken.map_ok(|()| Reservation::adopt(self.budget.clone(), self.bytes, false))
+    }
+
+    /// The queue's timer, unless someone is running it already.
+    pub fn timer(&self) -> Option<QueueTimer> {
+        let running = std::mem::replace(&mut self.budget.tree().queue.timer.running, true);
+        (!running).then(|| QueueTimer { budget: self.budget.clone(), finished: false })
+    }
+}
+
+impl Drop for Waiter {
+    fn drop(&mut self) {
+        if let Some(ticket) = self.ticket {
+            with_tree(&self.budget, |tree, wake| tree.queue.leave(&mut tree.ledger, ticket, wake));
+        }
+    }
+}
+
+/// The duty to serve one tree's queue for as long as anyone is in line.
+#[derive(Debug)]
+pub struct QueueTimer {
+    budget: Breaker,
+    finished: bool,
+}
+
+impl QueueTimer {
+    /// Serves the queue. Call again at the returned time or when woken; `None` ends the duty.
+    pub fn poll(&mut self, now: Instant, waker: &Waker) -> Option<Instant> {
+        with_tree(&self.budget, |Tree { ledger, queue }, wake| {
+            let deadline = queue.serve(ledger, now, wake);
+            self.finished = deadline.is_none();
+            queue.timer.running = !self.finished;
+            queue.timer.waker = deadline.map(|_| waker.clone());
+            deadline
+        })
+    }
+}
+
+impl Drop for QueueTimer {
+    fn drop(&mut self) {
+        // The timer's runtime has shut down. Waiters on other runtimes start a new one.
+        if !self.finished {
+            with_tree(&self.budget, |tree, wake| {
+                tree.queue.timer.running = false;
+                tree.queue.wake_all(wake);
+            });
+        }
+    }
+}
+
+/// Wakers run outside the lock: waking or dropping one may drop a reservation.
+fn with_tree<T>(budget: &Breaker, work: impl FnOnce(&mut Tree, &mut Vec<Waker>) -> T) -> T {
+    let mut wake = Vec::new();
+    let result = work(&mut budget.tree(), &mut wake);
+    wake.into_iter().for_each(Waker::wake);
+    result
+}

@@ -1,0 +1,207 @@
+//! The loop that reads a page, writes it, and moves the cursor, with one handler for every failure.
+
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+
+use super::{CursorStore, Item, JobError, PageSink, PageSource, Progress, State, Status, Step};
+use crate::failure::{Code, Failure};
+use crate::util::lock;
+
+/// One indexing job.
+///
+/// A temporary failure has the whole page read and sent again, with back-off. One irrecoverable
+/// item fails the job without a retry. No loss is accepted: the job finishes only if every document
+/// is stored.
+#[derive(Debug)]
+#[must_use]
+pub struct Indexer {
+    max_retries: usize,
+    first_pause: Duration,
+    longest_pause: Duration,
+    progress: Progress,
+    /// How many items the sink is thought to take at once.
+    batch_items: usize,
+}
+
+impl Default for Indexer {
+    fn default() -> Self {
+        Self {
+            max_retries: 25,
+            first_pause: Duration::from_millis(100),
+            longest_pause: Duration::from_secs(2),
+            progress: Progress::default(),
+            batch_items: usize::MAX,
+        }
+    }
+}
+
+impl Indexer {
+    /// A job whose retries ride out 40 seconds of failures.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// How often in a row one page is tried again. Default: 25.
+    pub fn max_retries(mut self, count: usize) -> Self {
+        self.max_retries = count;
+        self
+    }
+
+    /// The pause before a page's first retry, and the longest that it doubles to.
+    /// Default: 100 ms and 2 s.
+    pub fn backoff(mut self, first: Duration, longest: Duration) -> Self {
+        (self.first_pause, self.longest_pause) = (first, longest);
+        self
+    }
+
+    /// A handle to the job's state and counts.
+    pub fn progress(&self) -> Progress {
+        self.progress.clone()
+    }
+
+    /// Runs the job from the stored cursor to the source's end.
+    ///
+    /// It may be dropped, or its process killed, at any point: another run goes on from the cursor
+    /// and overwrites what this one stored beyond it.
+    ///
+    /// # Errors
+    /// On an irrecoverable failure, or when a page's retries run out.
+    pub async fn run<S: PageSource>(
+        mut self,
+        source: &mut S,
+        sink: &mut impl PageSink,
+        cursors: &mut impl CursorStore<S::Cursor>,
+    ) -> Result<Status, JobError> {
+        let mut end = End(self.progress(), State::Failed);
+        lock(&self.progress.0).state = State::Running;
+        let pauses = ExponentialBuilder::new()
+            .with_min_delay(self.first_pause)
+            .with_max_delay(self.longest_pause)
+            .with_max_times(self.max_retries);
+        // The outer `None` is a cursor that has not been loaded yet.
+        let (mut cursor, mut backoff) = (None, pauses.build().enumerate());
+        loop {
+            match self.next_page(source, sink, cursors, &mut cursor).await {
+                Ok(true) => backoff = pauses.build().enumerate(),
+                Ok(false) => break,
+                Err(error) => tokio::time::sleep(self.handle(error, backoff.next())?).await,
+            }
+        }
+        end.1 = State::Finished;
+        drop(end);
+        Ok(self.progress.status())
+    }
+
+    /// Counts a failed try, and gives the pause before the next, or the job's error.
+    fn handle(
+        &self,
+        mut error: JobError,
+        retry: Option<(usize, Duration)>,
+    ) -> Result<Duration, JobError> {
+        let mut status = lock(&self.progress.0);
+        match error.step {
+            Step::Read => status.read_failures += 1,
+            Step::Write => status.write_failures += 1,
+        }
+        let Some((earlier, pause)) = retry.filter(|_| error.failure.is_temporary()) else {
+            error.retries = self.max_retries;
+            return Err(error);
+        };
+        status.retries += 1;
+        drop(status);
+        let (retry, of) = (earlier + 1, self.max_retries);
+        tracing::warn!("retry {retry} of {of} in {pause:.1?}: {}", error.failure);
+        Ok(pause)
+    }
+
+    /// Returns whether there was a page.
+    async fn next_page<S: PageSource>(
+        &mut self,
+        source: &mut S,
+        sink: &mut impl PageSink,
+        cursors: &mut impl CursorStore<S::Cursor>,
+        cursor: &mut Option<Option<S::Cursor>>,
+    ) -> Result<bool, JobError> {
+        let failed = |step| {
+            move |failure| JobError { step, failure, item: None, failed_items: 0, retries: 0 }
+        };
+        let cursor = match cursor {
+            Some(loaded) => loaded,
+            None => cursor.insert(cursors.load().await.map_err(failed(Step::Read))?),
+        };
+        let Some(page) = source.read(cursor.as_ref()).await.map_err(failed(Step::Read))? else {
+            return Ok(false);
+        };
+        self.write(sink, &page.items).await?;
+        cursors.save(&page.end).await.map_err(failed(Step::Write))?;
+        *cursor = Some(page.end);
+        let mut status = lock(&self.progress.0);
+        status.pages += 1;
+        status.documents += page.items.len() as u64;
+        Ok(true)
+    }
+
+    /// Writes every item, in as few batches as the sink takes, and gives the page's verdict.
+    async fn write(&mut self, sink: &mut impl PageSink, items: &[Item]) -> Result<(), JobError> {
+        let (mut start, mut failed_items, mut worst) = (0, 0, None::<(usize, Failure)>);
+        while start < items.len() {
+            let batch = &items[start..items.len().min(start.saturating_add(self.batch_items))];
+            let outcomes = write_batch(sink, batch).await;
+            let is_too_large = |failure: &Failure| failure.code() == Code::TOO_LARGE;
+            if batch.len() > 1
+                && outcomes.iter().any(|outcome| outcome.as_ref().is_err_and(is_too_large))
+            {
+                self.batch_items = batch.len() / 2;
+                continue;
+            }
+            for (index, failure) in
+                (start..).zip(outcomes).filter_map(|(index, outcome)| Some((index, outcome.err()?)))
+            {
+                failed_items += 1;
+                // One document that can never fit is irrecoverable, whatever the sink thinks.
+                let failure =
+                    if is_too_large(&failure) { failure.into_permanent() } else { failure };
+                if worst
+                    .as_ref()
+                    .is_none_or(|(_, worst)| worst.is_temporary() && !failure.is_temporary())
+                {
+                    worst = Some((index, failure));
+                }
+            }
+            start += batch.len();
+            // One large document should not slow the rest of the job for good.
+            self.batch_items = self.batch_items.saturating_add(self.batch_items.div_ceil(4));
+        }
+        worst.map_or(Ok(()), |(index, failure)| {
+            let item = Some((index, items[index].id().clone()));
+            Err(JobError { step: Step::Write, failure, item, failed_items, retries: 0 })
+        })
+    }
+}
+
+/// Exactly one outcome for each item. An item that the sink does not answer for is not stored.
+async fn write_batch(sink: &mut impl PageSink, batch: &[Item]) -> Vec<Result<(), Failure>> {
+    let failure = match sink.write(batch).await {
+        Ok(outcomes) if outcomes.len() == batch.len() => return outcomes,
+        Ok(outcomes) => miscounted(outcomes.len(), batch.len()),
+        Err(failure) => failure,
+    };
+    vec![Err(failure); batch.len()]
+}
+
+pub(super) fn miscounted(outcomes: usize, items: usize) -> Failure {
+    Failure::permanent(
+        Code::BAD_MESSAGE,
+        format_args!("{outcomes} outcomes came for {items} items"),
+    )
+}
+
+/// Sets the job's last state, also when its future is dropped.
+struct End(Progress, State);
+
+impl Drop for End {
+    fn drop(&mut self) {
+        lock(&self.0.0).state = self.1;
+    }
+}

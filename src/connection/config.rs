@@ -1,0 +1,225 @@
+//! A node's identity, budget and limits.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use super::MESSAGE_BYTES;
+use crate::breaker::Breaker;
+use crate::frame::MAX_CONTROL_BYTES;
+use crate::util::size;
+use crate::wire::{AppVersion, DEFAULT_MAX_DEPTH, Version};
+
+const MAX_NAME_BYTES: usize = 255;
+const MIN_BUDGET_BYTES: usize = 512 << 10;
+
+/// A node's identity, budget and limits. The defaults serve without tuning.
+///
+/// Clones share the budget. Give a node's [`Server`](crate::Server) and [`Client`](crate::Client)
+/// clones of one `Config`, and one number bounds them both.
+///
+/// ```
+/// use shardwire::{Config, breaker::Breaker};
+///
+/// let config = Config::default().cluster("logs").node("node-1").budget(Breaker::new(64 << 20));
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Config {
+    pub(crate) budget: Breaker,
+    pub(crate) cluster: String,
+    pub(crate) node: String,
+    pub(crate) app_versions: RangeInclusive<AppVersion>,
+    pub(crate) min_version: Version,
+    pub(crate) max_version: Version,
+    pub(crate) max_frame_bytes: usize,
+    pub(crate) max_message_bytes: usize,
+    pub(crate) max_unfinished: usize,
+    pub(crate) max_calls: usize,
+    pub(crate) max_depth: usize,
+    pub(crate) chunk_bytes: usize,
+    pub(crate) window_bytes: usize,
+    pub(crate) send_queue_bytes: usize,
+    pub(crate) min_arrival_bytes: usize,
+    pub(crate) arrival_period: Duration,
+    pub(crate) call_timeout: Duration,
+    pub(crate) credit_timeout: Duration,
+    pub(crate) connect_timeout: Duration,
+    pub(crate) max_dial_backoff: Duration,
+    pub(crate) ping_interval: Duration,
+    pub(crate) ping_timeout: Duration,
+    pub(crate) write_timeout: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            budget: Breaker::new(256 << 20),
+            cluster: "shardwire".to_owned(),
+            node: String::new(),
+            app_versions: AppVersion::FIRST..=AppVersion::FIRST,
+            min_version: Version::OLDEST,
+            max_version: Version::LATEST,
+            max_frame_bytes: 256 << 10,
+            max_message_bytes: 1 << 30,
+            max_unfinished: 4,
+            max_calls: 16_384,
+            max_depth: DEFAULT_MAX_DEPTH,
+            chunk_bytes: 128 << 10,
+            window_bytes: 1 << 20,
+            send_queue_bytes: 32 << 20,
+            min_arrival_bytes: 64 << 10,
+            arrival_period: Duration::from_secs(10),
+            call_timeout: Duration::from_secs(60),
+            credit_timeout: Duration::from_secs(3600),
+            connect_timeout: Duration::from_secs(5),
+            max_dial_backoff: Duration::from_secs(1),
+            ping_interval: Duration::from_secs(5),
+            ping_timeout: Duration::from_secs(15),
+            write_timeout: Duration::from_secs(30),
+        }
+    }
+}
+
+macro_rules! setters {
+    ($($(#[$doc:meta])+ $name:ident: $type:ty,)+) => {$(
+        $(#[$doc])+
+        pub fn $name(mut self, value: $type) -> Self {
+            self.$name = value;
+            self
+        }
+    )+};
+}
+
+impl Config {
+    /// The cluster's name. Nodes of different clusters refuse each other. Default: `shardwire`.
+    pub fn cluster(mut self, name: impl Into<String>) -> Self {
+        self.cluster = name.into();
+        self
+    }
+
+    /// The name that this node gives its peers. They cannot verify it. Default: empty.
+    pub fn node(mut self, name: impl Into<String>) -> Self {
+        self.node = name.into();
+        self
+    }
+
+    setters! {
+        /// What bounds the memory that peers can make this node hold. Default: 256 MiB.
+        budget: Breaker,
+        /// The versions of the application's own messages that this node speaks. Default: 1 only.
+        app_versions: RangeInclusive<AppVersion>,
+        /// The oldest transport version to speak. Default: [`Version::OLDEST`].
+        min_version: Version,
+        /// The newest transport version to speak. Default: [`Version::LATEST`].
+        max_version: Version,
+        /// The longest frame, which is how much of one call another may have to wait for.
+        /// Default: 256 KiB.
+        max_frame_bytes: usize,
+        /// The longest message to accept, even if the budget has room. Default: 1 GiB.
+        max_message_bytes: usize,
+        /// How many messages of several frames may be on their way at once, in each direction of
+        /// a connection. Default: 4.
+        max_unfinished: usize,
+        /// How many handlers one connection may have running. More are refused. Default: 16,384.
+        max_calls: usize,
+        /// How deeply the lists, maps and boxes of a message may nest. Default: 128.
+        max_depth: usize,
+        /// The largest chunk that a stream asks for, and its first credit. Default: 128 KiB.
+        chunk_bytes: usize,
+        /// How far a stream may run ahead of its consumer. Default: 1 MiB.
+        window_bytes: usize,
+        /// How many bytes of single replies may wait to be written to one connection before its
+        /// next handlers wait too. One reply counts for an eighth at most. Default: 32 MiB.
+        send_queue_bytes: usize,
+        /// How much of an unfinished message must arrive in each
+        /// [`arrival_period`](Self::arrival_period), or the connection is closed. Default: 64 KiB.
+        min_arrival_bytes: usize,
+        /// See [`min_arrival_bytes`](Self::min_arrival_bytes). Default: 10 s.
+        arrival_period: Duration,
+        /// The deadline of a call with a single reply, unless the call sets one. Default: 60 s.
+        call_timeout: Duration,
+        /// How long a handler's stream waits for credit before it fails. Default: 1 hour.
+        credit_timeout: Duration,
+        /// How long dialling and the handshake may take, on either side. Default: 5 s.
+        connect_timeout: Duration,
+        /// The longest pause between dials of an address that keeps failing. Default: 1 s.
+        max_dial_backoff: Duration,
+        /// How long a connection may be quiet before it is pinged. Default: 5 s.
+        ping_interval: Duration,
+        /// How long after a ping a silent connection is given up. Default: 15 s.
+        ping_timeout: Duration,
+        /// How long a peer may leave one write unread before its connection is closed. After a
+        /// tenth of it, its new calls are refused. Default: 30 s.
+        write_timeout: Duration,
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+        let budget = self.budget.limit();
+        let least_budget = MIN_BUDGET_BYTES.max(self.max_frame_bytes.saturating_mul(4));
+        let wire_limit = i32::MAX as usize;
+        let counts = [
+            ("max_unfinished", self.max_unfinished),
+            ("max_calls", self.max_calls),
+            ("max_depth", self.max_depth),
+            ("chunk_bytes", self.chunk_bytes),
+            ("send_queue_bytes", self.send_queue_bytes),
+            ("min_arrival_bytes", self.min_arrival_bytes),
+        ];
+        let durations = [
+            ("the budget's wait", self.budget.wait()),
+            ("arrival_period", self.arrival_period),
+            ("call_timeout", self.call_timeout),
+            ("credit_timeout", self.credit_timeout),
+            ("connect_timeout", self.connect_timeout),
+            ("ping_interval", self.ping_interval),
+            ("ping_timeout", self.ping_timeout),
+            ("write_timeout", self.write_timeout),
+        ];
+        let zero_count = counts.iter().find(|(_, count)| *count == 0).map(|(name, _)| name);
+        let zero_time = durations.iter().find(|(_, time)| time.is_zero()).map(|(name, _)| name);
+
+        let reason = if let Some(name) = zero_count.or(zero_time) {
+            format!("{name} is zero; give it a positive value")
+        } else if !(MAX_CONTROL_BYTES..=wire_limit).contains(&self.max_frame_bytes) {
+            format!("max_frame_bytes is {}; it must be from 4 KiB to 2 GiB", self.max_frame_bytes)
+        } else if !(MAX_CONTROL_BYTES..=wire_limit).contains(&self.max_message_bytes) {
+            let bytes = self.max_message_bytes;
+            format!("max_message_bytes is {bytes}; it must be from 4 KiB to 2 GiB")
+        } else if budget < least_budget {
+            format!(
+                "a budget of {} is too small for frames of {}; give it at least {}",
+                size(budget),
+                size(self.max_frame_bytes),
+                size(least_budget)
+            )
+        } else if self.chunk_bytes > (budget / 2).min(self.max_message_bytes) {
+            format!(
+                "chunk_bytes is {}; it must be at most half the budget of {}, and at most \
+                 max_message_bytes",
+                size(self.chunk_bytes),
+                size(budget)
+            )
+        } else if self.window_bytes < self.chunk_bytes + MESSAGE_BYTES {
+            format!(
+                "a window of {} bytes has no room for a chunk of {}; give it at least {}",
+                self.window_bytes,
+                self.chunk_bytes,
+                self.chunk_bytes + MESSAGE_BYTES
+            )
+        } else if self.min_version > self.max_version {
+            format!("min_version {} is above max_version {}", self.min_version, self.max_version)
+        } else if self.app_versions.is_empty() {
+            "app_versions is empty; give the oldest version first".to_owned()
+        } else if self.cluster.len().max(self.node.len()) > MAX_NAME_BYTES {
+            format!("the cluster's and the node's name may have {MAX_NAME_BYTES} bytes each")
+        } else {
+            return Ok(());
+        };
+        Err(ConfigError(reason))
+    }
+}
+
+/// A setting that cannot work.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct ConfigError(pub(crate) String);

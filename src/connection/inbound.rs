@@ -1,0 +1,284 @@
+//! Turns received bytes into frames and whole messages.
+//!
+//! There is no read buffer. A header is gathered in place, and a body goes straight into the
+//! allocation that was reserved for its message, or is skipped.
+
+use std::mem;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use bytes::{BufMut, Bytes};
+use crc32fast::Hasher;
+
+use super::{Config, violation};
+use crate::breaker::Reservation;
+use crate::failure::Failure;
+use crate::frame::{FrameError, HEADER_BYTES, Header, Kind, PREAMBLE, check_preamble};
+use crate::util::after;
+
+/// From this many bytes on, a read of their own costs less than a copy.
+const LEND_BYTES: usize = 8 << 10;
+
+/// What the next bytes completed.
+pub(super) enum Step {
+    /// A header. If it begins a message, call [`Inbound::accept`] or the message is skipped.
+    Header(Header),
+    Control(Header, Vec<u8>),
+    /// A whole message, under the header of its first frame.
+    Message(Header, Buffer),
+}
+
+#[derive(Debug)]
+pub(super) struct Inbound {
+    state: State,
+    /// The messages that were admitted and are not complete. There are only ever a few.
+    partial: Vec<Partial>,
+}
+
+#[derive(Debug)]
+enum State {
+    Preamble { seen: usize },
+    Header { bytes: [u8; HEADER_BYTES], filled: usize },
+    Body { header: Header, left: usize, hasher: Hasher, control: Vec<u8> },
+}
+
+#[derive(Debug)]
+struct Partial {
+    first: Header,
+    /// What the frames after the latest header must bring.
+    remaining: u32,
+    /// `None` while it is lent out.
+    buffer: Option<Buffer>,
+    /// By `due`, `owed_bytes` more must have come.
+    due: Instant,
+    owed_bytes: usize,
+}
+
+/// A message's memory and its charge, which live and die together.
+#[derive(Debug)]
+pub struct Buffer<Charge = Reservation> {
+    bytes: Vec<u8>,
+    charge: Charge,
+}
+
+impl Buffer {
+    /// The message, and a handle by which its charge can be moved to another budget.
+    pub(super) fn into_movable(self) -> (Bytes, Arc<Mutex<Reservation>>) {
+        let charge = Arc::new(Mutex::new(self.charge));
+        (Bytes::from_owner(Buffer { bytes: self.bytes, charge: charge.clone() }), charge)
+    }
+}
+
+impl<Charge> AsRef<[u8]> for Buffer<Charge> {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+/// A message's buffer, lent to the driver so that it can read into it without a copy or a lock.
+#[derive(Debug)]
+pub struct Lent {
+    buffer: Buffer,
+    start: usize,
+    body_bytes: usize,
+}
+
+impl Lent {
+    /// Room for the rest of the frame and for the header after it, which saves a read.
+    pub fn space(&mut self) -> impl BufMut {
+        let room = self.start + self.body_bytes + HEADER_BYTES - self.buffer.bytes.len();
+        (&mut self.buffer.bytes).limit(room)
+    }
+}
+
+impl Inbound {
+    const NO_HEADER: State = State::Header { bytes: [0; HEADER_BYTES], filled: 0 };
+
+    pub(super) fn new() -> Self {
+        Self { state: State::Preamble { seen: 0 }, partial: Vec::new() }
+    }
+
+    /// Consumes input up to the next thing that it completes. `None` means that all is consumed.
+    pub(super) fn next(
+        &mut self,
+        config: &Config,
+        now: Instant,
+        input: &mut &[u8],
+    ) -> Result<Option<Step>, Failure> {
+        loop {
+            match &mut self.state {
+                State::Body { left: 0, .. } => {
+                    if let Some(step) = self.finish_frame()? {
+                        return Ok(Some(step));
+                    }
+                }
+                _ if input.is_empty() => return Ok(None),
+                State::Preamble { seen } => {
+                    *seen += take(input, check_preamble(*seen, input)?).len();
+                    if *seen == PREAMBLE.len() {
+                        self.state = Self::NO_HEADER;
+                    }
+                }
+                State::Header { bytes, filled } => {
+                    let piece = take(input, HEADER_BYTES - *filled);
+                    bytes[*filled..][..piece.len()].copy_from_slice(piece);
+                    *filled += piece.len();
+                    if *filled == HEADER_BYTES {
+                        let header = Header::parse(bytes, config.max_frame_bytes)?;
+                        self.begin_frame(config, header)?;
+                        return Ok(Some(Step::Header(header)));
+                    }
+                }
+                State::Body { header, left, hasher, control } => {
+                    let piece = take(input, *left);
+                    *left -= piece.len();
+                    hasher.update(piece);
+                    if !header.kind.carries_message() {
+                        control.extend_from_slice(piece);
+                    } else if let Some(partial) = find(&mut self.partial, header.call) {
+                        partial.arrived(config, now, piece.len());
+                        if let Some(buffer) = &mut partial.buffer {
+                            buffer.bytes.extend_from_slice(piece);
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    /// Allocates for the message that `first` begins.
+    pub(super) fn accept(
+        &mut self,
+        config: &Config,
+        now: Instant,
+        first: Header,
+        charge: Reservation,
+    ) {
+        let bytes = Vec::with_capacity(first.message_bytes() + HEADER_BYTES);
+        self.partial.push(Partial {
+            first,
+            remaining: first.remaining,
+            buffer: Some(Buffer { bytes, charge }),
+            due: after(now, config.arrival_period),
+            owed_bytes: config.min_arrival_bytes,
+        });
+    }
+
+    pub(super) fn is_receiving(&self, call: u64) -> bool {
+        self.partial.iter().any(|partial| partial.first.call == call)
+    }
+
+    /// Frees a call's unfinished message. What is left of it will be skipped.
+    pub(super) fn discard(&mut self, call: u64) {
+        self.partial.retain(|partial| partial.first.call != call);
+    }
+
+    pub(super) fn discard_all(&mut self) {
+        self.partial = Vec::new();
+    }
+
+    /// When the slowest unfinished message is overdue.
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.partial.iter().map(|partial| partial.due).min()
+    }
+
+    pub(super) fn lend(&mut self) -> Option<Lent> {
+        let State::Body { header, left, .. } = self.state else { return None };
+        if left < LEND_BYTES {
+            return None;
+        }
+        let buffer = find(&mut self.partial, header.call)?.buffer.take()?;
+        Some(Lent { start: buffer.bytes.len(), body_bytes: left, buffer })
+    }
+
+    /// Takes a buffer back. Returns what was read beyond the frame, at the front of `spill`.
+    pub(super) fn give_back<'a>(
+        &mut self,
+        config: &Config,
+        now: Instant,
+        lent: Lent,
+        spill: &'a mut [u8; HEADER_BYTES],
+    ) -> &'a [u8] {
+        let Lent { mut buffer, start, body_bytes } = lent;
+        let State::Body { header, left, hasher, .. } = &mut self.state else { return &[] };
+        let mut read = &buffer.bytes[start..];
+        let body = take(&mut read, body_bytes);
+        hasher.update(body);
+        *left -= body.len();
+        let spill = &mut spill[..read.len()];
+        spill.copy_from_slice(read);
+        // The call may have ended meanwhile.
+        if let Some(partial) = find(&mut self.partial, header.call) {
+            let arrived = body.len();
+            partial.arrived(config, now, arrived);
+            buffer.bytes.truncate(start + arrived);
+            partial.buffer = Some(buffer);
+        }
+        spill
+    }
+
+    fn begin_frame(&mut self, config: &Config, header: Header) -> Result<(), Failure> {
+        let unfinished = self.partial.len();
+        match (header.kind, find(&mut self.partial, header.call)) {
+            (Kind::More, Some(partial)) => {
+                if header.message_bytes() != partial.remaining as usize {
+                    return Err(violation("a MORE frame does not add up to its message"));
+                }
+                partial.remaining = header.remaining;
+            }
+            (Kind::Request | Kind::Chunk | Kind::Reply | Kind::Need, Some(_)) => {
+                return Err(violation("it broke into a call's unfinished message"));
+            }
+            (Kind::Request | Kind::Chunk | Kind::Reply, None)
+                if header.remaining > 0 && unfinished >= config.max_unfinished =>
+            {
+                return Err(violation("it has too many messages unfinished"));
+            }
+            _ => {}
+        }
+        let left = header.length as usize;
+        let control = Vec::with_capacity(if header.kind.carries_message() { 0 } else { left });
+        self.state = State::Body { header, left, hasher: Hasher::new(), control };
+        Ok(())
+    }
+
+    fn finish_frame(&mut self) -> Result<Option<Step>, FrameError> {
+        let State::Body { header, hasher, control, .. } =
+            mem::replace(&mut self.state, Self::NO_HEADER)
+        else {
+            return Ok(None);
+        };
+        if hasher.finalize() != header.body_crc {
+            return Err(FrameError::BodyChecksum);
+        }
+        if !header.kind.carries_message() {
+            return Ok(Some(Step::Control(header, control)));
+        }
+        let complete =
+            |partial: &Partial| partial.first.call == header.call && partial.remaining == 0;
+        let Some(index) = self.partial.iter().position(complete) else { return Ok(None) };
+        let Partial { first, buffer, .. } = self.partial.swap_remove(index);
+        Ok(buffer.map(|buffer| Step::Message(first, buffer)))
+    }
+}
+
+impl Partial {
+    fn arrived(&mut self, config: &Config, now: Instant, bytes: usize) {
+        self.owed_bytes = self.owed_bytes.saturating_sub(bytes);
+        if self.owed_bytes == 0 {
+            self.owed_bytes = config.min_arrival_bytes;
+            self.due = after(now, config.arrival_period);
+        }
+    }
+}
+
+fn find(partial: &mut [Partial], call: u64) -> Option<&mut Partial> {
+    partial.iter_mut().find(|partial| partial.first.call == call)
+}
+
+/// Splits off up to `most` bytes.
+fn take<'a>(input: &mut &'a [u8], most: usize) -> &'a [u8] {
+    let (piece, rest) = input.split_at(most.min(input.len()));
+    *input = rest;
+    piece
+}

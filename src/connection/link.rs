@@ -1,0 +1,191 @@
+//! The parts of a connection that both of its sides work with: queues, timers and the phase.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::inbound::Inbound;
+use super::liveness::Liveness;
+use super::outbox::{Outbox, Outgoing};
+use super::{Config, Key, Terms, Transmit};
+use crate::breaker::{Class, Reservation, Trip};
+use crate::failure::{Code, Failure};
+use crate::frame::{Flags, Kind, PREAMBLE};
+use crate::util::{after, size};
+use crate::wire::{self, Encode, Payload, Versions};
+
+/// Unwritten control frames up to this size are part of the connection's fixed cost.
+const FREE_BACKLOG_BYTES: usize = 1024;
+
+/// A listener stops reading when this many small answers wait behind a blocked write.
+const MAX_BLOCKED_ANSWERS: usize = 64;
+
+#[derive(Debug)]
+pub(super) enum Phase {
+    /// Until both HELLOs are out. A listener that has terms waits to be told to accept.
+    Greeting {
+        due: Instant,
+    },
+    Open,
+    Closed(Failure),
+}
+
+#[derive(Debug)]
+pub struct Link {
+    pub(super) config: Arc<Config>,
+    pub(super) phase: Phase,
+    pub(super) terms: Option<Terms>,
+    pub(super) inbound: Inbound,
+    pub(super) outbox: Outbox,
+    pub(super) liveness: Liveness,
+    timers: BTreeSet<(Instant, Key)>,
+    preamble_sent: bool,
+    blocked: Option<Blocked>,
+}
+
+/// A batch that the peer is slow to read.
+#[derive(Debug)]
+struct Blocked {
+    since: Instant,
+    /// Pays for the refusals that wait: their calls were never admitted, so nothing else does.
+    backlog: Reservation,
+    is_refusing: bool,
+}
+
+impl Link {
+    pub(super) fn new(config: Arc<Config>, now: Instant, phase: Phase) -> Self {
+        Self {
+            config,
+            phase,
+            terms: None,
+            inbound: Inbound::new(),
+            outbox: Outbox::default(),
+            liveness: Liveness::new(now),
+            timers: BTreeSet::new(),
+            preamble_sent: false,
+            blocked: None,
+        }
+    }
+
+    pub(super) fn versions(&self) -> Versions {
+        self.terms.as_ref().map_or(Versions::ANY, |terms| terms.versions)
+    }
+
+    pub(super) fn peer_max_message_bytes(&self) -> usize {
+        self.terms.as_ref().map_or(0, |terms| terms.max_message_bytes)
+    }
+
+    /// Queues a HELLO or a GOODBYE.
+    pub(super) fn say(&mut self, kind: Kind, body: &impl Encode) {
+        if !self.preamble_sent {
+            self.outbox.push_raw(&PREAMBLE);
+            self.preamble_sent = true;
+        }
+        self.outbox.push_control(kind, Flags::NONE, 0, &encode_control(body).into_bytes());
+    }
+
+    pub(super) fn send(&mut self, key: Key, message: Outgoing) {
+        if let Some(terms) = &self.terms {
+            self.outbox.push(terms, key, message);
+        }
+    }
+
+    /// Moves a call's one timer from `*timer` to `due`.
+    pub(super) fn set_timer(
+        &mut self,
+        key: Key,
+        timer: &mut Option<Instant>,
+        due: Option<Instant>,
+    ) {
+        if let Some(old) = timer.take() {
+            self.timers.remove(&(old, key));
+        }
+        self.timers.extend(due.map(|due| (due, key)));
+        *timer = due;
+    }
+
+    pub(super) fn first_timer(&self) -> Option<Instant> {
+        self.timers.first().map(|&(due, _)| due)
+    }
+
+    pub(super) fn pop_timer(&mut self, now: Instant) -> Option<Key> {
+        self.first_timer().filter(|&due| due <= now)?;
+        self.timers.pop_first().map(|(_, key)| key)
+    }
+
+    pub(super) fn block(&mut self, now: Instant, batch: &Transmit) -> Result<(), Trip> {
+        let blocked = self.blocked.get_or_insert_with(|| Blocked {
+            since: now,
+            backlog: Reservation::empty(&self.config.budget),
+            is_refusing: false,
+        });
+        blocked.is_refusing = now >= after(blocked.since, self.config.write_timeout / 10);
+        // A growing buffer may be twice as large as its contents.
+        let backlog = 2 * (batch.control_bytes + self.outbox.control_bytes());
+        match backlog.saturating_sub(2 * FREE_BACKLOG_BYTES + blocked.backlog.bytes()) {
+            0 => Ok(()),
+            more => blocked.backlog.grow(Class::Essential, more, 0),
+        }
+    }
+
+    pub(super) fn unblock(&mut self) {
+        self.blocked = None;
+    }
+
+    pub(super) fn is_backed_up(&self) -> bool {
+        self.blocked.is_some()
+            && (self.outbox.control_bytes() > FREE_BACKLOG_BYTES
+                || self.outbox.quick_messages() > MAX_BLOCKED_ANSWERS)
+    }
+
+    /// Whether the peer has left a write unread for so long that it gets no new work.
+    pub(super) fn peer_stopped_reading(&self) -> bool {
+        self.blocked.as_ref().is_some_and(|blocked| blocked.is_refusing)
+    }
+
+    pub(super) fn write_deadline(&self) -> Option<Instant> {
+        self.blocked.as_ref().map(|blocked| after(blocked.since, self.config.write_timeout))
+    }
+
+    pub(super) fn check_timeouts(&mut self, now: Instant) -> Result<(), Failure> {
+        let config = &self.config;
+        let passed = |deadline: Option<Instant>| deadline.is_some_and(|due| due <= now);
+        let reason = match self.phase {
+            Phase::Greeting { due } if due <= now => format!(
+                "the peer sent no HELLO within {:?}; check that it is a shardwire node, and running",
+                config.connect_timeout
+            ),
+            Phase::Greeting { .. } | Phase::Closed(_) => return Ok(()),
+            _ if passed(self.write_deadline()) => {
+                format!("a peer left what was sent to it unread for {:?}", config.write_timeout)
+            }
+            _ if passed(self.inbound.deadline()) => format!(
+                "less than {} of a message arrived in {:?}; check the link, or lower \
+                 min_arrival_bytes",
+                size(config.min_arrival_bytes),
+                config.arrival_period
+            ),
+            _ if self.liveness.deadline(config) > now => return Ok(()),
+            _ if self.liveness.expire(now) => {
+                self.outbox.push_control(Kind::Ping, Flags::NONE, 0, &[0; 8]);
+                return Ok(());
+            }
+            _ => format!(
+                "a ping went unanswered for {:?}; the link or the peer is down",
+                config.ping_timeout
+            ),
+        };
+        Err(Failure::temporary(Code::CONNECTION_LOST, reason))
+    }
+
+    /// Lets go of all that the calls held.
+    pub(super) fn clear(&mut self) {
+        self.inbound.discard_all();
+        self.outbox.abandon_all();
+        self.timers.clear();
+    }
+}
+
+pub(super) fn encode_control(body: &impl Encode) -> Payload {
+    wire::to_payload(body, Versions::ANY).expect("control bodies are the same in every version")
+}

@@ -1,0 +1,177 @@
+//! The fixed header of every frame, and the rules that can be checked from it alone.
+
+use std::fmt;
+
+use byteorder::{BigEndian, ByteOrder};
+
+use super::FrameError;
+
+pub const HEADER_BYTES: usize = 26;
+
+/// The longest body of a HELLO, GOODBYE or FAILURE, and the lowest frame limit that a peer may set.
+pub const MAX_CONTROL_BYTES: usize = 4096;
+
+/// What a frame is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Kind {
+    /// Opens the connection.
+    Hello = 1,
+    /// Drains or closes the connection.
+    Goodbye = 2,
+    /// Opens a call.
+    Request = 3,
+    /// One message of a stream.
+    Chunk = 4,
+    /// The last or only message of a call.
+    Reply = 5,
+    /// Continues a message that is longer than one frame.
+    More = 6,
+    /// Ends a call from the answering side.
+    Failure = 7,
+    /// Ends a call from the calling side.
+    Cancel = 8,
+    /// The offset up to which a stream may send.
+    Ack = 9,
+    /// The offset that a stream's next message needs.
+    Need = 10,
+    /// Asks for a sign of life.
+    Ping = 11,
+    /// Gives one.
+    Pong = 12,
+}
+
+impl Kind {
+    fn from_byte(byte: u8) -> Option<Self> {
+        use Kind::*;
+        [Hello, Goodbye, Request, Chunk, Reply, More, Failure, Cancel, Ack, Need, Ping, Pong]
+            .get(usize::from(byte).checked_sub(1)?)
+            .copied()
+    }
+
+    /// Whether the body is all or part of a message, which the budget must admit.
+    pub(crate) fn carries_message(self) -> bool {
+        matches!(self, Self::Request | Self::Chunk | Self::Reply | Self::More)
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_uppercase())
+    }
+}
+
+/// A frame's flags.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Flags(u8);
+
+impl Flags {
+    /// No flag.
+    pub const NONE: Self = Self(0);
+    /// On a REQUEST: it is small, and passes at a full budget.
+    pub const ESSENTIAL: Self = Self(1);
+    /// On a FAILURE: the handler never started.
+    pub const NEVER_RAN: Self = Self(2);
+
+    /// Whether every flag of `other` is set.
+    pub const fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+
+    /// The flags as they are sent.
+    pub const fn bits(self) -> u8 {
+        self.0
+    }
+
+    pub(crate) fn when(self, condition: bool) -> Self {
+        if condition { self } else { Self::NONE }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    pub kind: Kind,
+    pub flags: Flags,
+    pub call: u64,
+    pub length: u32,
+    /// How much of the message comes after this frame.
+    pub remaining: u32,
+    pub body_crc: u32,
+}
+
+impl Header {
+    /// The header of a frame that holds all of `body`.
+    pub(crate) fn whole(kind: Kind, flags: Flags, call: u64, body: &[u8]) -> Self {
+        // A length that does not fit fails every frame limit.
+        let length = u32::try_from(body.len()).unwrap_or(u32::MAX);
+        Self { kind, flags, call, length, remaining: 0, body_crc: crc32fast::hash(body) }
+    }
+
+    pub(crate) fn to_bytes(self) -> [u8; HEADER_BYTES] {
+        let mut bytes = [0; HEADER_BYTES];
+        bytes[0] = self.kind as u8;
+        bytes[1] = self.flags.0;
+        BigEndian::write_u64(&mut bytes[2..], self.call);
+        BigEndian::write_u32(&mut bytes[10..], self.length);
+        BigEndian::write_u32(&mut bytes[14..], self.remaining);
+        BigEndian::write_u32(&mut bytes[18..], self.body_crc);
+        let crc = crc32fast::hash(&bytes[..22]);
+        BigEndian::write_u32(&mut bytes[22..], crc);
+        bytes
+    }
+
+    /// No field is looked at before the checksum has vouched for it.
+    pub(crate) fn parse(bytes: &[u8; HEADER_BYTES], limit: usize) -> Result<Self, FrameError> {
+        if crc32fast::hash(&bytes[..22]) != BigEndian::read_u32(&bytes[22..]) {
+            return Err(FrameError::HeaderChecksum);
+        }
+        let header = Self {
+            kind: Kind::from_byte(bytes[0]).ok_or(FrameError::UnknownKind(bytes[0]))?,
+            flags: Flags(bytes[1]),
+            call: BigEndian::read_u64(&bytes[2..]),
+            length: BigEndian::read_u32(&bytes[10..]),
+            remaining: BigEndian::read_u32(&bytes[14..]),
+            body_crc: BigEndian::read_u32(&bytes[18..]),
+        };
+        header.check(limit)?;
+        Ok(header)
+    }
+
+    pub(crate) fn check(&self, limit: usize) -> Result<(), FrameError> {
+        use Kind::*;
+        let Self { kind, flags, call, remaining, .. } = *self;
+        let length = self.length as usize;
+        let limit = if kind.carries_message() { limit } else { MAX_CONTROL_BYTES };
+        let allowed = match kind {
+            Request => Flags::ESSENTIAL,
+            Failure => Flags::NEVER_RAN,
+            _ => Flags::NONE,
+        };
+        let fixed_length = match kind {
+            Cancel => Some(0),
+            Ack | Need | Ping | Pong => Some(8),
+            _ => None,
+        };
+        let rule = if !allowed.contains(flags) {
+            "has a flag that its kind does not"
+        } else if (call == 0) != matches!(kind, Hello | Goodbye | Ping | Pong) {
+            "has a call id that its kind cannot"
+        } else if remaining > 0 && !kind.carries_message() {
+            "cannot be continued"
+        } else if length == 0 && (remaining > 0 || kind == More) {
+            "is an empty part of a message"
+        } else if fixed_length.is_some_and(|fixed| fixed != length) {
+            "has the wrong length"
+        } else if length > limit {
+            return Err(FrameError::TooLong { length, limit });
+        } else {
+            return Ok(());
+        };
+        Err(FrameError::Malformed { kind, rule })
+    }
+
+    /// The length of the whole message that this frame begins.
+    pub(crate) fn message_bytes(&self) -> usize {
+        (self.length as usize).saturating_add(self.remaining as usize)
+    }
+}

@@ -1,0 +1,31 @@
+//! Frames: what a connection carries after its preamble. `spec/frames.md` has the layout.
+//!
+//! Nodes never touch these. [`FrameCodec`] is for relays, test peers and other tools that work on
+//! frames. The transport itself shares the header code but does not use the codec, because it
+//! reserves memory between a header and its body.
+
+mod bodies;
+mod codec;
+mod error;
+mod header;
+mod stranger;
+
+pub(crate) use self::bodies::{Goodbye, Hello, Name, RequestHead, StreamTerms, decode_control};
+pub use self::codec::{Frame, FrameCodec};
+pub use self::error::FrameError;
+pub use self::header::{Flags, Kind};
+pub(crate) use self::header::{HEADER_BYTES, Header, MAX_CONTROL_BYTES};
+pub use self::stranger::Stranger;
+
+/// What each side sends first. No text protocol starts with its first byte, and the line end makes
+/// a line-based server answer at once instead of waiting.
+pub const PREAMBLE: [u8; 8] = *b"\x89SWIRE\r\n";
+
+/// Checks the next bytes of a preamble of which `seen` have come, and returns how many belong to it.
+pub(crate) fn check_preamble(seen: usize, input: &[u8]) -> Result<usize, FrameError> {
+    let step = input.len().min(PREAMBLE.len() - seen);
+    if input[..step] == PREAMBLE[seen..seen + step] {
+        return Ok(step);
+    }
+    Err(FrameError::Stranger(if seen == 0 { Stranger::guess(input) } else { Stranger::Unknown }))
+}

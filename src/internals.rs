@@ -1,0 +1,58 @@
+//! The state machines and the message catalogue, for this repository's tests and fuzzers.
+//!
+//! Nothing here is covered by the compatibility promises.
+
+#![allow(missing_docs, clippy::missing_errors_doc)]
+
+use bytes::Bytes;
+
+use crate::breaker::Breaker;
+pub use crate::breaker::waiter::{QueueTimer, Waiter};
+pub use crate::connection::{
+    Answerer, AnswererEvent, CONNECTION_BYTES, CallOptions, Caller, Connection, Incoming, Key,
+    MESSAGE_BYTES, Received, Side, Transmit,
+};
+pub use crate::failure::CODES;
+pub use crate::inspect::json::{Style, whole as to_json};
+pub use crate::search::coordinator::assembly::Assembly;
+use crate::search::messages as search;
+pub use crate::wire::payload::Payload;
+use crate::wire::schema::Schema;
+pub use crate::wire::types::Raw;
+use crate::wire::{self, Decode, DecodeError, Encode, Versions};
+use crate::{Failure, bulk, frame, replica};
+
+/// A built-in message that is a whole frame body, request or answer.
+#[derive(Clone, Debug)]
+pub struct BuiltIn {
+    pub schema: Schema,
+    /// Decodes the message into its type, and encodes that again.
+    pub recode: fn(&Bytes, Versions, &Breaker) -> Result<Bytes, DecodeError>,
+}
+
+pub fn built_in_messages() -> Vec<BuiltIn> {
+    fn entry<T: Encode + Decode>() -> BuiltIn {
+        let recode = |bytes: &Bytes, versions, budget: &Breaker| {
+            let value = wire::from_bytes::<T>(bytes, versions, budget)?;
+            Ok(wire::to_bytes(&*value, versions).expect("what a version can read, it can write"))
+        };
+        BuiltIn { schema: T::schema(), recode }
+    }
+    vec![
+        entry::<frame::Hello>(),
+        entry::<frame::Goodbye>(),
+        entry::<Failure>(),
+        entry::<frame::RequestHead>(),
+        entry::<search::NodeQueryRequest<Raw>>(),
+        entry::<search::NodeQueryResponse<Raw>>(),
+        entry::<search::FetchRequest<Raw>>(),
+        entry::<search::FetchPageRequest<Raw>>(),
+        entry::<search::FetchChunk>(),
+        entry::<search::FetchFinal>(),
+        entry::<search::SearchId>(),
+        entry::<bulk::BulkRequest>(),
+        entry::<bulk::BulkResponse>(),
+        entry::<replica::CheckpointRequest>(),
+        entry::<replica::PrimaryState>(),
+    ]
+}

@@ -1,0 +1,87 @@
+//! The wire format and transport that a sharded search or storage engine puts between its nodes.
+//!
+//! - **One number bounds a node's receive memory**, whatever its peers send, replies included.
+//! - **No call stalls another**, and a call that is dropped stops the work behind it.
+//! - **Old and new nodes talk**, so a cluster upgrades one node at a time.
+//!
+//! ```
+//! use shardwire::{Action, Client, Config, Server};
+//!
+//! const LENGTH: Action<String, usize> = Action::new("text/length");
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let server = Server::builder(Config::default())
+//!     .handle(LENGTH, |text, _call| async move { Ok(text.len()) })
+//!     .build()?;
+//! let address = server.listen("127.0.0.1:0").await?;
+//!
+//! let node = Client::new(Config::default())?.remote(address.to_string());
+//! assert_eq!(*node.call(LENGTH, "shard".to_owned()).await?, 5);
+//! # Ok(()) }
+//! ```
+//!
+//! # Where things are
+//!
+//! | to | see |
+//! | --- | --- |
+//! | declare messages, and change them between releases | [`message!`], [`wire`] |
+//! | answer calls and streams | [`Action`], [`StreamAction`], [`Server`], [`Context`] |
+//! | make them | [`Client`], [`Remote`], [`Call`], [`Streaming`] |
+//! | set the budget and the limits | [`Config`], [`breaker`] |
+//! | say what went wrong | [`Failure`], [`Code`] |
+//! | search across shards | [`search`] |
+//! | index pages of documents | [`bulk`] |
+//! | check that replicas are current | [`replica`] |
+//! | work on raw frames | [`frame`] |
+//!
+//! Everything that waits needs a tokio runtime with I/O and time enabled, of either flavour.
+//!
+//! # Features
+//!
+//! | feature | adds |
+//! | --- | --- |
+//! | `tls` | `ServerBuilder::tls` and `ClientBuilder::tls`, on rustls 0.23 |
+//! | `inspect` | the `inspect` module, which describes captured traffic as JSON |
+//!
+//! Without TLS, anyone who reaches a node's port is trusted. The checksums catch accidents, and are
+//! no defence against tampering.
+
+#![warn(missing_docs, clippy::missing_errors_doc)]
+
+// In the order in which they build on each other.
+mod util;
+
+pub mod breaker;
+
+pub mod wire;
+
+mod failure;
+mod shard;
+
+pub mod frame;
+
+#[allow(missing_docs, clippy::missing_errors_doc, reason = "public only through `internals`")]
+mod connection;
+
+mod rpc;
+
+pub mod bulk;
+pub mod replica;
+pub mod search;
+
+#[cfg(feature = "inspect")]
+pub mod inspect;
+#[cfg(feature = "unstable-internals")]
+#[doc(hidden)]
+pub mod internals;
+
+pub use bytes::Bytes;
+
+pub use crate::connection::{Config, ConfigError};
+pub use crate::failure::{Code, Failure};
+pub use crate::rpc::{
+    Action, Call, ChunkSender, Client, ClientBuilder, Collected, Context, Message, Peer, Remote,
+    Server, ServerBuilder, Stats, StreamAction, Streaming,
+};
+pub use crate::shard::ShardId;

@@ -1,0 +1,130 @@
+//! Asks the primaries, compares, and waits if told to.
+
+use std::fmt;
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, StreamExt, stream};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{CHECKPOINT, Checkpoint, CheckpointRequest, NotCurrent, Report, ShardReport};
+use crate::ShardId;
+use crate::breaker::Charged;
+use crate::failure::Failure;
+use crate::rpc::Remote;
+
+/// How many shards are checked at once.
+const PARALLEL_SHARDS: usize = 256;
+
+type ReadReplica =
+    Box<dyn Fn(ShardId) -> BoxFuture<'static, Result<Checkpoint, Failure>> + Send + Sync>;
+
+/// Checks that this node's replicas hold all that their primaries have acknowledged.
+///
+/// Each check asks the primaries anew. The last checkpoint that a replica happened to be sent
+/// proves nothing: the one after it may have been lost.
+#[must_use]
+pub struct Gate {
+    read_replica: ReadReplica,
+    shards: Vec<(ShardId, Remote, u64)>,
+    timeout: Duration,
+    wait: Option<Duration>,
+    recheck: String,
+}
+
+impl Gate {
+    /// A gate that gets the checkpoint of a local replica from `read_replica`.
+    pub fn new<F>(read_replica: impl Fn(ShardId) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<Checkpoint, Failure>> + Send + 'static,
+    {
+        Self {
+            read_replica: Box::new(move |shard| read_replica(shard).boxed()),
+            shards: Vec::new(),
+            timeout: Duration::from_secs(10),
+            wait: None,
+            recheck: "Gate::check".to_owned(),
+        }
+    }
+
+    /// Adds a shard, with its primary and the primary term that the cluster says it is in.
+    pub fn shard(mut self, shard: impl Into<ShardId>, primary: Remote, expected_term: u64) -> Self {
+        self.shards.push((shard.into(), primary, expected_term));
+        self
+    }
+
+    /// How long a primary may take to answer. Default: 10 s.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Has [`Gate::pass`] wait up to this long for the replicas. Default: fail at the first check.
+    pub fn wait(mut self, patience: Duration) -> Self {
+        self.wait = Some(patience);
+        self
+    }
+
+    /// The command that the error tells an operator to check again with. Default: `Gate::check`.
+    pub fn recheck_command(mut self, command: impl Into<String>) -> Self {
+        self.recheck = command.into();
+        self
+    }
+
+    /// Checks once, as a status report. It changes nothing, and is cancel safe.
+    pub async fn check(&self) -> Report {
+        self.check_within(self.timeout).await
+    }
+
+    /// Succeeds as soon as one check finds every replica current. It changes nothing, and is cancel
+    /// safe. Call it after writes are blocked, and before anything is created.
+    ///
+    /// # Errors
+    /// If the first check does not, or with [`Gate::wait`], if none does in time.
+    pub async fn pass(&self) -> Result<Report, NotCurrent> {
+        let started = Instant::now();
+        let mut report =
+            self.check_within(self.timeout.min(self.wait.unwrap_or(Duration::MAX))).await;
+        let pauses = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(10))
+            .with_max_delay(Duration::from_millis(250))
+            .without_max_times();
+        if let Some(patience) = self.wait {
+            let rechecks = async {
+                for pause in pauses.build() {
+                    if report.is_current() {
+                        break;
+                    }
+                    sleep(pause).await;
+                    report = self.check().await;
+                }
+            };
+            // A check that the deadline cuts short leaves the last whole report standing.
+            timeout(patience.saturating_sub(started.elapsed()), rechecks).await.ok();
+        }
+        if report.is_current() {
+            Ok(report)
+        } else {
+            Err(NotCurrent { report, recheck: self.recheck.clone() })
+        }
+    }
+
+    async fn check_within(&self, timeout: Duration) -> Report {
+        let checks = stream::iter(self.shards.clone()).map(|(shard, primary, term)| async move {
+            let asked =
+                primary.call(CHECKPOINT, CheckpointRequest::new(shard.clone())).timeout(timeout);
+            // The replica is read last, so that it is not found behind for having been read too early.
+            let primary = asked.await.map(Charged::into_inner);
+            let replica = (self.read_replica)(shard.clone()).await;
+            ShardReport::judge(shard, term, primary, replica)
+        });
+        Report(checks.buffered(PARALLEL_SHARDS).collect().await)
+    }
+}
+
+impl fmt::Debug for Gate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Gate").field("shards", &self.shards).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,95 @@
+//! Actions: the name and the types that a caller and a handler share.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use crate::wire::{Decode, Encode};
+
+/// A type that can be a request, a chunk or a reply: anything from [`message!`](crate::message),
+/// [`Bytes`](bytes::Bytes) for bodies that prost or serde made, and the types listed in
+/// [`wire`](crate::wire).
+pub trait Message: Encode + Decode + Send + Sync + 'static {}
+
+impl<T: Encode + Decode + Send + Sync + 'static> Message for T {}
+
+/// A call with a single reply.
+///
+/// Names that begin with `shardwire/` are kept for the built-in actions.
+///
+/// ```
+/// const LENGTH: shardwire::Action<String, u64> = shardwire::Action::new("text/length");
+/// ```
+pub struct Action<Request, Reply> {
+    name: &'static str,
+    essential: bool,
+    types: PhantomData<fn(Request) -> Reply>,
+}
+
+impl<Request, Reply> Action<Request, Reply> {
+    /// The action with this name.
+    pub const fn new(name: &'static str) -> Self {
+        Self { name, essential: false, types: PhantomData }
+    }
+
+    /// Lets the action pass at a full budget, if its request and reply have at most 4 KiB each.
+    ///
+    /// The allowance for this is small. Keep it for quick calls that free memory or report on it.
+    #[must_use]
+    pub const fn essential(mut self) -> Self {
+        self.essential = true;
+        self
+    }
+
+    /// The name on the wire.
+    pub const fn name(&self) -> &'static str {
+        self.name
+    }
+
+    pub(super) fn is_essential(&self) -> bool {
+        self.essential
+    }
+}
+
+/// A call that is answered by any number of chunks and then a reply, as fast as the caller reads.
+///
+/// It needs [`Version::STREAMS`](crate::wire::Version::STREAMS) on both nodes.
+///
+/// ```
+/// const LINES: shardwire::StreamAction<String, String> = shardwire::StreamAction::new("file/lines");
+/// ```
+pub struct StreamAction<Request, Chunk, Reply = ()> {
+    action: Action<Request, (Chunk, Reply)>,
+}
+
+impl<Request, Chunk, Reply> StreamAction<Request, Chunk, Reply> {
+    /// The action with this name.
+    pub const fn new(name: &'static str) -> Self {
+        Self { action: Action::new(name) }
+    }
+
+    /// The name on the wire.
+    pub const fn name(&self) -> &'static str {
+        self.action.name
+    }
+}
+
+// By hand, because deriving would ask the same of the message types.
+macro_rules! copy_and_debug {
+    ($($name:ident<$($param:ident),+>),+) => {$(
+        impl<$($param),+> Clone for $name<$($param),+> {
+            fn clone(&self) -> Self {
+                *self
+            }
+        }
+
+        impl<$($param),+> Copy for $name<$($param),+> {}
+
+        impl<$($param),+> fmt::Debug for $name<$($param),+> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_tuple(stringify!($name)).field(&self.name()).finish()
+            }
+        }
+    )+};
+}
+
+copy_and_debug!(Action<Request, Reply>, StreamAction<Request, Chunk, Reply>);

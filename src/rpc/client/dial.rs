@@ -1,0 +1,135 @@
+//! From an address to an open connection.
+
+use std::io;
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tracing::Instrument;
+
+use super::outbound::{Outbound, Owner};
+use super::{Shared, client_closed};
+use crate::breaker::{Class, Reservation};
+use crate::connection::CONNECTION_BYTES;
+use crate::failure::{Code, Failure};
+use crate::rpc::driver::{self, Endpoint, Io, lost};
+use crate::util::lock;
+
+type Dial = Box<dyn Fn(String) -> BoxFuture<'static, io::Result<Box<dyn Io>>> + Send + Sync>;
+
+#[derive(Default)]
+pub(super) struct Dialer {
+    pub custom: Option<Dial>,
+    #[cfg(feature = "tls")]
+    pub tls: Option<crate::rpc::tls::Connector>,
+}
+
+impl Dialer {
+    async fn open(&self, address: &str) -> Result<Box<dyn Io>, Failure> {
+        let opened = match &self.custom {
+            Some(dial) => dial(address.to_owned()).await,
+            None => open_socket(address).await,
+        };
+        let io = opened.map_err(|error| match error.kind() {
+            io::ErrorKind::InvalidInput => Failure::permanent(
+                Code::INVALID_REQUEST,
+                format_args!("{error}; write the address as HOST:PORT"),
+            ),
+            _ => Failure::temporary(
+                Code::UNAVAILABLE,
+                format_args!("{error}; check the address, and that the node is running"),
+            ),
+        })?;
+        #[cfg(feature = "tls")]
+        if let Some(tls) = &self.tls {
+            return tls.connect(address, io).await;
+        }
+        Ok(io)
+    }
+
+    fn connection_bytes(&self) -> usize {
+        #[cfg(feature = "tls")]
+        if self.tls.is_some() {
+            return CONNECTION_BYTES + crate::rpc::tls::SESSION_BYTES;
+        }
+        CONNECTION_BYTES
+    }
+}
+
+/// Names are resolved anew each time, so a node that moved is found.
+async fn open_socket(address: &str) -> io::Result<Box<dyn Io>> {
+    #[cfg(unix)]
+    if let Some(path) = address.strip_prefix("unix:") {
+        return Ok(Box::new(tokio::net::UnixStream::connect(path).await?));
+    }
+    let stream = TcpStream::connect(address).await?;
+    // Frames are batched already, and a small call must not wait for an acknowledgement.
+    stream.set_nodelay(true)?;
+    Ok(Box::new(stream))
+}
+
+/// Dials, starts the driver, and waits for the peer's HELLO.
+pub(super) async fn connect(shared: &Arc<Shared>, address: &str) -> Result<Arc<Owner>, Failure> {
+    let patience = shared.config.connect_timeout;
+    shared.counters.connections_total.add(1);
+    let connected = timeout(patience, handshake(shared, address)).await.unwrap_or_else(|_| {
+        let message = format_args!(
+            "no answer within {patience:?}; check the address, and that a shardwire node runs there"
+        );
+        Err(Failure::temporary(Code::UNAVAILABLE, message))
+    });
+    connected.map_err(|failure| {
+        shared.counters.handshakes_failed_total.add(1);
+        tracing::debug!(address, %failure, "dial failed");
+        failure.with_context(format_args!("cannot connect to {address}")).with_never_ran(true)
+    })
+}
+
+async fn handshake(shared: &Arc<Shared>, address: &str) -> Result<Arc<Owner>, Failure> {
+    if lock(&shared.connections).is_none() {
+        return Err(client_closed());
+    }
+    let charge =
+        shared.config.budget.reserve(Class::LastConnection, shared.dialer.connection_bytes(), 0);
+    let charge = charge.map_err(|trip| Failure::tripped("a connection", &trip))?;
+    let io = shared.dialer.open(address).await?;
+
+    let outbound = Arc::new(Outbound::new(shared.config.clone(), shared.counters.clone()));
+    let key =
+        lock(&shared.connections).as_mut().ok_or_else(client_closed)?.insert(outbound.clone());
+    shared.counters.connections.add(1);
+    let running =
+        Running { shared: shared.clone(), outbound: outbound.clone(), key, _charge: charge };
+    let span = tracing::debug_span!(parent: None, "connection", to = address);
+    shared.drivers.spawn(running.run(io).instrument(span));
+    Owner::after_handshake(outbound).await
+}
+
+/// A connection's task. If its runtime shuts down, the calls learn of it.
+struct Running {
+    shared: Arc<Shared>,
+    outbound: Arc<Outbound>,
+    key: usize,
+    _charge: Reservation,
+}
+
+impl Running {
+    async fn run(self, io: Box<dyn Io>) {
+        let reason = driver::run(&*self.outbound, io).await;
+        match reason.code() {
+            Code::CORRUPT | Code::PROTOCOL => tracing::warn!(%reason, "connection closed"),
+            _ => tracing::debug!(%reason, "connection closed"),
+        }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.outbound.drive(None, |connection| connection.handle_lost(lost("its task has ended")));
+        if let Some(connections) = &mut *lock(&self.shared.connections) {
+            connections.remove(self.key);
+        }
+        self.shared.counters.connections.decrement();
+    }
+}

@@ -1,0 +1,172 @@
+//! One address: its current connection, the dial that callers share, and the back-off.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+use tokio::sync::watch;
+
+use super::outbound::Owner;
+use super::{Call, Client, Shared, dial};
+use crate::failure::Failure;
+use crate::rpc::driver::lost;
+use crate::rpc::{Action, Message, Peer, StreamAction, now};
+use crate::util::{after, lock};
+use crate::wire::Versions;
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(20);
+
+type Dialled = Option<Result<Arc<Owner>, Failure>>;
+
+/// The node at one address, as a [`Client`] reaches it. Cheap to clone.
+#[derive(Clone)]
+pub struct Remote {
+    pub(super) client: Client,
+    slot: Arc<Slot>,
+}
+
+impl Remote {
+    /// A call with a single reply. Await it for the reply, and drop that future to cancel it.
+    pub fn call<Request: Message, Reply: Message>(
+        &self,
+        action: Action<Request, Reply>,
+        request: Request,
+    ) -> Call<Action<Request, Reply>, Request> {
+        Call::new(self.clone(), action.name(), action.is_essential(), request)
+    }
+
+    /// A call that is answered by a stream. Await it to open the stream.
+    pub fn stream<Request: Message, Chunk: Message, Reply: Message>(
+        &self,
+        action: StreamAction<Request, Chunk, Reply>,
+        request: Request,
+    ) -> Call<StreamAction<Request, Chunk, Reply>, Request> {
+        Call::new(self.clone(), action.name(), false, request)
+    }
+
+    /// Dials now, unless there is a connection, and says who answered. Calls do this by themselves.
+    ///
+    /// Cancel safe: the dial goes on for other callers.
+    ///
+    /// # Errors
+    /// If the node cannot be reached within [`Config::connect_timeout`](crate::Config::connect_timeout),
+    /// or the handshake fails.
+    pub async fn connect(&self) -> Result<Peer, Failure> {
+        let owner = self.dial().await?;
+        Ok(Peer::new(self.address().to_owned(), owner.peer_node.clone(), owner.versions))
+    }
+
+    /// The address, as it was given.
+    pub fn address(&self) -> &str {
+        &self.slot.address
+    }
+
+    /// The versions of the connection that is open now, if there is one.
+    pub fn versions(&self) -> Option<Versions> {
+        self.current().map(|owner| owner.versions)
+    }
+
+    /// Whether the last dial failed so recently that a call would first wait out the back-off.
+    /// Prefer another node then, if there is one.
+    pub fn is_backing_off(&self) -> bool {
+        self.slot.is_backing_off()
+    }
+
+    pub(super) fn new(client: Client, slot: Arc<Slot>) -> Self {
+        Self { client, slot }
+    }
+
+    pub(super) fn current(&self) -> Option<Arc<Owner>> {
+        lock(&self.slot.state).usable()
+    }
+
+    /// The current connection, or the result of the one dial that all callers wait for.
+    pub(super) async fn dial(&self) -> Result<Arc<Owner>, Failure> {
+        let mut dialling = {
+            let mut state = lock(&self.slot.state);
+            if let Some(owner) = state.usable() {
+                return Ok(owner);
+            }
+            // A closed channel without a result is a dial whose runtime has shut down.
+            state.dialling.take_if(|dialling| dialling.has_changed().is_err());
+            let start = || self.slot.clone().start_dial(self.client.0.shared.clone());
+            state.dialling.get_or_insert_with(start).clone()
+        };
+        let dialled = dialling.wait_for(Option::is_some).await.ok().and_then(|done| done.clone());
+        dialled.unwrap_or_else(|| Err(lost("the runtime is shutting down").with_never_ran(true)))
+    }
+}
+
+impl fmt::Debug for Remote {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Remote").field(&self.address()).finish()
+    }
+}
+
+pub(super) struct Slot {
+    pub address: Arc<str>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    current: Option<Arc<Owner>>,
+    dialling: Option<watch::Receiver<Dialled>>,
+    backoff: Option<ExponentialBackoff>,
+    next_dial: Option<Instant>,
+}
+
+impl State {
+    fn usable(&self) -> Option<Arc<Owner>> {
+        self.current.as_ref().filter(|owner| owner.outbound.is_usable()).cloned()
+    }
+}
+
+impl Slot {
+    pub(super) fn new(address: Arc<str>) -> Self {
+        Self { address, state: Mutex::default() }
+    }
+
+    pub(super) fn is_in_use(&self) -> bool {
+        self.is_backing_off() || lock(&self.state).usable().is_some()
+    }
+
+    fn is_backing_off(&self) -> bool {
+        lock(&self.state).next_dial.is_some_and(|due| now() < due)
+    }
+
+    /// The dial is a task of its own, so that it survives the caller that started it.
+    fn start_dial(self: Arc<Self>, shared: Arc<Shared>) -> watch::Receiver<Dialled> {
+        let (sender, receiver) = watch::channel(None);
+        tokio::spawn(async move {
+            let next_dial = lock(&self.state).next_dial;
+            if let Some(due) = next_dial {
+                tokio::time::sleep_until(due.into()).await;
+            }
+            let dialled = dial::connect(&shared, &self.address).await;
+            let mut state = lock(&self.state);
+            let backoff = state.backoff.take();
+            *state = State { current: dialled.as_ref().ok().cloned(), ..State::default() };
+            if dialled.is_err() {
+                let mut backoff =
+                    backoff.unwrap_or_else(|| new_backoff(shared.config.max_dial_backoff));
+                state.next_dial = backoff.next().map(|pause| after(now(), pause));
+                state.backoff = Some(backoff);
+            }
+            drop(state);
+            sender.send_replace(Some(dialled));
+        });
+        receiver
+    }
+}
+
+fn new_backoff(longest: Duration) -> ExponentialBackoff {
+    // Jitter adds up to as much again.
+    ExponentialBuilder::new()
+        .with_min_delay(FIRST_BACKOFF.min(longest / 2))
+        .with_max_delay(longest / 2)
+        .with_jitter()
+        .without_max_times()
+        .build()
+}

@@ -1,0 +1,256 @@
+//! Moves bytes between a byte stream and a connection's state machine, and keeps its clock.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::{Duration, Instant};
+
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::time::{Sleep, sleep_until, timeout};
+use tokio_util::io::{poll_read_buf, poll_write_buf};
+
+use super::now;
+use super::stats::Counters;
+use crate::connection::{Connection, Side, Transmit};
+use crate::failure::{Code, Failure};
+
+const SCRATCH_BYTES: usize = 32 << 10;
+
+/// After moving this much in one direction, the driver lets other tasks run.
+const TURN_BYTES: usize = 64 << 10;
+
+/// How long a connection that ends in an error tries to tell its peer why.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+thread_local! {
+    /// The state machine takes in all that a read brings, so connections need no read buffers of
+    /// their own, and one for each thread serves them all.
+    static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
+
+pub(super) trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}
+
+/// A state machine behind its lock.
+pub(super) trait Endpoint {
+    type Side: Side;
+
+    /// Runs `work` under the lock, and then acts on what came of it. A `driver` is woken when
+    /// anyone else gives it something to do.
+    fn drive<T>(
+        &self,
+        driver: Option<&Waker>,
+        work: impl FnOnce(&mut Connection<Self::Side>) -> T,
+    ) -> T;
+
+    fn counters(&self) -> &Counters;
+
+    /// Whether the socket is wanted back at once.
+    fn is_evicted(&self) -> bool {
+        false
+    }
+}
+
+/// Runs a connection to its end, and returns why it ended.
+pub(super) async fn run<E: Endpoint>(endpoint: &E, io: Box<dyn Io>) -> Failure {
+    let timer = Box::pin(sleep_until(now().into()));
+    let mut driver = Driver { endpoint, io, batch: None, timer, broken: false };
+    loop {
+        match poll_fn(|cx| driver.poll_turn(cx)).await {
+            // Unlike waking itself, this has the runtime look at its sockets before it comes back.
+            Turn::Yield => tokio::task::yield_now().await,
+            Turn::Closed(reason) => {
+                driver.part(&reason).await;
+                return reason;
+            }
+        }
+    }
+}
+
+pub(super) fn lost(error: impl std::fmt::Display) -> Failure {
+    Failure::temporary(Code::CONNECTION_LOST, format_args!("the connection was lost: {error}"))
+}
+
+struct Driver<'a, E> {
+    endpoint: &'a E,
+    io: Box<dyn Io>,
+    /// What is being written, until it is flushed.
+    batch: Option<Transmit>,
+    timer: Pin<Box<Sleep>>,
+    broken: bool,
+}
+
+enum Turn {
+    Yield,
+    Closed(Failure),
+}
+
+impl<E: Endpoint> Driver<'_, E> {
+    fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Turn> {
+        // Reading comes before the clock, so that a process that was stalled does not blame its peer.
+        let more_to_read = self.read_turn(cx);
+        let more_to_write = self.write_turn(cx).unwrap_or_else(|error| {
+            // The peer may have said why before it closed.
+            self.read_turn(cx);
+            self.fail(&error)
+        });
+
+        let now = now();
+        let (closed, deadline, woke) = self.endpoint.drive(Some(cx.waker()), |connection| {
+            let expired = connection.poll_timeout().is_some_and(|deadline| deadline <= now);
+            if expired {
+                connection.handle_timeout(now);
+            }
+            // A call may have queued something since the last write.
+            let woke = expired || (self.batch.is_none() && connection.has_output());
+            (connection.close_reason().cloned(), connection.poll_timeout(), woke)
+        });
+        match closed {
+            Some(reason) => Poll::Ready(Turn::Closed(reason)),
+            None if more_to_read || more_to_write || woke => Poll::Ready(Turn::Yield),
+            None => self.poll_timer(cx, now, deadline).map(|()| Turn::Yield),
+        }
+    }
+
+    /// Deadlines mostly move later. The timer is left to fire early then, which is cheaper.
+    fn poll_timer(&mut self, cx: &mut Context<'_>, now: Instant, due: Option<Instant>) -> Poll<()> {
+        let armed = self.timer.deadline().into_std();
+        if let Some(due) = due.filter(|&due| due < armed || armed <= now) {
+            self.timer.as_mut().reset(due.into());
+        }
+        self.timer.as_mut().poll(cx)
+    }
+
+    /// Returns whether it stopped with more to read.
+    fn read_turn(&mut self, cx: &mut Context<'_>) -> bool {
+        let mut total = 0;
+        while total < TURN_BYTES {
+            match self.poll_read(cx) {
+                Poll::Pending => return false,
+                Poll::Ready(Ok(0)) => return self.fail(&io::Error::other("the peer closed it")),
+                Poll::Ready(Err(error)) => return self.fail(&error),
+                Poll::Ready(Ok(bytes)) => {
+                    self.endpoint.counters().received_bytes_total.add(bytes);
+                    total += bytes;
+                }
+            }
+        }
+        true
+    }
+
+    fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        let endpoint = self.endpoint;
+        let wanted = endpoint.drive(None, |connection| {
+            (connection.wants_input() && connection.close_reason().is_none())
+                .then(|| connection.lend())
+        });
+        // Input is only unwanted behind a blocked write, whose progress wakes this task.
+        let Some(lent) = wanted else { return Poll::Pending };
+        let io = Pin::new(&mut self.io);
+        if let Some(mut lent) = lent {
+            let read = poll_read_buf(io, cx, &mut lent.space());
+            let anything = matches!(read, Poll::Ready(Ok(1..)));
+            endpoint.drive(None, |connection| connection.handle_lent(now(), lent, anything));
+            return read;
+        }
+        let mut scratch = SCRATCH.take();
+        scratch.resize(SCRATCH_BYTES, 0);
+        let mut buffer = ReadBuf::new(&mut scratch);
+        let read = io.poll_read(cx, &mut buffer).map_ok(|()| buffer.filled().len());
+        if !buffer.filled().is_empty() {
+            endpoint.drive(None, |connection| connection.handle_input(now(), buffer.filled()));
+        }
+        SCRATCH.set(scratch);
+        read
+    }
+
+    /// Returns whether it stopped with more to do.
+    fn write_turn(&mut self, cx: &mut Context<'_>) -> io::Result<bool> {
+        let (mut total, mut resumes_reading) = (0, false);
+        while total < TURN_BYTES && !self.broken {
+            if self.batch.is_none() {
+                self.batch = self.endpoint.drive(None, |connection| {
+                    resumes_reading |= !connection.wants_input();
+                    connection.poll_transmit(now())
+                });
+            }
+            let Some(batch) = &mut self.batch else { break };
+            let before = batch.bytes.len();
+            let flushed = poll_batch(&mut self.io, cx, batch)?;
+            total += before - batch.bytes.len();
+            if flushed.is_pending() {
+                self.endpoint.drive(None, |connection| connection.handle_blocked(now(), batch));
+                break;
+            }
+            self.batch = None;
+        }
+        self.endpoint.counters().sent_bytes_total.add(total);
+        Ok(resumes_reading || (total >= TURN_BYTES && self.batch.is_none()))
+    }
+
+    /// Ends the connection. Returns that there is no more to do.
+    fn fail(&mut self, error: &io::Error) -> bool {
+        self.broken = true;
+        #[cfg(feature = "tls")]
+        let reason = super::tls::refusal(error).unwrap_or_else(|| lost(error));
+        #[cfg(not(feature = "tls"))]
+        let reason = lost(error);
+        self.endpoint.drive(None, |connection| connection.handle_lost(reason));
+        false
+    }
+
+    /// Writes what is left, and waits for the peer to close. Closing with unread input would reset
+    /// the connection, and a reset discards what the peer has not read yet.
+    async fn part(mut self, reason: &Failure) {
+        let (last, config) = self.endpoint.drive(None, |connection| {
+            (connection.poll_transmit(now()), connection.config().clone())
+        });
+        if self.broken || reason.detail("stranger").is_some() {
+            return;
+        }
+        let patience = match reason.code() {
+            _ if self.endpoint.is_evicted() => Duration::ZERO,
+            Code::DRAINING if !E::Side::DIALS => config.write_timeout,
+            _ => FAREWELL,
+        };
+        let parting = async {
+            for mut batch in self.batch.take().into_iter().chain(last) {
+                poll_fn(|cx| poll_batch(&mut self.io, cx, &mut batch)).await?;
+            }
+            self.io.shutdown().await?;
+            // A caller has sent nothing that its peer still needs to read.
+            let mut unwanted = Box::new([0; 512]);
+            while !E::Side::DIALS && self.io.read(&mut *unwanted).await? > 0 {}
+            io::Result::Ok(())
+        };
+        if let Ok(Err(error)) = timeout(patience, parting).await {
+            tracing::trace!(%error, "the peer left before the connection was closed");
+        }
+    }
+}
+
+fn poll_batch(
+    io: &mut Box<dyn Io>,
+    cx: &mut Context<'_>,
+    batch: &mut Transmit,
+) -> Poll<io::Result<()>> {
+    while !batch.bytes.is_empty() {
+        if ready!(poll_write_buf(Pin::new(&mut *io), cx, &mut batch.bytes))? == 0 {
+            return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
+        }
+    }
+    // TLS keeps what it has encrypted until it is flushed.
+    Pin::new(io).poll_flush(cx)
+}
+
+/// Remembers `waker`, without cloning it again if it is the one that is known.
+pub(super) fn register(slot: &mut Option<Waker>, waker: Option<&Waker>) {
+    match (slot.as_mut(), waker) {
+        (Some(known), Some(waker)) => known.clone_from(waker),
+        (None, Some(waker)) => *slot = Some(waker.clone()),
+        (_, None) => {}
+    }
+}

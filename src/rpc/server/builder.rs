@@ -1,0 +1,153 @@
+//! Puts a server together from its handlers and hooks.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+
+use super::handler::Route;
+use super::{ChunkSender, Context, Peer, Server, Shared};
+use crate::breaker::Breaker;
+use crate::connection::{Config, ConfigError};
+use crate::failure::Failure;
+use crate::rpc::{Action, Message, StreamAction};
+
+type Admit = Box<dyn Fn(&Peer) -> Result<(), Failure> + Send + Sync>;
+type ChooseBudget = Box<dyn Fn(&Context) -> Option<Breaker> + Send + Sync>;
+type Hook = Box<dyn Fn() -> BoxFuture<'static, ()> + Send + Sync>;
+
+#[derive(Default)]
+pub(super) struct Setup {
+    pub routes: BTreeMap<&'static str, Route>,
+    pub admit: Option<Admit>,
+    pub choose_budget: Option<ChooseBudget>,
+    pub before_drain: Vec<Hook>,
+    #[cfg(feature = "tls")]
+    pub tls: Option<Arc<crate::rpc::tls::ServerConfig>>,
+}
+
+/// Makes a [`Server`].
+#[must_use]
+pub struct ServerBuilder {
+    config: Config,
+    setup: Setup,
+    duplicate: Option<&'static str>,
+}
+
+impl ServerBuilder {
+    /// Answers `action` with `handler`, which runs as a task of its own for each call.
+    ///
+    /// When the call is cancelled, the handler's future is dropped. A panic fails that call alone.
+    pub fn handle<Request, Reply, F>(
+        self,
+        action: Action<Request, Reply>,
+        handler: impl Fn(Request, Context) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        Request: Message,
+        Reply: Message,
+        F: Future<Output = Result<Reply, Failure>> + Send + 'static,
+    {
+        self.route(action.name(), Route::new(false, handler))
+    }
+
+    /// Answers `action` with a `handler` that sends chunks and then returns the reply.
+    pub fn handle_stream<Request, Chunk, Reply, F>(
+        self,
+        action: StreamAction<Request, Chunk, Reply>,
+        handler: impl Fn(Request, ChunkSender<Chunk>, Context) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        Request: Message,
+        Chunk: Message,
+        Reply: Message,
+        F: Future<Output = Result<Reply, Failure>> + Send + 'static,
+    {
+        let handler =
+            move |request, call: Context| handler(request, ChunkSender::new(call.clone()), call);
+        self.route(action.name(), Route::new(true, handler))
+    }
+
+    /// Asks `admit` about each peer at its handshake. A peer that it fails gets that failure and
+    /// no connection. It must not block.
+    pub fn admit(
+        mut self,
+        admit: impl Fn(&Peer) -> Result<(), Failure> + Send + Sync + 'static,
+    ) -> Self {
+        self.setup.admit = Some(Box::new(admit));
+        self
+    }
+
+    /// Charges each call to the budget that `choose` picks for it, by its action or its headers.
+    ///
+    /// A request counts against the node's budget while it arrives, and moves before it is decoded.
+    /// If the chosen budget has no room, the call is refused and never runs. Essential calls stay.
+    pub fn charge_to(
+        mut self,
+        choose: impl Fn(&Context) -> Option<Breaker> + Send + Sync + 'static,
+    ) -> Self {
+        self.setup.choose_budget = Some(Box::new(choose));
+        self
+    }
+
+    /// Has [`Server::drain`] run `hook` first, while the server still takes calls. This is for work
+    /// that spans several calls, as a search does.
+    pub fn before_drain<F>(mut self, hook: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        self.setup.before_drain.push(Box::new(move || hook().boxed()));
+        self
+    }
+
+    /// Speaks TLS on every connection. For mutual TLS, give `config` a client verifier.
+    #[cfg(feature = "tls")]
+    pub fn tls(mut self, config: Arc<crate::rpc::tls::ServerConfig>) -> Self {
+        self.setup.tls = Some(config);
+        self
+    }
+
+    /// Finishes the server. It listens nowhere yet.
+    ///
+    /// # Errors
+    /// If a setting cannot work, or an action has two handlers.
+    pub fn build(self) -> Result<Server, ConfigError> {
+        self.config.validate()?;
+        if let Some(name) = self.duplicate {
+            return Err(ConfigError(format!(
+                "action {name:?} has two handlers; rename or remove one"
+            )));
+        }
+        Ok(Server(Arc::new(Shared {
+            setup: self.setup,
+            config: Arc::new(self.config),
+            counters: Default::default(),
+            registry: Default::default(),
+            warnings: Default::default(),
+            stopping: Default::default(),
+            tasks: Default::default(),
+        })))
+    }
+
+    pub(super) fn new(config: Config) -> Self {
+        Self { config, setup: Setup::default(), duplicate: None }
+    }
+
+    fn route(mut self, name: &'static str, route: Route) -> Self {
+        if self.setup.routes.insert(name, route).is_some() {
+            self.duplicate = Some(name);
+        }
+        self
+    }
+}
+
+impl fmt::Debug for ServerBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ServerBuilder")
+            .field("config", &self.config)
+            .field("actions", &self.setup.routes.keys())
+            .finish_non_exhaustive()
+    }
+}

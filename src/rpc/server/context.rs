@@ -1,0 +1,175 @@
+//! What a handler holds: the facts of its call, and the sending end of its stream.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::marker::PhantomData;
+use std::pin::pin;
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt};
+use tokio_util::sync::CancellationToken;
+
+use super::Peer;
+use super::inbound::Inbound;
+use crate::breaker::{Breaker, Charged, Reservation};
+use crate::failure::{Code, Failure};
+use crate::frame::{Kind, Name};
+use crate::rpc::{Message, now};
+use crate::util::lock;
+use crate::wire::{self, Payload};
+
+/// A handler's view of its call.
+///
+/// The call stays charged, and counts as running, until the last clone is dropped. Give blocking
+/// work a clone: it can then see the cancellation, and is accounted for until it has really ended.
+#[derive(Clone)]
+pub struct Context(pub(super) Arc<CallState>);
+
+pub(super) struct CallState {
+    pub inbound: Arc<Inbound>,
+    pub id: u64,
+    pub action: &'static str,
+    pub headers: Charged<Vec<(Name, Bytes)>>,
+    pub deadline: Option<Instant>,
+    /// The largest chunk that the caller wants, if it gave credit.
+    pub chunk_bytes: Option<usize>,
+    pub token: CancellationToken,
+    pub charge: Mutex<Reservation>,
+}
+
+impl Context {
+    /// The caller, with the versions that the connection uses.
+    pub fn peer(&self) -> &Peer {
+        self.0.inbound.peer.get().expect("a peer is admitted before its first call")
+    }
+
+    /// The action's name.
+    pub fn action(&self) -> &'static str {
+        self.0.action
+    }
+
+    /// The first header with this name, if it is text.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers()
+            .find(|(known, _)| *known == name)
+            .and_then(|(_, value)| str::from_utf8(value).ok())
+    }
+
+    /// Every header, in the order in which the caller added them.
+    pub fn headers(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        self.0.headers.iter().map(|(name, value)| (name.as_str(), &value[..]))
+    }
+
+    /// How long until the call's deadline, if it has one. Pass it on to the calls that this one makes.
+    pub fn time_left(&self) -> Option<Duration> {
+        self.0.deadline.map(|deadline| deadline.saturating_duration_since(now()))
+    }
+
+    /// Whether the answer is no longer wanted: the caller gave up, the deadline passed, the
+    /// connection was lost, or the handler has returned. Blocking code should poll this.
+    pub fn is_cancelled(&self) -> bool {
+        self.0.token.is_cancelled() || self.time_left().is_some_and(|left| left.is_zero())
+    }
+
+    /// Finishes when the call [is cancelled](Context::is_cancelled). Cancel safe.
+    pub async fn cancelled(&self) {
+        self.0.token.cancelled().await;
+    }
+
+    /// The budget that the call is charged to, for what the handler keeps on its behalf.
+    pub fn budget(&self) -> Breaker {
+        lock(&self.0.charge).budget().clone()
+    }
+
+    /// Sends `message`, if any, once the call has room. Returns whether the call was still open.
+    pub(super) async fn send(&self, mut message: Option<(Kind, Payload)>) -> bool {
+        let CallState { inbound, id, token, .. } = &*self.0;
+        let is_reply = matches!(message, Some((Kind::Reply, _)));
+        poll_fn(|cx| {
+            // A sender that outlives its handler must not compete with the reply.
+            if !is_reply && token.is_cancelled() {
+                return Poll::Ready(false);
+            }
+            inbound.poll_send(cx.waker(), *id, &mut message)
+        })
+        .await
+    }
+}
+
+impl Drop for CallState {
+    fn drop(&mut self) {
+        self.inbound.server.counters.call_ended(self.chunk_bytes.is_some());
+        self.inbound.handler_ended(self.id);
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context")
+            .field("action", &self.action())
+            .field("peer", self.peer())
+            .finish_non_exhaustive()
+    }
+}
+
+/// Where a stream's handler sends its chunks.
+pub struct ChunkSender<Chunk> {
+    call: Context,
+    chunk: PhantomData<fn(Chunk)>,
+}
+
+impl<Chunk: Message> ChunkSender<Chunk> {
+    /// Sends one chunk, and waits until the caller's credit and the connection have room for more.
+    ///
+    /// If the future is dropped, the chunk is sent whole or not at all.
+    ///
+    /// # Errors
+    /// If the call is cancelled, or the peer's versions cannot express the chunk.
+    pub async fn send(&mut self, chunk: Chunk) -> Result<(), Failure> {
+        let payload = wire::to_payload(&chunk, self.call.peer().versions())?;
+        drop(chunk);
+        let is_large = payload.len() >= Payload::BY_REFERENCE_BYTES * 8;
+        if !(self.call.send(Some((Kind::Chunk, payload))).await && self.call.send(None).await) {
+            return Err(Failure::permanent(Code::CANCELLED, "the stream was cancelled"));
+        }
+        if is_large {
+            // A producer and a driver that wake each other in turn would keep the runtime from
+            // looking at its sockets, and so from seeing anyone else's request.
+            tokio::task::yield_now().await;
+        }
+        Ok(())
+    }
+
+    /// Sends every chunk of `chunks`, and reads it no faster than the caller does.
+    ///
+    /// # Errors
+    /// The stream's first error, or that of [`ChunkSender::send`].
+    pub async fn send_all(
+        &mut self,
+        chunks: impl Stream<Item = Result<Chunk, Failure>>,
+    ) -> Result<(), Failure> {
+        let mut chunks = pin!(chunks);
+        while let Some(chunk) = chunks.next().await {
+            self.send(chunk?).await?;
+        }
+        Ok(())
+    }
+
+    /// The largest chunk that the caller wants. A larger one passes too, if its budget has room.
+    pub fn chunk_bytes(&self) -> usize {
+        self.call.0.chunk_bytes.unwrap_or_default()
+    }
+
+    pub(super) fn new(call: Context) -> Self {
+        Self { call, chunk: PhantomData }
+    }
+}
+
+impl<Chunk> fmt::Debug for ChunkSender<Chunk> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ChunkSender").field(&self.call).finish()
+    }
+}

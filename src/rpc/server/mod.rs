@@ -1,0 +1,219 @@
+//! The server: its listeners, and how it stops.
+
+mod builder;
+mod context;
+mod handler;
+mod inbound;
+mod peer;
+mod registry;
+mod session;
+mod warnings;
+
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use futures_util::future::join_all;
+use tokio::io::{AsyncRead, AsyncWrite, DuplexStream};
+use tokio::net::{TcpListener, ToSocketAddrs};
+use tokio::time::{sleep, timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub use self::builder::ServerBuilder;
+use self::builder::Setup;
+pub use self::context::{ChunkSender, Context};
+pub use self::peer::Peer;
+use self::registry::Registry;
+use self::warnings::Warnings;
+use super::driver::Io;
+use super::now;
+use super::stats::{Counters, Stats};
+use crate::breaker::Breaker;
+use crate::connection::Config;
+use crate::util::after;
+
+const PIPE_BYTES: usize = 256 << 10;
+
+/// How long a listener rests after an error that closing an idle connection cannot mend.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+
+/// Answers calls from other nodes. Clones are handles to the same server.
+///
+/// It runs until [`Server::drain`] or [`Server::abort`], whether or not a handle is kept.
+#[derive(Clone)]
+pub struct Server(Arc<Shared>);
+
+struct Shared {
+    setup: Setup,
+    config: Arc<Config>,
+    counters: Counters,
+    registry: Registry,
+    warnings: Warnings,
+    /// Cancelled when no more connections are taken.
+    stopping: CancellationToken,
+    /// The listeners and the connections.
+    tasks: TaskTracker,
+}
+
+impl Server {
+    /// Begins a server.
+    pub fn builder(config: Config) -> ServerBuilder {
+        ServerBuilder::new(config)
+    }
+
+    /// Serves TCP connections in the background, and returns the address with its real port.
+    ///
+    /// A server may listen on several addresses. Without TLS, anyone who reaches one is trusted.
+    ///
+    /// # Errors
+    /// If the address cannot be bound.
+    pub async fn listen(&self, address: impl ToSocketAddrs) -> io::Result<SocketAddr> {
+        let listener = TcpListener::bind(address).await?;
+        let address = listener.local_addr()?;
+        self.accept_from(listener);
+        Ok(address)
+    }
+
+    /// Serves a Unix socket in the background. Clients reach it as `unix:PATH`.
+    ///
+    /// # Errors
+    /// If the path cannot be bound, as when it exists. The server never removes it.
+    ///
+    /// # Panics
+    /// Outside a tokio runtime.
+    #[cfg(unix)]
+    pub fn listen_unix(&self, path: impl AsRef<std::path::Path>) -> io::Result<()> {
+        self.accept_from(tokio::net::UnixListener::bind(path)?);
+        Ok(())
+    }
+
+    /// Serves one byte stream in the background. `address` is what [`Peer::address`] will say.
+    ///
+    /// This returns once the budget has room for the connection, which may mean closing an idle
+    /// one. If there is none, or the future is dropped first, the stream is closed.
+    pub async fn accept(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        address: impl Into<String>,
+    ) {
+        session::start(&self.0, Box::new(stream), address.into()).await;
+    }
+
+    /// An in-memory connection to this server, for [`ClientBuilder::dialer`](crate::ClientBuilder::dialer).
+    ///
+    /// ```
+    /// # use shardwire::{Client, Config, Server};
+    /// let server = Server::builder(Config::default()).build()?;
+    /// let client = Client::builder(Config::default()).dialer(move |_| server.pipe()).build()?;
+    /// # Ok::<(), shardwire::ConfigError>(())
+    /// ```
+    ///
+    /// # Errors
+    /// None: the result only has the shape that a dialer needs.
+    pub fn pipe(&self) -> impl Future<Output = io::Result<DuplexStream>> + Send + use<> {
+        let server = self.clone();
+        async move {
+            let (near, far) = tokio::io::duplex(PIPE_BYTES);
+            server.accept(far, "pipe").await;
+            Ok(near)
+        }
+    }
+
+    /// The budget that requests are charged to.
+    pub fn budget(&self) -> &Breaker {
+        &self.0.config.budget
+    }
+
+    /// The server's counters.
+    pub fn stats(&self) -> Stats {
+        self.0.counters.snapshot(self.budget())
+    }
+
+    /// Stops taking work and finishes what it has. Returns whether all did finish in `patience`.
+    ///
+    /// First the [`before_drain`](ServerBuilder::before_drain) hooks run, for at most three quarters
+    /// of the time. Then the listeners close and each connection gets a GOODBYE, so that every call
+    /// either finishes or fails as [never run](crate::Failure::never_ran). What is left at the end
+    /// is [aborted](Server::abort). Cancel safe: call it again to go on.
+    pub async fn drain(&self, patience: Duration) -> bool {
+        let shared = &self.0;
+        let deadline = after(now(), patience);
+        tracing::info!(?patience, "draining");
+        let hooks = join_all(shared.setup.before_drain.iter().map(|hook| hook()));
+        let hooks_finished = timeout(patience - patience / 4, hooks).await.is_ok();
+        self.stop();
+        shared.registry.drain_all();
+        let calls_finished = timeout_at(deadline.into(), shared.tasks.wait()).await.is_ok();
+        self.abort().await;
+        hooks_finished && calls_finished
+    }
+
+    /// Closes the listeners and cuts every connection, which cancels its handlers. When this
+    /// returns, the addresses can be bound again. Cancel safe.
+    pub async fn abort(&self) {
+        self.stop();
+        self.0.registry.abort_all();
+        self.0.tasks.wait().await;
+    }
+
+    fn stop(&self) {
+        self.0.stopping.cancel();
+        self.0.tasks.close();
+    }
+
+    fn accept_from(&self, listener: impl Listener) {
+        let shared = self.0.clone();
+        self.0.tasks.spawn(async move {
+            let accepting = pin!(accept_forever(&shared, listener));
+            shared.stopping.run_until_cancelled(accepting).await;
+        });
+    }
+}
+
+impl fmt::Debug for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Server").field("config", &self.0.config).finish_non_exhaustive()
+    }
+}
+
+/// No error of `accept` ends a listener: each is about one connection, or about a shortage that passes.
+async fn accept_forever(shared: &Arc<Shared>, listener: impl Listener) {
+    use io::ErrorKind::{ConnectionAborted, ConnectionReset, Interrupted};
+    loop {
+        match listener.next().await {
+            Ok((io, address)) => session::start(shared, io, address).await,
+            Err(error)
+                if matches!(error.kind(), ConnectionAborted | ConnectionReset | Interrupted) => {}
+            Err(error) => {
+                shared.warnings.warn("accept", format_args!("cannot accept a connection: {error}"));
+                // Most likely the file descriptors have run out, and an idle connection holds one.
+                if shared.registry.evict().await.is_none() {
+                    sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    }
+}
+
+trait Listener: Send + Sync + 'static {
+    fn next(&self) -> impl Future<Output = io::Result<(Box<dyn Io>, String)>> + Send;
+}
+
+impl Listener for TcpListener {
+    async fn next(&self) -> io::Result<(Box<dyn Io>, String)> {
+        let (stream, address) = self.accept().await?;
+        // This fails only for a socket that is dead already.
+        stream.set_nodelay(true).map_err(|_| io::ErrorKind::ConnectionAborted)?;
+        Ok((Box::new(stream), address.to_string()))
+    }
+}
+
+#[cfg(unix)]
+impl Listener for tokio::net::UnixListener {
+    async fn next(&self) -> io::Result<(Box<dyn Io>, String)> {
+        Ok((Box::new(self.accept().await?.0), "unix".to_owned()))
+    }
+}

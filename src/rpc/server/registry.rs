@@ -1,0 +1,106 @@
+//! A server's connections, and which of them makes way when there is no room for another.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use tokio::task::JoinHandle;
+
+use super::inbound::Inbound;
+use crate::breaker::Reservation;
+use crate::util::lock;
+
+/// So few connections without a HELLO are more likely real callers in mid-handshake than a flood.
+const FEW_NEWCOMERS: usize = 8;
+
+#[derive(Default)]
+pub(super) struct Registry(Mutex<Connections>);
+
+/// Ids rise, so each map has its oldest connection first.
+#[derive(Default)]
+struct Connections {
+    last_id: u64,
+    newcomers: BTreeMap<u64, Entry>,
+    established: BTreeMap<u64, Entry>,
+    is_closed: bool,
+}
+
+struct Entry {
+    inbound: Arc<Inbound>,
+    task: Option<JoinHandle<()>>,
+    charge: Reservation,
+}
+
+impl Registry {
+    /// Returns the connection's id, unless the server has stopped.
+    pub(super) fn insert(&self, inbound: Arc<Inbound>, charge: Reservation) -> Option<u64> {
+        let mut all = lock(&self.0);
+        if all.is_closed {
+            return None;
+        }
+        all.last_id += 1;
+        let id = all.last_id;
+        all.newcomers.insert(id, Entry { inbound, task: None, charge });
+        Some(id)
+    }
+
+    pub(super) fn set_task(&self, id: u64, task: JoinHandle<()>) {
+        let all = &mut *lock(&self.0);
+        match all.newcomers.get_mut(&id).or(all.established.get_mut(&id)) {
+            Some(entry) if !all.is_closed => entry.task = Some(task),
+            _ => task.abort(),
+        }
+    }
+
+    pub(super) fn establish(&self, id: u64) {
+        let mut all = lock(&self.0);
+        if let Some(entry) = all.newcomers.remove(&id) {
+            all.established.insert(id, entry);
+        }
+    }
+
+    pub(super) fn remove(&self, id: u64) {
+        let mut all = lock(&self.0);
+        let entry = all.newcomers.remove(&id).or_else(|| all.established.remove(&id));
+        drop(all);
+        drop(entry);
+    }
+
+    /// Closes the connection that matters least, and returns its charge once its socket is gone:
+    /// one that has not said HELLO, or else one without a call.
+    pub(super) async fn evict(&self) -> Option<Reservation> {
+        let (entry, is_established) = {
+            let all = &mut *lock(&self.0);
+            let mut candidates =
+                all.established.iter().filter(|_| all.newcomers.len() < FEW_NEWCOMERS);
+            match candidates.find(|(_, entry)| entry.inbound.is_idle()).map(|(&id, _)| id) {
+                Some(id) => (all.established.remove(&id)?, true),
+                None => (all.newcomers.pop_first()?.1, false),
+            }
+        };
+        entry.inbound.evict();
+        if let Some(task) = entry.task {
+            // An established connection gets one try at writing its GOODBYE.
+            if !is_established {
+                task.abort();
+            }
+            task.await.ok();
+        }
+        Some(entry.charge)
+    }
+
+    pub(super) fn drain_all(&self) {
+        let mut inbounds = Vec::new();
+        self.close(|entry| inbounds.push(entry.inbound.clone()));
+        inbounds.iter().for_each(|inbound| inbound.drain());
+    }
+
+    pub(super) fn abort_all(&self) {
+        self.close(|entry| entry.task.iter().for_each(JoinHandle::abort));
+    }
+
+    fn close(&self, visit: impl FnMut(&Entry)) {
+        let mut all = lock(&self.0);
+        all.is_closed = true;
+        all.newcomers.values().chain(all.established.values()).for_each(visit);
+    }
+}

@@ -1,0 +1,153 @@
+//! The fetch as its caller sees it: a stream of hits in the order asked.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::{fmt, mem};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::{Stream, TryStreamExt};
+
+use super::Hit;
+use super::gather::Gather;
+use super::results::Session;
+use crate::breaker::{Charged, Class, Reservation};
+use crate::failure::Failure;
+use crate::search::{Query, SearchError};
+
+/// The documents of a search's hits, in the order asked, as they arrive.
+///
+/// Only the node that owes the next hit is read, so a result far larger than the budget passes
+/// through, as long as the hits are dropped. After a lost connection it dials again and goes on
+/// from the next hit. A stream that ends without an error is complete, and after an error it yields
+/// nothing more. Dropping it stops the nodes. Reading is cancel safe.
+#[must_use = "a fetch does nothing until it is read"]
+pub struct Fetch<Q: Query> {
+    state: State<Q::FetchOptions>,
+    statistics: Vec<Charged<(String, Bytes)>>,
+}
+
+type Refill<O> = BoxFuture<'static, Result<Box<Gather<O>>, SearchError>>;
+
+enum State<O> {
+    Ready(Box<Gather<O>>),
+    /// The future owns the state, so that a read that is given up loses nothing.
+    Refilling(Refill<O>),
+    Ended,
+}
+
+impl<Q: Query> Fetch<Q> {
+    /// Reads all the hits and keeps them. Dropping the future stops the nodes.
+    ///
+    /// # Errors
+    /// If the fetch fails, and at once if the result outgrows the budget.
+    pub async fn collect(mut self) -> Result<Charged<Vec<Fetched>>, SearchError> {
+        let (mut all, mut charge) = (Vec::new(), None::<Reservation>);
+        if let State::Ready(gather) = &mut self.state {
+            let (kept, count) = gather.keep_all();
+            let reserved =
+                kept.reserve(Class::Call, count.saturating_mul(size_of::<Fetched>()), kept.used());
+            let too_many =
+                |trip| SearchError::Coordinator(Failure::tripped("keeping every hit", &trip));
+            charge = Some(reserved.map_err(too_many)?);
+            all.reserve_exact(count);
+        }
+        while let Some(fetched) = self.try_next().await? {
+            all.push(fetched);
+        }
+        Ok(Charged::new(all, charge))
+    }
+
+    /// What the engines [reported](crate::search::FetchWindow::set_statistics) in the replies so
+    /// far, each with its node's address. A node below version 3 replies once for each page.
+    pub fn statistics(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        self.statistics.iter().map(|reported| (reported.0.as_str(), &reported.1[..]))
+    }
+
+    pub(super) fn new(
+        session: Arc<Session>,
+        options: Q::FetchOptions,
+        order: Option<Vec<usize>>,
+    ) -> Self {
+        Self {
+            state: State::Ready(Box::new(Gather::new(session, options, order))),
+            statistics: Vec::new(),
+        }
+    }
+
+    #[cold]
+    fn poll_slowly(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Fetched, SearchError>>> {
+        loop {
+            match mem::replace(&mut self.state, State::Ended) {
+                State::Ended => return Poll::Ready(None),
+                State::Refilling(mut refill) => {
+                    let polled = refill.as_mut().poll(cx);
+                    if polled.is_pending() {
+                        self.state = State::Refilling(refill);
+                    }
+                    let mut gather = ready!(polled)?;
+                    self.statistics.append(&mut gather.statistics);
+                    self.state = State::Ready(gather);
+                }
+                State::Ready(mut gather) => match gather.take()? {
+                    Some(fetched) => {
+                        self.state = State::Ready(gather);
+                        return Poll::Ready(Some(Ok(fetched)));
+                    }
+                    None if gather.left() == 0 => {}
+                    None => self.state = State::Refilling(Box::pin(gather.refill())),
+                },
+            }
+        }
+    }
+}
+
+impl<Q: Query> Stream for Fetch<Q> {
+    type Item = Result<Fetched, SearchError>;
+
+    #[inline]
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if let State::Ready(gather) = &mut self.state
+            && let Some(next) = gather.take().transpose()
+        {
+            if next.is_err() {
+                self.state = State::Ended;
+            }
+            return Poll::Ready(Some(next));
+        }
+        self.poll_slowly(cx)
+    }
+}
+
+impl<Q: Query> fmt::Debug for Fetch<Q> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let has_ended = matches!(self.state, State::Ended);
+        f.debug_struct("Fetch").field("has_ended", &has_ended).finish_non_exhaustive()
+    }
+}
+
+/// A hit with its document.
+#[derive(Clone, Debug)]
+pub struct Fetched {
+    pub(super) hit: Hit,
+    pub(super) source: Option<Bytes>,
+}
+
+impl Fetched {
+    /// The hit.
+    pub fn hit(&self) -> &Hit {
+        &self.hit
+    }
+
+    /// The document, or `None` if it is gone. It is a slice of a received chunk, all of which stays
+    /// charged while it is kept: copy a small one that you keep for long.
+    pub fn source(&self) -> Option<&Bytes> {
+        self.source.as_ref()
+    }
+
+    /// Like [`Fetched::source`], by value.
+    pub fn into_source(self) -> Option<Bytes> {
+        self.source
+    }
+}

@@ -1,0 +1,292 @@
+//! Which node owes a fetch its next hit, and what to do when that node fails.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+use bytes::Bytes;
+use tokio::time::{sleep, timeout};
+
+use super::results::Session;
+use super::source::{Source, Terms};
+use super::{Fetched, Hit};
+use crate::breaker::{Breaker, Charged, Class, Reservation, Share};
+use crate::connection::MESSAGE_BYTES;
+use crate::failure::{Code, Failure};
+use crate::rpc::{Message, Remote};
+use crate::search::SearchError;
+
+/// A smaller chunk would save less than its call costs.
+const MIN_CHUNK_BYTES: usize = 1024;
+
+pub(super) struct Gather<O> {
+    terms: Terms<O>,
+    /// The hits to yield, if not all of them in rank order.
+    order: Option<Vec<usize>>,
+    count: usize,
+    yielded: usize,
+    /// Empty until the first hit is waited for.
+    sources: Vec<Source>,
+    /// For each shard, how many other copies it has been moved to.
+    moves: Vec<usize>,
+    is_collecting: bool,
+    pub statistics: Vec<Charged<(String, Bytes)>>,
+    _plan: Option<(Share, Reservation)>,
+}
+
+impl<O: Message> Gather<O> {
+    pub(super) fn new(session: Arc<Session>, options: O, order: Option<Vec<usize>>) -> Self {
+        let shards = session.ranking.shards.len();
+        let settings = &session.settings;
+        Self {
+            count: order.as_ref().map_or(session.ranking.len(), Vec::len),
+            terms: Terms {
+                options: Arc::new(options),
+                budget: settings.budget.clone(),
+                chunk_bytes: settings.chunk_bytes,
+                window_bytes: settings.window_bytes,
+                routes: vec![(u32::MAX, 0); shards],
+                session,
+            },
+            order,
+            yielded: 0,
+            sources: Vec::new(),
+            moves: vec![0; shards],
+            is_collecting: false,
+            statistics: Vec::new(),
+            _plan: None,
+        }
+    }
+
+    pub(super) fn left(&self) -> usize {
+        self.count - self.yielded
+    }
+
+    /// Counts the chunks from here on among what the search keeps. Returns that budget, and how
+    /// many hits are left.
+    pub(super) fn keep_all(&mut self) -> (Breaker, usize) {
+        self.is_collecting = true;
+        self.terms.budget = self.terms.session.kept.clone();
+        (self.terms.budget.clone(), self.left())
+    }
+
+    /// The next hit, if it has arrived.
+    #[inline]
+    pub(super) fn take(&mut self) -> Result<Option<Fetched>, SearchError> {
+        if self.left() == 0 {
+            return Ok(None);
+        }
+        let (index, source) = self.due();
+        let Some(source) = self.sources.get_mut(source).filter(|source| source.assembly.has_hits())
+        else {
+            return Ok(None);
+        };
+        let document =
+            source.assembly.take().map_err(|failure| fetch_error(&source.node, failure))?;
+        source.delivered += 1;
+        self.yielded += 1;
+        let hit = Hit { ranking: self.terms.session.ranking.clone(), index };
+        Ok(Some(Fetched { hit, source: document }))
+    }
+
+    /// Waits until [`Gather::take`] has the next hit.
+    pub(super) async fn refill(mut self: Box<Self>) -> Result<Box<Self>, SearchError> {
+        if self.sources.is_empty() {
+            self.plan().map_err(SearchError::Coordinator)?;
+        }
+        let patience = self.terms.session.settings.timeout;
+        let failure = match timeout(patience, self.await_due()).await {
+            Ok(Ok(())) => return Ok(self),
+            Ok(Err(failure)) if self.is_collecting && failure.is_own_trip() => {
+                let advice =
+                    "the whole result does not fit the budget; read it as a stream instead";
+                return Err(SearchError::Coordinator(failure.with_context(advice)));
+            }
+            Ok(Err(failure)) if failure.is_own_trip() => {
+                return Err(SearchError::Coordinator(failure));
+            }
+            Ok(Err(failure)) => failure,
+            Err(_) => Failure::temporary(
+                Code::TIMED_OUT,
+                format_args!(
+                    "timed out after {patience:?} without a hit; check the node, or allow more time"
+                ),
+            ),
+        };
+        Err(fetch_error(&self.sources[self.due().1].node, failure))
+    }
+
+    /// The next hit, and the source that owes it.
+    #[inline]
+    fn due(&self) -> (usize, usize) {
+        let hit = self.order.as_ref().map_or(self.yielded, |order| order[self.yielded]);
+        (hit, self.terms.routes[self.terms.session.ranking.shard_of(hit)].0 as usize)
+    }
+
+    /// Deals the hits out to the nodes that answered for them, sizes the chunks, and asks.
+    fn plan(&mut self) -> Result<(), Failure> {
+        let session = self.terms.session.clone();
+        let Session { ranking, answered, kept, settings, .. } = &*session;
+        let charge =
+            kept.reserve(Class::Call, self.count.saturating_mul(size_of::<usize>()), kept.used());
+        let charge = charge.map_err(|trip| {
+            Failure::tripped(format_args!("fetching {} hits", self.count), &trip)
+        })?;
+
+        let order = self.order.take();
+        let hits = || (0..self.count).map(|at| order.as_ref().map_or(at, |order| order[at]));
+        let mut counts = vec![0; answered.len()];
+        hits().for_each(|hit| counts[ranking.shard_of(hit)] += 1);
+        let mut by_address = HashMap::new();
+        for (shard, answered) in answered.iter().enumerate().filter(|&(shard, _)| counts[shard] > 0)
+        {
+            if let Some(answered) = answered {
+                route(
+                    &mut self.sources,
+                    &mut self.terms.routes,
+                    &mut by_address,
+                    shard,
+                    &answered.node,
+                );
+            }
+        }
+        for source in &mut self.sources {
+            source.hits.reserve_exact(source.shards.iter().map(|&shard| counts[shard]).sum());
+        }
+        for hit in hits() {
+            self.sources[self.terms.routes[ranking.shard_of(hit)].0 as usize].hits.push(hit);
+        }
+        self.order = order;
+
+        let nodes = self.sources.len().max(1);
+        let share = Share::take(&settings.budget, settings.chunk_bytes.saturating_mul(nodes));
+        let chunk_bytes = (share.bytes() / nodes).max(MIN_CHUNK_BYTES).min(settings.chunk_bytes);
+        // The window shrinks with the chunks, so that no one search takes all the read-ahead.
+        let window_bytes =
+            settings.window_bytes as u128 * chunk_bytes as u128 / settings.chunk_bytes as u128;
+        self.terms.window_bytes = (window_bytes as usize).max(chunk_bytes + MESSAGE_BYTES);
+        self.terms.chunk_bytes = chunk_bytes;
+        self._plan = Some((share, charge));
+
+        let due = self.due().1;
+        for (_, source) in self.sources.iter_mut().enumerate().filter(|&(index, _)| index != due) {
+            source.ask_early(&self.terms);
+        }
+        Ok(())
+    }
+
+    async fn await_due(&mut self) -> Result<(), Failure> {
+        let settings = &self.terms.session.settings;
+        let pauses =
+            ExponentialBuilder::new().with_jitter().with_max_delay(Duration::from_millis(500));
+        let new_redials =
+            pauses.with_min_delay(Duration::from_millis(50)).with_max_times(settings.max_redials);
+        let patience = Some(settings.budget.wait());
+        let refusals = pauses
+            .with_min_delay(Duration::from_millis(2))
+            .without_max_times()
+            .with_total_delay(patience);
+        // Built on demand: seeding the jitter is not free, and most chunks arrive without a pause.
+        let (mut redials, mut retries) = (None, None);
+        loop {
+            let due = self.due().1;
+            let source = &mut self.sources[due];
+            if source.assembly.has_hits() {
+                return Ok(());
+            }
+            let failure = match source.advance(&self.terms).await {
+                Ok(statistics) => {
+                    statistics
+                        .map_or(Ok(()), |statistics| self.keep_statistics(due, &statistics))?;
+                    continue;
+                }
+                Err(failure) => failure,
+            };
+            tracing::debug!(node = source.node.address(), %failure, "a fetch was interrupted");
+            let pause = match failure.code() {
+                // The engine has failed, or the snapshot is gone. Asking again would not help.
+                _ if failure.detail("shard").is_some() => None,
+                Code::TOO_LARGE if failure.never_ran() && source.halve() => continue,
+                _ if !failure.is_temporary() => None,
+                // A stream that trips has had its wait in the budget's queue.
+                Code::OVER_BUDGET if failure.never_ran() || source.is_paged() => {
+                    if failure.is_own_trip() {
+                        self.sources.iter_mut().for_each(Source::forget_early);
+                    }
+                    retries.get_or_insert_with(|| refusals.build()).next()
+                }
+                Code::OVER_BUDGET => None,
+                _ if failure.never_ran() && self.move_to_other_copies(due) => continue,
+                _ => redials.get_or_insert_with(|| new_redials.build()).next(),
+            };
+            sleep(pause.ok_or(failure)?).await;
+        }
+    }
+
+    /// Moves the source's shards that have no context to their next copy. Returns whether the hit
+    /// that is due has moved.
+    fn move_to_other_copies(&mut self, failed: usize) -> bool {
+        let session = self.terms.session.clone();
+        let Session { ranking, answered, settings, .. } = &*session;
+        let mut by_address = HashMap::new();
+        for shard in self.sources[failed].shards.clone() {
+            let is_here = self.terms.routes[shard].0 as usize == failed;
+            let Some(first) =
+                answered[shard].as_ref().filter(|first| is_here && !first.has_context)
+            else {
+                continue;
+            };
+            let mut others =
+                ranking.shards[shard].copies.iter().filter(|copy| *copy != first.node.address());
+            if let Some(copy) = others.nth(self.moves[shard]) {
+                self.moves[shard] += 1;
+                let node = settings.client.remote(copy);
+                route(&mut self.sources, &mut self.terms.routes, &mut by_address, shard, &node);
+            }
+        }
+        if !by_address.is_empty() {
+            let source = &mut self.sources[failed];
+            let owed = std::mem::take(&mut source.hits)
+                .into_iter()
+                .skip(std::mem::take(&mut source.delivered));
+            for hit in owed {
+                self.sources[self.terms.routes[ranking.shard_of(hit)].0 as usize].hits.push(hit);
+            }
+        }
+        self.due().1 != failed
+    }
+
+    fn keep_statistics(&mut self, source: usize, statistics: &[u8]) -> Result<(), Failure> {
+        if !statistics.is_empty() {
+            let address = self.sources[source].node.address().to_owned();
+            let charge =
+                self.terms.budget.try_reserve(MESSAGE_BYTES + address.len() + statistics.len())?;
+            // A copy, because a slice would keep the whole chunk.
+            self.statistics
+                .push(Charged::new((address, Bytes::copy_from_slice(statistics)), Some(charge)));
+        }
+        Ok(())
+    }
+}
+
+/// Gives a shard to the source for `node` among those in `by_address`, or to a new one.
+fn route(
+    sources: &mut Vec<Source>,
+    routes: &mut [(u32, u32)],
+    by_address: &mut HashMap<String, usize>,
+    shard: usize,
+    node: &Remote,
+) {
+    let source = *by_address.entry(node.address().to_owned()).or_insert_with(|| {
+        sources.push(Source::new(node.clone()));
+        sources.len() - 1
+    });
+    routes[shard] = (source as u32, sources[source].shards.len() as u32);
+    sources[source].shards.push(shard);
+}
+
+#[cold]
+fn fetch_error(node: &Remote, failure: Failure) -> SearchError {
+    SearchError::Fetch { node: node.address().to_owned(), failure }
+}

@@ -1,0 +1,220 @@
+//! The coordinator: fans a query out, merges the answers, and fetches the hits.
+
+#[allow(missing_docs, clippy::missing_errors_doc, reason = "public only through `internals`")]
+pub(crate) mod assembly;
+mod fan_out;
+mod fetch;
+mod gather;
+mod lease;
+mod ranking;
+mod results;
+mod source;
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tracing::Instrument;
+
+pub use self::fetch::{Fetch, Fetched};
+pub use self::ranking::Hit;
+pub use self::results::SearchResults;
+use super::{Query, SearchError};
+use crate::ShardId;
+use crate::breaker::Breaker;
+use crate::rpc::{Call, Client};
+
+/// One search. Set it up, then await it for the [`SearchResults`].
+///
+/// Each node gets one request for all its shards. A shard that fails is tried on its other copies.
+/// However the search ends, dropped futures included, its contexts are released.
+///
+/// ```no_run
+/// # use shardwire::search::{Query, Search, Shard};
+/// # shardwire::message! { struct Everything {} }
+/// # impl Query for Everything { type Reducer = (); type FetchOptions = (); }
+/// # async fn run(client: shardwire::Client) -> Result<(), shardwire::search::SearchError> {
+/// use futures_util::TryStreamExt;
+///
+/// let shards = [Shard::new(0, ["a:7700", "b:7700"]), Shard::new(1, ["b:7700", "a:7700"])];
+/// let results = Search::new(&client, Everything {}, shards).size(100).await?;
+/// let mut fetch = results.fetch(());
+/// while let Some(fetched) = fetch.try_next().await? {
+///     println!("{:?}", fetched.source());
+/// }
+/// # Ok(()) }
+/// ```
+#[must_use = "a search does nothing until it is awaited"]
+pub struct Search<Q> {
+    query: Arc<Q>,
+    shards: Vec<Shard>,
+    from: usize,
+    size: usize,
+    count_up_to: Option<u64>,
+    allow_partial: bool,
+    fail_fast: bool,
+    lease: Duration,
+    settings: Settings,
+}
+
+/// What the query and the fetches of a search have in common.
+struct Settings {
+    client: Client,
+    budget: Breaker,
+    headers: Vec<(String, Bytes)>,
+    timeout: Duration,
+    chunk_bytes: usize,
+    window_bytes: usize,
+    max_redials: usize,
+    max_request_bytes: usize,
+}
+
+impl<Q: Query> Search<Q> {
+    /// A search for the ten best hits of `query` in `shards`.
+    pub fn new(client: &Client, query: Q, shards: impl IntoIterator<Item = Shard>) -> Self {
+        let config = client.config();
+        let settings = Settings {
+            client: client.clone(),
+            budget: config.budget.clone(),
+            headers: Vec::new(),
+            timeout: config.call_timeout,
+            chunk_bytes: config.chunk_bytes,
+            window_bytes: config.window_bytes,
+            max_redials: 5,
+            max_request_bytes: 4 << 20,
+        };
+        Self {
+            query: Arc::new(query),
+            shards: shards.into_iter().collect(),
+            from: 0,
+            size: 10,
+            count_up_to: None,
+            allow_partial: false,
+            fail_fast: false,
+            lease: Duration::from_secs(30),
+            settings,
+        }
+    }
+
+    /// How many of the best hits to skip. Default: 0.
+    pub fn skip(mut self, hits: usize) -> Self {
+        self.from = hits;
+        self
+    }
+
+    /// How many hits to return. Their sort keys and ids must fit the budget. Default: 10.
+    pub fn size(mut self, hits: usize) -> Self {
+        self.size = hits;
+        self
+    }
+
+    /// Lets the total stop at this count, as a lower bound. Default: count exactly.
+    pub fn count_up_to(mut self, count: u64) -> Self {
+        self.count_up_to = Some(count);
+        self
+    }
+
+    /// Whether to succeed without shards of which no copy answers, if any other does. They are
+    /// then in [`SearchResults::missing`]. Default: false.
+    pub fn allow_partial(mut self, allow: bool) -> Self {
+        self.allow_partial = allow;
+        self
+    }
+
+    /// Whether to fail as soon as failure is certain, cancelling the queries that still run,
+    /// instead of when every node has answered. Default: false.
+    pub fn fail_fast(mut self, fail_fast: bool) -> Self {
+        self.fail_fast = fail_fast;
+        self
+    }
+
+    /// How long the query may take, and then how long a fetch may wait for its next hits.
+    /// Default: [`Config::call_timeout`](crate::Config::call_timeout).
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.settings.timeout = timeout;
+        self
+    }
+
+    /// How long nodes keep their contexts if this coordinator dies. While the results or a fetch
+    /// are held, the lease is renewed. Default: 30 s.
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.lease = lease;
+        self
+    }
+
+    /// Adds a header to the query and the fetches.
+    pub fn header(mut self, name: impl Into<String>, value: impl Into<Bytes>) -> Self {
+        self.settings.headers.push((name.into(), value.into()));
+        self
+    }
+
+    /// Charges the search to `budget`, which should be a child of the client's.
+    pub fn budget(mut self, budget: &Breaker) -> Self {
+        self.settings.budget = budget.clone();
+        self
+    }
+
+    /// How often in a row, without a hit between, a fetch tries a lost node again. Default: 5.
+    pub fn max_redials(mut self, count: usize) -> Self {
+        self.settings.max_redials = count;
+        self
+    }
+
+    /// The most bytes of document ids in one fetch request. A longer list goes in several, one
+    /// after another, as does one that the node could never admit. Default: 4 MiB.
+    pub fn max_request_bytes(mut self, bytes: usize) -> Self {
+        self.settings.max_request_bytes = bytes;
+        self
+    }
+}
+
+impl<Q: Query> IntoFuture for Search<Q> {
+    type Output = Result<SearchResults<Q>, SearchError>;
+    type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        let span = tracing::debug_span!("search", shards = self.shards.len());
+        Box::pin(fan_out::run(self).instrument(span))
+    }
+}
+
+impl<Q> fmt::Debug for Search<Q> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Search").field("shards", &self.shards).finish_non_exhaustive()
+    }
+}
+
+impl Settings {
+    fn apply<A, Request>(&self, call: Call<A, Request>) -> Call<A, Request> {
+        let with_header = |call: Call<A, Request>, (name, value): &(String, Bytes)| {
+            call.header(name, value.clone())
+        };
+        self.headers.iter().fold(call.budget(&self.budget), with_header)
+    }
+}
+
+/// A shard to search, and the addresses of the nodes that hold a copy of it.
+#[derive(Clone, Debug)]
+pub struct Shard {
+    id: ShardId,
+    params: Bytes,
+    copies: Vec<String>,
+}
+
+impl Shard {
+    /// The copies are tried in this order, except that one that has just failed to dial goes last.
+    /// Rotate them to spread the load. A shard without a copy counts as failed.
+    pub fn new(id: impl Into<ShardId>, copies: impl IntoIterator<Item = impl ToString>) -> Self {
+        let copies = copies.into_iter().map(|address| address.to_string()).collect();
+        Self { id: id.into(), params: Bytes::new(), copies }
+    }
+
+    /// Sets bytes that the engine gets with this shard, such as where its files are.
+    #[must_use]
+    pub fn params(mut self, params: impl Into<Bytes>) -> Self {
+        self.params = params.into();
+        self
+    }
+}

@@ -1,0 +1,181 @@
+//! The hits of a search in rank order, packed, and charged to its budget.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::BytesMut;
+
+use super::Shard;
+use crate::ShardId;
+use crate::breaker::{Breaker, Class, Reservation};
+use crate::failure::Failure;
+use crate::search::merge::{Merged, merge};
+use crate::search::packed::{Cursor, Entry};
+use crate::wire::{DecodeError, varint_len};
+
+/// Gathers the nodes' hits as they arrive.
+pub(crate) struct Ranker {
+    /// Holds all that the search keeps.
+    kept: Breaker,
+    top: usize,
+    runs: Vec<Run>,
+    count: usize,
+}
+
+/// Hits in rank order, with their shards numbered as in the whole search.
+pub(crate) struct Run {
+    bytes: BytesMut,
+    count: usize,
+    _charge: Reservation,
+}
+
+impl Ranker {
+    pub(crate) fn new(kept: Breaker, top: usize) -> Self {
+        Self { kept, top, runs: Vec::new(), count: 0 }
+    }
+
+    /// Checks a node's hits, and copies them out of the received buffer. `shards` has the search's
+    /// number for each shard of the node's request, or `None` for one that failed.
+    pub(crate) fn check(&self, hits: &Cursor, shards: &[Option<usize>]) -> Result<Run, Failure> {
+        let bad = |error: DecodeError| Failure::undecodable("a node's list of hits", &error);
+        let invalid = |reason| bad(DecodeError::invalid(reason));
+        if hits.left > self.top {
+            return Err(invalid("it has more hits than were asked for"));
+        }
+        let widest = varint_len(shards.iter().flatten().max().map_or(0, |&shard| shard as u64));
+        let mut run = self.new_run(hits.left, hits.bytes.len() + hits.left * (widest - 1))?;
+        let (mut rest, mut previous) = (&hits.bytes[..], Entry::default());
+        for _ in 0..hits.left {
+            let mut entry = Entry::take(&mut rest).map_err(bad)?;
+            let shard = shards.get(entry.shard).copied().flatten();
+            entry.shard =
+                shard.ok_or_else(|| invalid("a hit is of a shard that did not answer"))?;
+            if entry.ranks_before(previous) {
+                return Err(invalid("the hits are not in rank order"));
+            }
+            entry.put(&mut run.bytes);
+            previous = entry;
+        }
+        if rest.is_empty() { Ok(run) } else { Err(bad(DecodeError::trailing(rest.len()))) }
+    }
+
+    pub(crate) fn add(&mut self, run: Run) -> Result<(), Failure> {
+        self.count += run.count;
+        self.runs.push(run);
+        // Cutting only when a third can go keeps the work linear in the hits that arrive.
+        if self.count > self.top.saturating_add(self.top / 2) {
+            let bytes = self.best().map(|merged| merged.entry.encoded_len()).sum();
+            let mut run = self.new_run(self.top, bytes)?;
+            self.best().for_each(|merged| merged.entry.put(&mut run.bytes));
+            (self.runs, self.count) = (vec![run], self.top);
+        }
+        Ok(())
+    }
+
+    /// Ranks the hits after the first `from`. They stay where they are, and get an index.
+    pub(crate) fn finish(self, from: usize, shards: Vec<Shard>) -> Result<Ranking, Failure> {
+        let count = self.count.min(self.top).saturating_sub(from);
+        let charge = self.reserve(count * size_of::<Slot>())?;
+        let mut slots = Vec::with_capacity(count);
+        slots.extend(self.best().skip(from).map(|Merged { entry, run, from, .. }| Slot {
+            shard: entry.shard as u32,
+            run: run as u32,
+            offset: self.runs[run].bytes.len() - from,
+        }));
+        Ok(Ranking { shards, runs: self.runs, slots, _charge: charge })
+    }
+
+    pub(super) fn reserve(&self, bytes: usize) -> Result<Reservation, Failure> {
+        let reserved = self.kept.reserve(Class::Call, bytes, self.kept.used());
+        reserved.map_err(|trip| {
+            Failure::tripped(format_args!("ranking up to {} hits", self.top), &trip)
+        })
+    }
+
+    fn best(&self) -> impl Iterator<Item = Merged<'_>> {
+        merge(self.runs.iter().map(|run| &run.bytes[..]), |_, shard| shard).take(self.top)
+    }
+
+    fn new_run(&self, count: usize, bytes: usize) -> Result<Run, Failure> {
+        let charge = self.reserve(bytes + 2 * size_of::<Run>())?;
+        Ok(Run { bytes: BytesMut::with_capacity(bytes), count, _charge: charge })
+    }
+}
+
+pub(crate) struct Ranking {
+    /// In the order of their ids.
+    pub(super) shards: Vec<Shard>,
+    runs: Vec<Run>,
+    slots: Vec<Slot>,
+    _charge: Reservation,
+}
+
+struct Slot {
+    shard: u32,
+    run: u32,
+    offset: usize,
+}
+
+impl Ranking {
+    pub(crate) fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    #[inline]
+    pub(super) fn shard_of(&self, hit: usize) -> usize {
+        self.slots[hit].shard as usize
+    }
+
+    #[inline]
+    pub(super) fn entry(&self, hit: usize) -> Entry<'_> {
+        let slot = &self.slots[hit];
+        // This node wrote the run, so the entry is whole.
+        Entry::take(&mut &self.runs[slot.run as usize].bytes[slot.offset..]).unwrap_or_default()
+    }
+}
+
+/// One hit of a search, without its document.
+///
+/// It is a handle into its search's ranking, all of which stays charged while any hit is kept.
+#[derive(Clone)]
+pub struct Hit {
+    pub(super) ranking: Arc<Ranking>,
+    pub(super) index: usize,
+}
+
+impl Hit {
+    /// Where it stands in [`SearchResults::hits`](super::SearchResults::hits), from 0.
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// Its shard.
+    pub fn shard(&self) -> &ShardId {
+        &self.ranking.shards[self.ranking.shard_of(self.index)].id
+    }
+
+    /// The document's id within its shard.
+    pub fn doc(&self) -> &[u8] {
+        self.ranking.entry(self.index).doc
+    }
+
+    /// Its sort key, which a [`SortKeyReader`](crate::search::SortKeyReader) turns back into values.
+    pub fn sort_key(&self) -> &[u8] {
+        self.ranking.entry(self.index).key
+    }
+
+    /// What the engine [added](crate::search::ShardResult::push_with_data), or nothing.
+    pub fn data(&self) -> &[u8] {
+        self.ranking.entry(self.index).data
+    }
+}
+
+impl fmt::Debug for Hit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Hit")
+            .field("index", &self.index)
+            .field("shard", self.shard())
+            .field("doc", &format_args!("{}", self.doc().escape_ascii()))
+            .finish()
+    }
+}

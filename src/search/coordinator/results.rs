@@ -1,0 +1,116 @@
+//! What the query phase found, from which any of the hits can be fetched.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::lease::Lease;
+use super::ranking::Ranking;
+use super::{Fetch, Hit, Settings};
+use crate::ShardId;
+use crate::breaker::{Breaker, Charged};
+use crate::rpc::Remote;
+use crate::search::{Aggregation, Query, ShardFailure, Total};
+
+/// The ranked hits of a search, its total and its aggregation.
+///
+/// The nodes keep their contexts until this and its fetches are dropped, so do not hold it longer
+/// than you need it. The release is sent in the background: [`Client::close`](crate::Client::close)
+/// waits for it.
+pub struct SearchResults<Q: Query> {
+    pub(super) session: Arc<Session>,
+    pub(super) total: Total,
+    pub(super) best_score: Option<f32>,
+    pub(super) aggregation: Aggregation<Q>,
+    pub(super) missing: Vec<ShardFailure>,
+}
+
+/// What a fetch needs of its search. The contexts live as long as this does.
+pub(super) struct Session {
+    pub settings: Settings,
+    pub ranking: Arc<Ranking>,
+    /// For each of the ranking's shards.
+    pub answered: Vec<Option<Answered>>,
+    pub kept: Breaker,
+    pub lease: Lease,
+}
+
+pub(super) struct Answered {
+    pub node: Remote,
+    pub has_context: bool,
+    pub statistics: Charged<Bytes>,
+}
+
+impl<Q: Query> SearchResults<Q> {
+    /// The hits, best first. Ties go by shard id, then document id.
+    pub fn hits(&self) -> impl ExactSizeIterator<Item = Hit> + DoubleEndedIterator {
+        let ranking = &self.session.ranking;
+        (0..ranking.len()).map(|index| Hit { ranking: ranking.clone(), index })
+    }
+
+    /// How many documents match in the shards that answered.
+    pub fn total(&self) -> Total {
+        self.total
+    }
+
+    /// The best score that any shard reported, or `None` if none did or no hits were asked for.
+    pub fn best_score(&self) -> Option<f32> {
+        self.best_score
+    }
+
+    /// The aggregation, finally reduced.
+    pub fn aggregation(&self) -> &Aggregation<Q> {
+        &self.aggregation
+    }
+
+    /// The shards that the results lack. Empty unless partial results were allowed.
+    pub fn missing(&self) -> &[ShardFailure] {
+        &self.missing
+    }
+
+    /// What the engine reported for each shard that answered.
+    pub fn statistics(&self) -> impl Iterator<Item = (&ShardId, &[u8])> {
+        let shards = self.session.ranking.shards.iter().zip(&self.session.answered);
+        shards.filter_map(|(shard, answered)| Some((&shard.id, &answered.as_ref()?.statistics[..])))
+    }
+
+    /// The documents of all the hits, in rank order, as they arrive.
+    pub fn fetch(&self, options: Q::FetchOptions) -> Fetch<Q> {
+        Fetch::new(self.session.clone(), options, None)
+    }
+
+    /// The documents of the hits with these [indexes](Hit::index), in this order.
+    ///
+    /// # Panics
+    /// If an index is not that of a hit.
+    pub fn fetch_only(
+        &self,
+        indexes: impl IntoIterator<Item = usize>,
+        options: Q::FetchOptions,
+    ) -> Fetch<Q> {
+        let count = self.session.ranking.len();
+        let check =
+            |index: &usize| assert!(*index < count, "there is no hit {index} among {count}");
+        Fetch::new(
+            self.session.clone(),
+            options,
+            Some(indexes.into_iter().inspect(check).collect()),
+        )
+    }
+
+    /// Lets go of the hits and the contexts, and keeps the aggregation.
+    pub fn into_aggregation(self) -> Aggregation<Q> {
+        self.aggregation
+    }
+}
+
+impl<Q: Query> fmt::Debug for SearchResults<Q> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SearchResults")
+            .field("hits", &self.session.ranking.len())
+            .field("total", &self.total)
+            .field("missing", &self.missing)
+            .finish_non_exhaustive()
+    }
+}

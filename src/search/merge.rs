@@ -1,0 +1,46 @@
+//! Merges runs of hits that are each in rank order. Nodes and the coordinator both use it.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::collections::binary_heap::PeekMut;
+
+use super::packed::Entry;
+
+/// A hit, and where it stands.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Merged<'a> {
+    pub entry: Entry<'a>,
+    pub run: usize,
+    /// The bytes of its run from this hit on.
+    pub from: usize,
+    rest: &'a [u8],
+}
+
+/// Yields the hits of all `runs` in rank order. `shard_of` maps a run's index, and the shard that
+/// an entry of it names, to the shard that it ranks by.
+pub(super) fn merge<'a>(
+    runs: impl IntoIterator<Item = &'a [u8]>,
+    shard_of: impl Fn(usize, usize) -> usize,
+) -> impl Iterator<Item = Merged<'a>> {
+    let head = move |run: usize, mut rest: &'a [u8]| {
+        let from = rest.len();
+        let mut entry = (from > 0).then(|| Entry::take(&mut rest).ok())??;
+        entry.shard = shard_of(run, entry.shard);
+        Some(Reverse(Merged { entry, run, from, rest }))
+    };
+    let mut heads: BinaryHeap<_> =
+        runs.into_iter().enumerate().filter_map(|(run, bytes)| head(run, bytes)).collect();
+    std::iter::from_fn(move || {
+        let mut first = heads.peek_mut()?;
+        let merged = first.0;
+        match head(merged.run, merged.rest) {
+            Some(next) => *first = next,
+            None => drop(PeekMut::pop(first)),
+        }
+        Some(merged)
+    })
+}
+
+pub(super) fn best_score(known: Option<f32>, other: Option<f32>) -> Option<f32> {
+    known.into_iter().chain(other).reduce(f32::max)
+}

@@ -1,0 +1,237 @@
+//! The messages of a search. `spec/search.md` has their rules and `spec/messages.md` their tables.
+//!
+//! [`Search`](super::Search) and [`DataNode`](super::DataNode) send and answer these by themselves.
+//! They are public for tools that decode captured traffic with [`wire`](crate::wire).
+
+use bytes::Bytes;
+
+use super::Total;
+use super::packed::{Document, Packed, RankedHit, WantedHit};
+use crate::failure::Failure;
+use crate::rpc::{Action, StreamAction};
+use crate::wire::{Nested, Version};
+use crate::{ShardId, message};
+
+pub(crate) const QUERY: &str = "shardwire/query";
+pub(crate) const FETCH: &str = "shardwire/fetch";
+pub(crate) const FETCH_PAGE: &str = "shardwire/fetch-page";
+pub(crate) const RENEW: Action<SearchId, ()> = Action::new("shardwire/renew").essential();
+pub(crate) const RELEASE: Action<SearchId, ()> = Action::new("shardwire/release").essential();
+
+pub(super) const fn query<Q, A>() -> Action<NodeQueryRequest<Q>, NodeQueryResponse<A>> {
+    Action::new(QUERY)
+}
+
+pub(super) const fn fetch<O>() -> StreamAction<FetchRequest<O>, FetchChunk, FetchFinal> {
+    StreamAction::new(FETCH)
+}
+
+pub(super) const fn fetch_page<O>() -> Action<FetchPageRequest<O>, FetchFinal> {
+    Action::new(FETCH_PAGE)
+}
+
+message! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+    pub(crate) struct SearchId {
+        /// Chosen by the coordinator, and unlike any other search's.
+        pub id: [u8; 16],
+    }
+
+    /// A coordinator's one query for all the shards that it wants of a node.
+    #[derive(Clone, Debug, PartialEq)]
+    pub struct NodeQueryRequest<Q> {
+        /// The key of the contexts that the query opens.
+        pub(crate) search: SearchId,
+        /// In ascending order of their ids, without repeats.
+        pub(crate) shards: Vec<QueryShard>,
+        /// The application's query.
+        pub(crate) query: Nested<Q>,
+        /// How many of the best hits to return: from + size.
+        pub(crate) top: u64,
+        /// Where counting may stop. If absent, the total is exact.
+        pub(crate) count_up_to: Option<u64>,
+        /// How long the contexts last without being used or renewed, in milliseconds.
+        pub(crate) lease_ms: u64,
+    }
+
+    #[derive(Clone, Debug, PartialEq)]
+    pub(crate) struct QueryShard {
+        /// The shard.
+        pub id: ShardId,
+        /// The application's own.
+        pub params: Bytes,
+    }
+
+    /// A data node's answer for all the shards that it was asked about.
+    #[derive(Clone, Debug, PartialEq)]
+    pub struct NodeQueryResponse<A> {
+        /// One for each shard of the request, in its order.
+        pub(crate) shards: Vec<ShardOutcome>,
+        /// What came of merging those that answered.
+        pub(crate) reduction: Reduction<A>,
+    }
+
+    #[derive(Clone, Debug, PartialEq)]
+    pub(crate) enum ShardOutcome {
+        /// The shard was queried.
+        0 => Answered(ShardAnswer),
+        /// It was not. Another copy may be.
+        1 => Failed(Failure),
+    }
+
+    #[derive(Clone, Debug, PartialEq)]
+    pub(crate) struct ShardAnswer {
+        /// Whether the node holds a context for it, which a fetch must use.
+        pub has_context: bool,
+        /// The engine's own.
+        pub statistics: Bytes,
+    }
+
+    #[derive(Clone, Debug, PartialEq)]
+    pub(crate) enum Reduction<A> {
+        /// The node's share of the result.
+        0 => Done(Reduced<A>),
+        /// The node could not reduce, and holds no context for this query.
+        #[since(Version::REDUCTION_FAILURE)]
+        1 => Failed(Failure),
+    }
+
+    #[derive(Clone, Debug, PartialEq)]
+    pub(crate) struct Reduced<A> {
+        /// The sum over the shards that answered.
+        pub total: Total,
+        /// The greatest of their best scores.
+        pub best_score: Option<f32>,
+        /// At most `top`, in rank order.
+        pub hits: Packed<RankedHit>,
+        /// The application's aggregation, partly reduced.
+        pub aggregation: Nested<A>,
+    }
+
+    #[derive(Clone, Debug, PartialEq)]
+    pub(crate) struct FetchRequest<O> {
+        /// The search whose contexts are meant.
+        pub search: SearchId,
+        /// The shards that `hits` refer to.
+        pub shards: Vec<FetchShard>,
+        /// The application's fetch options.
+        pub options: Nested<O>,
+        /// The documents to return, in this order.
+        pub hits: Packed<WantedHit>,
+    }
+
+    #[derive(Clone, Debug, PartialEq)]
+    pub(crate) struct FetchShard {
+        /// The shard.
+        pub id: ShardId,
+        /// As in the query.
+        pub params: Bytes,
+        /// Whether to read from the search's context, rather than from the shard as it is now.
+        pub has_context: bool,
+    }
+
+    #[derive(Clone, Debug, PartialEq)]
+    pub(crate) struct FetchPageRequest<O> {
+        /// The node returns a leading part of these hits.
+        pub fetch: FetchRequest<O>,
+        /// The longest reply that is wanted, unless the first hit alone is longer.
+        pub max_bytes: u32,
+    }
+
+    /// A CHUNK of a fetch.
+    #[derive(Clone, Debug, PartialEq)]
+    #[non_exhaustive]
+    pub enum FetchChunk {
+        /// The first.
+        #[since(Version::STREAMS)]
+        0 => Start(FetchStart),
+        /// Each later one.
+        #[since(Version::STREAMS)]
+        1 => Hits(FetchHits),
+    }
+
+    /// START: the first chunk of a fetch that does not fit one.
+    #[derive(Clone, Debug, PartialEq)]
+    pub struct FetchStart {
+        /// How many hits will come in all.
+        pub(crate) total: u64,
+        /// The first of them. At least one.
+        pub(crate) hits: Packed<Document>,
+    }
+
+    /// HITS: a chunk between the first and the last.
+    #[derive(Clone, Debug, PartialEq)]
+    pub struct FetchHits {
+        /// How many hits came before these.
+        pub(crate) position: u64,
+        /// At least one.
+        pub(crate) hits: Packed<Document>,
+    }
+
+    /// FINAL: the reply that ends a fetch, or that is all of a small one or of one page.
+    #[derive(Clone, Debug, PartialEq)]
+    pub struct FetchFinal {
+        /// How many hits came before these.
+        pub(crate) position: u64,
+        /// The last hits.
+        pub(crate) hits: Packed<Document>,
+        /// How many hits came in all.
+        pub(crate) count: u64,
+        /// The engine's own.
+        pub(crate) statistics: Bytes,
+    }
+}
+
+impl<Q> NodeQueryRequest<Q> {
+    /// The application's query.
+    pub fn query(&self) -> &Q {
+        &self.query.0
+    }
+
+    /// The shards to query.
+    pub fn shards(&self) -> impl ExactSizeIterator<Item = &ShardId> {
+        self.shards.iter().map(|shard| &shard.id)
+    }
+}
+
+impl<A> NodeQueryResponse<A> {
+    /// For each shard of the request, whether it was queried.
+    pub fn outcomes(&self) -> impl ExactSizeIterator<Item = Result<(), &Failure>> {
+        self.shards.iter().map(|outcome| match outcome {
+            ShardOutcome::Answered(_) => Ok(()),
+            ShardOutcome::Failed(failure) => Err(failure),
+        })
+    }
+
+    /// The node's aggregation.
+    ///
+    /// # Errors
+    /// The reduction failure, if there was one.
+    pub fn reduction(&self) -> Result<&A, &Failure> {
+        match &self.reduction {
+            Reduction::Done(reduced) => Ok(&reduced.aggregation.0),
+            Reduction::Failed(failure) => Err(failure),
+        }
+    }
+}
+
+impl FetchStart {
+    /// How many hits will come in all.
+    pub fn total(&self) -> u64 {
+        self.total
+    }
+}
+
+impl FetchHits {
+    /// How many hits came before this chunk.
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+}
+
+impl FetchFinal {
+    /// How many hits came in all.
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+}

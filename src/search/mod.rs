@@ -1,0 +1,23 @@
+//! Query, then fetch: one search over shards on many nodes.
+//!
+//! The application describes its query with [`Query`]. A data node puts an [`Engine`], or a
+//! [`BlockingEngine`], behind a [`DataNode`]. A coordinator runs a [`Search`], which asks each node
+//! once for all its shards and merges the answers into [`SearchResults`], and then reads the
+//! documents as a [`Fetch`]. `examples/nearest.rs` has all of it in one file.
+
+pub(crate) mod coordinator;
+mod error;
+mod merge;
+pub mod messages;
+mod node;
+pub(crate) mod packed;
+mod query;
+mod sort_key;
+
+pub use self::coordinator::{Fetch, Fetched, Hit, Search, SearchResults, Shard};
+pub use self::error::{SearchError, ShardFailure};
+pub use self::node::{
+    Blocking, BlockingEngine, DataNode, Engine, FetchWindow, ShardQuery, ShardResult, Wanted,
+};
+pub use self::query::{Aggregation, Query, Reducer, Stage, Total};
+pub use self::sort_key::{Order, SortKey, SortKeyError, SortKeyReader};

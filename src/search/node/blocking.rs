@@ -1,0 +1,118 @@
+//! Runs a plain blocking engine shard by shard, off the I/O threads.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+
+use super::{Engine, FetchWindow, ShardQuery, ShardResult, Wanted};
+use crate::failure::{Code, Failure};
+use crate::rpc::Context;
+use crate::search::Query;
+
+/// A search engine that blocks, and sees one shard or one document at a time.
+///
+/// Serve it as `DataNode::new(Blocking::new(engine))`.
+pub trait BlockingEngine: Send + Sync + 'static {
+    /// The application's query.
+    type Query: Query;
+    /// A shard's snapshot, kept from query to fetch and then dropped, or `()`.
+    type Context: Send + Sync + 'static;
+
+    /// Queries one shard. Long work should poll `shard.call().is_cancelled()`.
+    ///
+    /// # Errors
+    /// If the shard cannot answer. The coordinator then tries another copy.
+    fn query(
+        &self,
+        shard: &ShardQuery<Self::Query>,
+    ) -> Result<ShardResult<Self::Query, Self::Context>, Failure>;
+
+    /// Reads one document's source, or gives `None` if it is gone.
+    ///
+    /// # Errors
+    /// If it cannot be read. That ends the fetch.
+    fn fetch(
+        &self,
+        wanted: &Wanted<'_, Self::Query, Self::Context>,
+    ) -> Result<Option<Bytes>, Failure>;
+}
+
+/// Makes an [`Engine`] of a [`BlockingEngine`], which then runs on tokio's blocking threads.
+#[derive(Debug)]
+pub struct Blocking<E> {
+    engine: Arc<E>,
+    parallel_shards: usize,
+}
+
+impl<E: BlockingEngine> Blocking<E> {
+    /// Wraps `engine`.
+    pub fn new(engine: E) -> Self {
+        Self { engine: Arc::new(engine), parallel_shards: 4 }
+    }
+
+    /// How many shards of one query run at once. Zero counts as one. Default: 4.
+    #[must_use]
+    pub fn parallel_shards(mut self, count: usize) -> Self {
+        self.parallel_shards = count.max(1);
+        self
+    }
+
+    /// The engine within.
+    pub fn get_ref(&self) -> &E {
+        &self.engine
+    }
+}
+
+impl<E: BlockingEngine> Engine for Blocking<E> {
+    type Query = E::Query;
+    type Context = E::Context;
+
+    async fn query(
+        &self,
+        shards: Vec<ShardQuery<E::Query>>,
+    ) -> Vec<Result<ShardResult<E::Query, E::Context>, Failure>> {
+        let queries = stream::iter(shards).map(|shard| {
+            let engine = self.engine.clone();
+            off_thread(move || still_wanted(shard.call()).and_then(|()| engine.query(&shard)))
+        });
+        queries.buffered(self.parallel_shards).collect().await
+    }
+
+    async fn fetch(
+        &self,
+        window: FetchWindow<E::Query, E::Context>,
+    ) -> Vec<Result<Option<Bytes>, Failure>> {
+        let engine = self.engine.clone();
+        let read = off_thread(move || {
+            let (mut sources, mut bytes) = (Vec::new(), 0);
+            for wanted in window.documents() {
+                let source = still_wanted(window.call()).and_then(|()| engine.fetch(&wanted));
+                bytes += source.iter().flatten().map(Bytes::len).sum::<usize>();
+                let is_last = source.is_err() || bytes >= window.enough_bytes();
+                sources.push(source);
+                if is_last {
+                    break;
+                }
+            }
+            Ok(sources)
+        });
+        read.await.unwrap_or_else(|failure| vec![Err(failure)])
+    }
+}
+
+pub(super) async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
+) -> Result<T, Failure> {
+    let span = tracing::Span::current();
+    let panicked =
+        |_| Err(Failure::permanent(Code::INTERNAL, "the engine panicked; see that node's log"));
+    tokio::task::spawn_blocking(move || span.in_scope(work)).await.unwrap_or_else(panicked)
+}
+
+fn still_wanted(call: &Context) -> Result<(), Failure> {
+    if call.is_cancelled() {
+        return Err(Failure::temporary(Code::CANCELLED, "the call was cancelled or timed out"));
+    }
+    Ok(())
+}

@@ -1,0 +1,234 @@
+//! The snapshots that a node keeps from query to fetch, as leases.
+//!
+//! An engine's context may be slow to drop, so none is dropped under the lock.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::pin::pin;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep_until};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::ShardId;
+use crate::breaker::Reservation;
+use crate::failure::{Code, Failure};
+use crate::rpc::Context;
+use crate::search::messages::SearchId;
+use crate::util::{after, lock};
+
+/// What keeping one context costs the node, if it is its search's only one: two map nodes and the
+/// lease's timer. What the context itself holds is the engine's.
+const CONTEXT_BYTES: usize = 1536;
+
+pub(super) struct Contexts<C> {
+    state: Mutex<State<C>>,
+    open: Arc<AtomicUsize>,
+    emptied: Notify,
+}
+
+struct State<C> {
+    searches: BTreeMap<SearchId, Search<C>>,
+    is_draining: bool,
+}
+
+struct Search<C> {
+    contexts: BTreeMap<ShardId, Arc<Open<C>>>,
+    /// Queries and fetches that are running. The lease does not run out under them.
+    holders: usize,
+    /// A query that is still running when the release comes must not register anything.
+    is_released: bool,
+    lease: Duration,
+    expires: Instant,
+    timer: Option<AbortOnDropHandle<()>>,
+}
+
+/// A context that is counted and charged for as long as anything uses it.
+pub(super) struct Open<C> {
+    pub context: C,
+    _counted: Counted,
+    _charge: Reservation,
+}
+
+struct Counted(Arc<AtomicUsize>);
+
+/// A running query or fetch. When it ends, for whatever reason, the lease starts anew.
+pub(super) struct Hold<C> {
+    contexts: Arc<Contexts<C>>,
+    id: SearchId,
+}
+
+impl<C> Default for Contexts<C> {
+    fn default() -> Self {
+        let state = State { searches: BTreeMap::new(), is_draining: false };
+        Self { state: Mutex::new(state), open: Arc::default(), emptied: Notify::new() }
+    }
+}
+
+impl<C> Contexts<C> {
+    pub(super) fn open(&self) -> usize {
+        self.open.load(SeqCst)
+    }
+
+    /// Counts and charges a context that a query has made.
+    pub(super) fn admit(
+        &self,
+        context: C,
+        shard: &ShardId,
+        limit: usize,
+        call: &Context,
+    ) -> Result<Open<C>, Failure> {
+        let counted = Counted(self.open.clone());
+        if self.open.fetch_add(1, SeqCst) >= limit {
+            let message = format_args!(
+                "the node has {limit} contexts open, which is its max_contexts; retry later"
+            );
+            return Err(Failure::temporary(Code::OVER_BUDGET, message));
+        }
+        let charge =
+            call.budget().try_reserve(CONTEXT_BYTES + size_of::<C>() + shard.as_bytes().len());
+        let charge = charge.map_err(|trip| Failure::tripped("a context", &trip))?;
+        Ok(Open { context, _counted: counted, _charge: charge })
+    }
+
+    pub(super) fn hold(self: &Arc<Self>, id: SearchId) -> Hold<C> {
+        lock(&self.state).searches.entry(id).or_insert_with(Search::new).holders += 1;
+        Hold { contexts: self.clone(), id }
+    }
+
+    pub(super) fn hold_for_query(self: &Arc<Self>, id: SearchId) -> Result<Hold<C>, Failure> {
+        // In this order, a drain either sees the hold or is seen here.
+        let hold = self.hold(id);
+        let is_draining = lock(&self.state).is_draining;
+        if is_draining {
+            return Err(Failure::temporary(
+                Code::DRAINING,
+                "the node is shutting down; use another copy",
+            ));
+        }
+        Ok(hold)
+    }
+
+    pub(super) fn release(&self, id: SearchId) {
+        self.update(id, |search| {
+            search.is_released = true;
+            mem::take(&mut search.contexts)
+        });
+    }
+
+    /// Refuses new queries, and waits until no search is left.
+    pub(super) async fn drain(self: Arc<Self>) {
+        lock(&self.state).is_draining = true;
+        loop {
+            let emptied = pin!(self.emptied.notified());
+            if lock(&self.state).searches.is_empty() {
+                return;
+            }
+            emptied.await;
+        }
+    }
+
+    /// Changes a search's entry, and removes it if nothing is left in it.
+    fn update<T>(&self, id: SearchId, change: impl FnOnce(&mut Search<C>) -> T) -> Option<T> {
+        let mut state = lock(&self.state);
+        let search = state.searches.get_mut(&id)?;
+        let result = change(search);
+        if search.holders == 0 && search.contexts.is_empty() {
+            state.searches.remove(&id);
+            if state.searches.is_empty() {
+                self.emptied.notify_waiters();
+            }
+        }
+        Some(result)
+    }
+}
+
+impl<C> Search<C> {
+    fn new() -> Self {
+        Self {
+            contexts: BTreeMap::new(),
+            holders: 0,
+            is_released: false,
+            lease: Duration::ZERO,
+            expires: Instant::now(),
+            timer: None,
+        }
+    }
+
+    fn renew(&mut self) {
+        // A lease of nothing would have the timer spin while a fetch holds the search.
+        let lease = self.lease.max(Duration::from_millis(10));
+        self.expires = after(Instant::now().into_std(), lease).into();
+    }
+}
+
+impl<C: Send + Sync + 'static> Hold<C> {
+    /// Keeps the contexts, unless the query's caller has stopped wanting them.
+    pub(super) fn register(
+        &self,
+        mut opened: Vec<(ShardId, Arc<Open<C>>)>,
+        lease: Duration,
+        call: &Context,
+    ) {
+        let _replaced = self.contexts.update(self.id, |search| {
+            // The release follows the query's CANCEL, and takes this lock: it either finds these
+            // contexts, or comes after the cancellation that is seen here.
+            if opened.is_empty() || search.is_released || call.is_cancelled() {
+                return Vec::new();
+            }
+            search.lease = search.lease.max(lease);
+            search.timer.get_or_insert_with(|| {
+                AbortOnDropHandle::new(tokio::spawn(expire(
+                    Arc::downgrade(&self.contexts),
+                    self.id,
+                )))
+            });
+            opened
+                .drain(..)
+                .filter_map(|(shard, open)| search.contexts.insert(shard, open))
+                .collect()
+        });
+    }
+
+    pub(super) fn get(&self, shard: &ShardId) -> Option<Arc<Open<C>>> {
+        self.contexts.update(self.id, |search| search.contexts.get(shard).cloned())?
+    }
+}
+
+impl<C> Drop for Hold<C> {
+    fn drop(&mut self) {
+        self.contexts.update(self.id, |search| {
+            search.holders -= 1;
+            search.renew();
+        });
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
+}
+
+/// Drops a search's contexts when its lease runs out. It is aborted if they go sooner.
+async fn expire<C>(contexts: Weak<Contexts<C>>, id: SearchId) {
+    let check = |search: &mut Search<C>| {
+        if search.holders > 0 {
+            search.renew();
+        }
+        let has_expired = search.expires <= Instant::now();
+        (search.expires, has_expired.then(|| mem::take(&mut search.contexts)))
+    };
+    while let Some((expires, expired)) =
+        contexts.upgrade().and_then(|contexts| contexts.update(id, check))
+    {
+        if let Some(expired) = expired {
+            return tracing::info!(contexts = expired.len(), "a search's lease ran out");
+        }
+        sleep_until(expires).await;
+    }
+}

@@ -1,0 +1,270 @@
+//! What a data node asks of an engine, and what the engine gives back.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use bytes::{Bytes, BytesMut};
+
+use super::contexts::Open;
+use crate::ShardId;
+use crate::failure::Failure;
+use crate::rpc::Context;
+use crate::search::messages::{FetchShard, NodeQueryRequest};
+use crate::search::packed::{Entry, take_wanted};
+use crate::search::{Aggregation, Query, Total};
+use crate::util::{lock, saturating_usize};
+
+/// A search engine that is asynchronous, or that gains from seeing many shards or documents at once.
+///
+/// Its futures run on the I/O threads and must not block. They are dropped when the call is
+/// cancelled. An engine that simply blocks implements [`BlockingEngine`](super::BlockingEngine).
+pub trait Engine: Send + Sync + 'static {
+    /// The application's query.
+    type Query: Query;
+    /// A shard's snapshot, kept from query to fetch and then dropped, or `()`.
+    type Context: Send + Sync + 'static;
+
+    /// Queries all the shards that a search wants of this node. Gives one result for each, in order.
+    #[expect(clippy::type_complexity, reason = "an alias would hide what to return")]
+    fn query(
+        &self,
+        shards: Vec<ShardQuery<Self::Query>>,
+    ) -> impl Future<Output = Vec<Result<ShardResult<Self::Query, Self::Context>, Failure>>> + Send;
+
+    /// Reads a window of documents, in whatever order suits, and gives them in the window's: each
+    /// one's source, or `None` if it is gone.
+    ///
+    /// It may stop early, after one or more, and should once it has
+    /// [enough bytes](FetchWindow::enough_bytes). The rest comes again. A failure ends the fetch.
+    fn fetch(
+        &self,
+        window: FetchWindow<Self::Query, Self::Context>,
+    ) -> impl Future<Output = Vec<Result<Option<Bytes>, Failure>>> + Send;
+}
+
+/// One shard's part of a query. Cheap to clone.
+pub struct ShardQuery<Q> {
+    pub(super) request: Arc<(NodeQueryRequest<Q>, Context)>,
+    pub(super) index: usize,
+}
+
+impl<Q> ShardQuery<Q> {
+    /// The shard.
+    pub fn shard(&self) -> &ShardId {
+        &self.request.0.shards[self.index].id
+    }
+
+    /// What the coordinator gave as the shard's [parameters](crate::search::Shard::params).
+    pub fn params(&self) -> &[u8] {
+        &self.request.0.shards[self.index].params
+    }
+
+    /// The query.
+    pub fn query(&self) -> &Q {
+        self.request.0.query()
+    }
+
+    /// How many of its best hits the shard must give: from + size. Among equal sort keys the lower
+    /// document id is the better. A peer chose this number, so do not allocate by it.
+    pub fn top(&self) -> usize {
+        saturating_usize(self.request.0.top)
+    }
+
+    /// Where the shard may stop counting matches, if anywhere.
+    pub fn count_up_to(&self) -> Option<u64> {
+        self.request.0.count_up_to
+    }
+
+    /// The call, with its headers and its cancellation.
+    pub fn call(&self) -> &Context {
+        &self.request.1
+    }
+}
+
+impl<Q> Clone for ShardQuery<Q> {
+    fn clone(&self) -> Self {
+        Self { request: self.request.clone(), index: self.index }
+    }
+}
+
+impl<Q> fmt::Debug for ShardQuery<Q> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ShardQuery").field("shard", self.shard()).finish_non_exhaustive()
+    }
+}
+
+/// One shard's answer to a query.
+pub struct ShardResult<Q: Query, C = ()> {
+    pub(super) total: Total,
+    pub(super) best_score: Option<f32>,
+    pub(super) aggregation: Option<Aggregation<Q>>,
+    pub(super) context: Option<C>,
+    pub(super) statistics: Bytes,
+    pub(super) hits: BytesMut,
+}
+
+impl<Q: Query, C> ShardResult<Q, C> {
+    /// A result with this total, and no hits yet.
+    pub fn new(total: Total) -> Self {
+        let (statistics, hits) = Default::default();
+        Self { total, best_score: None, aggregation: None, context: None, statistics, hits }
+    }
+
+    /// Adds a hit, with its [sort key](crate::search::SortKey) and the id by which it is fetched.
+    ///
+    /// Hits may come in any order, and be more than are needed. In rank order they need no sorting.
+    pub fn push(&mut self, key: impl AsRef<[u8]>, doc: impl AsRef<[u8]>) {
+        self.push_with_data(key, doc, []);
+    }
+
+    /// Adds a hit with data that the coordinator gets without a fetch.
+    pub fn push_with_data(
+        &mut self,
+        key: impl AsRef<[u8]>,
+        doc: impl AsRef<[u8]>,
+        data: impl AsRef<[u8]>,
+    ) {
+        Entry { key: key.as_ref(), shard: 0, doc: doc.as_ref(), data: data.as_ref() }
+            .put(&mut self.hits);
+    }
+
+    /// Sets the best score of any match.
+    #[must_use]
+    pub fn with_best_score(mut self, score: f32) -> Self {
+        self.best_score = Some(score);
+        self
+    }
+
+    /// Sets the shard's aggregation.
+    #[must_use]
+    pub fn with_aggregation(mut self, aggregation: Aggregation<Q>) -> Self {
+        self.aggregation = Some(aggregation);
+        self
+    }
+
+    /// Has the node keep `context` for the fetch, which then comes to this copy and no other.
+    #[must_use]
+    pub fn with_context(mut self, context: C) -> Self {
+        self.context = Some(context);
+        self
+    }
+
+    /// Sets what [`SearchResults::statistics`](crate::search::SearchResults::statistics) gives.
+    #[must_use]
+    pub fn with_statistics(mut self, statistics: impl Into<Bytes>) -> Self {
+        self.statistics = statistics.into();
+        self
+    }
+}
+
+impl<Q: Query, C> fmt::Debug for ShardResult<Q, C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ShardResult").field("total", &self.total).finish_non_exhaustive()
+    }
+}
+
+/// What all the windows of one fetch have in common.
+pub(super) struct FetchJob<Q: Query, C> {
+    pub shards: Vec<(FetchShard, Option<Arc<Open<C>>>)>,
+    pub options: Q::FetchOptions,
+    pub call: Context,
+    pub enough_bytes: usize,
+    pub statistics: Mutex<Bytes>,
+}
+
+/// The next documents that a fetch wants. Cheap to clone.
+pub struct FetchWindow<Q: Query, C = ()> {
+    pub(super) job: Arc<FetchJob<Q, C>>,
+    /// `count` packed items, which have been checked.
+    pub(super) hits: Bytes,
+    pub(super) count: usize,
+}
+
+impl<Q: Query, C> FetchWindow<Q, C> {
+    /// The documents, in the order in which they are wanted. There is at least one.
+    pub fn documents(&self) -> impl ExactSizeIterator<Item = Wanted<'_, Q, C>> {
+        let mut rest = &self.hits[..];
+        (0..self.count).map(move |_| {
+            let (shard, doc) = take_wanted(&mut rest).unwrap_or_default();
+            Wanted { job: &self.job, shard, doc }
+        })
+    }
+
+    /// How many bytes of sources are enough for now. The node holds all that it is given until the
+    /// coordinator has room for it.
+    pub fn enough_bytes(&self) -> usize {
+        self.job.enough_bytes
+    }
+
+    /// The fetch's options.
+    pub fn options(&self) -> &Q::FetchOptions {
+        &self.job.options
+    }
+
+    /// The call, with its headers and its cancellation.
+    pub fn call(&self) -> &Context {
+        &self.job.call
+    }
+
+    /// Sets what [`Fetch::statistics`](crate::search::Fetch::statistics) gives. The last one counts.
+    pub fn set_statistics(&self, statistics: impl Into<Bytes>) {
+        *lock(&self.job.statistics) = statistics.into();
+    }
+}
+
+impl<Q: Query, C> Clone for FetchWindow<Q, C> {
+    fn clone(&self) -> Self {
+        Self { job: self.job.clone(), hits: self.hits.clone(), count: self.count }
+    }
+}
+
+impl<Q: Query, C> fmt::Debug for FetchWindow<Q, C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FetchWindow").field("count", &self.count).finish_non_exhaustive()
+    }
+}
+
+/// One document that a fetch wants.
+pub struct Wanted<'a, Q: Query, C = ()> {
+    job: &'a FetchJob<Q, C>,
+    shard: usize,
+    doc: &'a [u8],
+}
+
+impl<'a, Q: Query, C> Wanted<'a, Q, C> {
+    /// The document's id. It should be one that a query gave, but it comes from a peer.
+    pub fn doc(&self) -> &'a [u8] {
+        self.doc
+    }
+
+    /// Its shard.
+    pub fn shard(&self) -> &'a ShardId {
+        &self.job.shards[self.shard].0.id
+    }
+
+    /// What the coordinator gave as the shard's [parameters](crate::search::Shard::params).
+    pub fn params(&self) -> &'a [u8] {
+        &self.job.shards[self.shard].0.params
+    }
+
+    /// The context that the shard's query left, if it left one.
+    pub fn context(&self) -> Option<&'a C> {
+        self.job.shards[self.shard].1.as_ref().map(|open| &open.context)
+    }
+
+    /// The fetch's options.
+    pub fn options(&self) -> &'a Q::FetchOptions {
+        &self.job.options
+    }
+
+    /// The call, with its headers and its cancellation.
+    pub fn call(&self) -> &'a Context {
+        &self.job.call
+    }
+}
+
+impl<Q: Query, C> fmt::Debug for Wanted<'_, Q, C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Wanted").field("shard", self.shard()).field("doc", &self.doc).finish()
+    }
+}

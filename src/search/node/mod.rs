@@ -1,0 +1,112 @@
+//! The data node: answers queries and fetches from an engine, and keeps their contexts.
+
+mod blocking;
+mod contexts;
+mod engine;
+mod fetch;
+mod query;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use self::blocking::{Blocking, BlockingEngine};
+use self::contexts::Contexts;
+pub use self::engine::{Engine, FetchWindow, ShardQuery, ShardResult, Wanted};
+use super::messages;
+use crate::rpc::ServerBuilder;
+
+/// Serves searches from an [`Engine`]. Clones share the engine and its contexts.
+///
+/// When its server drains, the node first refuses new queries, and serves fetches and releases
+/// until its contexts are gone.
+pub struct DataNode<E: Engine> {
+    engine: Arc<E>,
+    contexts: Arc<Contexts<E::Context>>,
+    max_contexts: usize,
+    max_lease: Duration,
+    max_chunk_bytes: usize,
+}
+
+impl<E: Engine> DataNode<E> {
+    /// A node for `engine`. Wrap a [`BlockingEngine`] in [`Blocking`].
+    pub fn new(engine: E) -> Self {
+        Self {
+            engine: Arc::new(engine),
+            contexts: Arc::default(),
+            max_contexts: 65_536,
+            max_lease: Duration::from_secs(3600),
+            max_chunk_bytes: 4 << 20,
+        }
+    }
+
+    /// How many contexts may be open. A shard that would need another fails for now. Default: 65,536.
+    #[must_use]
+    pub fn max_contexts(mut self, count: usize) -> Self {
+        self.max_contexts = count;
+        self
+    }
+
+    /// The longest lease to grant, whatever a query asks for. Default: 1 hour.
+    #[must_use]
+    pub fn max_lease(mut self, lease: Duration) -> Self {
+        self.max_lease = lease;
+        self
+    }
+
+    /// The largest chunk of several hits to build, whatever a fetch asks for. Default: 4 MiB.
+    #[must_use]
+    pub fn max_chunk_bytes(mut self, bytes: usize) -> Self {
+        self.max_chunk_bytes = bytes;
+        self
+    }
+
+    /// Adds the handlers for query, fetch and release to a server. A server can have one data node.
+    pub fn register(&self, server: ServerBuilder) -> ServerBuilder {
+        let [querying, fetching, paging] = [(); 3].map(|()| self.clone());
+        let [renewing, releasing, draining] = [(); 3].map(|()| self.contexts.clone());
+        server
+            .handle(messages::query(), move |request, call| {
+                query::answer(querying.clone(), request, call)
+            })
+            .handle_stream(messages::fetch(), move |request, chunks, call| {
+                fetch::stream(fetching.clone(), request, chunks, call)
+            })
+            .handle(messages::fetch_page(), move |request, call| {
+                fetch::page(paging.clone(), request, call)
+            })
+            .handle(messages::RENEW, move |search, _| {
+                drop(renewing.hold(search));
+                async { Ok(()) }
+            })
+            .handle(messages::RELEASE, move |search, _| {
+                releasing.release(search);
+                async { Ok(()) }
+            })
+            .before_drain(move || draining.clone().drain())
+    }
+
+    /// The engine.
+    pub fn engine(&self) -> &E {
+        &self.engine
+    }
+
+    /// How many contexts are open now.
+    pub fn open_contexts(&self) -> usize {
+        self.contexts.open()
+    }
+}
+
+impl<E: Engine> Clone for DataNode<E> {
+    fn clone(&self) -> Self {
+        Self { engine: self.engine.clone(), contexts: self.contexts.clone(), ..*self }
+    }
+}
+
+impl<E: Engine> fmt::Debug for DataNode<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DataNode")
+            .field("open_contexts", &self.open_contexts())
+            .finish_non_exhaustive()
+    }
+}

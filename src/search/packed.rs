@@ -1,0 +1,221 @@
+//! Lists of hits that stay in the buffer they came in.
+//!
+//! A packed list has a count and a length, so decoding one only takes a slice. Its items are
+//! checked as they are used, and none of them allocates.
+
+use std::marker::PhantomData;
+
+use bytes::{Buf, Bytes, BytesMut};
+
+use crate::message;
+use crate::util::saturating_usize;
+use crate::wire::schema::Schema;
+use crate::wire::{
+    Decode, DecodeError, Encode, EncodeError, Payload, Reader, Writer, put_bytes, put_varint,
+    take_bytes, take_varint, varint_len,
+};
+
+// These two say what the items look like. The code below reads and writes the same in place.
+message! {
+    #[derive(Clone, Debug, PartialEq)]
+    pub struct RankedHit {
+        /// The index of its shard in the request.
+        pub shard: u32,
+        /// Bytes that compare in rank order.
+        pub key: Bytes,
+        /// The document's id within its shard.
+        pub doc: Bytes,
+        /// The engine's own. Empty if there is none.
+        pub data: Bytes,
+    }
+
+    #[derive(Clone, Debug, PartialEq)]
+    pub struct WantedHit {
+        /// The index of its shard in the request.
+        pub shard: u32,
+        /// The document's id within its shard.
+        pub doc: Bytes,
+    }
+}
+
+/// A document's source, or that it is gone: its length plus one and its bytes, or zero.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Document;
+
+pub trait Item {
+    fn schema() -> Schema;
+}
+
+impl<T: Decode> Item for T {
+    fn schema() -> Schema {
+        <T as Decode>::schema()
+    }
+}
+
+impl Item for Document {
+    fn schema() -> Schema {
+        Schema::Named("document")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Packed<T> {
+    count: usize,
+    bytes: Payload,
+    item: PhantomData<T>,
+}
+
+impl<T> Packed<T> {
+    pub(crate) fn with_capacity(bytes: usize) -> Self {
+        Self { count: 0, bytes: Payload::with_capacity(bytes), item: PhantomData }
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.count
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// Call when the list is complete, so that encoding it does not copy it.
+    pub(crate) fn sealed(mut self) -> Self {
+        self.bytes.seal();
+        self
+    }
+
+    pub(crate) fn into_cursor(self) -> Cursor {
+        Cursor { left: self.count, bytes: self.bytes.into_bytes() }
+    }
+}
+
+impl Packed<RankedHit> {
+    pub(crate) fn push(&mut self, entry: Entry<'_>) {
+        self.count += 1;
+        entry.put(self.bytes.open());
+    }
+}
+
+impl Packed<WantedHit> {
+    #[inline]
+    pub(crate) fn push(&mut self, shard: usize, doc: &[u8]) {
+        self.count += 1;
+        put_varint(self.bytes.open(), shard as u64);
+        put_bytes(self.bytes.open(), doc);
+    }
+}
+
+impl Packed<Document> {
+    /// The most that a document takes beyond its source.
+    pub(crate) const OVERHEAD_BYTES: usize = 5;
+
+    #[inline]
+    pub(crate) fn push(&mut self, source: Option<&Bytes>) {
+        self.count += 1;
+        put_varint(self.bytes.open(), source.map_or(0, |source| source.len() as u64 + 1));
+        if let Some(source) = source {
+            self.bytes.put_shared(source);
+        }
+    }
+}
+
+impl<T> Encode for Packed<T> {
+    fn encode(&self, writer: &mut Writer) -> Result<(), EncodeError> {
+        writer.put_varint(self.count as u64);
+        writer.put_payload(&self.bytes);
+        Ok(())
+    }
+}
+
+impl<T: Item> Decode for Packed<T> {
+    fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
+        let (count, bytes) = (reader.count()?, reader.shared()?);
+        if count > bytes.len() || (count == 0) != bytes.is_empty() {
+            return Err(DecodeError::invalid("a packed list's count does not fit its length"));
+        }
+        Ok(Self { count, bytes: bytes.into(), item: PhantomData })
+    }
+
+    fn schema() -> Schema {
+        Schema::Packed(Box::new(<T as Item>::schema()))
+    }
+}
+
+/// The items of a packed list that have yet to be read.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Cursor {
+    pub left: usize,
+    pub bytes: Bytes,
+}
+
+impl Cursor {
+    /// Steps over `count` items that take `bytes`. After the last, the buffer is let go.
+    #[inline]
+    pub(crate) fn advance(&mut self, count: usize, bytes: usize) -> Result<(), DecodeError> {
+        self.left -= count;
+        self.bytes.advance(bytes);
+        match (self.left, self.bytes.len()) {
+            (0, 0) => self.bytes = Bytes::new(),
+            (0, extra) => return Err(DecodeError::trailing(extra)),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// The next item of a list of documents, which must have one left.
+    #[inline]
+    pub(crate) fn take_document(&mut self) -> Result<Option<Bytes>, DecodeError> {
+        let mut rest = &self.bytes[..];
+        let length = take_varint(&mut rest)?.checked_sub(1).map(saturating_usize);
+        if length.is_some_and(|length| length > rest.len()) {
+            return Err(DecodeError::truncated());
+        }
+        let start = self.bytes.len() - rest.len();
+        let source = length.map(|length| self.bytes.slice(start..start + length));
+        self.advance(1, start + length.unwrap_or(0))?;
+        Ok(source)
+    }
+}
+
+/// A [`WantedHit`] in place: its shard's index and its document id.
+#[inline]
+pub(crate) fn take_wanted<'a>(rest: &mut &'a [u8]) -> Result<(usize, &'a [u8]), DecodeError> {
+    Ok((saturating_usize(take_varint(rest)?), take_bytes(rest)?))
+}
+
+/// A [`RankedHit`] in place. The order of the fields is the rank order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Entry<'a> {
+    pub key: &'a [u8],
+    pub shard: usize,
+    pub doc: &'a [u8],
+    pub data: &'a [u8],
+}
+
+impl<'a> Entry<'a> {
+    #[inline]
+    pub(crate) fn take(rest: &mut &'a [u8]) -> Result<Self, DecodeError> {
+        let shard = saturating_usize(take_varint(rest)?);
+        Ok(Self { shard, key: take_bytes(rest)?, doc: take_bytes(rest)?, data: take_bytes(rest)? })
+    }
+
+    /// The entries of a run that this node wrote itself.
+    pub(crate) fn all(mut run: &'a [u8]) -> impl Iterator<Item = Self> {
+        std::iter::from_fn(move || (!run.is_empty()).then(|| Self::take(&mut run).ok())?)
+    }
+
+    pub(crate) fn put(self, buffer: &mut BytesMut) {
+        put_varint(buffer, self.shard as u64);
+        [self.key, self.doc, self.data].iter().for_each(|field| put_bytes(buffer, field));
+    }
+
+    pub(crate) fn encoded_len(self) -> usize {
+        let fields = [self.key, self.doc, self.data]
+            .map(|field| varint_len(field.len() as u64) + field.len());
+        varint_len(self.shard as u64) + fields.iter().sum::<usize>()
+    }
+
+    pub(crate) fn ranks_before(self, other: Self) -> bool {
+        (self.key, self.shard, self.doc) < (other.key, other.shard, other.doc)
+    }
+}

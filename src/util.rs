@@ -1,0 +1,44 @@
+//! The few helpers that every layer needs.
+
+use std::fmt::{self, Write};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+/// Locks a mutex whether or not a thread panicked with it. These locks are also taken in
+/// destructors, where a second panic would abort the process.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// `now + duration`, for durations that a peer or a user chose and that could overflow the clock.
+pub(crate) fn after(now: Instant, duration: Duration) -> Instant {
+    const TEN_YEARS: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+    now + duration.min(TEN_YEARS)
+}
+
+/// Whole milliseconds, rounded up so that a peer never gives up before the sender does.
+pub(crate) fn millis(duration: Duration) -> u64 {
+    u64::try_from(duration.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX)
+}
+
+/// A number from the wire as a size. One that this platform cannot hold exceeds every limit.
+pub(crate) fn saturating_usize(number: u64) -> usize {
+    usize::try_from(number).unwrap_or(usize::MAX)
+}
+
+/// A size as people read it, such as `3.1 MiB`.
+pub(crate) fn size(bytes: usize) -> impl fmt::Display {
+    bytesize::ByteSize(bytes as u64).display().iec()
+}
+
+/// Prints a peer's text on one line, with nothing that a terminal would act on.
+pub(crate) struct Escaped<'a>(pub &'a str);
+
+impl fmt::Display for Escaped<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|c| match c {
+            '"' | '\'' | '\\' => f.write_char(c),
+            _ => write!(f, "{}", c.escape_debug()),
+        })
+    }
+}

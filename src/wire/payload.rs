@@ -1,0 +1,165 @@
+//! Bytes on their way out: small pieces are copied together, large ones are passed by reference.
+
+use std::collections::VecDeque;
+use std::io::IoSlice;
+use std::mem;
+
+use bytes::{Buf, Bytes, BytesMut};
+
+/// From this size on, an entry of its own in a vectored write costs less than a copy.
+pub(super) const BY_REFERENCE_BYTES: usize = 4096;
+
+/// A sequence of bytes in several pieces.
+#[derive(Clone, Debug, Default)]
+pub struct Payload {
+    /// None of these is empty.
+    sealed: VecDeque<Bytes>,
+    sealed_len: usize,
+    open: BytesMut,
+}
+
+impl Payload {
+    pub(crate) const BY_REFERENCE_BYTES: usize = BY_REFERENCE_BYTES;
+
+    pub(crate) fn with_capacity(bytes: usize) -> Self {
+        Self { open: BytesMut::with_capacity(bytes), ..Self::default() }
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.sealed_len + self.open.len()
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The piece that copies are appended to.
+    #[inline]
+    pub(crate) fn open(&mut self) -> &mut BytesMut {
+        &mut self.open
+    }
+
+    #[inline]
+    pub(crate) fn put_slice(&mut self, bytes: &[u8]) {
+        self.open.extend_from_slice(bytes);
+    }
+
+    #[inline]
+    pub(crate) fn put_shared(&mut self, bytes: &Bytes) {
+        if bytes.len() < BY_REFERENCE_BYTES {
+            self.put_slice(bytes);
+        } else {
+            self.seal();
+            self.push_sealed(bytes.clone());
+        }
+    }
+
+    pub(crate) fn append(&mut self, other: &Self) {
+        other.sealed.iter().for_each(|piece| self.put_shared(piece));
+        self.put_slice(&other.open);
+    }
+
+    /// Closes the open piece, so that [`Payload::append`] passes it by reference too.
+    pub(crate) fn seal(&mut self) {
+        if !self.open.is_empty() {
+            let piece = self.open.split().freeze();
+            self.push_sealed(piece);
+        }
+    }
+
+    /// Moves the first `bytes` to the end of `target`.
+    pub(crate) fn move_to(&mut self, mut bytes: usize, target: &mut Self) {
+        if bytes >= BY_REFERENCE_BYTES {
+            self.seal();
+        }
+        while bytes > 0 {
+            let step = bytes.min(self.chunk().len());
+            match self.sealed.front() {
+                Some(piece) if step >= BY_REFERENCE_BYTES => {
+                    target.put_shared(&piece.slice(..step))
+                }
+                _ => target.put_slice(&self.chunk()[..step]),
+            }
+            self.advance(step);
+            bytes -= step;
+        }
+    }
+
+    /// The CRC32 of the first `bytes`.
+    pub(crate) fn checksum(&self, mut bytes: usize) -> u32 {
+        let mut hasher = crc32fast::Hasher::new();
+        for piece in self.pieces() {
+            let step = bytes.min(piece.len());
+            hasher.update(&piece[..step]);
+            bytes -= step;
+            if bytes == 0 {
+                break;
+            }
+        }
+        hasher.finalize()
+    }
+
+    /// All the bytes in one piece, copied only if they are in several.
+    pub(crate) fn into_bytes(mut self) -> Bytes {
+        match (self.sealed.len(), self.open.is_empty()) {
+            (0, _) => self.open.freeze(),
+            (1, true) => mem::take(&mut self.sealed[0]),
+            _ => self.copy_to_bytes(self.len()),
+        }
+    }
+
+    fn pieces(&self) -> impl Iterator<Item = &[u8]> {
+        let open = Some(&self.open[..]).filter(|open| !open.is_empty());
+        self.sealed.iter().map(|piece| &piece[..]).chain(open)
+    }
+
+    fn push_sealed(&mut self, piece: Bytes) {
+        self.sealed_len += piece.len();
+        self.sealed.push_back(piece);
+    }
+}
+
+impl From<Bytes> for Payload {
+    fn from(bytes: Bytes) -> Self {
+        let mut payload = Self::default();
+        if !bytes.is_empty() {
+            payload.push_sealed(bytes);
+        }
+        payload
+    }
+}
+
+impl PartialEq for Payload {
+    fn eq(&self, other: &Self) -> bool {
+        self.pieces().flatten().eq(other.pieces().flatten())
+    }
+}
+
+impl Buf for Payload {
+    fn remaining(&self) -> usize {
+        self.len()
+    }
+
+    fn chunk(&self) -> &[u8] {
+        self.sealed.front().map_or(&self.open, |piece| piece)
+    }
+
+    fn chunks_vectored<'a>(&'a self, slices: &mut [IoSlice<'a>]) -> usize {
+        let pairs = slices.iter_mut().zip(self.pieces());
+        pairs.map(|(slice, piece)| *slice = IoSlice::new(piece)).count()
+    }
+
+    fn advance(&mut self, mut bytes: usize) {
+        while let Some(piece) = self.sealed.front_mut() {
+            let step = bytes.min(piece.len());
+            self.sealed_len -= step;
+            bytes -= step;
+            if step < piece.len() {
+                return piece.advance(step);
+            }
+            self.sealed.pop_front();
+        }
+        self.open.advance(bytes);
+    }
+}

@@ -1,0 +1,198 @@
+//! The reading half of the encoding. It cannot read past the end or allocate beyond the budget.
+
+use std::mem;
+
+use bytes::Bytes;
+
+use super::{Decode, DecodeError, DecodeErrorKind, Versions};
+use crate::breaker::{Breaker, Charged, Class, Reservation};
+use crate::util::saturating_usize;
+
+pub(crate) const DEFAULT_MAX_DEPTH: usize = 128;
+
+/// What an allocator spends on each allocation, beyond the bytes asked for.
+const ALLOCATION_OVERHEAD_BYTES: usize = 16;
+
+/// A message being read. Read from it with the [`Decode`] of other types.
+#[derive(Debug)]
+pub struct Reader<'a> {
+    source: &'a Bytes,
+    rest: &'a [u8],
+    versions: Versions,
+    depth_left: usize,
+    /// `None` for the few messages whose size has a small fixed limit.
+    budget: Option<&'a Breaker>,
+    class: Class,
+    /// What the message holds apart from `charge`.
+    held_bytes: usize,
+    charge: Option<Reservation>,
+}
+
+impl<'a> Reader<'a> {
+    /// The versions that the sender wrote.
+    pub fn versions(&self) -> Versions {
+        self.versions
+    }
+
+    /// Charges the budget for an allocation that the decoded value is about to make.
+    ///
+    /// # Errors
+    /// If the budget has no room.
+    pub fn charge(&mut self, bytes: usize) -> Result<(), DecodeError> {
+        let Some(budget) = self.budget.filter(|_| bytes > 0) else { return Ok(()) };
+        let charge = self.charge.get_or_insert_with(|| Reservation::empty(budget));
+        let bytes = bytes.saturating_add(ALLOCATION_OVERHEAD_BYTES);
+        charge.grow(self.class, bytes, self.held_bytes).map_err(DecodeError::over_budget)
+    }
+
+    /// Runs `read` one level deeper. A hand-written decoder that calls itself does so through this.
+    ///
+    /// # Errors
+    /// If the message nests deeper than [`Config::max_depth`](crate::Config::max_depth), or `read`
+    /// fails.
+    pub fn descend<T>(
+        &mut self,
+        read: impl FnOnce(&mut Self) -> Result<T, DecodeError>,
+    ) -> Result<T, DecodeError> {
+        if self.depth_left == 0 {
+            let reason = "the message nests deeper than the receiver's max_depth";
+            return Err(DecodeError::new(DecodeErrorKind::TooDeep, reason));
+        }
+        self.depth_left -= 1;
+        let value = read(self);
+        self.depth_left += 1;
+        value
+    }
+
+    pub(crate) fn new(source: &'a Bytes, versions: Versions, budget: Option<&'a Breaker>) -> Self {
+        Self {
+            source,
+            rest: source,
+            versions,
+            depth_left: DEFAULT_MAX_DEPTH,
+            budget,
+            class: Class::Call,
+            held_bytes: source.len(),
+            charge: None,
+        }
+    }
+
+    /// For a message from a connection, which holds `held_bytes` before anything is decoded.
+    pub(crate) fn received(self, max_depth: usize, class: Class, held_bytes: usize) -> Self {
+        Self { depth_left: max_depth, class, held_bytes, ..self }
+    }
+
+    /// Reads a value that must be all that is left.
+    pub(crate) fn finish<T: Decode>(mut self) -> Result<Charged<T>, DecodeError> {
+        let value = T::decode(&mut self)?;
+        self.expect_end()?;
+        Ok(Charged::new(value, self.charge))
+    }
+
+    /// Reads a value, and returns it with the bytes that follow.
+    pub(crate) fn split<T: Decode>(mut self) -> Result<(Charged<T>, Bytes), DecodeError> {
+        let value = T::decode(&mut self)?;
+        let rest = self.take_rest();
+        Ok((Charged::new(value, self.charge), rest))
+    }
+
+    pub(crate) fn expect_end(&self) -> Result<(), DecodeError> {
+        match self.rest.len() {
+            0 => Ok(()),
+            left => Err(DecodeError::trailing(left)),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn varint(&mut self) -> Result<u64, DecodeError> {
+        take_varint(&mut self.rest)
+    }
+
+    /// The length of a list. Each item takes a byte or more, which bounds what a peer can declare.
+    pub(crate) fn count(&mut self) -> Result<usize, DecodeError> {
+        let count = saturating_usize(self.varint()?);
+        if count > self.rest.len() { Err(DecodeError::truncated()) } else { Ok(count) }
+    }
+
+    #[inline]
+    pub(crate) fn array<const N: usize>(&mut self) -> Result<[u8; N], DecodeError> {
+        let (array, rest) = self.rest.split_first_chunk().ok_or_else(DecodeError::truncated)?;
+        self.rest = rest;
+        Ok(*array)
+    }
+
+    /// A length, then that many bytes.
+    #[inline]
+    pub(crate) fn slice(&mut self) -> Result<&'a [u8], DecodeError> {
+        take_bytes(&mut self.rest)
+    }
+
+    #[cfg(feature = "inspect")]
+    pub(crate) fn take(&mut self, length: usize) -> Result<&'a [u8], DecodeError> {
+        self.rest.split_off(..length).ok_or_else(DecodeError::truncated)
+    }
+
+    pub(crate) fn text(&mut self) -> Result<&'a str, DecodeError> {
+        str::from_utf8(self.slice()?).map_err(|_| DecodeError::invalid("a string is not UTF-8"))
+    }
+
+    /// Like [`Reader::slice`], as a handle that keeps the received buffer.
+    pub(crate) fn shared(&mut self) -> Result<Bytes, DecodeError> {
+        Ok(self.source.slice_ref(self.slice()?))
+    }
+
+    pub(crate) fn take_rest(&mut self) -> Bytes {
+        self.source.slice_ref(mem::take(&mut self.rest))
+    }
+
+    /// Reads a length, and then a value that must take exactly that many bytes.
+    pub(crate) fn delimited<T>(
+        &mut self,
+        read: impl FnOnce(&mut Self) -> Result<T, DecodeError>,
+    ) -> Result<T, DecodeError> {
+        let inner = self.slice()?;
+        let after = mem::replace(&mut self.rest, inner);
+        let value = read(self)?;
+        self.expect_end()?;
+        self.rest = after;
+        Ok(value)
+    }
+}
+
+#[inline]
+pub(crate) fn take_varint(rest: &mut &[u8]) -> Result<u64, DecodeError> {
+    match rest.split_first() {
+        Some((&byte, tail)) if byte < 0x80 => {
+            *rest = tail;
+            Ok(byte.into())
+        }
+        _ => {
+            let (number, length) = long_varint(rest)?;
+            *rest = &rest[length..];
+            Ok(number)
+        }
+    }
+}
+
+#[inline]
+pub(crate) fn take_bytes<'a>(rest: &mut &'a [u8]) -> Result<&'a [u8], DecodeError> {
+    let length = saturating_usize(take_varint(rest)?);
+    rest.split_off(..length).ok_or_else(DecodeError::truncated)
+}
+
+/// Only the shortest form is valid, so that a value has one encoding.
+fn long_varint(bytes: &[u8]) -> Result<(u64, usize), DecodeError> {
+    let mut number = 0;
+    for (index, &byte) in bytes.iter().enumerate() {
+        if index == 9 && byte > 1 {
+            return Err(DecodeError::invalid("a number has more than 64 bits"));
+        }
+        number |= u64::from(byte & 0x7f) << (7 * index);
+        match byte {
+            0 => return Err(DecodeError::invalid("a number is not in its shortest form")),
+            1..0x80 => return Ok((number, index + 1)),
+            _ => {}
+        }
+    }
+    Err(DecodeError::truncated())
+}
