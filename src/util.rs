@@ -22,6 +22,7 @@ pub(crate) fn millis(duration: Duration) -> u64 {
 }
 
 /// A number from the wire as a size. One that this platform cannot hold exceeds every limit.
+#[inline]
 pub(crate) fn saturating_usize(number: u64) -> usize {
     usize::try_from(number).unwrap_or(usize::MAX)
 }

@@ -100,8 +100,9 @@ impl<S: Side> Connection<S> {
         }
     }
 
-    /// Takes in all of `input`.
-    pub fn handle_input(&mut self, now: Instant, mut input: &[u8]) {
+    /// Takes in all of `input`, and returns how many messages it completed.
+    pub fn handle_input(&mut self, now: Instant, mut input: &[u8]) -> usize {
+        let mut messages = 0;
         if !input.is_empty() {
             self.link.liveness.heard(now);
         }
@@ -112,6 +113,7 @@ impl<S: Side> Connection<S> {
                 Ok(Some(Step::Control(header, body))) => self.handle_control(header, &body),
                 Ok(Some(Step::Message(header, body))) => {
                     self.side.message(&mut self.link, now, header, body);
+                    messages += 1;
                     Ok(())
                 }
                 Err(failure) => Err(failure),
@@ -120,6 +122,7 @@ impl<S: Side> Connection<S> {
                 self.close(failure);
             }
         }
+        messages
     }
 
     /// The buffer that a large body is due in. Give it back before any other input.

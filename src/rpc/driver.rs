@@ -17,6 +17,11 @@ use crate::connection::{Connection, Side, Transmit};
 use crate::failure::{Code, Failure};
 
 const SCRATCH_BYTES: usize = 32 << 10;
+const MIN_READ_BYTES: usize = 2 << 10;
+
+/// A read aims at this many messages, and they are worked off before the next. With all that is
+/// waiting in one batch, the two ends would take turns instead of working at the same time.
+const TURN_MESSAGES: usize = 20;
 
 /// After moving this much in one direction, the driver lets other tasks run.
 const TURN_BYTES: usize = 64 << 10;
@@ -57,7 +62,15 @@ pub(super) trait Endpoint {
 /// Runs a connection to its end, and returns why it ended.
 pub(super) async fn run<E: Endpoint>(endpoint: &E, io: Box<dyn Io>) -> Failure {
     let timer = Box::pin(sleep_until(now().into()));
-    let mut driver = Driver { endpoint, io, batch: None, timer, broken: false };
+    let mut driver = Driver {
+        endpoint,
+        io,
+        batch: None,
+        timer,
+        read_bytes: SCRATCH_BYTES,
+        messages: 0,
+        broken: false,
+    };
     loop {
         match poll_fn(|cx| driver.poll_turn(cx)).await {
             // Unlike waking itself, this has the runtime look at its sockets before it comes back.
@@ -80,6 +93,9 @@ struct Driver<'a, E> {
     /// What is being written, until it is flushed.
     batch: Option<Transmit>,
     timer: Pin<Box<Sleep>>,
+    /// How much the next read may bring, and how many messages this turn's have.
+    read_bytes: usize,
+    messages: usize,
     broken: bool,
 }
 
@@ -127,7 +143,8 @@ impl<E: Endpoint> Driver<'_, E> {
     /// Returns whether it stopped with more to read.
     fn read_turn(&mut self, cx: &mut Context<'_>) -> bool {
         let mut total = 0;
-        while total < TURN_BYTES {
+        self.messages = 0;
+        while total < TURN_BYTES && self.messages < TURN_MESSAGES / 2 {
             match self.poll_read(cx) {
                 Poll::Pending => return false,
                 Poll::Ready(Ok(0)) => return self.fail(&io::Error::other("the peer closed it")),
@@ -158,10 +175,14 @@ impl<E: Endpoint> Driver<'_, E> {
         }
         let mut scratch = SCRATCH.take();
         scratch.resize(SCRATCH_BYTES, 0);
-        let mut buffer = ReadBuf::new(&mut scratch);
+        let mut buffer = ReadBuf::new(&mut scratch[..self.read_bytes]);
         let read = io.poll_read(cx, &mut buffer).map_ok(|()| buffer.filled().len());
         if !buffer.filled().is_empty() {
-            endpoint.drive(None, |connection| connection.handle_input(now(), buffer.filled()));
+            let messages =
+                endpoint.drive(None, |connection| connection.handle_input(now(), buffer.filled()));
+            self.messages += messages;
+            self.read_bytes = (buffer.filled().len() * TURN_MESSAGES / messages.max(1))
+                .clamp(MIN_READ_BYTES, SCRATCH_BYTES);
         }
         SCRATCH.set(scratch);
         read

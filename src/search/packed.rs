@@ -5,7 +5,7 @@
 
 use std::marker::PhantomData;
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Buf, Bytes};
 
 use crate::message;
 use crate::util::saturating_usize;
@@ -70,10 +70,12 @@ impl<T> Packed<T> {
         Self { count: 0, bytes: Payload::with_capacity(bytes), item: PhantomData }
     }
 
+    #[inline]
     pub(crate) fn count(&self) -> usize {
         self.count
     }
 
+    #[inline]
     pub(crate) fn bytes(&self) -> usize {
         self.bytes.len()
     }
@@ -92,7 +94,7 @@ impl<T> Packed<T> {
 impl Packed<RankedHit> {
     pub(crate) fn push(&mut self, entry: Entry<'_>) {
         self.count += 1;
-        entry.put(self.bytes.open());
+        entry.put(self.bytes.end());
     }
 }
 
@@ -100,8 +102,8 @@ impl Packed<WantedHit> {
     #[inline]
     pub(crate) fn push(&mut self, shard: usize, doc: &[u8]) {
         self.count += 1;
-        put_varint(self.bytes.open(), shard as u64);
-        put_bytes(self.bytes.open(), doc);
+        put_varint(self.bytes.end(), shard as u64);
+        put_bytes(self.bytes.end(), doc);
     }
 }
 
@@ -112,7 +114,7 @@ impl Packed<Document> {
     #[inline]
     pub(crate) fn push(&mut self, source: Option<&Bytes>) {
         self.count += 1;
-        put_varint(self.bytes.open(), source.map_or(0, |source| source.len() as u64 + 1));
+        put_varint(self.bytes.end(), source.map_or(0, |source| source.len() as u64 + 1));
         if let Some(source) = source {
             self.bytes.put_shared(source);
         }
@@ -162,23 +164,34 @@ impl Cursor {
         Ok(())
     }
 
-    /// The next item of a list of documents, which must have one left.
-    #[inline]
-    pub(crate) fn take_document(&mut self) -> Result<Option<Bytes>, DecodeError> {
-        let mut rest = &self.bytes[..];
-        let length = take_varint(&mut rest)?.checked_sub(1).map(saturating_usize);
-        if length.is_some_and(|length| length > rest.len()) {
-            return Err(DecodeError::truncated());
+    /// Steps over up to `count` wanted hits that this node packed itself, and stops early once it
+    /// has `bytes` of them. Returns them as a list.
+    pub(crate) fn split_wanted(&mut self, count: usize, bytes: usize) -> Packed<WantedHit> {
+        let (mut taken, mut rest) = (self.left, &[][..]);
+        if count < self.left || bytes < self.bytes.len() {
+            (taken, rest) = (0, &self.bytes[..]);
+            while taken < count
+                && self.bytes.len() - rest.len() < bytes
+                && take_wanted(&mut rest).is_ok()
+            {
+                taken += 1;
+            }
         }
-        let start = self.bytes.len() - rest.len();
-        let source = length.map(|length| self.bytes.slice(start..start + length));
-        self.advance(1, start + length.unwrap_or(0))?;
-        Ok(source)
+        self.left -= taken;
+        let bytes = self.bytes.split_to(self.bytes.len() - rest.len());
+        Packed { count: taken, bytes: bytes.into(), item: PhantomData }
     }
 }
 
+/// A [`Document`] in place.
+#[inline(always)]
+pub(crate) fn take_document<'a>(rest: &mut &'a [u8]) -> Result<Option<&'a [u8]>, DecodeError> {
+    let Some(length) = take_varint(rest)?.checked_sub(1) else { return Ok(None) };
+    rest.split_off(..saturating_usize(length)).map(Some).ok_or_else(DecodeError::truncated)
+}
+
 /// A [`WantedHit`] in place: its shard's index and its document id.
-#[inline]
+#[inline(always)]
 pub(crate) fn take_wanted<'a>(rest: &mut &'a [u8]) -> Result<(usize, &'a [u8]), DecodeError> {
     Ok((saturating_usize(take_varint(rest)?), take_bytes(rest)?))
 }
@@ -204,7 +217,7 @@ impl<'a> Entry<'a> {
         std::iter::from_fn(move || (!run.is_empty()).then(|| Self::take(&mut run).ok())?)
     }
 
-    pub(crate) fn put(self, buffer: &mut BytesMut) {
+    pub(crate) fn put(self, buffer: &mut Vec<u8>) {
         put_varint(buffer, self.shard as u64);
         [self.key, self.doc, self.data].iter().for_each(|field| put_bytes(buffer, field));
     }

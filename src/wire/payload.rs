@@ -4,10 +4,7 @@ use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::mem;
 
-use bytes::{Buf, Bytes, BytesMut};
-
-/// From this size on, an entry of its own in a vectored write costs less than a copy.
-pub(super) const BY_REFERENCE_BYTES: usize = 4096;
+use bytes::{Buf, Bytes};
 
 /// A sequence of bytes in several pieces.
 #[derive(Clone, Debug, Default)]
@@ -15,28 +12,31 @@ pub struct Payload {
     /// None of these is empty.
     sealed: VecDeque<Bytes>,
     sealed_len: usize,
-    open: BytesMut,
+    /// The last piece, from `open_start` on. Copies are appended to it.
+    open: Vec<u8>,
+    open_start: usize,
 }
 
 impl Payload {
-    pub(crate) const BY_REFERENCE_BYTES: usize = BY_REFERENCE_BYTES;
+    /// From this size on, an entry of its own in a vectored write costs less than a copy.
+    pub(crate) const BY_REFERENCE_BYTES: usize = 4096;
 
     pub(crate) fn with_capacity(bytes: usize) -> Self {
-        Self { open: BytesMut::with_capacity(bytes), ..Self::default() }
+        Self { open: Vec::with_capacity(bytes), ..Self::default() }
     }
 
     #[inline]
     pub(crate) fn len(&self) -> usize {
-        self.sealed_len + self.open.len()
+        self.sealed_len + self.open.len() - self.open_start
     }
 
     pub(crate) fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    /// The piece that copies are appended to.
+    /// Where to append.
     #[inline]
-    pub(crate) fn open(&mut self) -> &mut BytesMut {
+    pub(crate) fn end(&mut self) -> &mut Vec<u8> {
         &mut self.open
     }
 
@@ -47,37 +47,42 @@ impl Payload {
 
     #[inline]
     pub(crate) fn put_shared(&mut self, bytes: &Bytes) {
-        if bytes.len() < BY_REFERENCE_BYTES {
+        if bytes.len() < Self::BY_REFERENCE_BYTES {
             self.put_slice(bytes);
         } else {
-            self.seal();
-            self.push_sealed(bytes.clone());
+            self.push_piece(bytes.clone());
         }
     }
 
     pub(crate) fn append(&mut self, other: &Self) {
         other.sealed.iter().for_each(|piece| self.put_shared(piece));
-        self.put_slice(&other.open);
+        self.put_slice(&other.open[other.open_start..]);
     }
 
     /// Closes the open piece, so that [`Payload::append`] passes it by reference too.
     pub(crate) fn seal(&mut self) {
-        if !self.open.is_empty() {
-            let piece = self.open.split().freeze();
-            self.push_sealed(piece);
-        }
+        let piece = match &self.open[self.open_start..] {
+            [] => return,
+            // A few bytes between two large pieces are not worth giving the buffer up for.
+            few if few.len() < self.open.capacity() / 8 => Bytes::copy_from_slice(few),
+            _ => Bytes::from(mem::take(&mut self.open)).split_off(self.open_start),
+        };
+        self.open.clear();
+        self.open_start = 0;
+        self.sealed_len += piece.len();
+        self.sealed.push_back(piece);
     }
 
     /// Moves the first `bytes` to the end of `target`.
     pub(crate) fn move_to(&mut self, mut bytes: usize, target: &mut Self) {
-        if bytes >= BY_REFERENCE_BYTES {
+        if bytes >= Self::BY_REFERENCE_BYTES {
             self.seal();
         }
         while bytes > 0 {
             let step = bytes.min(self.chunk().len());
             match self.sealed.front() {
-                Some(piece) if step >= BY_REFERENCE_BYTES => {
-                    target.put_shared(&piece.slice(..step))
+                Some(piece) if step >= Self::BY_REFERENCE_BYTES => {
+                    target.push_piece(piece.slice(..step))
                 }
                 _ => target.put_slice(&self.chunk()[..step]),
             }
@@ -102,19 +107,21 @@ impl Payload {
 
     /// All the bytes in one piece, copied only if they are in several.
     pub(crate) fn into_bytes(mut self) -> Bytes {
-        match (self.sealed.len(), self.open.is_empty()) {
-            (0, _) => self.open.freeze(),
-            (1, true) => mem::take(&mut self.sealed[0]),
-            _ => self.copy_to_bytes(self.len()),
+        self.seal();
+        if self.sealed.len() == 1 {
+            mem::take(&mut self.sealed[0])
+        } else {
+            self.copy_to_bytes(self.len())
         }
     }
 
     fn pieces(&self) -> impl Iterator<Item = &[u8]> {
-        let open = Some(&self.open[..]).filter(|open| !open.is_empty());
+        let open = Some(&self.open[self.open_start..]).filter(|open| !open.is_empty());
         self.sealed.iter().map(|piece| &piece[..]).chain(open)
     }
 
-    fn push_sealed(&mut self, piece: Bytes) {
+    fn push_piece(&mut self, piece: Bytes) {
+        self.seal();
         self.sealed_len += piece.len();
         self.sealed.push_back(piece);
     }
@@ -124,7 +131,7 @@ impl From<Bytes> for Payload {
     fn from(bytes: Bytes) -> Self {
         let mut payload = Self::default();
         if !bytes.is_empty() {
-            payload.push_sealed(bytes);
+            payload.push_piece(bytes);
         }
         payload
     }
@@ -142,7 +149,7 @@ impl Buf for Payload {
     }
 
     fn chunk(&self) -> &[u8] {
-        self.sealed.front().map_or(&self.open, |piece| piece)
+        self.sealed.front().map_or(&self.open[self.open_start..], |piece| piece)
     }
 
     fn chunks_vectored<'a>(&'a self, slices: &mut [IoSlice<'a>]) -> usize {
@@ -160,6 +167,6 @@ impl Buf for Payload {
             }
             self.sealed.pop_front();
         }
-        self.open.advance(bytes);
+        self.open_start += bytes;
     }
 }

@@ -159,12 +159,16 @@ impl<'a> Reader<'a> {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn take_varint(rest: &mut &[u8]) -> Result<u64, DecodeError> {
     match rest.split_first() {
         Some((&byte, tail)) if byte < 0x80 => {
             *rest = tail;
             Ok(byte.into())
+        }
+        Some((&low, [high @ 1..0x80, tail @ ..])) => {
+            *rest = tail;
+            Ok(u64::from(low & 0x7f) | u64::from(*high) << 7)
         }
         _ => {
             let (number, length) = long_varint(rest)?;
@@ -174,7 +178,7 @@ pub(crate) fn take_varint(rest: &mut &[u8]) -> Result<u64, DecodeError> {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn take_bytes<'a>(rest: &mut &'a [u8]) -> Result<&'a [u8], DecodeError> {
     let length = saturating_usize(take_varint(rest)?);
     rest.split_off(..length).ok_or_else(DecodeError::truncated)

@@ -1,6 +1,6 @@
 //! The writing half of the encoding.
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 
 use super::{EncodeError, Payload, Versions};
 
@@ -34,7 +34,7 @@ impl Writer {
 
     #[inline]
     pub(crate) fn put_varint(&mut self, number: u64) {
-        put_varint(self.payload.open(), number);
+        put_varint(self.payload.end(), number);
     }
 
     #[inline]
@@ -70,17 +70,17 @@ impl Writer {
 
 /// Seven bits a byte, lowest first; the high bit says that more follow.
 #[inline]
-pub(crate) fn put_varint(buffer: &mut BytesMut, mut number: u64) {
+pub(crate) fn put_varint(buffer: &mut Vec<u8>, mut number: u64) {
     while number >= 0x80 {
-        buffer.extend_from_slice(&[number as u8 | 0x80]);
+        buffer.push(number as u8 | 0x80);
         number >>= 7;
     }
-    buffer.extend_from_slice(&[number as u8]);
+    buffer.push(number as u8);
 }
 
 /// A length, then that many bytes.
 #[inline]
-pub(crate) fn put_bytes(buffer: &mut BytesMut, bytes: &[u8]) {
+pub(crate) fn put_bytes(buffer: &mut Vec<u8>, bytes: &[u8]) {
     put_varint(buffer, bytes.len() as u64);
     buffer.extend_from_slice(bytes);
 }

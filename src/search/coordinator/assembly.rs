@@ -1,40 +1,72 @@
 //! Puts one node's answer to one fetch request together, and checks that it is whole and in order.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use bytes::Bytes;
 
 use crate::failure::{Code, Failure};
 use crate::search::messages::{FetchChunk, FetchFinal};
-use crate::search::packed::{Cursor, Document, Packed};
+use crate::search::packed::{Cursor, Document, Packed, take_document};
+use crate::wire::DecodeError;
 
-/// Give it a message only when it has no hits left, and none after [`Assembly::is_complete`].
-#[derive(Debug, Default)]
-pub struct Assembly {
+/// Give it a message only when it has no hits left, and none after a FINAL.
+///
+/// Each document that it yields has a handle to the `owner`, at no cost of its own.
+#[derive(Debug)]
+pub struct Assembly<Owner> {
+    owner: Owner,
     /// How many hits were asked for.
     asked: u64,
     /// How many the messages so far have brought.
     position: u64,
-    is_complete: bool,
-    hits: Cursor,
+    /// The chunk that is being read, how many hits it has left, and where the next begins.
+    chunk: Option<Arc<Chunk<Owner>>>,
+    left: usize,
+    offset: usize,
 }
 
-impl Assembly {
-    pub fn new(asked: usize) -> Self {
-        Self { asked: asked as u64, ..Self::default() }
+#[derive(Debug)]
+struct Chunk<Owner> {
+    bytes: Bytes,
+    owner: Owner,
+}
+
+/// One document, as a place in its chunk. It is two words, because millions pass by value.
+#[derive(Clone, Debug)]
+pub struct Slice<Owner> {
+    chunk: Arc<Chunk<Owner>>,
+    /// A message is shorter than 4 GiB. A document that is gone has `start > end`.
+    start: u32,
+    end: u32,
+}
+
+impl<Owner: Clone> Assembly<Owner> {
+    pub fn new(owner: Owner, asked: usize) -> Self {
+        Self { owner, asked: asked as u64, position: 0, chunk: None, left: 0, offset: 0 }
     }
 
-    #[inline]
     pub fn has_hits(&self) -> bool {
-        self.hits.left > 0
+        self.left > 0
     }
 
-    pub fn is_complete(&self) -> bool {
-        self.is_complete
-    }
-
-    /// The next document, of which there must be one. Its chunk is let go with the last.
+    /// The next document, if one has come and is well formed. Its chunk is let go with the last.
     #[inline]
-    pub fn take(&mut self) -> Result<Option<Bytes>, Failure> {
-        self.hits.take_document().map_err(|error| Failure::undecodable("a fetched hit", &error))
+    pub fn take(&mut self) -> Option<Slice<Owner>> {
+        let (length, end) = self.measure().ok()??;
+        self.left -= 1;
+        self.offset = end;
+        let chunk = if self.left == 0 { self.chunk.take() } else { self.chunk.clone() }?;
+        Some(Slice {
+            chunk,
+            start: length.map_or(u32::MAX, |length| (end - length) as u32),
+            end: end as u32,
+        })
+    }
+
+    /// Fails if the next document is the reason why [`Assembly::take`] gives none.
+    pub fn check(&self) -> Result<(), Failure> {
+        self.measure().map(drop).map_err(|error| Failure::undecodable("a fetched hit", &error))
     }
 
     pub fn push_chunk(&mut self, chunk: FetchChunk) -> Result<(), Failure> {
@@ -47,6 +79,12 @@ impl Assembly {
         if hits.count() == 0 {
             return Err(bad("a chunk has no hits"));
         }
+        // The last hit is FINAL's to bring, so that nobody stops reading before the count is checked.
+        if position.saturating_add(hits.count() as u64) >= self.asked {
+            return Err(
+                self.miscount("before FINAL came", position.saturating_add(hits.count() as u64))
+            );
+        }
         self.push(position, hits)
     }
 
@@ -56,12 +94,22 @@ impl Assembly {
         if last.count != end {
             return Err(bad(format_args!("FINAL counts {} hits, but {end} came", last.count)));
         }
-        if end != self.asked && !(is_page && end > 0) {
+        if end != self.asked && !(is_page && (1..self.asked).contains(&end)) {
             return Err(self.miscount("FINAL ends after", end));
         }
-        self.push(last.position, last.hits)?;
-        self.is_complete = true;
-        Ok(())
+        self.push(last.position, last.hits)
+    }
+
+    /// The length of the next document unless it is gone, and where it ends.
+    #[inline]
+    fn measure(&self) -> Result<Option<(Option<usize>, usize)>, DecodeError> {
+        let Some(chunk) = &self.chunk else { return Ok(None) };
+        let mut rest = &chunk.bytes[self.offset..];
+        let length = take_document(&mut rest)?.map(<[u8]>::len);
+        if self.left == 1 && !rest.is_empty() {
+            return Err(DecodeError::trailing(rest.len()));
+        }
+        Ok(Some((length, chunk.bytes.len() - rest.len())))
     }
 
     fn push(&mut self, position: u64, hits: Packed<Document>) -> Result<(), Failure> {
@@ -71,16 +119,34 @@ impl Assembly {
                 self.position
             )));
         }
-        let end = position + hits.count() as u64;
-        if end > self.asked {
-            return Err(self.miscount("it goes on to", end));
-        }
-        (self.position, self.hits) = (end, hits.into_cursor());
+        let Cursor { left, bytes } = hits.into_cursor();
+        self.chunk = (left > 0).then(|| Arc::new(Chunk { bytes, owner: self.owner.clone() }));
+        (self.position, self.left, self.offset) = (position + left as u64, left, 0);
         Ok(())
     }
 
     fn miscount(&self, what: &str, count: u64) -> Failure {
         bad(format_args!("{what} {count} hits, but {} were asked for", self.asked))
+    }
+}
+
+impl<Owner> Slice<Owner> {
+    pub fn owner(&self) -> &Owner {
+        &self.chunk.owner
+    }
+
+    #[inline]
+    pub fn get(&self) -> Option<&[u8]> {
+        self.chunk.bytes.get(self.range())
+    }
+
+    pub fn to_bytes(&self) -> Option<Bytes> {
+        self.get().map(|_| self.chunk.bytes.slice(self.range()))
+    }
+
+    #[inline]
+    fn range(&self) -> Range<usize> {
+        self.start as usize..self.end as usize
     }
 }
 

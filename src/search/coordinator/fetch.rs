@@ -10,7 +10,9 @@ use futures_util::future::BoxFuture;
 use futures_util::{Stream, TryStreamExt};
 
 use super::Hit;
+use super::assembly::Slice;
 use super::gather::Gather;
+use super::ranking::Ranking;
 use super::results::Session;
 use crate::breaker::{Charged, Class, Reservation};
 use crate::failure::Failure;
@@ -90,7 +92,7 @@ impl<Q: Query> Fetch<Q> {
                     self.statistics.append(&mut gather.statistics);
                     self.state = State::Ready(gather);
                 }
-                State::Ready(mut gather) => match gather.take()? {
+                State::Ready(mut gather) => match gather.take() {
                     Some(fetched) => {
                         self.state = State::Ready(gather);
                         return Poll::Ready(Some(Ok(fetched)));
@@ -109,12 +111,9 @@ impl<Q: Query> Stream for Fetch<Q> {
     #[inline]
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         if let State::Ready(gather) = &mut self.state
-            && let Some(next) = gather.take().transpose()
+            && let Some(fetched) = gather.take()
         {
-            if next.is_err() {
-                self.state = State::Ended;
-            }
-            return Poll::Ready(Some(next));
+            return Poll::Ready(Some(Ok(fetched)));
         }
         self.poll_slowly(cx)
     }
@@ -128,26 +127,38 @@ impl<Q: Query> fmt::Debug for Fetch<Q> {
 }
 
 /// A hit with its document.
-#[derive(Clone, Debug)]
+///
+/// It is a handle into a received chunk, all of which stays charged while any part is kept. Copy a
+/// small document that you keep for long.
+#[derive(Clone)]
 pub struct Fetched {
-    pub(super) hit: Hit,
-    pub(super) source: Option<Bytes>,
+    pub(super) document: Slice<Arc<Ranking>>,
+    pub(super) index: usize,
 }
 
 impl Fetched {
     /// The hit.
-    pub fn hit(&self) -> &Hit {
-        &self.hit
+    pub fn hit(&self) -> Hit {
+        Hit { ranking: self.document.owner().clone(), index: self.index }
     }
 
-    /// The document, or `None` if it is gone. It is a slice of a received chunk, all of which stays
-    /// charged while it is kept: copy a small one that you keep for long.
-    pub fn source(&self) -> Option<&Bytes> {
-        self.source.as_ref()
+    /// The document, or `None` if it is gone.
+    #[inline]
+    pub fn source(&self) -> Option<&[u8]> {
+        self.document.get()
     }
 
-    /// Like [`Fetched::source`], by value.
-    pub fn into_source(self) -> Option<Bytes> {
-        self.source
+    /// Like [`Fetched::source`], as a handle of its own to the chunk. Nothing is copied.
+    pub fn source_bytes(&self) -> Option<Bytes> {
+        self.document.to_bytes()
+    }
+}
+
+impl fmt::Debug for Fetched {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Fetched")
+            .field("hit", &self.hit())
+            .field("source", &self.source_bytes())
+            .finish()
     }
 }

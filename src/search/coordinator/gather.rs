@@ -8,14 +8,16 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use bytes::Bytes;
 use tokio::time::{sleep, timeout};
 
+use super::Fetched;
 use super::results::Session;
 use super::source::{Source, Terms};
-use super::{Fetched, Hit};
 use crate::breaker::{Breaker, Charged, Class, Reservation, Share};
 use crate::connection::MESSAGE_BYTES;
 use crate::failure::{Code, Failure};
 use crate::rpc::{Message, Remote};
 use crate::search::SearchError;
+use crate::search::packed::{Packed, WantedHit};
+use crate::wire::varint_len;
 
 /// A smaller chunk would save less than its call costs.
 const MIN_CHUNK_BYTES: usize = 1024;
@@ -32,7 +34,9 @@ pub(super) struct Gather<O> {
     moves: Vec<usize>,
     is_collecting: bool,
     pub statistics: Vec<Charged<(String, Bytes)>>,
-    _plan: Option<(Share, Reservation)>,
+    /// For the lists of document ids.
+    charges: Vec<Reservation>,
+    _share: Option<Share>,
 }
 
 impl<O: Message> Gather<O> {
@@ -55,7 +59,8 @@ impl<O: Message> Gather<O> {
             moves: vec![0; shards],
             is_collecting: false,
             statistics: Vec::new(),
-            _plan: None,
+            charges: Vec::new(),
+            _share: None,
         }
     }
 
@@ -73,21 +78,13 @@ impl<O: Message> Gather<O> {
 
     /// The next hit, if it has arrived.
     #[inline]
-    pub(super) fn take(&mut self) -> Result<Option<Fetched>, SearchError> {
-        if self.left() == 0 {
-            return Ok(None);
-        }
-        let (index, source) = self.due();
-        let Some(source) = self.sources.get_mut(source).filter(|source| source.assembly.has_hits())
-        else {
-            return Ok(None);
-        };
-        let document =
-            source.assembly.take().map_err(|failure| fetch_error(&source.node, failure))?;
+    pub(super) fn take(&mut self) -> Option<Fetched> {
+        let (index, source) = (self.yielded < self.count).then(|| self.due())?;
+        let source = self.sources.get_mut(source)?;
+        let document = source.assembly.take()?;
         source.delivered += 1;
         self.yielded += 1;
-        let hit = Hit { ranking: self.terms.session.ranking.clone(), index };
-        Ok(Some(Fetched { hit, source: document }))
+        Some(Fetched { document, index })
     }
 
     /// Waits until [`Gather::take`] has the next hit.
@@ -120,44 +117,26 @@ impl<O: Message> Gather<O> {
     /// The next hit, and the source that owes it.
     #[inline]
     fn due(&self) -> (usize, usize) {
-        let hit = self.order.as_ref().map_or(self.yielded, |order| order[self.yielded]);
+        let hit = self.hit_at(self.yielded);
         (hit, self.terms.routes[self.terms.session.ranking.shard_of(hit)].0 as usize)
+    }
+
+    #[inline]
+    fn hit_at(&self, position: usize) -> usize {
+        self.order.as_ref().map_or(position, |order| order[position])
     }
 
     /// Deals the hits out to the nodes that answered for them, sizes the chunks, and asks.
     fn plan(&mut self) -> Result<(), Failure> {
         let session = self.terms.session.clone();
-        let Session { ranking, answered, kept, settings, .. } = &*session;
-        let charge =
-            kept.reserve(Class::Call, self.count.saturating_mul(size_of::<usize>()), kept.used());
-        let charge = charge.map_err(|trip| {
-            Failure::tripped(format_args!("fetching {} hits", self.count), &trip)
-        })?;
-
-        let order = self.order.take();
-        let hits = || (0..self.count).map(|at| order.as_ref().map_or(at, |order| order[at]));
-        let mut counts = vec![0; answered.len()];
-        hits().for_each(|hit| counts[ranking.shard_of(hit)] += 1);
+        let Session { answered, settings, .. } = &*session;
+        let mut has_hits = vec![false; answered.len()];
+        (0..self.count).for_each(|at| has_hits[session.ranking.shard_of(self.hit_at(at))] = true);
         let mut by_address = HashMap::new();
-        for (shard, answered) in answered.iter().enumerate().filter(|&(shard, _)| counts[shard] > 0)
-        {
-            if let Some(answered) = answered {
-                route(
-                    &mut self.sources,
-                    &mut self.terms.routes,
-                    &mut by_address,
-                    shard,
-                    &answered.node,
-                );
-            }
+        for (shard, answered) in answered.iter().enumerate().filter(|&(shard, _)| has_hits[shard]) {
+            answered.iter().for_each(|answered| self.route(&mut by_address, shard, &answered.node));
         }
-        for source in &mut self.sources {
-            source.hits.reserve_exact(source.shards.iter().map(|&shard| counts[shard]).sum());
-        }
-        for hit in hits() {
-            self.sources[self.terms.routes[ranking.shard_of(hit)].0 as usize].hits.push(hit);
-        }
-        self.order = order;
+        self.deal(|_| true)?;
 
         let nodes = self.sources.len().max(1);
         let share = Share::take(&settings.budget, settings.chunk_bytes.saturating_mul(nodes));
@@ -167,7 +146,7 @@ impl<O: Message> Gather<O> {
             settings.window_bytes as u128 * chunk_bytes as u128 / settings.chunk_bytes as u128;
         self.terms.window_bytes = (window_bytes as usize).max(chunk_bytes + MESSAGE_BYTES);
         self.terms.chunk_bytes = chunk_bytes;
-        self._plan = Some((share, charge));
+        self._share = Some(share);
 
         let due = self.due().1;
         for (_, source) in self.sources.iter_mut().enumerate().filter(|&(index, _)| index != due) {
@@ -193,7 +172,7 @@ impl<O: Message> Gather<O> {
             let due = self.due().1;
             let source = &mut self.sources[due];
             if source.assembly.has_hits() {
-                return Ok(());
+                return source.assembly.check();
             }
             let failure = match source.advance(&self.terms).await {
                 Ok(statistics) => {
@@ -217,7 +196,7 @@ impl<O: Message> Gather<O> {
                     retries.get_or_insert_with(|| refusals.build()).next()
                 }
                 Code::OVER_BUDGET => None,
-                _ if failure.never_ran() && self.move_to_other_copies(due) => continue,
+                _ if failure.never_ran() && self.move_to_other_copies(due)? => continue,
                 _ => redials.get_or_insert_with(|| new_redials.build()).next(),
             };
             sleep(pause.ok_or(failure)?).await;
@@ -226,7 +205,7 @@ impl<O: Message> Gather<O> {
 
     /// Moves the source's shards that have no context to their next copy. Returns whether the hit
     /// that is due has moved.
-    fn move_to_other_copies(&mut self, failed: usize) -> bool {
+    fn move_to_other_copies(&mut self, failed: usize) -> Result<bool, Failure> {
         let session = self.terms.session.clone();
         let Session { ranking, answered, settings, .. } = &*session;
         let mut by_address = HashMap::new();
@@ -242,19 +221,60 @@ impl<O: Message> Gather<O> {
             if let Some(copy) = others.nth(self.moves[shard]) {
                 self.moves[shard] += 1;
                 let node = settings.client.remote(copy);
-                route(&mut self.sources, &mut self.terms.routes, &mut by_address, shard, &node);
+                self.route(&mut by_address, shard, &node);
             }
         }
         if !by_address.is_empty() {
-            let source = &mut self.sources[failed];
-            let owed = std::mem::take(&mut source.hits)
-                .into_iter()
-                .skip(std::mem::take(&mut source.delivered));
-            for hit in owed {
-                self.sources[self.terms.routes[ranking.shard_of(hit)].0 as usize].hits.push(hit);
+            self.deal(|source| source == failed || by_address.values().any(|&new| new == source))?;
+        }
+        Ok(self.due().1 != failed)
+    }
+
+    /// Gives a shard to the source for `node` among those in `by_address`, or to a new one.
+    fn route(&mut self, by_address: &mut HashMap<String, usize>, shard: usize, node: &Remote) {
+        let source = *by_address.entry(node.address().to_owned()).or_insert_with(|| {
+            self.sources.push(Source::new(node.clone(), &self.terms.session.ranking));
+            self.sources.len() - 1
+        });
+        let shards = &mut self.sources[source].shards;
+        self.terms.routes[shard] = (source as u32, shards.len() as u32);
+        shards.push(shard);
+    }
+
+    /// Tells the chosen sources which of the hits that are left they owe.
+    fn deal(&mut self, is_chosen: impl Fn(usize) -> bool) -> Result<(), Failure> {
+        let Session { ranking, kept, .. } = &*self.terms.session;
+        let hits = (self.yielded..self.count).map(|at| {
+            let hit = self.hit_at(at);
+            let (source, shard) = self.terms.routes[ranking.shard_of(hit)];
+            (source as usize, shard as usize, ranking.doc(hit))
+        });
+        let mut sizes = vec![0; self.sources.len()];
+        for (source, shard, doc) in hits.clone() {
+            sizes[source] += varint_len(shard as u64) + varint_len(doc.len() as u64) + doc.len();
+        }
+        let sizes: Vec<_> = sizes
+            .into_iter()
+            .enumerate()
+            .map(|(source, size)| is_chosen(source).then_some(size))
+            .collect();
+        let charge = kept.reserve(Class::Call, sizes.iter().flatten().sum(), kept.used());
+        let charge = charge.map_err(|trip| {
+            Failure::tripped(format_args!("fetching {} hits", self.count), &trip)
+        })?;
+
+        let mut lists: Vec<_> =
+            sizes.into_iter().map(|size| size.map(Packed::<WantedHit>::with_capacity)).collect();
+        for (source, shard, doc) in hits {
+            if let Some(list) = &mut lists[source] {
+                list.push(shard, doc);
             }
         }
-        self.due().1 != failed
+        for (source, list) in self.sources.iter_mut().zip(lists) {
+            list.into_iter().for_each(|list| source.owe(list.into_cursor()));
+        }
+        self.charges.push(charge);
+        Ok(())
     }
 
     fn keep_statistics(&mut self, source: usize, statistics: &[u8]) -> Result<(), Failure> {
@@ -268,22 +288,6 @@ impl<O: Message> Gather<O> {
         }
         Ok(())
     }
-}
-
-/// Gives a shard to the source for `node` among those in `by_address`, or to a new one.
-fn route(
-    sources: &mut Vec<Source>,
-    routes: &mut [(u32, u32)],
-    by_address: &mut HashMap<String, usize>,
-    shard: usize,
-    node: &Remote,
-) {
-    let source = *by_address.entry(node.address().to_owned()).or_insert_with(|| {
-        sources.push(Source::new(node.clone()));
-        sources.len() - 1
-    });
-    routes[shard] = (source as u32, sources[source].shards.len() as u32);
-    sources[source].shards.push(shard);
 }
 
 #[cold]

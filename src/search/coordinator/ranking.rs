@@ -1,14 +1,13 @@
 //! The hits of a search in rank order, packed, and charged to its budget.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
-
-use bytes::BytesMut;
 
 use super::Shard;
 use crate::ShardId;
 use crate::breaker::{Breaker, Class, Reservation};
-use crate::failure::Failure;
+use crate::failure::{Code, Failure};
 use crate::search::merge::{Merged, merge};
 use crate::search::packed::{Cursor, Entry};
 use crate::wire::{DecodeError, varint_len};
@@ -24,7 +23,7 @@ pub(crate) struct Ranker {
 
 /// Hits in rank order, with their shards numbered as in the whole search.
 pub(crate) struct Run {
-    bytes: BytesMut,
+    bytes: Vec<u8>,
     count: usize,
     _charge: Reservation,
 }
@@ -77,10 +76,13 @@ impl Ranker {
         let count = self.count.min(self.top).saturating_sub(from);
         let charge = self.reserve(count * size_of::<Slot>())?;
         let mut slots = Vec::with_capacity(count);
-        slots.extend(self.best().skip(from).map(|Merged { entry, run, from, .. }| Slot {
-            shard: entry.shard as u32,
-            run: run as u32,
-            offset: self.runs[run].bytes.len() - from,
+        slots.extend(self.best().skip(from).map(|Merged { entry, run, from, .. }| {
+            let start = self.runs[run].bytes.len() - from;
+            let doc_end = start + entry.encoded_len()
+                - entry.data.len()
+                - varint_len(entry.data.len() as u64);
+            let doc = (doc_end - entry.doc.len()) as u32..doc_end as u32;
+            Slot { shard: entry.shard as u32, run: run as u32, start: start as u32, doc }
         }));
         Ok(Ranking { shards, runs: self.runs, slots, _charge: charge })
     }
@@ -97,8 +99,12 @@ impl Ranker {
     }
 
     fn new_run(&self, count: usize, bytes: usize) -> Result<Run, Failure> {
+        if u32::try_from(bytes).is_err() {
+            let message = "the hits' keys and ids take more than 4 GiB; ask for fewer at a time";
+            return Err(Failure::permanent(Code::TOO_LARGE, message));
+        }
         let charge = self.reserve(bytes + 2 * size_of::<Run>())?;
-        Ok(Run { bytes: BytesMut::with_capacity(bytes), count, _charge: charge })
+        Ok(Run { bytes: Vec::with_capacity(bytes), count, _charge: charge })
     }
 }
 
@@ -113,10 +119,12 @@ pub(crate) struct Ranking {
 struct Slot {
     shard: u32,
     run: u32,
-    offset: usize,
+    start: u32,
+    doc: Range<u32>,
 }
 
 impl Ranking {
+    #[inline]
     pub(crate) fn len(&self) -> usize {
         self.slots.len()
     }
@@ -127,10 +135,16 @@ impl Ranking {
     }
 
     #[inline]
-    pub(super) fn entry(&self, hit: usize) -> Entry<'_> {
+    pub(super) fn doc(&self, hit: usize) -> &[u8] {
+        let Slot { run, doc, .. } = &self.slots[hit];
+        &self.runs[*run as usize].bytes[doc.start as usize..doc.end as usize]
+    }
+
+    fn entry(&self, hit: usize) -> Entry<'_> {
         let slot = &self.slots[hit];
         // This node wrote the run, so the entry is whole.
-        Entry::take(&mut &self.runs[slot.run as usize].bytes[slot.offset..]).unwrap_or_default()
+        Entry::take(&mut &self.runs[slot.run as usize].bytes[slot.start as usize..])
+            .unwrap_or_default()
     }
 }
 
@@ -156,7 +170,7 @@ impl Hit {
 
     /// The document's id within its shard.
     pub fn doc(&self) -> &[u8] {
-        self.ranking.entry(self.index).doc
+        self.ranking.doc(self.index)
     }
 
     /// Its sort key, which a [`SortKeyReader`](crate::search::SortKeyReader) turns back into values.

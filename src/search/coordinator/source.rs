@@ -9,6 +9,7 @@ use futures_util::future::BoxFuture;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::assembly::Assembly;
+use super::ranking::Ranking;
 use super::results::Session;
 use crate::breaker::{Breaker, Charged};
 use crate::failure::{Code, Failure};
@@ -16,7 +17,7 @@ use crate::rpc::{Message, Remote, Streaming};
 use crate::search::messages::{
     self, FetchChunk, FetchFinal, FetchPageRequest, FetchRequest, FetchShard,
 };
-use crate::search::packed::{Packed, WantedHit};
+use crate::search::packed::Cursor;
 use crate::wire::{Nested, Version};
 
 /// How many hits the first page asks for. Later ones go by how many came.
@@ -38,10 +39,10 @@ pub(super) struct Source {
     pub node: Remote,
     /// The search's numbers of its shards.
     pub shards: Vec<usize>,
-    /// The hits that it owes, from `delivered` on, in the order in which they are due.
-    pub hits: Vec<usize>,
+    /// The hits that it owes, in the order in which they are due, after the first `delivered`.
+    owed: Cursor,
     pub delivered: usize,
-    pub assembly: Assembly,
+    pub assembly: Assembly<Arc<Ranking>>,
     /// How many hits to ask for at once.
     most_hits: usize,
     asked_hits: usize,
@@ -63,14 +64,14 @@ enum Opened {
 }
 
 impl Source {
-    pub(super) fn new(node: Remote) -> Self {
+    pub(super) fn new(node: Remote, ranking: &Arc<Ranking>) -> Self {
         let versions = node.versions();
         let mut source = Self {
             node,
             shards: Vec::new(),
-            hits: Vec::new(),
+            owed: Cursor::default(),
             delivered: 0,
-            assembly: Assembly::default(),
+            assembly: Assembly::new(ranking.clone(), 0),
             most_hits: usize::MAX,
             asked_hits: 0,
             is_paged: false,
@@ -80,6 +81,11 @@ impl Source {
             source.use_pages();
         }
         source
+    }
+
+    /// Replaces what it owes. Call this only while no request is open.
+    pub(super) fn owe(&mut self, hits: Cursor) {
+        (self.owed, self.delivered) = (hits, 0);
     }
 
     pub(super) fn is_paged(&self) -> bool {
@@ -161,7 +167,7 @@ impl Source {
         let Session { settings, kept, .. } = &*terms.session;
         let request = self.request(terms);
         self.asked_hits = request.hits.count();
-        self.assembly = Assembly::new(self.asked_hits);
+        self.assembly = Assembly::new(terms.session.ranking.clone(), self.asked_hits);
         if self.is_paged {
             let max_bytes = u32::try_from(terms.chunk_bytes).unwrap_or(u32::MAX);
             let call = self
@@ -177,21 +183,11 @@ impl Source {
         Box::pin(async { call.await.map(Opened::Stream) })
     }
 
-    fn request<O>(&self, terms: &Terms<O>) -> FetchRequest<Arc<O>> {
+    fn request<O>(&mut self, terms: &Terms<O>) -> FetchRequest<Arc<O>> {
         let Session { settings, ranking, answered, lease, .. } = &*terms.session;
-        let owed = &self.hits[self.delivered..];
-        let owed = &owed[..owed.len().min(self.most_hits)];
-        let first_bytes = owed.first().map_or(0, |&hit| ranking.entry(hit).doc.len() + 2);
-        let mut hits = Packed::<WantedHit>::with_capacity(
-            owed.len().saturating_mul(first_bytes).min(settings.max_request_bytes),
-        );
-        for &hit in owed {
-            let entry = ranking.entry(hit);
-            hits.push(terms.routes[entry.shard].1 as usize, entry.doc);
-            if hits.bytes() >= settings.max_request_bytes {
-                break;
-            }
-        }
+        self.owed.split_wanted(mem::take(&mut self.delivered), usize::MAX);
+        let hits =
+            self.owed.clone().split_wanted(self.most_hits, settings.max_request_bytes.max(1));
         let shards = self.shards.iter().map(|&shard| FetchShard {
             id: ranking.shards[shard].id.clone(),
             params: ranking.shards[shard].params.clone(),
@@ -201,7 +197,7 @@ impl Source {
             search: lease.id,
             shards: shards.collect(),
             options: Nested(terms.options.clone()),
-            hits: hits.sealed(),
+            hits,
         }
     }
 }

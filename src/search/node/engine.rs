@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 
 use super::contexts::Open;
 use crate::ShardId;
@@ -100,7 +100,7 @@ pub struct ShardResult<Q: Query, C = ()> {
     pub(super) aggregation: Option<Aggregation<Q>>,
     pub(super) context: Option<C>,
     pub(super) statistics: Bytes,
-    pub(super) hits: BytesMut,
+    pub(super) hits: Vec<u8>,
 }
 
 impl<Q: Query, C> ShardResult<Q, C> {

@@ -3,8 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::BytesMut;
-
 use super::blocking::off_thread;
 use super::{DataNode, Engine, ShardQuery, ShardResult};
 use crate::failure::{Code, Failure};
@@ -113,11 +111,11 @@ fn reduce<Q: Query, C>(
     Ok((Reduced { total, best_score: best, hits: hits.sealed(), aggregation }, has_hits))
 }
 
-fn sort(hits: &mut BytesMut) {
+fn sort(hits: &mut Vec<u8>) {
     if !Entry::all(hits).is_sorted() {
         let mut entries: Vec<_> = Entry::all(hits).collect();
         entries.sort_unstable();
-        let mut sorted = BytesMut::with_capacity(hits.len());
+        let mut sorted = Vec::with_capacity(hits.len());
         entries.into_iter().for_each(|entry| entry.put(&mut sorted));
         *hits = sorted;
     }

@@ -1,0 +1,103 @@
+//! Measures shardwire beside tonic, tarpc and plain TCP. `docs/performance.md` has the method.
+//!
+//! This process only conducts. Each measurement is a fresh server process and a fresh client process.
+
+mod chart;
+mod corpus;
+mod delay;
+mod job;
+mod process;
+mod report;
+mod stacks;
+mod suites;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::report::Report;
+use crate::stacks::Stack;
+use crate::suites::Suite;
+
+#[derive(Parser)]
+#[command(about)]
+struct Arguments {
+    /// Which workloads to run.
+    #[arg(long, value_enum, default_value = "peers")]
+    suite: Suite,
+    /// Only the workloads whose name contains one of these.
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<String>,
+    /// Only these stacks.
+    #[arg(long, value_delimiter = ',')]
+    stacks: Vec<Stack>,
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// Use tokio's multi-thread runtime with two workers on each side, unpinned.
+    #[arg(long, global = true)]
+    multi_thread: bool,
+    /// End with a line of `{workload: {stack: median}}`.
+    #[arg(long)]
+    json: bool,
+    /// Draw the ratios to tuned tonic into this SVG file.
+    #[arg(long)]
+    chart: Option<PathBuf>,
+    #[command(subcommand)]
+    role: Option<Role>,
+}
+
+#[derive(Subcommand)]
+enum Role {
+    #[command(hide = true)]
+    Server { stack: Stack },
+    #[command(hide = true)]
+    Client { stack: Stack, address: String, job: String },
+}
+
+fn main() -> Result<()> {
+    let arguments = Arguments::parse();
+    match arguments.role {
+        Some(Role::Server { stack }) => process::run_on(0, arguments.multi_thread, stack.serve()),
+        Some(Role::Client { stack, address, job }) => {
+            let measuring = stack.measure(address, serde_json::from_str(&job)?);
+            println!("{}", process::run_on(1, arguments.multi_thread, measuring)?);
+            Ok(())
+        }
+        None => conduct(&arguments),
+    }
+}
+
+fn conduct(arguments: &Arguments) -> Result<()> {
+    let mut workloads = arguments.suite.workloads();
+    let Arguments { only, stacks, .. } = arguments;
+    workloads
+        .retain(|workload| only.is_empty() || only.iter().any(|part| workload.name.contains(part)));
+    for workload in &mut workloads {
+        workload.stacks.retain(|stack| stacks.is_empty() || stacks.contains(stack));
+    }
+    let mut report = Report::new(&workloads);
+    for round in 0..arguments.rounds {
+        eprintln!("round {} of {}", round + 1, arguments.rounds);
+        for (index, workload) in workloads.iter().enumerate() {
+            // No stack always runs first.
+            let order =
+                workload.stacks.iter().cycle().skip(round as usize).take(workload.stacks.len());
+            for &stack in order {
+                report.add(
+                    index,
+                    stack,
+                    process::measure(workload, stack, arguments.multi_thread)?,
+                );
+            }
+        }
+    }
+    print!("{report}");
+    if let Some(path) = &arguments.chart {
+        chart::draw(path, &report.gains())?;
+    }
+    if arguments.json {
+        println!("{}", report.medians());
+    }
+    Ok(())
+}

@@ -1,0 +1,54 @@
+//! The stacks that are compared. Each has a server, and a [`Peer`](crate::job::Peer) for the client.
+
+mod grpc;
+mod raw;
+mod shardwire;
+mod tarpc;
+
+use anyhow::Result;
+use tokio::net::TcpListener;
+
+use crate::job::{Job, measure};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum Stack {
+    Shardwire,
+    Tonic,
+    TonicTuned,
+    Tarpc,
+    Raw,
+}
+
+impl Stack {
+    pub fn name(self) -> &'static str {
+        ["shardwire", "tonic", "tonic_tuned", "tarpc", "raw"][self as usize]
+    }
+
+    /// Prints its address, and serves until it is killed.
+    pub async fn serve(self) -> Result<()> {
+        match self {
+            Self::Shardwire => shardwire::serve().await,
+            Self::Tonic => grpc::plain::serve(listen().await?).await,
+            Self::TonicTuned => grpc::tuned::serve(listen().await?).await,
+            Self::Tarpc => tarpc::serve(listen().await?).await,
+            Self::Raw => raw::serve(listen().await?).await,
+        }
+    }
+
+    pub async fn measure(self, address: String, job: Job) -> Result<f64> {
+        match self {
+            Self::Shardwire => measure::<shardwire::Connection>(&address, job).await,
+            Self::Tonic => measure::<grpc::plain::Connection>(&address, job).await,
+            Self::TonicTuned => measure::<grpc::tuned::Connection>(&address, job).await,
+            Self::Tarpc => measure::<tarpc::EchoClient>(&address, job).await,
+            Self::Raw => measure::<raw::Connection>(&address, job).await,
+        }
+    }
+}
+
+async fn listen() -> Result<TcpListener> {
+    let listener = TcpListener::bind("127.0.0.1:0").await?;
+    println!("{}", listener.local_addr()?);
+    Ok(listener)
+}
