@@ -38,8 +38,10 @@ pub(crate) struct Escaped<'a>(pub &'a str);
 impl fmt::Display for Escaped<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.chars().try_for_each(|c| match c {
-            '"' | '\'' | '\\' => f.write_char(c),
-            _ => write!(f, "{}", c.escape_debug()),
+            // Line separators, and the characters that reorder text.
+            '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => c.escape_default().fmt(f),
+            _ if c.is_control() => c.escape_default().fmt(f),
+            _ => f.write_char(c),
         })
     }
 }

@@ -1,1 +1,62 @@
-fn main(){}
+//! `shardwire`: a small search node on Tantivy that shows the transport at work, and its tools.
+
+mod arguments;
+mod cluster;
+mod commands;
+mod document;
+mod input;
+mod mapping;
+mod node;
+mod output;
+mod protocol;
+mod signals;
+mod tls;
+
+use std::io;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use tracing::level_filters::LevelFilter;
+
+use crate::arguments::{Arguments, Command};
+
+fn main() -> ExitCode {
+    let Arguments { command, log } = Arguments::parse();
+    let default =
+        if matches!(command, Command::Serve(_)) { LevelFilter::INFO } else { LevelFilter::WARN };
+    tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_max_level(log.unwrap_or(default))
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    match run(command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) if error.is::<signals::Interrupted>() => ExitCode::from(130),
+        Err(error) => {
+            output::tell("error", format_args!("{error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// A command runs on the main thread, where it may block on files and on standard output. The
+/// connections are on the workers, and go on answering pings meanwhile.
+fn run(command: Command) -> Result<()> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(async {
+        match command {
+            Command::Demo(demo) => commands::demo::run(demo).await,
+            Command::Serve(serve) => commands::serve::run(serve).await,
+            Command::Load(load) => commands::load::run(load).await,
+            Command::Search(search) => commands::search::run(search).await,
+            Command::Stats(stats) => commands::stats::run(stats).await,
+            Command::Tap(tap) => commands::tap::run(tap).await,
+        }
+    });
+    // A name lookup or a read of standard input may never return.
+    runtime.shutdown_background();
+    result
+}

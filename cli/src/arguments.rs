@@ -1,0 +1,252 @@
+//! The command line.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use shardwire::Config;
+use shardwire::breaker::Breaker;
+use shardwire::wire::Version;
+use tracing::level_filters::LevelFilter;
+
+use crate::mapping::Mapping;
+use crate::protocol::{MAX_SHARDS, SortField};
+
+/// A small sharded search engine that shows the shardwire transport at work.
+#[derive(Parser)]
+#[command(name = "shardwire", version)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    /// What to log to standard error: off, error, warn, info, debug or trace
+    #[arg(long, global = true, value_name = "LEVEL")]
+    pub log: Option<LevelFilter>,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Start three nodes of different versions, load some text, and search it
+    Demo(Demo),
+    /// Serve shards from a data folder
+    Serve(Serve),
+    /// Load a file into the nodes, one document for each line
+    Load(Load),
+    /// Search the nodes, and print the hits as they arrive
+    Search(Search),
+    /// Show a node's documents, contexts and budget
+    Stats(Stats),
+    /// Relay connections to a node, and print each frame
+    Tap(Tap),
+}
+
+#[derive(Args)]
+pub struct Demo {
+    /// What to load, instead of a built-in text
+    pub file: Option<PathBuf>,
+    /// What to search for [default: `light` in the built-in text, `*` in a file]
+    #[arg(long)]
+    pub query: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Serve {
+    /// The data folder, which is made if it does not exist
+    #[arg(long, value_name = "DIR")]
+    pub data: PathBuf,
+    /// The shards to serve, numbered from 0
+    #[arg(long, required = true, value_delimiter = ',', value_name = "0,1")]
+    pub shards: Vec<u32>,
+    /// How many shards there are on all nodes together
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_SHARDS)))]
+    pub of: u32,
+    /// Where to listen. Without TLS, anyone who reaches it is trusted
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7700", value_parser = address)]
+    pub listen: String,
+    /// The types of JSON fields: i64, f64, keyword or text [default: the data folder's]
+    #[arg(long, value_name = "year:i64,tag:keyword")]
+    pub mapping: Option<Mapping>,
+    /// How long to finish running work after SIGTERM or Ctrl-C
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = humantime::parse_duration)]
+    pub drain_timeout: Duration,
+    /// Stop when standard input closes, so that the node cannot outlive its parent
+    #[arg(long, hide = true)]
+    pub stop_with_stdin: bool,
+    #[command(flatten)]
+    pub transport: Transport,
+}
+
+#[derive(Args)]
+pub struct Load {
+    /// UTF-8 text, or JSON lines if it ends in .jsonl, .ndjson or .json
+    pub file: PathBuf,
+    /// Every node's address. Each copy of a shard is written
+    #[arg(long, required = true, value_delimiter = ',', value_name = "A,B,C", value_parser = address)]
+    pub nodes: Vec<String>,
+    /// The most documents in a page. A page also ends at 4 MiB
+    #[arg(long, value_name = "DOCS", default_value = "10000")]
+    pub page: NonZeroUsize,
+    /// Keep the position in this file, so that a load that is killed goes on where it was
+    #[arg(long, value_name = "FILE")]
+    pub cursor: Option<PathBuf>,
+    /// How to read the file, whatever its name
+    #[arg(long, value_enum)]
+    pub format: Option<Format>,
+    /// The longest line to accept
+    #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = size)]
+    pub max_line: usize,
+    /// How often to try a page again. The default rides out a node that is away for 40 s
+    #[arg(long, value_name = "N", default_value_t = 25)]
+    pub retries: usize,
+    /// End with a line of JSON that has the state and the counts
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub transport: Transport,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    Text,
+    Jsonl,
+}
+
+#[derive(Args)]
+pub struct Search {
+    /// Words, "a phrase", field:value, AND, OR, or * for everything
+    pub query: String,
+    /// The nodes' addresses. Of a shard's copies, the first that answers is used
+    #[arg(long, required = true, value_delimiter = ',', value_name = "A,B,C", value_parser = address)]
+    pub nodes: Vec<String>,
+    /// How many of the best hits to skip
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub from: usize,
+    /// How many hits to print. A million need --budget 256MiB
+    #[arg(long, value_name = "N", default_value_t = 10)]
+    pub size: usize,
+    /// Up to four mapped fields or _score, each with :asc or :desc. Missing values go last
+    #[arg(long, value_delimiter = ',', value_name = "year:desc", default_value = "_score")]
+    pub sort: Vec<SortField>,
+    /// Count all matches by the values of this mapped field
+    #[arg(long, value_name = "FIELD")]
+    pub count_by: Option<String>,
+    /// Fail if --count-by finds more values than this
+    #[arg(long, value_name = "N", default_value_t = 65_536)]
+    pub max_buckets: usize,
+    /// Keep the whole result before printing it. It must fit the budget
+    #[arg(long)]
+    pub collect: bool,
+    /// Fail as soon as failure is certain, without waiting for the other nodes
+    #[arg(long)]
+    pub fail_fast: bool,
+    /// Go on without shards of which no copy answers, and name them
+    #[arg(long)]
+    pub allow_partial: bool,
+    /// How long the query may take, and then each wait for more hits
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = timeout)]
+    pub timeout: Duration,
+    /// Print a line of JSON for each hit, and then a summary
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub transport: Transport,
+}
+
+#[derive(Args)]
+pub struct Stats {
+    /// The node's address
+    #[arg(value_name = "ADDR", value_parser = address)]
+    pub node: String,
+    /// Print one line of JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub transport: Transport,
+}
+
+#[derive(Args)]
+pub struct Tap {
+    /// Where to listen
+    #[arg(long, value_name = "ADDR", value_parser = address)]
+    pub listen: String,
+    /// The node to relay to
+    #[arg(long, value_name = "ADDR", value_parser = address)]
+    pub to: String,
+    /// Print a line of JSON for each frame
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Transport")]
+pub struct Transport {
+    /// The most memory to hold of what peers send
+    #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = budget)]
+    pub budget: usize,
+    /// The newest transport version to speak
+    #[arg(long, value_name = "V", default_value_t = Version::LATEST, value_parser = version)]
+    pub max_version: Version,
+    /// The cluster's name, which all its nodes and clients must give
+    #[arg(long, value_name = "NAME", default_value = "shardwire")]
+    pub cluster: String,
+    /// The certificate chain to present, in PEM. On a node this turns TLS on
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// Its private key, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+    /// The authorities to trust, in PEM. A client then speaks TLS, and a node demands a certificate
+    #[arg(long, value_name = "FILE")]
+    pub tls_ca: Option<PathBuf>,
+    /// The name that nodes' certificates must have [default: the host in the address]
+    #[arg(long, value_name = "NAME", requires = "tls_ca")]
+    pub tls_server_name: Option<String>,
+}
+
+impl Transport {
+    pub fn config(&self) -> Config {
+        Config::default()
+            .budget(Breaker::new(self.budget))
+            .max_version(self.max_version)
+            .cluster(&self.cluster)
+    }
+}
+
+fn size(text: &str) -> Result<usize, String> {
+    let size: ByteSize = text.parse().map_err(|_| "expected a size such as 64MiB or 1GiB")?;
+    usize::try_from(size.as_u64()).map_err(|error| error.to_string())
+}
+
+fn budget(text: &str) -> Result<usize, String> {
+    Some(size(text)?)
+        .filter(|&bytes| bytes >= 1 << 20)
+        .ok_or("a budget must be at least 1MiB".into())
+}
+
+fn timeout(text: &str) -> Result<Duration, String> {
+    let time = humantime::parse_duration(text).ok().filter(|time| !time.is_zero());
+    time.ok_or("expected a time above zero, such as 20s or 500ms".into())
+}
+
+fn version(text: &str) -> Result<Version, String> {
+    let version = text.parse().ok().and_then(Version::new);
+    version.ok_or_else(|| format!("the versions are {} to {}", Version::OLDEST, Version::LATEST))
+}
+
+fn address(text: &str) -> Result<String, String> {
+    match text.trim().rsplit_once(':') {
+        Some((host, port))
+            if !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok() =>
+        {
+            Ok(text.trim().to_owned())
+        }
+        _ => Err("expected HOST:PORT, such as 127.0.0.1:7700".into()),
+    }
+}
+
+/// Ends the process as clap does for wrong usage.
+pub fn wrong_usage(message: impl std::fmt::Display) -> ! {
+    clap::Error::raw(clap::error::ErrorKind::ValueValidation, format!("{message}\n")).exit()
+}

@@ -1,0 +1,88 @@
+//! Finds out which of the given addresses holds which shard.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use shardwire::{Client, Code, Config, Failure, Remote};
+
+use crate::arguments::Transport;
+use crate::mapping::Mapping;
+use crate::protocol::{INFO, MAX_SHARDS, NodeInfo};
+use crate::tls;
+
+pub fn client(transport: &Transport, config: Config) -> anyhow::Result<Client> {
+    Ok(tls::secure_client(Client::builder(config), transport)?.build()?)
+}
+
+/// What each address says about itself. One that is given twice is asked once.
+pub async fn ask(
+    client: &Client,
+    addresses: &[String],
+    timeout: Duration,
+) -> Vec<Result<(Remote, NodeInfo), Failure>> {
+    let distinct =
+        addresses.iter().enumerate().filter(|(at, address)| !addresses[..*at].contains(address));
+    let questions = distinct.map(|(_, address)| async move {
+        let node = client.remote(address);
+        match node.call(INFO, ()).timeout(timeout).await {
+            Ok(info) => Ok((node, info.into_inner())),
+            Err(failure) if failure.message().contains(address) => Err(failure),
+            Err(failure) => {
+                let make =
+                    if failure.is_temporary() { Failure::temporary } else { Failure::permanent };
+                Err(make(failure.code(), format!("{address} did not answer: {failure}")))
+            }
+        }
+    });
+    join_all(questions).await
+}
+
+/// The shards of one index, and where they are.
+pub struct Layout {
+    pub mapping: Mapping,
+    /// For each shard, the nodes that hold it, in the order in which they were given.
+    pub copies: Vec<Vec<Remote>>,
+}
+
+impl Layout {
+    pub fn of(nodes: &[(Remote, NodeInfo)]) -> Result<Self, Failure> {
+        let invalid = |message: String| Failure::permanent(Code::INVALID_REQUEST, message);
+        let Some((first, index)) = nodes.first() else {
+            return Err(invalid(
+                "no node answered; check --nodes, and that they are running".into(),
+            ));
+        };
+        let mut copies = vec![Vec::new(); index.of.min(MAX_SHARDS) as usize];
+        for (node, info) in nodes {
+            if (info.of, &info.mapping) != (index.of, &index.mapping) {
+                let [one, other] = [(first, index), (node, info)].map(|(node, info)| {
+                    format!("{} has --of {} --mapping {:?}", node.address(), info.of, info.mapping)
+                });
+                return Err(invalid(format!("{one}, but {other}; name the nodes of one index")));
+            }
+            for &shard in &info.shards {
+                let unknown =
+                    || invalid(format!("{} claims shard {shard} of {}", node.address(), info.of));
+                copies.get_mut(shard as usize).ok_or_else(unknown)?.push(node.clone());
+            }
+        }
+        if copies.is_empty() {
+            return Err(invalid(format!("{} claims an index without shards", first.address())));
+        }
+        Ok(Self { mapping: index.mapping.parse().map_err(invalid)?, copies })
+    }
+
+    /// Fails if any shard has no copy, and names those.
+    pub fn require_all(&self) -> Result<(), Failure> {
+        let missing = self.copies.iter().enumerate().filter(|(_, copies)| copies.is_empty());
+        let missing: Vec<_> = missing.map(|(shard, _)| format!("shard {shard}")).collect();
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let message = format!(
+            "no node that answered holds {}; add its address to --nodes",
+            missing.join(", ")
+        );
+        Err(Failure::permanent(Code::NOT_FOUND, message))
+    }
+}

@@ -1,0 +1,125 @@
+//! `shardwire load`.
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use indicatif::ProgressStyle;
+use serde_json::json;
+use shardwire::bulk::{Indexer, Item, JobError, PageSink, ShardCopies, Status};
+use shardwire::{Client, Code, Failure};
+
+use crate::arguments::{Format, Load};
+use crate::cluster::{self, Layout};
+use crate::input::{CursorFile, Input};
+use crate::output;
+use crate::protocol::{JSON_PARAMS, shard_of};
+
+const ASK_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub async fn run(load: Load) -> Result<()> {
+    let indexer = Indexer::new().max_retries(load.retries);
+    let progress = indexer.progress();
+    let result = index(&load, indexer).await;
+    let Status { documents, pages, write_failures, read_failures, retries, .. } = progress.status();
+    let printed = if load.json {
+        output::line(json!({
+            "state": if result.is_ok() { "finished" } else { "failed" },
+            "documents": documents,
+            "pages": pages,
+            "write_failures": write_failures,
+            "read_failures": read_failures,
+            "retries": retries,
+        }))
+    } else if result.is_ok() {
+        output::line(format_args!(
+            "loaded {documents} documents (pages: {pages}, retries: {retries})"
+        ))
+    } else {
+        Ok(())
+    };
+    result.and(printed.map_err(Into::into))
+}
+
+async fn index(load: &Load, indexer: Indexer) -> Result<()> {
+    let client = cluster::client(&load.transport, load.transport.config())?;
+    let mut input = Input::open(load)?;
+    let mut cursor = CursorFile::open(load.cursor.as_deref(), &input)?;
+    let mut nodes =
+        Nodes { client: &client, addresses: &load.nodes, format: input.format, found: None };
+    // A node that is away is waited for with the first page. What waiting cannot mend is said now.
+    if let Err(failure) = nodes.find().await
+        && !failure.is_temporary()
+    {
+        return Err(failure.into());
+    }
+    input
+        .progress
+        .set_style(ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, {eta} left")?);
+    let result = indexer.run(&mut input, &mut nodes, &mut cursor).await;
+    input.progress.finish_and_clear();
+    client.close().await;
+    result.map(drop).map_err(|error| explain(&error, &input, load))
+}
+
+fn explain(error: &JobError, input: &Input, load: &Load) -> anyhow::Error {
+    let (file, failure) = (load.file.display(), error.failure());
+    let place = match error.item() {
+        Some((index, _)) => format!("{file}, line {}:", input.lines[index]),
+        None => format!("{file},"),
+    };
+    let more = match error.failed_items() {
+        _ if failure.is_temporary() => format!(" (gave up after {} retries)", load.retries),
+        count @ 2.. if failure.code() == Code::INVALID_DOCUMENT => {
+            format!(" ({count} lines of its page failed)")
+        }
+        _ => String::new(),
+    };
+    anyhow!("{place} {failure}{more}")
+}
+
+/// The nodes as a sink. It needs an answer from every address before it writes anything.
+struct Nodes<'a> {
+    client: &'a Client,
+    addresses: &'a [String],
+    format: Format,
+    /// The number of shards, and their copies.
+    found: Option<(u32, ShardCopies)>,
+}
+
+impl Nodes<'_> {
+    async fn find(&mut self) -> Result<&mut (u32, ShardCopies), Failure> {
+        let found = match self.found.take() {
+            Some(found) => found,
+            None => {
+                let mut answers = cluster::ask(self.client, self.addresses, ASK_TIMEOUT).await;
+                // If there is a failure that waiting cannot mend, that is the one to report.
+                answers.sort_by_key(|answer| answer.as_ref().is_err_and(Failure::is_temporary));
+                let layout = Layout::of(&answers.into_iter().collect::<Result<Vec<_>, _>>()?)?;
+                layout.require_all()?;
+                let sink = ShardCopies::new().params(if self.format == Format::Jsonl {
+                    JSON_PARAMS
+                } else {
+                    b""
+                });
+                let shards = layout.copies.len() as u32;
+                (
+                    shards,
+                    (0..shards)
+                        .zip(layout.copies)
+                        .fold(sink, |sink, (shard, copies)| sink.shard(shard, copies)),
+                )
+            }
+        };
+        Ok(self.found.insert(found))
+    }
+}
+
+impl PageSink for Nodes<'_> {
+    async fn write(&mut self, items: &[Item]) -> Result<Vec<Result<(), Failure>>, Failure> {
+        let (shards, sink) = self.find().await?;
+        let route = |item: &Item| {
+            Item::new(shard_of(item.id(), *shards), item.id().clone(), item.source().clone())
+        };
+        sink.write(&items.iter().map(route).collect::<Vec<_>>()).await
+    }
+}

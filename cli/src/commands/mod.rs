@@ -1,0 +1,8 @@
+//! One module for each command.
+
+pub mod demo;
+pub mod load;
+pub mod search;
+pub mod serve;
+pub mod stats;
+pub mod tap;

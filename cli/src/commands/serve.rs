@@ -1,0 +1,98 @@
+//! `shardwire serve`.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use shardwire::breaker::Breaker;
+use shardwire::bulk::{BULK, BulkRequest, BulkResponse};
+use shardwire::search::{Blocking, DataNode};
+use shardwire::{Code, Failure, Server};
+
+use crate::arguments::{Serve, wrong_usage};
+use crate::node::Node;
+use crate::protocol::{INFO, NodeInfo};
+use crate::signals::Signals;
+use crate::{output, tls};
+
+type Served = DataNode<Blocking<Node>>;
+
+pub async fn run(serve: Serve) -> Result<()> {
+    let shards = Vec::from_iter(BTreeSet::from_iter(serve.shards));
+    if let Some(shard) = shards.iter().find(|&&shard| shard >= serve.of) {
+        wrong_usage(format_args!(
+            "--of {} has the shards 0 to {}, and no shard {shard}",
+            serve.of,
+            serve.of - 1
+        ));
+    }
+    let names: Vec<_> = shards.iter().take(16).map(u32::to_string).collect();
+    let config =
+        serve.transport.config().node(format!("shards {} of {}", names.join(","), serve.of));
+    let server = tls::secure_server(Server::builder(config), &serve.transport)?;
+
+    let node =
+        DataNode::new(Blocking::new(Node::open(&serve.data, &shards, serve.of, serve.mapping)?));
+    let (storing, describing) = (node.clone(), node.clone());
+    let server = node
+        .register(server)
+        .handle(BULK, move |request, call| store(storing.clone(), request, call))
+        .handle(INFO, move |(), call| std::future::ready(Ok(describe(&describing, &call.budget()))))
+        .build()?;
+
+    let mut signals = Signals::catch()?;
+    let address = server.listen(&serve.listen).await.with_context(|| {
+        format!("cannot listen on {} (choose another address with --listen)", serve.listen)
+    })?;
+    output::line(format_args!("listening on {address}"))?;
+    if !address.ip().is_loopback() && serve.transport.tls_ca.is_none() {
+        tracing::warn!(
+            "without --tls-ca, anyone who reaches {address} can read and write every document"
+        );
+    }
+    tracing::info!(
+        ?shards,
+        of = serve.of,
+        documents = node.engine().get_ref().documents(),
+        "serving"
+    );
+
+    let stdin_closed =
+        async { tokio::io::copy(&mut tokio::io::stdin(), &mut tokio::io::sink()).await };
+    tokio::select! {
+        () = signals.next() => {}
+        _ = stdin_closed, if serve.stop_with_stdin => return Ok(()),
+    }
+    tokio::select! {
+        finished = server.drain(serve.drain_timeout) => tracing::info!(finished, "drained"),
+        () = signals.next() => tracing::warn!("stopped at once, on a second signal"),
+    }
+    Ok(())
+}
+
+async fn store(
+    node: Served,
+    request: BulkRequest,
+    call: shardwire::Context,
+) -> Result<BulkResponse, Failure> {
+    let storing = tokio::task::spawn_blocking(move || {
+        // Keeps the call charged until the work has really ended.
+        let _call = call;
+        node.engine().get_ref().store(&request)
+    });
+    storing.await.map_err(|error| Failure::permanent(Code::INTERNAL, error))
+}
+
+fn describe(served: &Served, budget: &Breaker) -> NodeInfo {
+    let node = served.engine().get_ref();
+    NodeInfo {
+        shards: node.numbers(),
+        of: node.of,
+        mapping: node.mapping.to_string(),
+        documents: node.documents(),
+        open_contexts: served.open_contexts() as u64,
+        budget_limit: budget.limit() as u64,
+        budget_used: budget.used() as u64,
+        budget_peak: budget.peak() as u64,
+        budget_trips: budget.stats().first().map_or(0, |stats| stats.trips),
+    }
+}

@@ -1,0 +1,132 @@
+//! `shardwire tap`.
+
+use std::io;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use serde_json::json;
+use shardwire::inspect::{Direction, Inspector, Record};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+
+use crate::arguments::Tap;
+use crate::output::{self, escape};
+
+pub async fn run(tap: Tap) -> Result<()> {
+    let listener = TcpListener::bind(&tap.listen)
+        .await
+        .with_context(|| format!("cannot listen on {}", tap.listen))?;
+    output::line(format_args!("listening on {}", listener.local_addr()?))?;
+    let (started, mut number, mut relays) = (Instant::now(), 0, JoinSet::new());
+    loop {
+        tokio::select! {
+            accepted = listener.accept() => match accepted {
+                Ok((caller, _)) => {
+                    number += 1;
+                    let relay = Relay { number, started, json: tap.json, inspector: Mutex::default() };
+                    relays.spawn(relay.run(caller, tap.to.clone()));
+                }
+                Err(error) => {
+                    output::tell("warning", format_args!("cannot accept a connection: {error}"));
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+            },
+            Some(ended) = relays.join_next() => ended??,
+        }
+    }
+}
+
+struct Relay {
+    number: u64,
+    started: Instant,
+    json: bool,
+    inspector: Mutex<Inspector>,
+}
+
+enum Stop {
+    /// One end is gone, which the other learns when its socket closes.
+    Socket,
+    Output(io::Error),
+}
+
+impl Relay {
+    /// Fails only if standard output does.
+    async fn run(self, mut caller: TcpStream, to: String) -> io::Result<()> {
+        let mut listener = match TcpStream::connect(&to).await {
+            Ok(listener) => listener,
+            Err(error) => {
+                output::tell("warning", format_args!("cannot connect to {to}: {error}"));
+                return Ok(());
+            }
+        };
+        // Without this, the relay would add delays of its own. It fails only on a dead socket.
+        caller.set_nodelay(true).and(listener.set_nodelay(true)).ok();
+        let ((from_caller, to_caller), (from_listener, to_listener)) =
+            (caller.split(), listener.split());
+        let relayed = tokio::try_join!(
+            self.pump(Direction::ToListener, from_caller, to_listener),
+            self.pump(Direction::ToCaller, from_listener, to_caller),
+        );
+        if let Err(Stop::Output(error)) = relayed { Err(error) } else { Ok(()) }
+    }
+
+    async fn pump(
+        &self,
+        direction: Direction,
+        mut from: ReadHalf<'_>,
+        mut to: WriteHalf<'_>,
+    ) -> Result<(), Stop> {
+        let mut buffer = vec![0; 64 << 10];
+        while let length @ 1.. = from.read(&mut buffer).await.map_err(|_| Stop::Socket)? {
+            // Printed before it is passed on, so that no answer is printed before its question.
+            self.print(direction, &buffer[..length]).map_err(Stop::Output)?;
+            to.write_all(&buffer[..length]).await.map_err(|_| Stop::Socket)?;
+        }
+        to.shutdown().await.map_err(|_| Stop::Socket)
+    }
+
+    fn print(&self, direction: Direction, bytes: &[u8]) -> io::Result<()> {
+        let mut inspector = self.inspector.lock().unwrap_or_else(PoisonError::into_inner);
+        inspector
+            .feed(direction, bytes)
+            .iter()
+            .try_for_each(|record| output::line(self.describe(direction, record)))
+    }
+
+    fn describe(&self, direction: Direction, record: &Record) -> String {
+        let time = self.started.elapsed().as_micros() as f64 / 1e6;
+        let frame = record.kind().map(|kind| kind.to_string());
+        let kind = record.fetch_part().or(frame.as_deref()).unwrap_or("UNDECODABLE");
+        let (name, arrow) = match direction {
+            Direction::ToListener => ("to_node", "->"),
+            Direction::ToCaller => ("from_node", "<-"),
+        };
+        if self.json {
+            let line = json!({
+                "time": time,
+                "connection": self.number,
+                "direction": name,
+                "call": record.call(),
+                "kind": kind,
+                "frame": frame,
+                "size": record.bytes(),
+                "credit": record.credit(),
+                "fields": record.fields(),
+                "error": record.error(),
+            });
+            return line.to_string();
+        }
+        let credit = record.credit().map_or("-".to_owned(), |credit| credit.to_string());
+        let fields =
+            Some(record.fields()).filter(|fields| !fields.is_null()).map(ToString::to_string);
+        let details = escape(record.error().or(fields.as_deref()).unwrap_or_default());
+        let (number, call, bytes) = (self.number, record.call(), record.bytes());
+        let line = format!(
+            "{time:>10.6} #{number} {arrow} call {call:<3} {kind:<7} {bytes:>7} B  credit {credit:<7} {details}"
+        );
+        line.trim_end().to_owned()
+    }
+}

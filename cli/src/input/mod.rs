@@ -1,0 +1,155 @@
+//! A file of lines as a source of pages.
+
+mod cursor;
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use indicatif::ProgressBar;
+use sha2::{Digest, Sha256};
+use shardwire::bulk::{Item, Page, PageSource};
+use shardwire::{Code, Failure};
+
+pub use self::cursor::{CursorFile, Position};
+use crate::arguments::{Format, Load};
+use crate::document::Object;
+use crate::output::size;
+
+const PAGE_BYTES: usize = 4 << 20;
+const BOM: &[u8] = b"\xef\xbb\xbf";
+
+pub struct Input {
+    pub path: PathBuf,
+    pub format: Format,
+    reader: BufReader<File>,
+    /// What the ids of lines without one begin with.
+    id_prefix: String,
+    page_documents: usize,
+    max_line_bytes: usize,
+    /// The line numbers of the last page's documents.
+    pub lines: Vec<u64>,
+    pub progress: ProgressBar,
+}
+
+impl Input {
+    pub fn open(load: &Load) -> Result<Self> {
+        let unreadable = || format!("cannot read {}", load.file.display());
+        let metadata = fs::metadata(&load.file).with_context(unreadable)?;
+        ensure!(
+            metadata.is_file(),
+            "{} is not a plain file, which a retry must be able to read again",
+            load.file.display()
+        );
+        let path = fs::canonicalize(&load.file).with_context(unreadable)?;
+        let hash = Sha256::digest(path.as_os_str().as_encoded_bytes());
+        Ok(Self {
+            format: load.format.unwrap_or_else(|| format_of(&load.file)),
+            reader: BufReader::new(File::open(&path).with_context(unreadable)?),
+            id_prefix: hash[..6].iter().map(|byte| format!("{byte:02x}")).collect(),
+            page_documents: load.page.get(),
+            max_line_bytes: load.max_line,
+            lines: Vec::new(),
+            progress: ProgressBar::new(metadata.len()),
+            path,
+        })
+    }
+
+    /// Reads up to the next document, and moves `position` past it. `None` is the end.
+    fn next_item(&mut self, position: &mut Position) -> Result<Option<Item>, Failure> {
+        loop {
+            let mut line = Vec::new();
+            let most = self.max_line_bytes.saturating_add(BOM.len() + b"\r\n".len());
+            if self
+                .reader
+                .by_ref()
+                .take(most as u64)
+                .read_until(b'\n', &mut line)
+                .map_err(unreadable)?
+                == 0
+            {
+                return Ok(None);
+            }
+            let number = position.line + 1;
+            let refuse = |cause| {
+                Failure::permanent(Code::INVALID_DOCUMENT, format!("line {number}: {cause}"))
+            };
+            let item = self.parse(&line, number, line.len() == most).map_err(refuse)?;
+            position.advance(&line);
+            if item.is_some() {
+                return Ok(item);
+            }
+        }
+    }
+
+    /// A blank line is no document.
+    fn parse(&self, raw: &[u8], number: u64, is_cut: bool) -> Result<Option<Item>, String> {
+        let ended = raw.strip_suffix(b"\n");
+        let line = ended.unwrap_or(raw);
+        let line = line.strip_suffix(b"\r").unwrap_or(line);
+        // Files that were joined have one in the middle, where it is no more a part of the text.
+        let line = line.strip_prefix(BOM).unwrap_or(line);
+        if number == 1 && line.iter().filter(|&&byte| byte == 0).count() * 3 > line.len() {
+            return Err("it is full of zero bytes, as UTF-16 is; save the file as UTF-8".into());
+        }
+        if number == 1 && ended.is_none() && line.contains(&b'\r') {
+            return Err("the file's lines end in CR alone; save it with LF or CRLF".into());
+        }
+        if line.len() > self.max_line_bytes || (is_cut && ended.is_none()) {
+            return Err(format!(
+                "it is longer than the limit of {}; split it, or raise --max-line",
+                size(self.max_line_bytes)
+            ));
+        }
+        let text = str::from_utf8(line).map_err(|error| {
+            format!(
+                "byte {} is not UTF-8; unpack the file if it is compressed, and save it as UTF-8",
+                error.valid_up_to() + 1
+            )
+        })?;
+        if text.trim().is_empty() {
+            return Ok(None);
+        }
+        let id = if self.format == Format::Jsonl { Object::parse(text)?.id()? } else { None };
+        let id = id.unwrap_or_else(|| format!("{}-{number}", self.id_prefix));
+        // The sink picks the shard, once it knows how many there are.
+        Ok(Some(Item::new(0, id, line.to_vec())))
+    }
+}
+
+impl PageSource for Input {
+    type Cursor = Position;
+
+    async fn read(&mut self, cursor: Option<&Position>) -> Result<Option<Page<Position>>, Failure> {
+        let mut position = cursor.copied().unwrap_or_default();
+        self.progress.set_position(position.offset);
+        self.reader.seek(SeekFrom::Start(position.offset)).map_err(unreadable)?;
+        self.lines.clear();
+        let (mut items, mut bytes) = (Vec::new(), 0);
+        while items.len() < self.page_documents && bytes < PAGE_BYTES {
+            match self.next_item(&mut position) {
+                Ok(Some(item)) => {
+                    bytes += item.source().len() + item.id().len();
+                    items.push(item);
+                    self.lines.push(position.line);
+                }
+                Err(failure) if items.is_empty() => return Err(failure),
+                // What came before a bad line is stored first, and the next read meets it again.
+                Ok(None) | Err(_) => break,
+            }
+        }
+        Ok((!items.is_empty()).then(|| Page::new(items, position)))
+    }
+}
+
+fn format_of(path: &Path) -> Format {
+    let extension = path.extension().unwrap_or_default();
+    let is_json =
+        ["jsonl", "ndjson", "json"].iter().any(|known| extension.eq_ignore_ascii_case(known));
+    if is_json { Format::Jsonl } else { Format::Text }
+}
+
+fn unreadable(error: std::io::Error) -> Failure {
+    Failure::temporary(Code::UNAVAILABLE, format!("cannot read the file: {error}"))
+}

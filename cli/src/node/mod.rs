@@ -1,0 +1,122 @@
+//! The reference node: shards in Tantivy, behind shardwire's search and bulk actions.
+
+mod folder;
+mod rank;
+mod shard;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::Context;
+use shardwire::bulk::{BulkRequest, BulkResponse, Item};
+use shardwire::search::{BlockingEngine, ShardQuery, ShardResult, Wanted};
+use shardwire::{Bytes, Code, Failure, ShardId};
+use tantivy::Searcher;
+
+pub use self::folder::replace_file;
+use self::shard::Shard;
+use crate::mapping::Mapping;
+use crate::protocol::{JSON_PARAMS, TextQuery, shard_of};
+
+pub struct Node {
+    pub of: u32,
+    pub mapping: Mapping,
+    shards: BTreeMap<u32, Shard>,
+}
+
+impl Node {
+    pub fn open(
+        data: &Path,
+        numbers: &[u32],
+        of: u32,
+        mapping: Option<Mapping>,
+    ) -> anyhow::Result<Self> {
+        let mapping = folder::open(data, of, mapping)?;
+        let mut shards = BTreeMap::new();
+        for &number in numbers {
+            let path = data.join(format!("shard-{number}"));
+            let shard = Shard::open(&path, &mapping)
+                .with_context(|| format!("cannot open {}", path.display()))?;
+            shards.insert(number, shard);
+        }
+        folder::sync(data)?;
+        Ok(Self { of, mapping, shards })
+    }
+
+    pub fn numbers(&self) -> Vec<u32> {
+        self.shards.keys().copied().collect()
+    }
+
+    pub fn documents(&self) -> u64 {
+        self.shards.values().map(|shard| shard.snapshot().num_docs()).sum()
+    }
+
+    /// Stores the good items durably, whatever becomes of the others.
+    pub fn store(&self, request: &BulkRequest) -> BulkResponse {
+        let is_json = request.params() == JSON_PARAMS;
+        let mut by_shard = BTreeMap::<u32, Vec<_>>::new();
+        let mut outcomes = vec![Ok(()); request.items().len()];
+        for (index, item) in request.items().iter().enumerate() {
+            match self.route(item) {
+                Ok(number) => by_shard.entry(number).or_default().push((index, item)),
+                Err(failure) => outcomes[index] = Err(failure),
+            }
+        }
+        for (number, items) in by_shard {
+            let stored = self.shards[&number].store(
+                items.iter().map(|(_, item)| *item),
+                is_json,
+                &self.mapping,
+            );
+            items.iter().zip(stored).for_each(|((index, _), outcome)| outcomes[*index] = outcome);
+        }
+        outcomes.into_iter().collect()
+    }
+
+    fn route(&self, item: &Item) -> Result<u32, Failure> {
+        let number = shard_of(item.id(), self.of);
+        if item.shard().to_u32() != Some(number) {
+            let message = format!(
+                "it belongs in shard {number} of {}, not in shard {}",
+                self.of,
+                item.shard()
+            );
+            return Err(Failure::permanent(Code::INVALID_REQUEST, message));
+        }
+        self.shard(item.shard()).map(|_| number)
+    }
+
+    fn shard(&self, id: &ShardId) -> Result<&Shard, Failure> {
+        let unknown =
+            || Failure::permanent(Code::NOT_FOUND, format!("the node does not serve shard {id}"));
+        id.to_u32().and_then(|number| self.shards.get(&number)).ok_or_else(unknown)
+    }
+}
+
+impl BlockingEngine for Node {
+    type Query = TextQuery;
+    type Context = Searcher;
+
+    fn query(
+        &self,
+        request: &ShardQuery<TextQuery>,
+    ) -> Result<ShardResult<TextQuery, Searcher>, Failure> {
+        let shard = self.shard(request.shard())?;
+        let (snapshot, query) = (shard.snapshot(), shard.parse(&request.query().text)?);
+        Ok(rank::run(&snapshot, &*query, &self.mapping, request)?.with_context(snapshot))
+    }
+
+    fn fetch(&self, wanted: &Wanted<'_, TextQuery, Searcher>) -> Result<Option<Bytes>, Failure> {
+        let shard = self.shard(wanted.shard())?;
+        match wanted.context() {
+            Some(snapshot) => shard.source(snapshot, wanted.doc()),
+            None => shard.source(&shard.snapshot(), wanted.doc()),
+        }
+        .map_err(broken)
+    }
+}
+
+/// A failure of the index or its disk, which an operator can mend.
+fn broken(error: impl std::fmt::Display) -> Failure {
+    Failure::temporary(Code::INTERNAL, format!("the node's index failed: {error}; check its disk"))
+}

@@ -1,0 +1,251 @@
+//! Runs a query on one shard: its best hits, its exact total, and its buckets.
+//!
+//! Tantivy's own collectors break ties by document address, which merges change. This one breaks
+//! them by id, so that pages fit together and copies of a shard agree.
+
+use std::collections::HashMap;
+
+use shardwire::search::{ShardQuery, ShardResult, SortKey, Total};
+use shardwire::{Code, Context, Failure};
+use tantivy::columnar::{Column, StrColumn};
+use tantivy::query::{EnableScoring, Query, Weight};
+use tantivy::{
+    DocId, DocSet, Searcher, SegmentReader, TERMINATED, f64_to_u64, u64_to_f64, u64_to_i64,
+};
+
+use super::broken;
+use super::shard::ID;
+use crate::mapping::{FieldType, Mapping};
+use crate::protocol::{Buckets, MAX_SORT_FIELDS, SCORE, SortField, TextQuery};
+
+const CANCEL_CHECK_DOCS: u64 = 1 << 16;
+
+pub fn run(
+    snapshot: &Searcher,
+    query: &dyn Query,
+    mapping: &Mapping,
+    request: &ShardQuery<TextQuery>,
+) -> Result<ShardResult<TextQuery, Searcher>, Failure> {
+    let TextQuery { sort, count_by, .. } = request.query();
+    let invalid = |message| Failure::permanent(Code::INVALID_REQUEST, message);
+    if sort.len() > MAX_SORT_FIELDS {
+        return Err(invalid(format!("a search can sort by {MAX_SORT_FIELDS} fields at most")));
+    }
+    let scoring = match sort.iter().any(|field| field.name == SCORE) {
+        true => EnableScoring::enabled_from_searcher(snapshot),
+        false => EnableScoring::disabled_from_searcher(snapshot),
+    };
+    let weight = query
+        .weight(scoring)
+        .map_err(|error| invalid(format!("the query cannot be run: {error}")))?;
+
+    let mut segments = Vec::new();
+    for reader in snapshot.segment_readers() {
+        let open = |name: &str| Values::open(reader, name, mapping.column(name).map_err(invalid)?);
+        let columns =
+            sort.iter().map(|field| (field.name != SCORE).then(|| open(&field.name)).transpose());
+        let mut segment = Segment {
+            sort,
+            columns: columns.collect::<Result<_, _>>()?,
+            ids: Values::open(reader, ID, FieldType::Keyword)?,
+            counted: count_by.as_deref().map(open).transpose()?,
+            best: Vec::new(),
+            counts: HashMap::new(),
+            total: 0,
+        };
+        segment.scan(reader, &*weight, request.top(), request.call())?;
+        segments.push(segment);
+    }
+
+    let mut result =
+        ShardResult::new(Total::exact(segments.iter().map(|segment| segment.total).sum()));
+    let mut buckets = Buckets::new();
+    for segment in segments {
+        segment.push_hits(&mut result)?;
+        segment.add_buckets(&mut buckets)?;
+    }
+    Ok(result.with_aggregation(buckets))
+}
+
+struct Segment<'a> {
+    sort: &'a [SortField],
+    /// For each sort field. The score has none.
+    columns: Vec<Option<Values>>,
+    ids: Values,
+    counted: Option<Values>,
+    best: Vec<Candidate>,
+    counts: HashMap<u64, u64>,
+    total: u64,
+}
+
+/// Compares in rank order within one segment.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Candidate {
+    /// Whether each value is missing, and the value, inverted if it descends.
+    values: [(bool, u64); MAX_SORT_FIELDS],
+    id: u64,
+}
+
+impl Segment<'_> {
+    fn scan(
+        &mut self,
+        reader: &SegmentReader,
+        weight: &dyn Weight,
+        top: usize,
+        call: &Context,
+    ) -> Result<(), Failure> {
+        let mut scorer = weight.scorer(reader, 1.0).map_err(broken)?;
+        let mut distinct = Vec::new();
+        while scorer.doc() != TERMINATED {
+            let doc = scorer.doc();
+            if !reader.is_deleted(doc) {
+                if self.total.is_multiple_of(CANCEL_CHECK_DOCS) && call.is_cancelled() {
+                    return Err(Failure::temporary(
+                        Code::CANCELLED,
+                        "the search was cancelled or timed out",
+                    ));
+                }
+                self.total += 1;
+                distinct.clear();
+                distinct.extend(self.counted.iter().flat_map(|counted| counted.of(doc)));
+                distinct.sort_unstable();
+                distinct.dedup();
+                distinct.iter().for_each(|&value| *self.counts.entry(value).or_default() += 1);
+                if top > 0 {
+                    self.best.push(self.candidate(doc, scorer.score()));
+                }
+                if self.best.len() >= top.saturating_mul(2).max(1024) {
+                    self.keep_best(top);
+                }
+            }
+            scorer.advance();
+        }
+        self.keep_best(top);
+        self.best.sort_unstable();
+        Ok(())
+    }
+
+    fn candidate(&self, doc: DocId, score: f32) -> Candidate {
+        let mut values = [(false, 0); MAX_SORT_FIELDS];
+        for ((field, column), value) in self.sort.iter().zip(&self.columns).zip(&mut values) {
+            // Of several values, the one that ranks best counts.
+            let best = match column {
+                Some(column) => column.of(doc).map(|value| oriented(value, field)).min(),
+                None => Some(oriented(f64_to_u64(score.into()), field)),
+            };
+            *value = (best.is_none(), best.unwrap_or(0));
+        }
+        Candidate { values, id: self.ids.of(doc).next().unwrap_or(0) }
+    }
+
+    fn keep_best(&mut self, top: usize) {
+        if self.best.len() > top {
+            self.best.select_nth_unstable(top);
+            self.best.truncate(top);
+        }
+    }
+
+    fn push_hits(&self, result: &mut ShardResult<TextQuery, Searcher>) -> Result<(), Failure> {
+        let value = |candidate: &Candidate, at: usize| {
+            let (is_missing, value) = candidate.values[at];
+            (!is_missing).then(|| oriented(value, &self.sort[at]))
+        };
+        let ids = self.ids.terms(self.best.iter().map(|candidate| candidate.id))?;
+        let terms = self.columns.iter().enumerate().map(|(at, column)| match column {
+            Some(column) => {
+                column.terms(self.best.iter().filter_map(|candidate| value(candidate, at)))
+            }
+            None => Ok(Terms::default()),
+        });
+        let terms = terms.collect::<Result<Vec<_>, _>>()?;
+        let mut key = SortKey::new();
+        for candidate in &self.best {
+            key.clear();
+            for (at, (field, column)) in self.sort.iter().zip(&self.columns).enumerate() {
+                let (value, order) = (value(candidate, at), field.order());
+                match column.as_ref().map(|column| column.kind) {
+                    None => key.f32(value.map(|score| u64_to_f64(score) as f32), order),
+                    Some(FieldType::I64) => key.i64(value.map(u64_to_i64), order),
+                    Some(FieldType::F64) => key.f64(value.map(u64_to_f64), order),
+                    Some(_) => key.bytes(value.map(|ordinal| terms[at].get(ordinal)), order),
+                };
+            }
+            result.push(&key, ids.get(candidate.id));
+        }
+        Ok(())
+    }
+
+    fn add_buckets(&self, buckets: &mut Buckets) -> Result<(), Failure> {
+        let Some(counted) = &self.counted else { return Ok(()) };
+        let terms = counted.terms(self.counts.keys().copied())?;
+        for (&value, count) in &self.counts {
+            let name = match counted.kind {
+                FieldType::I64 => u64_to_i64(value).to_string(),
+                FieldType::F64 => u64_to_f64(value).to_string(),
+                _ => String::from_utf8_lossy(terms.get(value)).into_owned(),
+            };
+            *buckets.entry(name).or_default() += count;
+        }
+        Ok(())
+    }
+}
+
+/// Makes lower better. It is its own inverse.
+fn oriented(value: u64, field: &SortField) -> u64 {
+    if field.descending { !value } else { value }
+}
+
+/// A field's values in one segment, as numbers in the values' own order. A keyword's is its ordinal.
+struct Values {
+    kind: FieldType,
+    /// `None` if no document of the segment has the field.
+    column: Option<Column<u64>>,
+    dictionary: Option<StrColumn>,
+}
+
+impl Values {
+    fn open(reader: &SegmentReader, name: &str, kind: FieldType) -> Result<Self, Failure> {
+        let fields = reader.fast_fields();
+        if kind == FieldType::Keyword {
+            let dictionary = fields.str(name).map_err(broken)?;
+            return Ok(Self {
+                kind,
+                column: dictionary.as_ref().map(|words| words.ords().clone()),
+                dictionary,
+            });
+        }
+        let column = fields.u64_lenient(name).map_err(broken)?.map(|(column, _)| column);
+        Ok(Self { kind, column, dictionary: None })
+    }
+
+    fn of(&self, doc: DocId) -> impl Iterator<Item = u64> {
+        self.column.iter().flat_map(move |column| column.values_for_doc(doc))
+    }
+
+    /// Looks keywords up in one pass, because the dictionary can only be read forwards.
+    fn terms(&self, ordinals: impl Iterator<Item = u64>) -> Result<Terms, Failure> {
+        let Some(words) = &self.dictionary else { return Ok(Terms::default()) };
+        let (mut ordinals, mut terms): (Vec<_>, Vec<_>) = (ordinals.collect(), Vec::new());
+        ordinals.sort_unstable();
+        ordinals.dedup();
+        let found_all =
+            words.dictionary().sorted_ords_to_term_cb(&ordinals, |term| terms.push(term.to_vec()));
+        if found_all.map_err(broken)? {
+            Ok(Terms { ordinals, terms })
+        } else {
+            Err(broken("a keyword is missing"))
+        }
+    }
+}
+
+#[derive(Default)]
+struct Terms {
+    ordinals: Vec<u64>,
+    terms: Vec<Vec<u8>>,
+}
+
+impl Terms {
+    fn get(&self, ordinal: u64) -> &[u8] {
+        self.ordinals.binary_search(&ordinal).map_or(&[], |at| &self.terms[at])
+    }
+}

@@ -1,0 +1,39 @@
+//! Printing for people: text stays text, and a closed pipe is no error.
+
+use std::fmt::{self, Display};
+use std::io::{self, Write};
+
+use bytesize::ByteSize;
+
+/// Escapes what a terminal would act on: control characters, and those that reorder text.
+pub fn escape(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            escaped.extend(c.escape_default());
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped
+}
+
+pub fn size(bytes: impl TryInto<u64>) -> impl Display {
+    ByteSize(bytes.try_into().unwrap_or(u64::MAX)).display().iec()
+}
+
+/// Writes one line to standard output, and flushes it.
+pub fn line(text: impl Display) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    writeln!(out, "{text}")?;
+    out.flush()
+}
+
+/// Writes one line to standard error. If that is closed, there is nobody left to tell.
+pub fn tell(level: &str, message: fmt::Arguments<'_>) {
+    writeln!(io::stderr(), "{level}: {}", escape(&message.to_string())).ok();
+}
+
+pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
