@@ -15,12 +15,24 @@ pub use crate::connection::{
 pub use crate::failure::CODES;
 pub use crate::inspect::json::{Style, whole as to_json};
 pub use crate::search::coordinator::assembly::Assembly;
+use crate::search::coordinator::ranking::Ranker;
 use crate::search::messages as search;
+use crate::search::packed::Cursor;
 pub use crate::wire::payload::Payload;
 use crate::wire::schema::Schema;
 pub use crate::wire::types::Raw;
 use crate::wire::{self, Decode, DecodeError, Encode, Versions};
 use crate::{Failure, bulk, frame, replica};
+
+/// Merges the packed hits of nodes with one shard each, as a coordinator does. Returns how many rank.
+pub fn rank(answers: &[(usize, Bytes)], top: usize, budget: &Breaker) -> Result<usize, Failure> {
+    let mut ranker = Ranker::new(budget.tally(), top);
+    for (shard, (count, bytes)) in answers.iter().enumerate() {
+        ranker
+            .add(ranker.check(&Cursor { left: *count, bytes: bytes.clone() }, &[Some(shard)])?)?;
+    }
+    Ok(ranker.finish(0, Vec::new())?.len())
+}
 
 /// A built-in message that is a whole frame body, request or answer.
 #[derive(Clone, Debug)]

@@ -53,6 +53,10 @@ pub fn secure_client(client: ClientBuilder, options: &Transport) -> Result<Clien
     Ok(client.tls(Arc::new(config), name.context("--tls-server-name is not a host name")?))
 }
 
+#[allow(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but builds far faster than aws-lc"
+)]
 fn provider() -> Arc<CryptoProvider> {
     Arc::new(ring::default_provider())
 }

@@ -22,6 +22,8 @@ pub(crate) enum Class {
     Unfinished,
     /// A connection's own state. Connections together get a quarter.
     Connection,
+    /// A small request or single reply that has yet to arrive in full.
+    SmallUnfinished,
     /// A call's own state, a message that is already here, and what decoding builds.
     Call,
     /// A connection for which nothing else can make way. It may carry an essential call.
@@ -40,6 +42,7 @@ impl Class {
         match self {
             Self::ReadAhead | Self::Stream | Self::Unfinished => 6,
             Self::Connection => 4,
+            Self::SmallUnfinished => 3,
             Self::Call => 2,
             Self::LastConnection => 1,
             Self::Essential => 0,
@@ -81,7 +84,9 @@ impl Account {
             Class::ReadAhead => quarter.saturating_sub(traffic),
             Class::Stream => (3 * quarter).saturating_sub(traffic),
             Class::Connection | Class::LastConnection => quarter.saturating_sub(self.connections),
-            Class::Unfinished | Class::Call | Class::Essential => usize::MAX,
+            Class::Unfinished | Class::SmallUnfinished | Class::Call | Class::Essential => {
+                usize::MAX
+            }
         };
         let top = self.limit - self.limit / 128 * class.margin();
         own_mark.min(top.saturating_sub(traffic + self.connections))

@@ -20,8 +20,6 @@ mod ledger;
 mod queue;
 mod reservation;
 mod share;
-#[cfg(test)]
-mod tests;
 mod trip;
 pub(crate) mod waiter;
 

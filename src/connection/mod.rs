@@ -301,6 +301,7 @@ fn whole_message_class(header: Header, essential: bool, arrived: bool) -> Class 
         bytes if essential && bytes <= MAX_CONTROL_BYTES => Class::Essential,
         // A small call is not refused for the bad luck of straddling two reads.
         bytes if arrived || bytes <= 1024 => Class::Call,
+        bytes if bytes <= 32 << 10 => Class::SmallUnfinished,
         _ => Class::Unfinished,
     }
 }

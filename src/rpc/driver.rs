@@ -181,8 +181,15 @@ impl<E: Endpoint> Driver<'_, E> {
             let messages =
                 endpoint.drive(None, |connection| connection.handle_input(now(), buffer.filled()));
             self.messages += messages;
-            self.read_bytes = (buffer.filled().len() * TURN_MESSAGES / messages.max(1))
-                .clamp(MIN_READ_BYTES, SCRATCH_BYTES);
+            // Only a flood is read in small steps: a message that has wholly arrived is admitted
+            // more readily, and must not look unfinished because of how it was read.
+            let is_flood = messages >= TURN_MESSAGES / 4;
+            let step = if is_flood {
+                buffer.filled().len() * TURN_MESSAGES / messages
+            } else {
+                SCRATCH_BYTES
+            };
+            self.read_bytes = step.clamp(MIN_READ_BYTES, SCRATCH_BYTES);
         }
         SCRATCH.set(scratch);
         read

@@ -6,7 +6,7 @@ mod fan_out;
 mod fetch;
 mod gather;
 mod lease;
-mod ranking;
+pub(crate) mod ranking;
 mod results;
 mod source;
 

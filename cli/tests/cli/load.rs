@@ -1,0 +1,137 @@
+//! `load`.
+
+use std::fs;
+
+use serde_json::json;
+
+use crate::support::*;
+
+#[test]
+fn a_page_with_bad_documents_fails_once_and_its_good_ones_are_stored() {
+    let cluster = Cluster::mixed();
+    let line = |number| {
+        format!(
+            "{{\"id\": {number}, \"year\": {}}}\n",
+            if number % 60 == 0 { "\"soon\"" } else { "2000" }
+        )
+    };
+    let ran = cluster
+        .load("--page 500", &cluster.file("years.jsonl", (1..=500).map(line).collect::<String>()));
+    ran.assert_fails(1, &["line 60:", "\"year\"", "\"soon\"", "8 lines"]);
+    let counts = json!({"state": "failed", "documents": 0, "pages": 0, "write_failures": 1, "read_failures": 0, "retries": 0});
+    assert_eq!((ran.lines(), cluster.sources().len()), (vec![counts], 492));
+}
+
+#[test]
+fn files_as_people_save_them_load_like_clean_ones() {
+    let lines = [
+        r#"{"id": 1, "year": "2001"}"#,
+        r#"{"id": 2, "year": null, "n": {"deep": ["word"]}}"#,
+        r#" {"id": 3} "#,
+    ];
+    let saved = [
+        ("clean.jsonl", lines.join("\n") + "\n"),
+        ("windows.JSONL", format!("\u{feff}{}\r\n", lines.join("\r\n"))),
+        ("gaps.ndjson", format!("\n{}", lines.join("\n \t\n\r\n"))),
+    ];
+    for (name, contents) in saved {
+        let cluster = Cluster::single();
+        cluster.fill(name, contents);
+        let hits = cluster.search("--sort year", "*").found().0;
+        assert!(hits.iter().map(|hit| &hit["source"]).eq(lines), "{name}");
+        assert_eq!((&hits[0]["sort"], &hits[1]["sort"]), (&json!([2001]), &json!([null])));
+        assert_eq!(cluster.search("", "word").found().0[0]["id"], "2");
+    }
+}
+
+#[test]
+fn anything_else_is_refused_with_its_line_and_cause() {
+    let cluster = Cluster::single();
+    let utf16: Vec<_> = "\u{feff}two words\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let long = format!("short\n{}\n", "x".repeat(1025));
+    let cases: [(&str, &[u8], [&str; 2]); 6] = [
+        ("cut.jsonl", b"{}\n\n{\"id\": ", ["line 3:", "JSON"]),
+        ("array.json", b"[\n{}\n]\n", ["line 1:", "one object on each line"]),
+        ("latin1.txt", b"tea\ncaf\xe9\n", ["line 2:", "UTF-8"]),
+        ("utf16.txt", &utf16, ["line 1:", "UTF-16"]),
+        ("mac.txt", b"one\rtwo\r", ["line 1:", "CR alone"]),
+        ("long.txt", long.as_bytes(), ["line 2:", "--max-line"]),
+    ];
+    for (name, contents, words) in cases {
+        let ran = cluster.load("--max-line 1KiB", &cluster.file(name, contents));
+        ran.assert_fails(1, &words);
+        assert_eq!(
+            (&ran.lines()[0]["read_failures"], &ran.lines()[0]["retries"]),
+            (&json!(1), &json!(0))
+        );
+    }
+    assert_eq!(cluster.sources(), ["short", "tea", "{}"]);
+    let missing = cluster.load("", &cluster.folder.path().join("missing.txt"));
+    assert!(missing.lines()[0]["state"] == "failed" && missing.err.contains("missing.txt"));
+
+    let half = Cluster::start(&["--shards 0 --of 2"]);
+    half.load("", &half.file("any.txt", "word")).assert_fails(1, &["shard 1"]);
+}
+
+#[test]
+fn every_line_is_stored_once_although_the_node_and_the_load_are_killed() {
+    let mut cluster = Cluster::start(&["--shards 0 --of 2", "--shards 1 --of 2"]);
+    let text: String = (0..1500).map(|number| format!("line {number}\n")).collect();
+    let (file, cursor) = (cluster.file("lines.txt", &text), cluster.folder.path().join("cursor"));
+    let options = format!("--page 20 --cursor {}", cursor.display());
+    let start = |cluster: &Cluster| {
+        cluster.command(&format!("load --json {options}"), file.to_str().unwrap()).spawn().unwrap()
+    };
+    let line = || {
+        fs::read(&cursor).map_or(0, |bytes| {
+            serde_json::from_slice::<serde_json::Value>(&bytes).unwrap()["position"]["line"]
+                .as_u64()
+                .unwrap()
+        })
+    };
+
+    let mut killed = start(&cluster);
+    until("the load is under way", || line() >= 100);
+    killed.kill().unwrap();
+    killed.wait().unwrap();
+    let before = line();
+    let resumed = start(&cluster);
+    until("the load goes on", || line() >= before + 100);
+    cluster.nodes[1].kill();
+    let restart = format!("--shards 1 --of 2 --listen {}", cluster.nodes[1].address);
+    cluster.nodes[1] = serve(&cluster.folder.path().join("1"), &restart);
+
+    let counts = wait(resumed).lines().remove(0);
+    assert!(counts["state"] == "finished" && counts["documents"] == 1500 - before, "{counts}");
+    assert_eq!(cluster.sources(), sorted_lines(&text));
+}
+
+#[test]
+fn a_cursor_belongs_to_its_input_and_lets_a_bad_line_be_corrected() {
+    let cluster = Cluster::single();
+    let options = format!("--page 1 --cursor {}", cluster.folder.path().join("cursor").display());
+    let load = |name, contents: &str| cluster.load(&options, &cluster.file(name, contents));
+    load("a.jsonl", "{\"id\": 1}\n{broken").assert_fails(1, &["line 2"]);
+    assert_eq!(load("a.jsonl", "{\"id\": 1}\n{\"id\": 2}").lines()[0]["documents"], 1);
+    load("b.jsonl", "{\"id\": 1}\n{\"id\": 2}").assert_fails(1, &["another input"]);
+    load("a.jsonl", "{\"id\": 7}\n{\"id\": 2}").assert_fails(1, &["have changed"]);
+    load("a.jsonl", "{\"id\": 1}\n{\"id\": 2} ").assert_fails(1, &["have changed"]);
+    assert_eq!(
+        load("a.jsonl", "{\"id\": 1}\n{\"id\": 2}\n{\"id\": 3}\n").lines()[0]["documents"],
+        1
+    );
+    cluster.file("cursor", r#"{"format": 2}"#);
+    load("a.jsonl", "{}").assert_fails(1, &["format version 2"]);
+    assert_eq!(cluster.sources().len(), 3);
+}
+
+#[test]
+fn a_cursor_file_of_format_1_is_read() {
+    let cluster = Cluster::single();
+    let file = fs::canonicalize(cluster.file("a.txt", "one\ntwo\n")).unwrap();
+    let position = json!({"offset": 4, "line": 1, "crc32": 4_162_300_063u32});
+    let cursor = json!({"format": 1, "input": file, "input_format": "text", "position": position});
+    cluster
+        .load(&format!("--cursor {}", cluster.file("cursor", cursor.to_string()).display()), &file);
+    assert_eq!(cluster.sources(), ["two"]);
+}

@@ -1,0 +1,204 @@
+//! `search`, `tap` and `demo`.
+
+use std::io::{BufRead, BufReader};
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+#[test]
+fn hits_are_ranked_with_ties_by_shard_and_id_and_pages_fit_together() {
+    let cluster = Cluster::mixed();
+    // Several loads, so that the shards have several segments and overwritten documents.
+    for count in [100, 300, 200] {
+        cluster.fill("books.jsonl", books(count));
+    }
+    let (hits, summary) =
+        cluster.search("--size 999 --sort year:desc,tag --count-by tag", "*").found();
+    assert_eq!((hits.len(), &summary["total"]), (300, &json!(300)));
+    assert_eq!(summary["buckets"], json!({"t0": 60, "t1": 60, "t2": 60, "t3": 60, "t4": 60}));
+    let rank = |hit: &Value| {
+        let source: Value = serde_json::from_str(hit["source"].as_str().unwrap()).unwrap();
+        assert_eq!(
+            (&hit["sort"], &hit["id"]),
+            (&json!([source["year"], source["tag"]]), &source["id"])
+        );
+        let id = hit["id"].as_str().unwrap().to_owned();
+        assert_eq!(hit["shard"], crc32fast::hash(id.as_bytes()) % 6);
+        (
+            source["year"].as_i64().map_or(0, |year| -year),
+            source["tag"].to_string(),
+            hit["shard"].as_u64(),
+            id,
+        )
+    };
+    assert!(hits.iter().map(rank).is_sorted());
+
+    for (sort, query) in [("year:desc,tag", "*"), ("price", "*"), ("_score", "red")] {
+        let whole = cluster.search(&format!("--size 999 --sort {sort}"), query).found().0;
+        for (version, from) in [(1, 0), (2, 7), (3, 150)] {
+            let page = cluster.search(
+                &format!("--from {from} --size 9 --sort {sort} --max-version {version} --collect"),
+                query,
+            );
+            assert_eq!(page.found().0, whole[from..from + 9]);
+        }
+    }
+    assert_eq!(
+        cluster.search("--size 0", "red AND tag:t1 AND year:[1990 TO 1992]").found().1["total"],
+        8
+    );
+    cluster.assert_no_contexts();
+}
+
+#[test]
+fn too_many_buckets_are_one_error_on_one_line() {
+    let cluster = Cluster::mixed();
+    cluster.fill(
+        "tags.jsonl",
+        (0..90).map(|number| format!("{{\"tag\": \"t{number}\"}}\n")).collect::<String>(),
+    );
+    // The first fails on the nodes, and the second only on the coordinator.
+    for limit in [3, 89] {
+        for options in ["", "--allow-partial", "--fail-fast", "--max-version 1"] {
+            let ran =
+                cluster.search(&format!("--count-by tag --max-buckets {limit} {options}"), "*");
+            ran.assert_fails(1, &[&format!("bucket limit of {limit};")]);
+            assert_eq!((ran.out.as_str(), ran.err.lines().count()), ("", 1));
+            cluster.assert_no_contexts();
+        }
+    }
+    cluster.search("--count-by tag --max-buckets 90", "*").found();
+}
+
+#[test]
+fn copies_stand_in_for_a_node_and_a_shard_without_one_is_named() {
+    let mut cluster =
+        Cluster::start(&["--shards 0,1 --of 2", "--shards 0 --of 2", "--shards 1 --of 2"]);
+    cluster.fill("books.jsonl", books(40));
+    let whole = cluster.search("--size 99", "*").found().0;
+    cluster.nodes[0].kill();
+    let ran = cluster.search("--size 99", "*");
+    assert!(
+        ran.found().0 == whole
+            && ran.err.contains("warning")
+            && ran.err.contains(&cluster.nodes[0].address)
+    );
+
+    cluster.nodes[2].kill();
+    cluster.search("", "*").assert_fails(1, &["shard 1", "--allow-partial"]);
+    let (hits, summary) = cluster.search("--size 99 --allow-partial", "*").found();
+    assert!(
+        summary["missing_shards"] == json!([1])
+            && hits.iter().eq(whole.iter().filter(|hit| hit["shard"] == 0))
+    );
+}
+
+#[test]
+fn a_result_larger_than_the_budget_streams_and_trips_when_collected() {
+    let cluster = Cluster::single();
+    let text: String =
+        (0..300).map(|number| format!("{number} {}\n", "-".repeat(20_000))).collect();
+    cluster.fill("large.txt", &text);
+    for version in [2, 3] {
+        let options = format!("--size 300 --budget 2MiB --max-version {version}");
+        let (hits, summary) = cluster.search(&options, "*").found();
+        assert!(hits.len() == 300 && summary["peak_bytes"].as_u64().unwrap() <= 2 << 20);
+        let ran = cluster.search(&format!("{options} --collect"), "*");
+        ran.assert_fails(1, &["2.0 MiB", "as a stream"]);
+        assert_eq!(ran.out, "");
+        cluster.assert_no_contexts();
+    }
+
+    for (name, code) in [("closed pipe", 0), ("INT", 130)] {
+        let mut search = cluster.command("search --size 300", "*").spawn().unwrap();
+        let mut out = Some(BufReader::new(search.stdout.take().unwrap()));
+        out.as_mut().unwrap().read_line(&mut String::new()).unwrap();
+        assert_eq!(cluster.nodes[0].stats()["open_contexts"], 1);
+        if code == 0 {
+            out = None
+        } else {
+            signal(&search, name)
+        }
+        let ran = wait(search);
+        assert_eq!((ran.code, ran.err.as_str()), (Some(code), ""), "{name}");
+        cluster.assert_no_contexts();
+        drop(out);
+    }
+}
+
+#[test]
+fn mistakes_are_named_and_text_stays_text() {
+    let cluster = Cluster::single();
+    cluster.fill("odd.txt", "  bell\x07 \x1b[2J\u{202e} नमस्ते \n");
+    assert_eq!(cluster.sources(), ["  bell\x07 \x1b[2J\u{202e} नमस्ते "]);
+    let ran = wait(cluster.command("search", "bell").spawn().unwrap());
+    assert!(ran.out.contains(r"bell\u{7} \u{1b}[2J\u{202e} नमस्ते"), "{ran:?}");
+
+    cluster.search("", "a AND (").assert_fails(1, &["query is not valid"]);
+    cluster.search("", &"(".repeat(5000)).assert_fails(1, &["brackets"]);
+    cluster.search("--sort colour", "*").assert_fails(1, &["colour", "--mapping"]);
+    for usage in [
+        "--sort year:up",
+        "--budget lots",
+        "--budget 1KiB",
+        "--max-version 4",
+        "--timeout 0s",
+        "--size -1",
+    ] {
+        cluster.search(usage, "*").assert_fails(2, &["error"]);
+    }
+}
+
+#[test]
+fn a_search_through_tap_is_the_same_and_the_whole_fetch_is_shown() {
+    let cluster = Cluster::single();
+    cluster.fill(
+        "large.txt",
+        (0..50).map(|number| format!("{number}\x1b {}\n", "-".repeat(9000))).collect::<String>(),
+    );
+    let mut tap = Listener::start(command(
+        "tap --json --listen 127.0.0.1:0 --to",
+        &[&cluster.nodes[0].address],
+    ));
+    let through = run("search --json --size 50 --nodes", &[&tap.address, "*"]);
+    assert_eq!(through.found().0, cluster.search("--size 50", "*").found().0);
+    std::io::Write::write_all(
+        &mut std::net::TcpStream::connect(&tap.address).unwrap(),
+        b"GET / HTTP/1.1\r\n",
+    )
+    .unwrap();
+
+    let frames =
+        (&mut tap.out).lines().map(|line| serde_json::from_str::<Value>(&line.unwrap()).unwrap());
+    let frames: Vec<_> = frames
+        .take_while(|frame| !frame["error"].as_str().is_some_and(|error| error.contains("HTTP")))
+        .collect();
+    let mut kinds: Vec<_> = frames
+        .iter()
+        .filter(|frame| frame["call"] == 3)
+        .map(|frame| frame["kind"].as_str().unwrap())
+        .collect();
+    assert!(kinds.contains(&"ACK") && frames.iter().all(|frame| frame["error"].is_null()));
+    kinds.retain(|kind| !["ACK", "NEED"].contains(kind));
+    assert_eq!(kinds, ["REQUEST", "START", "HITS", "HITS", "FINAL"]);
+    let start = frames.iter().find(|frame| frame["kind"] == "START").unwrap();
+    assert!(start["fields"]["Start"]["total"] == 50 && start["credit"].is_u64(), "{start}");
+}
+
+#[test]
+fn the_demo_runs_from_any_folder_and_cleans_up_also_when_interrupted() {
+    let folder = tempfile::tempdir().unwrap();
+    let demo =
+        || command("demo", &[]).current_dir(&folder).env("TMPDIR", folder.path()).spawn().unwrap();
+    let ran = wait(demo());
+    let expected = ["version 1", "version 2", "version 3", "6 of 6 matches", "peak"];
+    assert!(ran.code == Some(0) && expected.iter().all(|words| ran.out.contains(words)), "{ran:?}");
+
+    let interrupted = demo();
+    until("the demo has begun", || folder.path().read_dir().unwrap().count() == 1);
+    signal(&interrupted, "INT");
+    // The nodes share its standard error, so this returns only when they are gone too.
+    assert!(matches!(wait(interrupted).code, Some(0 | 130)));
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}

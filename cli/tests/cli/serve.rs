@@ -1,0 +1,125 @@
+//! `serve` and `stats`.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+
+use crate::support::*;
+
+#[test]
+fn a_node_drains_on_sigterm_and_its_folder_refuses_other_settings() {
+    let mut cluster = Cluster::single();
+    cluster.fill("books.jsonl", books(10));
+    let data = cluster.folder.path().join("0");
+    let attempt = |options: &str| {
+        run(&format!("serve --listen 127.0.0.1:0 {options} --data"), &[data.to_str().unwrap()])
+    };
+    attempt("--shards 0 --of 1").assert_fails(1, &["another node"]);
+    signal(&cluster.nodes[0].child, "TERM");
+    assert!(cluster.nodes[0].child.wait().unwrap().success());
+
+    attempt("--shards 0 --of 2").assert_fails(1, &["--of 1", "--of 2"]);
+    attempt("--shards 0 --of 1 --mapping year:f64").assert_fails(1, &["year:i64", "year:f64"]);
+    attempt("--shards 1 --of 1").assert_fails(2, &["no shard 1"]);
+    attempt("--shards 0 --of 1 --mapping year:date").assert_fails(2, &["not a type"]);
+    let same = format!(
+        "--shards 0 --of 1 --mapping price:f64,tag:keyword,year:i64 --listen {}",
+        cluster.nodes[0].address
+    );
+    let stats = serve(&data, &same).stats();
+    assert!(stats["documents"] == 10 && stats["budget"]["limit"] == 64 << 20, "{stats}");
+    fs::write(data.join("shardwire.json"), r#"{"format": 2}"#).unwrap();
+    attempt("--shards 0 --of 1").assert_fails(1, &["format version 2"]);
+}
+
+/// The folder in `tests/format-1` never changes. Every later release must open it whole.
+#[test]
+fn a_data_folder_of_format_1_opens_whole() {
+    let folder = tempfile::tempdir().unwrap();
+    let (frozen, data) =
+        (Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format-1"), folder.path().join("data"));
+    assert!(Command::new("cp").arg("-R").args([&frozen, &data]).status().unwrap().success());
+    let cluster = Cluster { nodes: vec![serve(&data, "--shards 0,1 --of 2")], folder };
+    assert_eq!(cluster.sources(), sorted_lines(&books(12)));
+    assert_eq!(cluster.search("--sort year:desc --size 1", "red").found().0[0]["id"], "b6");
+    cluster.fill("books.jsonl", books(13));
+    assert_eq!(cluster.sources().len(), 13);
+}
+
+#[test]
+fn the_first_stranger_of_each_kind_is_logged_and_repeats_are_not() {
+    let mut cluster = Cluster::single();
+    for first in [&b"GET / HTTP/1.1\r\n"[..], b"PRI * HTTP/2.0\r\n", b"\x16\x03\x01"].repeat(20) {
+        let mut stranger = TcpStream::connect(&cluster.nodes[0].address).unwrap();
+        stranger.write_all(first).unwrap();
+        assert_eq!(stranger.read(&mut [0]).unwrap_or(0), 0);
+    }
+    let log = cluster.nodes[0].kill();
+    assert_eq!(
+        ["speak HTTP;", "speak HTTP/2;", "speak TLS;"].map(|kind| log.matches(kind).count()),
+        [1; 3],
+        "{log}"
+    );
+}
+
+#[test]
+fn running_out_of_file_descriptors_neither_ends_the_node_nor_keeps_a_client_out() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut limited = Command::new("sh");
+    limited.args([
+        "-c",
+        r#"ulimit -n 64 && exec "$@""#,
+        "sh",
+        env!("CARGO_BIN_EXE_shardwire"),
+        "serve",
+    ]);
+    limited
+        .args(["--listen", "127.0.0.1:0", "--shards", "0", "--of", "1", "--data"])
+        .arg(folder.path());
+    limited.stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut node = Listener::start(limited);
+    let idle: Vec<_> = (0..300).map(|_| TcpStream::connect(&node.address).unwrap()).collect();
+    assert_eq!(node.stats()["documents"], 0);
+    drop(idle);
+    assert_eq!(node.kill().matches("cannot accept").count(), 1);
+}
+
+#[test]
+fn every_command_takes_certificates() {
+    let folder = tempfile::tempdir().unwrap();
+    let write = |name: &str, pem: String| {
+        fs::write(folder.path().join(name), pem).unwrap();
+        folder.path().join(name).display().to_string()
+    };
+    let mut params = CertificateParams::default();
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    let (authority, key) = (
+        CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap(),
+        KeyPair::generate().unwrap(),
+    );
+    let certificate = CertificateParams::new(["127.0.0.1".to_owned()])
+        .unwrap()
+        .signed_by(&key, &authority)
+        .unwrap();
+    let trust = format!("--tls-ca {}", write("ca.pem", authority.pem()));
+    let mutual = format!(
+        "{trust} --tls-cert {} --tls-key {}",
+        write("own.pem", certificate.pem()),
+        write("own.key", key.serialize_pem())
+    );
+
+    let cluster = Cluster::start(&[&format!("--shards 0 --of 1 {mutual}")]);
+    let file = cluster.file("one.txt", "secret");
+    assert_eq!(cluster.load(&mutual, &file).code, Some(0));
+    assert_eq!(cluster.search(&mutual, "secret").found().0.len(), 1);
+    assert_eq!(
+        run(&format!("stats --json {mutual}"), &[&cluster.nodes[0].address]).lines()[0]["documents"],
+        1
+    );
+    cluster.search(&trust, "*").assert_fails(1, &["certificate"]);
+    cluster.load("", &file).assert_fails(1, &["speak TLS"]);
+}

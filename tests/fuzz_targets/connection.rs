@@ -1,0 +1,206 @@
+//! Either end of a connection, against a peer that sends well-checksummed nonsense.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use shardwire::breaker::Breaker;
+use shardwire::frame::{FrameCodec, Kind, PREAMBLE};
+use shardwire::internals::{AnswererEvent, CallOptions, Connection, Received, Side};
+use shardwire::{Code, Config, Failure};
+use tokio_util::codec::Decoder;
+
+use super::{Choices, encode, frame};
+
+const FRAME_BYTES: usize = 16 << 10;
+
+pub fn run(input: &[u8]) {
+    let mut choices = Choices(input);
+    let budget = Breaker::new(128 << 10);
+    let config = Config::default()
+        .budget(budget.clone())
+        .max_frame_bytes(FRAME_BYTES)
+        .max_calls(6)
+        .max_message_bytes(1 << 20);
+    if choices.below(2) == 0 {
+        listener(config, &mut choices)
+    } else {
+        caller(config, &budget, &mut choices)
+    }
+    assert!(budget.used() == 0 && budget.peak() <= budget.limit());
+}
+
+fn listener(config: Config, choices: &mut Choices<'_>) {
+    let mut peer = Peer::greet(Connection::listen(Arc::new(config), Instant::now()), choices);
+    peer.end.accept();
+    let mut handlers = Vec::new();
+    while !choices.0.is_empty() {
+        let call = 1 + choices.below(8) as u64;
+        let is_running =
+            handlers.iter().any(|(id, _)| *id == call) && peer.end.has_room(call) == Some(true);
+        match choices.below(12) {
+            action @ 0..2 if is_running => {
+                let body = Bytes::from(vec![0; choices.number() as usize % 40_000]);
+                peer.end.send(peer.now, call, [Kind::Chunk, Kind::Reply][action], body.into());
+            }
+            2 if is_running => {
+                peer.end.fail(call, &Failure::permanent(Code::INTERNAL, "broken"), false)
+            }
+            3 if handlers.pop().is_some() => peer.end.handler_ended(),
+            4 if call == 8 => peer.end.drain(),
+            _ => peer.step(call, choices),
+        }
+        for event in peer.end.take_events() {
+            if let AnswererEvent::Request(request) = event {
+                assert!(handlers.iter().all(|(id, _)| *id != request.call), "a call started twice");
+                handlers.push((request.call, request));
+            }
+        }
+    }
+    peer.finish();
+}
+
+fn caller(config: Config, budget: &Breaker, choices: &mut Choices<'_>) {
+    let mut peer = Peer::greet(Connection::dial(Arc::new(config), Instant::now()), choices);
+    let (mut open, mut kept) = (Vec::new(), Vec::new());
+    while !choices.0.is_empty() {
+        let call = choices.below(8);
+        match (choices.below(12), open.get(call).copied()) {
+            (0 | 1, _) if peer.end.is_usable() => {
+                let options = CallOptions {
+                    action: "a",
+                    essential: call == 7,
+                    deadline: (call == 6).then(|| peer.now + Duration::from_secs(3)),
+                    headers: Vec::new(),
+                    budget: budget.clone(),
+                    keeps: None,
+                    stream: (choices.below(3) > 0)
+                        .then(|| (choices.number() as usize, choices.number() as usize)),
+                };
+                let body = Bytes::from(vec![0; choices.number() as usize % 40_000]);
+                let prepared = options.prepare(peer.now, peer.end.terms().unwrap().versions, &body);
+                open.extend(prepared.and_then(|prepared| peer.end.open(peer.now, prepared)));
+            }
+            (2..5, Some(key)) => match peer.end.read(key) {
+                Received::Chunk(chunk) => kept.push(chunk),
+                Received::Reply(_) | Received::Failed(_) => drop(open.remove(call)),
+                Received::Wants(bytes) => {
+                    budget.try_reserve(bytes).into_iter().for_each(|room| peer.end.grant(key, room))
+                }
+                Received::Pending => kept.clear(),
+            },
+            (5, Some(_)) => peer.end.cancel(open.remove(call)),
+            _ => peer.step(1 + call as u64, choices),
+        }
+    }
+    peer.finish();
+    drop(kept);
+    for key in open {
+        let last = std::iter::repeat_with(|| peer.end.read(key))
+            .find(|read| !matches!(read, Received::Chunk(_)));
+        assert!(
+            matches!(last, Some(Received::Reply(_) | Received::Failed(_))),
+            "a call outlived its connection"
+        );
+    }
+    // Before the connection is dropped, which would hide a leak.
+    assert_eq!(budget.used(), 0);
+}
+
+struct Peer<S> {
+    end: Connection<S>,
+    now: Instant,
+    /// All that the end sends must be valid frames.
+    codec: FrameCodec,
+    /// What the last frame said was still to come.
+    remaining: u32,
+}
+
+impl<S: Side> Peer<S> {
+    fn greet(end: Connection<S>, choices: &mut Choices<'_>) -> Self {
+        let versions = ((1u32, 3 - choices.below(3) as u32), (1u32, 1u32));
+        let hello = encode(&(
+            (versions, ("shardwire".to_owned(), String::new())),
+            (4096u32, (30_000u32, 2u32)),
+        ));
+        let mut peer =
+            Self { end, now: Instant::now(), codec: FrameCodec::new(4096), remaining: 0 };
+        peer.end.handle_input(peer.now, &[&PREAMBLE[..], &frame(1, 0, 0, 0, &hello)].concat());
+        peer
+    }
+
+    fn step(&mut self, call: u64, choices: &mut Choices<'_>) {
+        let filler = |length: u64| vec![0; length as usize % (FRAME_BYTES + 2)];
+        let failure = |code: Code| Failure::temporary(code, "x".repeat(call as usize * 128));
+        let bytes = match choices.below(16) as u8 {
+            0 => return self.transmit(),
+            1 => {
+                self.now += Duration::from_secs(choices.below(12) as u64);
+                return self.end.handle_timeout(self.now);
+            }
+            2 => frame(
+                2,
+                0,
+                0,
+                0,
+                &encode(&(call, failure([Code::DRAINING, Code::CORRUPT][choices.below(2)]))),
+            ),
+            kind @ 3..6 => {
+                let credit = (choices.below(2) == 0).then(|| (choices.number(), 9u32));
+                let head = encode(&(("a".to_owned(), Some(choices.number())), (0u32, credit)));
+                let body =
+                    [if kind == 3 { &head[..] } else { &[] }, &filler(choices.number())].concat();
+                self.remaining = if choices.below(3) == 0 { choices.number() as u32 } else { 0 };
+                frame(kind, u8::from(kind == 3 && call == 7), call, self.remaining, &body)
+            }
+            6 => {
+                let body = filler(choices.number().min(self.remaining.into()));
+                self.remaining -= body.len() as u32;
+                frame(6, 0, call, self.remaining, &body)
+            }
+            7 => frame(7, choices.byte() & 2, call, 0, &encode(&failure(Code::INTERNAL))),
+            8 => frame(8, 0, call, 0, &[]),
+            kind @ 9..13 => {
+                frame(kind, 0, if kind > 10 { 0 } else { call }, 0, &choices.number().to_be_bytes())
+            }
+            13 => frame(
+                choices.byte(),
+                choices.byte(),
+                choices.number(),
+                choices.number() as u32,
+                choices.bytes(30),
+            ),
+            _ => {
+                let batch = self.end.poll_transmit(self.now);
+                batch.iter().for_each(|batch| self.end.handle_blocked(self.now, batch));
+                return batch.into_iter().for_each(|batch| self.check(batch));
+            }
+        };
+        let (first, mut rest) = bytes.split_at(choices.below(40).min(bytes.len()));
+        self.end.handle_input(self.now, first);
+        if let Some(mut lent) = self.end.lend() {
+            lent.space().put_slice(
+                rest.split_off(..rest.len() / (1 + choices.below(2))).unwrap_or_default(),
+            );
+            self.end.handle_lent(self.now, lent, true);
+        }
+        self.end.handle_input(self.now, rest);
+    }
+
+    fn transmit(&mut self) {
+        while let Some(batch) = self.end.poll_transmit(self.now) {
+            self.check(batch);
+        }
+    }
+
+    fn check(&mut self, mut batch: shardwire::internals::Transmit) {
+        let mut bytes = BytesMut::from(batch.bytes.copy_to_bytes(batch.bytes.remaining()));
+        while self.codec.decode(&mut bytes).unwrap().is_some() {}
+        assert!(bytes.is_empty());
+    }
+
+    fn finish(&mut self) {
+        self.end.close(Failure::temporary(Code::CONNECTION_LOST, "the end"));
+        self.transmit();
+    }
+}

@@ -1,0 +1,26 @@
+//! Every message at every version: what decodes must encode to the same bytes.
+
+use bytes::Bytes;
+use shardwire::breaker::Breaker;
+use shardwire::internals::{BuiltIn, Style, built_in_messages, to_json};
+
+use super::{Choices, all_versions, valid_message};
+
+pub fn run(input: &[u8]) {
+    let mut choices = Choices(input);
+    let messages = built_in_messages();
+    let BuiltIn { schema, recode } = &messages[choices.below(messages.len())];
+    let budget = Breaker::new(1 << (8 + choices.below(12)));
+    let raw = Bytes::copy_from_slice(choices.0);
+    for versions in all_versions() {
+        if let Ok(again) = recode(&raw, versions, &budget) {
+            assert_eq!(again, raw);
+        }
+        to_json(schema, &raw, versions, Style::Brief).ok();
+        if let Some(valid) = valid_message(schema, versions, &mut Choices(&raw)) {
+            assert_eq!(recode(&valid, versions, &Breaker::new(1 << 20)).unwrap(), valid);
+            to_json(schema, &valid, versions, Style::Full).unwrap();
+        }
+        assert!(budget.used() == 0 && budget.peak() <= budget.limit());
+    }
+}

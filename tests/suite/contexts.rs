@@ -1,0 +1,158 @@
+//! No context outlives its search.
+
+use std::future::poll_fn;
+use std::task::Poll;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use shardwire::inspect::Direction;
+use shardwire::internals::Raw;
+use shardwire::search::DataNode;
+use shardwire::{Action, Bytes, Code, Config, Server};
+use tokio::time::{Instant, sleep};
+
+use crate::support::cluster::{Cluster, Numbers, Toy, all, read, run};
+use crate::support::relay::Fault;
+use crate::support::script::encode;
+use crate::support::*;
+
+/// CTX-2
+#[tokio::test(start_paused = true)]
+async fn s4_a_search_that_is_dropped_at_any_await_leaves_no_context() {
+    for nodes_get_ahead in [false, true] {
+        let mut awaits = 0;
+        loop {
+            let cluster = Cluster::piped(&[1, 2, 3], Config::default()).await;
+            let (mut search, mut left) = (Box::pin(run(cluster.search(30), &[60 * KIB])), awaits);
+            let finished = poll_fn(|cx| match search.as_mut().poll(cx) {
+                Poll::Ready(numbers) => Poll::Ready(Some(numbers.unwrap())),
+                Poll::Pending if left == 0 => Poll::Ready(None),
+                Poll::Pending => {
+                    left -= 1;
+                    Poll::Pending
+                }
+            })
+            .await;
+            if nodes_get_ahead {
+                // They answer, and the search never sees it.
+                settle().await;
+            }
+            drop(search);
+            let dropped = Instant::now();
+            settle().await;
+            cluster.finish().await;
+            assert!(dropped.elapsed() < Duration::from_secs(1));
+            if let Some(numbers) = finished {
+                assert!(numbers == all(30) && awaits > 8, "{awaits}");
+                break;
+            }
+            awaits += 1;
+        }
+    }
+}
+
+/// CTX-3
+#[tokio::test(start_paused = true)]
+async fn s4_a_query_that_finishes_after_the_release_registers_nothing() {
+    let cluster = Cluster::piped(&[3], Config::default()).await;
+    let (node, remote) = (&cluster.nodes[0], cluster.client.remote("0"));
+    node.toy().is_held.send_replace(true);
+    // No CANCEL comes, as when the release takes a new connection and the old one hangs.
+    let shards = vec![(Bytes::from(vec![0; 4]), Bytes::new())];
+    let query = encode(&Numbers { documents: 9, shards: 1, ..Numbers::default() });
+    let request = (([7u8; 16], shards), (query, ((9u64, false), 30_000u64)));
+    let query =
+        tokio::spawn(remote.call(Action::<_, Raw>::new("shardwire/query"), request).into_future());
+    settle().await;
+    remote.call(Action::<_, ()>::new("shardwire/release"), [7u8; 16]).await.unwrap();
+    node.toy().is_held.send_replace(false);
+    query.await.unwrap().unwrap();
+    assert!(node.holds_nothing());
+    cluster.finish().await;
+}
+
+/// CTX-2
+#[tokio::test(start_paused = true)]
+async fn a_context_whose_answer_was_lost_is_released_over_a_new_connection() {
+    let cluster = Cluster::piped(&[3], Config::default()).await;
+    cluster.client.remote("0").connect().await.unwrap();
+    cluster.relay.arm(Direction::ToCaller, 10, Fault::Cut);
+    assert_eq!(cluster.search(9).await.unwrap_err().code(), Code::CONNECTION_LOST);
+    assert_eq!(cluster.nodes[0].data.open_contexts(), 2);
+    cluster.client.close().await;
+    assert!(cluster.nodes[0].holds_nothing(), "closing sends the releases that are owed");
+    cluster.finish().await;
+}
+
+/// CTX-4
+#[tokio::test(start_paused = true)]
+async fn s5_the_leases_of_a_coordinator_that_died_run_out() {
+    let node = DataNode::new(Toy::default());
+    let server = node.register(Server::builder(Config::default())).build().unwrap();
+    let (far, relay) = (server.clone(), relay::Relay::default());
+    let only_connection = std::sync::Mutex::new(Some(relay.before(far.pipe().await.unwrap())));
+    let dial = move |_| {
+        std::future::ready(
+            only_connection.lock().unwrap().take().ok_or(std::io::ErrorKind::NotConnected.into()),
+        )
+    };
+    let client = shardwire::Client::builder(Config::default()).dialer(dial).build().unwrap();
+    let query = Numbers { documents: 9, shards: 1, ..Numbers::default() };
+    let results = shardwire::search::Search::new(
+        &client,
+        query,
+        [shardwire::search::Shard::new(0, ["node"])],
+    )
+    .await
+    .unwrap();
+    relay.arm(Direction::ToListener, 0, Fault::Cut);
+
+    sleep(Duration::from_secs(29)).await;
+    assert_eq!(node.open_contexts(), 1);
+    sleep(Duration::from_secs(2)).await;
+    assert_eq!(node.open_contexts(), 0);
+    assert_idle(&server).await;
+    drop(results);
+}
+
+/// CTX-4
+#[tokio::test(start_paused = true)]
+async fn contexts_last_as_long_as_their_search_is_held() {
+    let cluster = Cluster::piped(&[1, 3], Config::default()).await;
+    let results = cluster.search(40).lease(Duration::from_secs(3)).await.unwrap();
+    sleep(Duration::from_secs(100)).await;
+    let mut fetch = results.fetch(vec![100 * KIB]);
+    drop(results);
+    fetch.next().await.unwrap().unwrap();
+    sleep(Duration::from_secs(100)).await;
+    assert_eq!(read(fetch, &[100 * KIB]).await.unwrap().len(), 39);
+    cluster.finish().await;
+}
+
+/// CTX-1
+#[tokio::test]
+async fn a_node_keeps_only_the_contexts_that_its_top_hits_need() {
+    let cluster = Cluster::tcp(&[3], Config::default()).await;
+    for size in [0, 1, 2] {
+        let results = cluster.search(100).size(size).await.unwrap();
+        assert_eq!((cluster.nodes[0].data.open_contexts(), results.total().value()), (size, 100));
+        let kept: Vec<_> = results.hits().collect();
+        drop(results);
+        cluster.assert_no_contexts().await;
+        assert_eq!(kept.len(), size, "hits do not hold contexts");
+    }
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn a_node_opens_no_more_contexts_than_its_limit() {
+    let node = DataNode::new(Toy::default()).max_contexts(1);
+    let link =
+        Link::tcp(node.register(Server::builder(Config::default())), Config::default()).await;
+    let shards = [0, 1].map(|shard| shardwire::search::Shard::new(shard, [link.node.address()]));
+    let query = Numbers { documents: 9, shards: 2, ..Numbers::default() };
+    let error = shardwire::search::Search::new(&link.client, query, shards).await.unwrap_err();
+    assert!(error.is_temporary() && error.to_string().contains("max_contexts"), "{error}");
+    link.finish().await;
+    assert_eq!(node.open_contexts(), 0);
+}

@@ -1,0 +1,140 @@
+//! Cuts, flipped bits, silence and strangers.
+
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use shardwire::inspect::Direction::{ToCaller, ToListener};
+use shardwire::{Client, Code, Config, Failure};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::Instant;
+
+use crate::support::relay::{Fault, Relay};
+use crate::support::*;
+
+const SIZES: [usize; 3] = [40, 0, 25];
+
+fn relayed() -> (Link, Relay) {
+    let (server, relay) = (service(Config::default()).build().unwrap(), Relay::default());
+    let (far, relaying) = (server.clone(), relay.clone());
+    let dial = move |_| {
+        let (pipe, relay) = (far.pipe(), relaying.clone());
+        async move { Ok(relay.before(pipe.await?)) }
+    };
+    let client = Client::builder(Config::default()).dialer(dial).build().unwrap();
+    (Link { server, node: client.remote("relay"), client }, relay)
+}
+
+/// Whatever arrives must be right, and an end without an error must be the whole.
+async fn checked_stream(link: &Link) -> Result<(), Failure> {
+    let mut stream = link.node.stream(CHUNKS, SIZES.to_vec()).chunk_bytes(50).await?;
+    let mut expected = SIZES.iter();
+    while let Some(chunk) = stream.next().await {
+        assert_eq!(*chunk?, bytes(*expected.next().unwrap()));
+    }
+    assert_eq!((expected.len(), *stream.reply().await?), (0, 3));
+    Ok(())
+}
+
+async fn clean_lengths() -> [usize; 2] {
+    let (link, relay) = relayed();
+    checked_stream(&link).await.unwrap();
+    [ToListener, ToCaller].map(|direction| relay.bytes(direction))
+}
+
+#[tokio::test(start_paused = true)]
+async fn c1_a_cut_at_any_byte_is_an_error_and_never_a_shorter_result() {
+    for (direction, length) in [ToListener, ToCaller].into_iter().zip(clean_lengths().await) {
+        for at in 0..length {
+            let (link, relay) = relayed();
+            relay.arm(direction, at, Fault::Cut);
+            assert_eq!(
+                checked_stream(&link).await.unwrap_err().code(),
+                Code::CONNECTION_LOST,
+                "at {at}"
+            );
+            checked_stream(&link).await.unwrap();
+            link.finish().await;
+        }
+    }
+}
+
+/// FRM-2
+#[tokio::test(start_paused = true)]
+async fn c2_any_single_flipped_bit_is_detected() {
+    for (direction, length) in [ToListener, ToCaller].into_iter().zip(clean_lengths().await) {
+        for (at, bit) in (0..length).flat_map(|at| (0..8).map(move |bit| (at, bit))) {
+            let (link, relay) = relayed();
+            relay.arm(direction, at, Fault::Flip(bit));
+            match checked_stream(&link).await {
+                // The listener said that the damaged request never ran, so it was sent again.
+                Ok(()) => assert_eq!((direction, relay.connections()), (ToListener, 2)),
+                Err(failure) => {
+                    assert!(at < 8 || failure.code() == Code::CORRUPT, "{at}: {failure:?}")
+                }
+            }
+            link.finish().await;
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn c5_a_silent_link_is_noticed_by_ping_and_the_next_call_dials_again() {
+    let (link, relay) = relayed();
+    link.node.call(BYTES, 1).await.unwrap();
+    relay.arm(ToCaller, 0, Fault::Silence);
+    let started = Instant::now();
+    let failure = link.node.call(BYTES, 1).await.unwrap_err();
+    assert!(failure.code() == Code::CONNECTION_LOST && !failure.never_ran(), "{failure:?}");
+    assert_eq!(started.elapsed(), Duration::from_secs(20));
+    link.node.call(BYTES, 1).await.unwrap();
+    assert_eq!(relay.connections(), 2);
+    link.finish().await;
+}
+
+const STRANGERS: [(&[u8], &str); 8] = [
+    (b"GET / HTTP/1.1\r\n", "HTTP"),
+    (b"HTTP/1.1 400 Bad Request\r\n", "HTTP"),
+    (b"G", "HTTP"),
+    (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", "HTTP/2"),
+    (b"\0\0\x06\x04\0\0\0\0\0", "HTTP/2"),
+    (b"\x16\x03\x01\x02\0", "TLS"),
+    (b"SSH-2.0-x\r\n", "SSH"),
+    (b"*1\r\n", "an unknown protocol"),
+];
+
+/// FRM-1
+#[tokio::test]
+async fn c8_a_stranger_that_dials_is_closed_at_its_first_bytes() {
+    let link = Link::tcp(
+        service(Config::default().connect_timeout(Duration::from_secs(600))),
+        Config::default(),
+    )
+    .await;
+    for (first, _) in STRANGERS {
+        let mut stranger = TcpStream::connect(link.node.address()).await.unwrap();
+        stranger.write_all(first).await.unwrap();
+        assert_eq!(stranger.read(&mut [0]).await.unwrap_or(0), 0);
+    }
+    assert_eq!(link.server.stats().handshakes_failed_total, STRANGERS.len() as u64);
+    link.finish().await;
+}
+
+#[tokio::test]
+async fn c8_a_client_says_what_it_seems_to_have_dialled() {
+    let client = Client::new(Config::default()).unwrap();
+    for (first, name) in STRANGERS {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let node = client.remote(listener.local_addr().unwrap().to_string());
+        let stranger = async {
+            let mut socket = listener.accept().await.unwrap().0;
+            socket.write_all(first).await.unwrap();
+            socket
+        };
+        let failure = tokio::join!(node.connect(), stranger).0.unwrap_err();
+        assert_eq!((failure.code(), failure.is_temporary()), (Code::INCOMPATIBLE, false));
+        assert!(failure.message().contains(&format!("seems to speak {name};")), "{failure}");
+    }
+    client.close().await;
+    assert_eq!(client.budget().used(), 0);
+}

@@ -1,0 +1,213 @@
+//! The fetch phase: its shape on the wire, and what interrupts it.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use futures_util::{StreamExt, TryStreamExt};
+use shardwire::frame::Kind;
+use shardwire::inspect::Direction::{ToCaller, ToListener};
+use shardwire::search::SearchError;
+use shardwire::{Code, Config};
+
+use crate::support::cluster::{Cluster, Numbers, all, number, pinned, read, run};
+use crate::support::relay::Fault;
+use crate::support::*;
+
+/// FET-2
+#[tokio::test]
+async fn s10_a_result_that_fits_one_chunk_is_one_request_and_one_reply() {
+    let cluster = Cluster::tcp(&[3], Config::default()).await;
+    let results = cluster.search(100).await.unwrap();
+    assert_eq!(cluster.relay.take_kinds(), [Kind::Request, Kind::Reply]);
+    assert_eq!(read(results.fetch(vec![KIB]), &[KIB]).await.unwrap(), all(100));
+    assert_eq!(cluster.relay.take_kinds(), [Kind::Request, Kind::Reply]);
+    drop(results);
+    cluster.finish().await;
+}
+
+/// FET-1, FET-2
+#[tokio::test]
+async fn a_larger_result_is_start_hits_and_final_and_a_large_hit_travels_alone() {
+    let cluster = Cluster::tcp(&[3], Config::default().chunk_bytes(10_000)).await;
+    let sizes = [4000, 4000, 4000, 50_000, 10, 10];
+    assert_eq!(run(cluster.search(6), &sizes).await.unwrap(), all(6));
+    let records = cluster.relay.take_records();
+    let parts: Vec<_> = records
+        .iter()
+        .filter_map(|record| Some((record.fetch_part()?, record.bytes() / 1000)))
+        .collect();
+    assert_eq!(parts, [("START", 8), ("HITS", 4), ("HITS", 50), ("FINAL", 0)]);
+    cluster.finish().await;
+}
+
+/// CRED-6
+#[tokio::test(start_paused = true)]
+async fn s11_a_slow_consumer_has_no_more_in_flight_than_the_window_or_one_message() {
+    for hit_bytes in [20 * KIB, 700 * KIB] {
+        let cluster =
+            Cluster::piped(&[3], Config::default().chunk_bytes(32 * KIB).window_bytes(256 * KIB))
+                .await;
+        let mut fetch = cluster.search(40).await.unwrap().fetch(vec![hit_bytes]);
+        let (before, mut most) = (cluster.relay.bytes(ToCaller), 0);
+        for read in 1..=40 {
+            fetch.next().await.unwrap().unwrap();
+            settle().await;
+            most = most.max(cluster.relay.bytes(ToCaller) - before - read * hit_bytes);
+        }
+        assert!(most <= (256 * KIB).max(hit_bytes), "{most}");
+        assert!(hit_bytes > 256 * KIB || most > 128 * KIB, "the window is used");
+        drop(fetch);
+        cluster.finish().await;
+    }
+}
+
+/// FET-4
+#[tokio::test]
+async fn s8_an_engine_that_fails_in_mid_fetch_stops_and_the_coordinator_hears_why() {
+    for version in [1, 3] {
+        let cluster = Cluster::tcp(&[version], Config::default()).await;
+        cluster.nodes[0].faults().failing_document = Some(501);
+        let mut outcomes: Vec<_> = cluster
+            .search(5000)
+            .await
+            .unwrap()
+            .fetch(vec![KIB])
+            .map_ok(|hit| number(&hit))
+            .collect()
+            .await;
+        let Some(Err(SearchError::Fetch { failure, .. })) = outcomes.pop() else { panic!() };
+        assert_eq!(
+            (failure.message(), failure.detail("shard")),
+            ("shard 1: the disk is gone", Some("1"))
+        );
+        assert!(
+            outcomes.len() > 300 && (0..).zip(outcomes).all(|(due, number)| number.unwrap() == due)
+        );
+        assert!(cluster.nodes[0].toy().documents_read.load(SeqCst) < 1200);
+        cluster.finish().await;
+    }
+}
+
+/// FET-6
+#[tokio::test]
+async fn s9_after_a_cut_or_a_flipped_bit_the_fetch_goes_on_from_the_next_hit() {
+    for version in [2, 3] {
+        let faults = [
+            (ToCaller, 13),
+            (ToCaller, 700_001),
+            (ToCaller, 2_900_000),
+            (ToListener, 50),
+            (ToListener, 1900),
+        ];
+        for (fault, (direction, at)) in
+            [Fault::Cut, Fault::Flip(3)].into_iter().flat_map(|fault| faults.map(|at| (fault, at)))
+        {
+            let cluster = Cluster::tcp(&[version; 2], Config::default()).await;
+            let results = cluster.search(300).await.unwrap();
+            cluster.relay.arm(direction, at, fault);
+            assert_eq!(read(results.fetch(vec![10_000]), &[10_000]).await.unwrap(), all(300));
+            assert!(cluster.relay.has_struck(), "{direction:?} {at}");
+            drop(results);
+            cluster.finish().await;
+        }
+    }
+}
+
+/// FET-5
+#[tokio::test(start_paused = true)]
+async fn a_fetch_with_a_context_dials_a_bounded_number_of_times_and_never_another_copy() {
+    let cluster = Cluster::piped(&[3, 3], Config::default()).await;
+    let results =
+        cluster.search_for(Numbers { documents: 8, ..Numbers::default() }, 2).await.unwrap();
+    cluster.nodes[0].server.abort().await;
+    let error = read(results.fetch(vec![1]), &[1]).await.unwrap_err();
+    assert!(matches!(&error, SearchError::Fetch { node, .. } if node == "0"), "{error}");
+    assert!((2 + 5..=2 + 6).contains(&cluster.relay.connections()));
+
+    // The other node's contexts go behind the search's back.
+    let search = cluster.relay.take_records()[0].fields()["body"]["search"]["id"]
+        .as_str()
+        .unwrap()
+        .to_owned();
+    let id: [u8; 16] = hex::decode(search).unwrap().try_into().unwrap();
+    cluster
+        .client
+        .remote("1")
+        .call(shardwire::Action::<_, ()>::new("shardwire/release"), id)
+        .await
+        .unwrap();
+    assert_eq!(
+        read(results.fetch_only([2], vec![1]), &[1]).await.unwrap_err().code(),
+        Code::CONTEXT_LOST
+    );
+    drop(results);
+    tokio::time::sleep(Duration::from_secs(31)).await;
+    cluster.finish().await;
+}
+
+/// FET-6
+#[tokio::test]
+async fn s14_without_a_context_another_copy_serves_the_fetch_and_reports_what_is_gone() {
+    for read_first in [0, 20] {
+        let cluster = Cluster::tcp(&[3, 1, 3], Config::default()).await;
+        cluster.nodes.iter().for_each(|node| node.faults().keeps_no_context = true);
+        cluster.nodes[1].faults().deleted_document = Some(294);
+        let mut fetch = cluster
+            .search_for(Numbers { documents: 300, ..Numbers::default() }, 2)
+            .await
+            .unwrap()
+            .fetch(vec![100 * KIB]);
+        for due in 0..300 {
+            if due == read_first {
+                cluster.nodes[0].server.abort().await;
+            }
+            let fetched = fetch.next().await.unwrap().unwrap();
+            let source = (due != 294).then(|| cluster::source(due, &[100 * KIB]));
+            assert!(number(&fetched) == due && fetched.source_bytes() == source, "hit {due}");
+        }
+        drop(fetch);
+        cluster.finish().await;
+    }
+}
+
+#[tokio::test]
+async fn any_of_the_hits_can_be_fetched_in_any_order_and_more_than_once() {
+    let cluster = Cluster::tcp(&[1, 3], Config::default()).await;
+    let results = cluster.search(50).header("trace", "t-2").await.unwrap();
+    assert_eq!(
+        read(results.fetch_only([49, 3, 3, 0, 22], vec![9]), &[9]).await.unwrap(),
+        [49, 3, 3, 0, 22]
+    );
+    assert_eq!(read(results.fetch_only([], vec![9]), &[9]).await.unwrap(), [0; 0]);
+    let mut fetch = results.fetch(vec![9]);
+    while fetch.try_next().await.unwrap().is_some() {}
+    assert!(fetch.statistics().eq([("0", &b"t-2"[..]), ("1", b"t-2")]));
+    assert!(results.fetch(vec![9]).collect().await.unwrap().iter().map(number).eq(0..50));
+    drop((results, fetch));
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn a_list_of_ids_that_a_node_could_never_admit_goes_in_parts() {
+    let small_node =
+        pinned(3).budget(shardwire::breaker::Breaker::new(512 * KIB)).max_frame_bytes(64 * KIB);
+    let cluster = Cluster::start(vec![small_node], Config::default(), true).await;
+    assert_eq!(run(cluster.search(100_000), &[1]).await.unwrap(), all(100_000));
+    assert_eq!(cluster.nodes[0].server.stats().budgets[0].trips, 1);
+    assert_eq!(run(cluster.search(50).max_request_bytes(20), &[1]).await.unwrap(), all(50));
+    cluster.finish().await;
+}
+
+/// FET-7
+#[tokio::test(start_paused = true)]
+async fn a_page_that_is_refused_for_now_is_asked_for_again() {
+    let cluster = Cluster::piped(&[2], with_budget(4 * MIB)).await;
+    let fetch = cluster.search(3).await.unwrap().fetch(vec![2 * MIB]);
+    let in_the_way = cluster.client.budget().try_reserve(3 * MIB).unwrap();
+    let make_room = async {
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        drop(in_the_way);
+    };
+    assert_eq!(tokio::join!(read(fetch, &[2 * MIB]), make_room).0.unwrap(), all(3));
+    cluster.finish().await;
+}

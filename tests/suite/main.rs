@@ -1,0 +1,24 @@
+//! The library's tests that can share a process. `docs/testing.md` says what else there is.
+
+mod bulk;
+mod calls;
+mod contexts;
+mod credit;
+mod drain;
+mod faults;
+mod fetch;
+mod framing;
+#[path = "../fuzz_targets/mod.rs"]
+mod fuzz_targets;
+mod fuzzing;
+mod memory;
+mod partitions;
+mod pool;
+mod query;
+mod queue;
+mod replica;
+mod spec;
+mod support;
+mod tls;
+mod versions;
+mod wire;

@@ -1,0 +1,128 @@
+//! Dialling: once for many callers, with back-off, over any byte stream.
+
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use shardwire::{Client, Code, Config, Failure};
+use tokio::io::DuplexStream;
+use tokio::time::Instant;
+
+use crate::support::*;
+
+#[tokio::test]
+async fn many_callers_and_clones_share_one_dial_that_waits_until_it_is_needed() {
+    let link = Link::tcp(service(Config::default()), Config::default()).await;
+    assert_eq!((link.client.stats().connections_total, link.node.versions()), (0, None));
+    let calls = (0..100)
+        .map(|_| link.client.clone().remote(link.node.address()).call(BYTES, 1).into_future());
+    assert!(join_all(calls).await.into_iter().all(|reply| reply.is_ok()));
+    assert_eq!(link.server.stats().connections_total, 1);
+    link.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn dials_back_off_and_ask_for_the_address_anew_each_time() {
+    let server = service(Config::default()).build().unwrap();
+    let dials = Arc::new(Mutex::new(Vec::new()));
+    let (far, noted) = (server.clone(), dials.clone());
+    let dial = move |address: String| {
+        assert_eq!(address, "node-1:7700");
+        let mut dials = noted.lock().unwrap();
+        dials.push(Instant::now());
+        let pipe = (dials.len() > 10).then(|| far.pipe());
+        async { pipe.ok_or(io::ErrorKind::ConnectionRefused)?.await }
+    };
+    let client = Client::builder(Config::default()).dialer(dial).build().unwrap();
+    let link = Link { server, node: client.remote("node-1:7700"), client };
+    for _ in 0..10 {
+        let failure = link.node.call(BYTES, 1).await.unwrap_err();
+        assert!(
+            failure.never_ran()
+                && failure.is_temporary()
+                && failure.message().contains("node-1:7700")
+        );
+        assert!(link.node.is_backing_off());
+    }
+    link.node.call(BYTES, 1).await.unwrap();
+    let pauses: Vec<_> =
+        dials.lock().unwrap().windows(2).map(|pair| (pair[1] - pair[0]).as_millis()).collect();
+    assert!((20..=41).contains(&pauses[0]) && (500..=1001).contains(&pauses[9]), "{pauses:?}");
+    assert!(!link.node.is_backing_off());
+    link.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dial_is_bounded_by_the_connect_timeout_and_by_the_calls_deadline() {
+    let never = |_| std::future::pending::<io::Result<DuplexStream>>();
+    let node = Client::builder(Config::default()).dialer(never).build().unwrap().remote("nowhere");
+    let started = Instant::now();
+    let hasty = node.call(BYTES, 1).timeout(Duration::from_secs(1)).await.unwrap_err();
+    assert_eq!(
+        (hasty.code(), hasty.never_ran(), started.elapsed().as_secs()),
+        (Code::TIMED_OUT, true, 1)
+    );
+    let patient = node.call(BYTES, 1).await.unwrap_err();
+    assert_eq!(
+        (patient.code(), patient.never_ran(), started.elapsed().as_secs()),
+        (Code::UNAVAILABLE, true, 5)
+    );
+}
+
+#[tokio::test]
+async fn a_client_finds_a_node_that_has_restarted_on_the_same_address() {
+    let mut link = Link::tcp(service(Config::default()), Config::default()).await;
+    link.node.call(BYTES, 1).await.unwrap();
+    link.server.abort().await;
+    until("the loss is noticed", || link.node.versions().is_none()).await;
+    link.server = service(Config::default()).build().unwrap();
+    link.server.listen(link.node.address()).await.unwrap();
+    link.node.call(BYTES, 1).await.unwrap();
+    link.finish().await;
+}
+
+#[tokio::test]
+async fn dropping_the_client_closes_its_connections_and_a_closed_one_makes_none() {
+    let Link { server, client, node } =
+        Link::tcp(service(Config::default()), Config::default()).await;
+    node.call(BYTES, 1).await.unwrap();
+    let (address, budget) = (node.address().to_owned(), client.budget().clone());
+    drop((client, node));
+    assert_idle(&server).await;
+    until("the client holds nothing", || budget.used() == 0).await;
+
+    let closed = Client::new(Config::default()).unwrap();
+    closed.close().await;
+    assert_eq!(closed.remote(address).call(BYTES, 1).await.unwrap_err().code(), Code::CANCELLED);
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn a_unix_socket_carries_calls_and_streams() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, server) =
+        (folder.path().join("node.sock"), service(Config::default()).build().unwrap());
+    server.listen_unix(&path).unwrap();
+    let client = Client::new(Config::default()).unwrap();
+    let link = Link { server, node: client.remote(format!("unix:{}", path.display())), client };
+    assert_eq!(*link.node.call(ECHO, bytes(MIB)).await.unwrap(), bytes(MIB));
+    assert_eq!(*link.node.stream(CHUNKS, vec![MIB; 3]).await.unwrap().reply().await.unwrap(), 3);
+    link.finish().await;
+}
+
+#[tokio::test]
+async fn a_server_can_refuse_a_peer_at_the_handshake() {
+    let admit = |peer: &shardwire::Peer| {
+        Err(Failure::permanent(Code::DENIED, format!("{} is retired", peer.node())))
+    };
+    let link =
+        Link::tcp(service(Config::default()).admit(admit), Config::default().node("old")).await;
+    let failure = link.node.call(BYTES, 1).await.unwrap_err();
+    assert!(
+        failure.code() == Code::DENIED
+            && failure.never_ran()
+            && failure.message().ends_with("old is retired")
+    );
+    link.finish().await;
+}

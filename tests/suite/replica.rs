@@ -1,0 +1,126 @@
+//! The freshness gate.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use shardwire::replica::{CHECKPOINT, Checkpoint, Gate, PrimaryState, Reason};
+use shardwire::{Config, Server};
+use tokio::time::Instant;
+
+use crate::support::Link;
+
+const TERM: u64 = 2;
+
+/// Each shard's primary and replica.
+type Copies = Arc<Mutex<Vec<(PrimaryState, Checkpoint)>>>;
+
+fn at(version: u64) -> Checkpoint {
+    Checkpoint::new(TERM, version)
+}
+
+fn gate(shards: &[(PrimaryState, Checkpoint)]) -> (Link, Gate, Copies) {
+    let copies = Copies::new(Mutex::new(shards.to_vec()));
+    let (primaries, replicas) = (copies.clone(), copies.clone());
+    let server = Server::builder(Config::default()).handle(CHECKPOINT, move |request, _| {
+        std::future::ready(Ok(primaries.lock().unwrap()
+            [request.shard().to_u32().unwrap() as usize]
+            .0))
+    });
+    let link = Link::piped(server, Config::default());
+    let gate = Gate::new(move |shard| {
+        std::future::ready(Ok(replicas.lock().unwrap()[shard.to_u32().unwrap() as usize].1))
+    });
+    let gate = (0..shards.len() as u32)
+        .fold(gate, |gate, shard| gate.shard(shard, link.node.clone(), TERM));
+    (link, gate, copies)
+}
+
+async fn verdict(primary: PrimaryState, replica: Checkpoint) -> Option<Reason> {
+    let (link, gate, _) = gate(&[(primary, replica)]);
+    let report = gate.check().await;
+    assert_eq!(gate.pass().await.is_ok(), report.is_current());
+    link.finish().await;
+    report.shards()[0].reason().cloned()
+}
+
+/// REP-1
+#[tokio::test]
+async fn r1_a_replica_that_never_got_the_latest_checkpoint_is_behind() {
+    assert!(matches!(verdict(PrimaryState::blocked(at(8), 0), at(7)).await, Some(Reason::Behind)));
+    for version in [8, 9] {
+        assert!(verdict(PrimaryState::blocked(at(8), 0), at(version)).await.is_none());
+    }
+}
+
+/// REP-1
+#[tokio::test]
+async fn r2_another_term_on_either_side_is_not_known_to_be_current() {
+    for (primary, replica) in [(1, 2), (3, 2), (2, 1), (2, 3), (1, 1), (3, 3)] {
+        let reason = verdict(
+            PrimaryState::blocked(Checkpoint::new(primary, 8), 0),
+            Checkpoint::new(replica, 99),
+        )
+        .await;
+        assert!(matches!(reason, Some(Reason::OtherTerm)));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn r3_a_wait_that_times_out_names_each_shard_and_how_to_check_again() {
+    let blocked = PrimaryState::blocked(at(8), 0);
+    let (link, gate, _) =
+        gate(&[(blocked, at(7)), (blocked, at(8)), (PrimaryState::writable(at(3)), at(3))]);
+    let started = Instant::now();
+    assert!(gate.pass().await.unwrap_err().to_string().ends_with("`Gate::check`"));
+    assert_eq!(started.elapsed(), Duration::ZERO);
+    let error = gate
+        .wait(Duration::from_secs(30))
+        .recheck_command("engine status")
+        .pass()
+        .await
+        .unwrap_err();
+    assert_eq!(started.elapsed(), Duration::from_secs(30));
+    assert_eq!(
+        error.to_string(),
+        "not every replica is known to be current; \
+         shard 0: the replica is behind (primary: term 2 version 8, replica: term 2 version 7); \
+         shard 2: the primary still takes writes (primary: term 2 version 3, replica: term 2 version 3); \
+         check again with `engine status`"
+    );
+    link.finish().await;
+}
+
+/// REP-1
+#[tokio::test]
+async fn r4_a_primary_that_is_away_writable_or_ahead_of_its_checkpoint_proves_nothing() {
+    assert!(matches!(
+        verdict(PrimaryState::writable(at(8)), at(8)).await,
+        Some(Reason::WritesNotBlocked)
+    ));
+    assert!(matches!(
+        verdict(PrimaryState::blocked(at(8), 1), at(8)).await,
+        Some(Reason::UncoveredWrites)
+    ));
+    let (link, gate, _) = gate(&[(PrimaryState::blocked(at(8), 0), at(8))]);
+    gate.pass().await.unwrap();
+    link.server.abort().await;
+    let error = gate.pass().await.unwrap_err();
+    assert!(
+        matches!(error.report().shards()[0].reason(), Some(Reason::PrimaryUnknown(_))),
+        "an old answer is not trusted"
+    );
+    link.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn r5_the_gate_passes_when_the_replica_catches_up_and_not_at_the_deadline() {
+    let (link, gate, copies) = gate(&[(PrimaryState::blocked(at(8), 0), at(7))]);
+    let (gate, started) = (gate.wait(Duration::from_secs(600)), Instant::now());
+    let catch_up = async {
+        tokio::time::sleep(Duration::from_secs(5)).await;
+        copies.lock().unwrap()[0].1 = at(8);
+    };
+    assert!(tokio::join!(gate.pass(), catch_up).0.unwrap().is_current());
+    assert!((5000..=5251).contains(&started.elapsed().as_millis()));
+    link.finish().await;
+}

@@ -1,0 +1,281 @@
+//! Data nodes over a small engine whose every answer can be worked out, and made to go wrong.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+
+use futures_util::TryStreamExt;
+use shardwire::search::{
+    DataNode, Engine, Fetch, FetchWindow, Fetched, Order, Query, Reducer, Search, SearchError,
+    Shard, ShardQuery, ShardResult, SortKey, Stage, Total,
+};
+use shardwire::wire::Version;
+use shardwire::{Bytes, Client, Code, Config, Failure, Server, message};
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+
+use super::relay::Relay;
+use super::{assert_idle, bytes, until};
+
+message! {
+    /// Matches the documents 0 to `documents`, which rank by their number and are dealt out to the
+    /// shards in turn.
+    #[derive(Clone, Debug, Default)]
+    pub struct Numbers {
+        pub documents: u32,
+        pub shards: u32,
+        /// Reducing fails on more buckets than this, unless it is 0. A shard has one of its own.
+        pub max_buckets: usize,
+        pub fails_at_the_end: bool,
+    }
+}
+
+impl Query for Numbers {
+    type Reducer = Counts;
+    /// The sizes of the documents, in turn.
+    type FetchOptions = Vec<usize>;
+}
+
+pub struct Counts(BTreeMap<u32, u64>, Numbers, Stage);
+
+impl Reducer<Numbers> for Counts {
+    type Aggregation = BTreeMap<u32, u64>;
+
+    fn new(query: &Numbers, stage: Stage) -> Self {
+        Self(BTreeMap::new(), query.clone(), stage)
+    }
+
+    fn add(&mut self, part: Self::Aggregation) -> Result<(), Failure> {
+        part.into_iter().for_each(|(bucket, count)| *self.0.entry(bucket).or_default() += count);
+        match self.1.max_buckets {
+            limit @ 1.. if self.0.len() > limit => {
+                Err(Failure::permanent(Code::application(1), "too many buckets"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn finish(self) -> Result<Self::Aggregation, Failure> {
+        if self.1.fails_at_the_end && self.2 == Stage::Final {
+            return Err(Failure::permanent(Code::application(1), "the last step failed"));
+        }
+        Ok(self.0)
+    }
+}
+
+#[derive(Default)]
+pub struct Faults {
+    pub failing_shards: Vec<u32>,
+    pub failing_document: Option<u32>,
+    pub deleted_document: Option<u32>,
+    pub keeps_no_context: bool,
+}
+
+#[derive(Default)]
+pub struct Toy {
+    pub faults: Mutex<Faults>,
+    /// Queries wait while this is true.
+    pub is_held: watch::Sender<bool>,
+    pub queries: AtomicUsize,
+    pub documents_read: AtomicUsize,
+    /// Every snapshot holds a clone.
+    pub snapshots: Arc<()>,
+}
+
+impl Engine for Toy {
+    type Query = Numbers;
+    type Context = Arc<()>;
+
+    async fn query(
+        &self,
+        shards: Vec<ShardQuery<Numbers>>,
+    ) -> Vec<Result<ShardResult<Numbers, Arc<()>>, Failure>> {
+        self.queries.fetch_add(1, SeqCst);
+        self.is_held.subscribe().wait_for(|is_held| !is_held).await.unwrap();
+        let faults = self.faults.lock().unwrap();
+        let answer = |request: &ShardQuery<Numbers>| {
+            let (shard, query) = (request.shard().to_u32().unwrap(), request.query());
+            if faults.failing_shards.contains(&shard) {
+                return Err(Failure::temporary(Code::UNAVAILABLE, "the shard is recovering"));
+            }
+            let numbers = (shard..query.documents).step_by(query.shards as usize);
+            let count = numbers.len() as u64;
+            let mut result =
+                ShardResult::new(Total::exact(count)).with_aggregation([(shard, count)].into());
+            for number in numbers.take(request.top()) {
+                result.push_with_data(
+                    SortKey::new().u64(Some(number.into()), Order::ASCENDING),
+                    number.to_be_bytes(),
+                    request.params(),
+                );
+            }
+            let result = result
+                .with_statistics(request.call().header("trace").unwrap_or_default().to_owned());
+            Ok(if faults.keeps_no_context {
+                result
+            } else {
+                result.with_context(self.snapshots.clone())
+            })
+        };
+        shards.iter().map(answer).collect()
+    }
+
+    async fn fetch(
+        &self,
+        window: FetchWindow<Numbers, Arc<()>>,
+    ) -> Vec<Result<Option<Bytes>, Failure>> {
+        let faults = self.faults.lock().unwrap();
+        self.documents_read.fetch_add(window.documents().len(), SeqCst);
+        if let Some(trace) = window.call().header("trace") {
+            window.set_statistics(trace.to_owned());
+        }
+        let sources = window.documents().map(|wanted| {
+            assert_eq!(wanted.context().is_none(), faults.keeps_no_context);
+            match Some(u32::from_be_bytes(wanted.doc().try_into().unwrap())) {
+                number if number == faults.failing_document => {
+                    Err(Failure::temporary(Code::CONNECTION_LOST, "the disk is gone"))
+                }
+                number if number == faults.deleted_document => Ok(None),
+                number => Ok(number.map(|number| source(number, window.options()))),
+            }
+        });
+        sources.collect()
+    }
+}
+
+pub fn source(number: u32, sizes: &[usize]) -> Bytes {
+    bytes(sizes[number as usize % sizes.len()] + number as usize % 7)
+}
+
+pub struct Node {
+    pub data: DataNode<Toy>,
+    pub server: Server,
+    address: Option<String>,
+}
+
+impl Node {
+    async fn start(config: Config, is_tcp: bool) -> Self {
+        let data = DataNode::new(Toy::default());
+        let server = data.register(Server::builder(config)).build().unwrap();
+        let address = if is_tcp {
+            Some(server.listen("127.0.0.1:0").await.unwrap().to_string())
+        } else {
+            None
+        };
+        Self { data, server, address }
+    }
+
+    pub fn toy(&self) -> &Toy {
+        self.data.engine()
+    }
+
+    pub fn faults(&self) -> std::sync::MutexGuard<'_, Faults> {
+        self.toy().faults.lock().unwrap()
+    }
+
+    pub fn holds_nothing(&self) -> bool {
+        self.data.open_contexts() == 0 && Arc::strong_count(&self.toy().snapshots) == 1
+    }
+}
+
+/// Nodes whose addresses are their indexes, and a coordinator that reaches them through a relay.
+pub struct Cluster {
+    pub nodes: Vec<Arc<Node>>,
+    pub client: Client,
+    pub relay: Relay,
+}
+
+pub fn pinned(version: u32) -> Config {
+    Config::default().max_version(Version::new(version).unwrap())
+}
+
+impl Cluster {
+    pub async fn tcp(versions: &[u32], coordinator: Config) -> Self {
+        Self::start(versions.iter().copied().map(pinned).collect(), coordinator, true).await
+    }
+
+    pub async fn piped(versions: &[u32], coordinator: Config) -> Self {
+        Self::start(versions.iter().copied().map(pinned).collect(), coordinator, false).await
+    }
+
+    pub async fn start(configs: Vec<Config>, coordinator: Config, is_tcp: bool) -> Self {
+        let mut nodes = Vec::new();
+        for config in configs {
+            nodes.push(Arc::new(Node::start(config, is_tcp).await));
+        }
+        let (known, relay) = (nodes.clone(), Relay::default());
+        let relaying = relay.clone();
+        let dial = move |address: String| {
+            let (node, relay) =
+                (known[address.parse::<usize>().unwrap()].clone(), relaying.clone());
+            async move {
+                io::Result::Ok(match &node.address {
+                    Some(address) => {
+                        let stream = TcpStream::connect(address).await?;
+                        stream.set_nodelay(true)?;
+                        relay.before(stream)
+                    }
+                    None => relay.before(node.server.pipe().await?),
+                })
+            }
+        };
+        Self { nodes, client: Client::builder(coordinator).dialer(dial).build().unwrap(), relay }
+    }
+
+    /// A search for all `documents`, over two shards on each node, with one copy of each.
+    pub fn search(&self, documents: u32) -> Search<Numbers> {
+        self.search_for(Numbers { documents, ..Numbers::default() }, 1)
+    }
+
+    /// A shard's further copies are on the nodes after its first.
+    pub fn search_for(&self, query: Numbers, copies: usize) -> Search<Numbers> {
+        let (nodes, size) = (self.nodes.len(), query.documents as usize);
+        let shards = (0..2 * nodes).map(|shard| {
+            Shard::new(shard as u32, (0..copies).map(|copy| (shard / 2 + copy) % nodes))
+        });
+        Search::new(&self.client, Numbers { shards: 2 * nodes as u32, ..query }, shards).size(size)
+    }
+
+    pub async fn assert_no_contexts(&self) {
+        until("no context is open", || self.nodes.iter().all(|node| node.holds_nothing())).await;
+    }
+
+    /// Shows that the contexts go without any help, and that in the end nothing is reserved.
+    pub async fn finish(self) {
+        self.assert_no_contexts().await;
+        self.client.close().await;
+        for node in &self.nodes {
+            assert_idle(&node.server).await;
+        }
+        until("the coordinator holds nothing", || self.client.budget().used() == 0).await;
+    }
+}
+
+pub fn number(fetched: &Fetched) -> u32 {
+    u32::from_be_bytes(fetched.hit().doc().try_into().unwrap())
+}
+
+/// Reads a fetch, checks each document, and returns their numbers.
+pub async fn read(mut fetch: Fetch<Numbers>, sizes: &[usize]) -> Result<Vec<u32>, SearchError> {
+    let mut numbers = Vec::new();
+    while let Some(fetched) = fetch.try_next().await? {
+        assert!(
+            fetched.source() == Some(&source(number(&fetched), sizes)),
+            "{} is wrong",
+            number(&fetched)
+        );
+        numbers.push(number(&fetched));
+    }
+    Ok(numbers)
+}
+
+/// Runs a search and its fetch.
+pub async fn run(search: Search<Numbers>, sizes: &[usize]) -> Result<Vec<u32>, SearchError> {
+    let fetch = search.await?.fetch(sizes.to_vec());
+    read(fetch, sizes).await
+}
+
+pub fn all(documents: u32) -> Vec<u32> {
+    (0..documents).collect()
+}

@@ -1,0 +1,125 @@
+//! What the tests share: a small service, a cluster, a relay, and a scripted peer.
+
+pub mod cluster;
+pub mod relay;
+pub mod script;
+
+use std::time::Duration;
+
+use shardwire::breaker::Breaker;
+use shardwire::{Action, Bytes, Client, Config, Remote, Server, ServerBuilder, StreamAction};
+use tokio::sync::mpsc;
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+
+pub const ECHO: Action<Bytes, Bytes> = Action::new("echo");
+/// Replies with that many bytes.
+pub const BYTES: Action<usize, Bytes> = Action::new("bytes");
+/// Streams a chunk of each size, and replies with their number.
+pub const CHUNKS: StreamAction<Vec<usize>, Bytes, usize> = StreamAction::new("chunks");
+
+/// Bytes that differ from place to place, and with their number.
+pub fn bytes(length: usize) -> Bytes {
+    static PATTERN: std::sync::LazyLock<Bytes> = std::sync::LazyLock::new(|| {
+        let tile: Vec<u8> = (0..251).collect();
+        tile.repeat(24 * MIB / 251).into()
+    });
+    PATTERN.slice(length % 251..length % 251 + length)
+}
+
+pub fn with_budget(limit: usize) -> Config {
+    Config::default().budget(Breaker::new(limit))
+}
+
+pub fn service(config: Config) -> ServerBuilder {
+    Server::builder(config)
+        .handle(ECHO, |request, _| async { Ok(request) })
+        .handle(BYTES, |length, _| async move { Ok(bytes(length)) })
+        .handle_stream(CHUNKS, |sizes, mut chunks, _| async move {
+            for &size in &sizes {
+                chunks.send(bytes(size)).await?;
+            }
+            Ok(sizes.len())
+        })
+}
+
+/// A server, and a client for it.
+pub struct Link {
+    pub server: Server,
+    pub client: Client,
+    pub node: Remote,
+}
+
+impl Link {
+    pub async fn tcp(server: ServerBuilder, client: Config) -> Self {
+        let server = server.build().unwrap();
+        let address = server.listen("127.0.0.1:0").await.unwrap();
+        let client = Client::new(client).unwrap();
+        Self { server, node: client.remote(address.to_string()), client }
+    }
+
+    /// For tests under a paused clock, which a socket would race.
+    pub fn piped(server: ServerBuilder, client: Config) -> Self {
+        let server = server.build().unwrap();
+        let far = server.clone();
+        let client = Client::builder(client).dialer(move |_| far.pipe()).build().unwrap();
+        Self { server, node: client.remote("pipe"), client }
+    }
+
+    /// Closes the client, and shows that neither side holds anything.
+    pub async fn finish(self) {
+        self.client.close().await;
+        assert_idle(&self.server).await;
+        until("the client holds nothing", || self.client.budget().used() == 0).await;
+        let stats = self.client.stats();
+        assert_eq!((stats.connections, stats.calls, stats.streams), (0, 0, 0));
+    }
+}
+
+pub async fn assert_idle(server: &Server) {
+    until("the server holds nothing", || {
+        let stats = server.stats();
+        (stats.budgets[0].used_bytes, stats.connections, stats.calls, stats.streams) == (0, 0, 0, 0)
+    })
+    .await;
+}
+
+/// Waits for something that has no event to wait on. Its 20 s are less than a lease.
+pub async fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = tokio::time::Instant::now() + Duration::from_secs(20);
+    while !holds() {
+        assert!(tokio::time::Instant::now() < deadline, "it never came true that {what}");
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+}
+
+/// Under a paused clock, returns when every other task has done what it can.
+pub async fn settle() {
+    tokio::time::sleep(Duration::from_millis(1)).await;
+}
+
+/// Reports when it is dropped.
+pub struct DropSignal(pub mpsc::UnboundedSender<&'static str>);
+
+impl Drop for DropSignal {
+    fn drop(&mut self) {
+        self.0.send("dropped").ok();
+    }
+}
+
+pub const HANG: Action<(), ()> = Action::new("hang");
+
+/// Adds a handler that never answers, and reports "started" and "dropped".
+pub fn hanging(server: ServerBuilder) -> (ServerBuilder, mpsc::UnboundedReceiver<&'static str>) {
+    let (events, received) = mpsc::unbounded_channel();
+    let server = server.handle(HANG, move |(), _| {
+        events.send("started").ok();
+        let signal = DropSignal(events.clone());
+        async move {
+            let _signal = signal;
+            std::future::pending().await
+        }
+    });
+    (server, received)
+}
