@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use shardwire::{Action, Client, Code, Config, Failure, Remote, Server, ShardId};
 use tantivy::directory::MmapDirectory;
 use tantivy::indexer::{NoMergePolicy, merge_indices};
 use tantivy::schema::{Schema, TEXT};
-use tantivy::{Index, IndexWriter, doc};
+use tantivy::{Directory, Index, IndexWriter, doc};
 
 const TERM: u64 = 1;
 
@@ -72,15 +72,11 @@ impl Primary {
     }
 
     fn files(&self) -> Result<Vec<(String, shardwire::Bytes)>> {
-        use tantivy::Directory;
-        let segments = self.index.searchable_segment_metas()?;
-        let names =
-            segments.iter().flat_map(|segment| segment.list_files()).chain(["meta.json".into()]);
         let directory = self.index.directory();
-        let names = names.filter(|name| directory.exists(name).unwrap_or(false));
-        names
-            .map(|name| Ok((name.display().to_string(), directory.atomic_read(&name)?.into())))
-            .collect()
+        let mut names = Vec::from_iter(directory.list_managed_files());
+        names.sort_by_key(|name| name.ends_with("meta.json"));
+        let read = |name: &PathBuf| Ok((name.display().to_string(), directory.atomic_read(name)?.into()));
+        names.iter().map(read).collect()
     }
 }
 
