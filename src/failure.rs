@@ -29,6 +29,8 @@ struct Inner {
     sent: fields::Failure,
     remote: bool,
     never_ran: bool,
+    /// Whether a budget of this node is the cause.
+    is_own_trip: bool,
 }
 
 mod fields {
@@ -119,7 +121,9 @@ impl Failure {
     /// A budget's refusal of `what`.
     pub(crate) fn tripped(what: impl fmt::Display, trip: &Trip) -> Self {
         let code = if trip.is_temporary() { Code::OVER_BUDGET } else { Code::TOO_LARGE };
-        Self::new(code, trip.is_temporary(), trip.describe(what))
+        let mut failure = Self::new(code, trip.is_temporary(), trip.describe(what));
+        failure.0.is_own_trip = true;
+        failure
             .with_detail("wanted", trip.wanted())
             .with_detail("used", trip.used())
             .with_detail("allowed", trip.limit())
@@ -140,7 +144,7 @@ impl Failure {
 
     /// Whether this node's own budget refused something.
     pub(crate) fn is_own_trip(&self) -> bool {
-        !self.is_remote() && matches!(self.code(), Code::OVER_BUDGET | Code::TOO_LARGE)
+        self.0.is_own_trip
     }
 
     pub(crate) fn with_never_ran(mut self, never_ran: bool) -> Self {
@@ -186,7 +190,7 @@ impl Failure {
     fn new(code: Code, temporary: bool, message: String) -> Self {
         let message = cut(message, Self::MAX_MESSAGE_BYTES);
         let sent = fields::Failure { code, temporary, message, details: Vec::new() };
-        Self(Box::new(Inner { sent, remote: false, never_ran: false }))
+        Self(Box::new(Inner { sent, remote: false, never_ran: false, is_own_trip: false }))
     }
 
     fn detail_bytes(&self) -> usize {
@@ -246,7 +250,8 @@ impl Decode for Failure {
     fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
         reader.charge(size_of::<Inner>())?;
         let sent = fields::Failure::decode(reader)?;
-        let failure = Self(Box::new(Inner { sent, remote: true, never_ran: false }));
+        let failure =
+            Self(Box::new(Inner { sent, remote: true, never_ran: false, is_own_trip: false }));
         if failure.message().len() > Self::MAX_MESSAGE_BYTES
             || failure.0.sent.details.len() > Self::MAX_DETAILS
             || failure.detail_bytes() > Self::MAX_DETAIL_BYTES

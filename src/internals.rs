@@ -14,6 +14,7 @@ pub use crate::connection::{
 };
 pub use crate::failure::CODES;
 pub use crate::inspect::json::{Style, whole as to_json};
+use crate::search::Shard;
 pub use crate::search::coordinator::assembly::Assembly;
 use crate::search::coordinator::ranking::Ranker;
 use crate::search::messages as search;
@@ -31,7 +32,7 @@ pub fn rank(answers: &[(usize, Bytes)], top: usize, budget: &Breaker) -> Result<
         ranker
             .add(ranker.check(&Cursor { left: *count, bytes: bytes.clone() }, &[Some(shard)])?)?;
     }
-    Ok(ranker.finish(0, Vec::new())?.len())
+    Ok(ranker.finish(0, vec![Shard::new(0, [""; 0]); answers.len()])?.len())
 }
 
 /// A built-in message that is a whole frame body, request or answer.

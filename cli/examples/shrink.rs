@@ -75,7 +75,8 @@ impl Primary {
         let directory = self.index.directory();
         let mut names = Vec::from_iter(directory.list_managed_files());
         names.sort_by_key(|name| name.ends_with("meta.json"));
-        let read = |name: &PathBuf| Ok((name.display().to_string(), directory.atomic_read(name)?.into()));
+        let read =
+            |name: &PathBuf| Ok((name.display().to_string(), directory.atomic_read(name)?.into()));
         names.iter().map(read).collect()
     }
 }

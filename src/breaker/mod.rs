@@ -54,7 +54,7 @@ impl Breaker {
         let mut ledger = Ledger::default();
         let id = ledger.open(None, Some("node".into()), limit_bytes);
         let tree = Arc::new(Mutex::new(Tree { ledger, queue: Queue::new(wait) }));
-        Self(Arc::new(Handle { tree, id, limit_bytes, _parent: None }))
+        Self(Arc::new(Handle { tree, id, limit_bytes, parent: None }))
     }
 
     /// A budget within this one, for a tenant or a kind of traffic.
@@ -126,10 +126,16 @@ impl Breaker {
         })
     }
 
+    /// Whether this is `other`, or a descendant of it.
+    pub(crate) fn is_within(&self, other: &Self) -> bool {
+        let mut path = std::iter::successors(Some(self), |budget| budget.0.parent.as_ref());
+        path.any(|budget| Arc::ptr_eq(&budget.0, &other.0))
+    }
+
     fn open_child(&self, name: Option<Arc<str>>, limit_bytes: usize) -> Self {
         let id = self.tree().ledger.open(Some(self.0.id), name, limit_bytes);
         let tree = self.0.tree.clone();
-        Self(Arc::new(Handle { tree, id, limit_bytes, _parent: Some(self.clone()) }))
+        Self(Arc::new(Handle { tree, id, limit_bytes, parent: Some(self.clone()) }))
     }
 
     fn shares_tree_with(&self, other: &Self) -> bool {
@@ -170,7 +176,7 @@ struct Handle {
     id: AccountId,
     limit_bytes: usize,
     /// An account must outlive those below it.
-    _parent: Option<Breaker>,
+    parent: Option<Breaker>,
 }
 
 impl Drop for Handle {

@@ -58,12 +58,9 @@ impl Reservation {
         self.bytes += mem::take(&mut other.bytes);
     }
 
-    /// Charges the bytes to another budget. Ancestors that both have never count them twice.
+    /// Charges the bytes to another budget of the tree. Ancestors that both have never count them twice.
     pub(crate) fn move_to(&mut self, target: &Breaker, held: usize) -> Result<(), Trip> {
-        if !self.budget.shares_tree_with(target) {
-            *self = target.reserve(Class::Call, self.bytes, held)?;
-            return Ok(());
-        }
+        debug_assert!(self.budget.shares_tree_with(target));
         let (from, bytes) = (self.budget.0.id, self.bytes);
         let mut tree = target.tree();
         tree.ledger.remove(from, bytes, false);

@@ -45,8 +45,11 @@ impl Trip {
 
     /// Says what needed the bytes, what was there, and what to do.
     pub(crate) fn describe(&self, what: impl fmt::Display) -> String {
-        let (budget, wanted) = (&self.budget, size(self.wanted));
-        let (room, limit) = (size(self.room), size(self.limit));
+        let (budget, limit) = (&self.budget, size(self.limit));
+        let [mut wanted, mut room] = [self.wanted, self.room].map(|bytes| size(bytes).to_string());
+        if wanted == room {
+            [wanted, room] = [self.wanted, self.room].map(|bytes| format!("{bytes} bytes"));
+        }
         if self.temporary {
             format!(
                 "{what} needs {wanted}, but budget {budget:?} has {room} free for it, with {} of \

@@ -130,7 +130,7 @@ impl Connection<Answerer> {
         Some(credit.blocked.is_none() && self.link.outbox.lane_bytes(call) <= LANE_ROOM_BYTES)
     }
 
-    /// Whether so many single replies wait to be written that no handler should start.
+    /// Whether so many replies wait to be written that no handler should start.
     pub fn is_send_queue_full(&self) -> bool {
         self.link.outbox.weight >= self.link.config.send_queue_bytes
     }
@@ -192,10 +192,7 @@ impl Answerer {
             let Some(mut call) = self.calls.remove(&id) else { return };
             link.set_timer(id, &mut call.timer, None);
             message.charge = Some(call.charge);
-            if call.credit.is_none() {
-                message.weight =
-                    message.payload.len().min(link.config.send_queue_bytes.div_ceil(8));
-            }
+            message.weight = message.payload.len().min(link.config.send_queue_bytes.div_ceil(8));
         }
         link.send(id, message);
     }
@@ -228,10 +225,11 @@ impl Answerer {
         check_length("the request", bytes, config.max_message_bytes)?;
         let class = whole_message_class(header, is_essential(header), arrived);
         if class != Class::Essential {
-            if self.running >= config.max_calls {
+            // A reply that waits for credit outlives its handler, and holds memory as one does.
+            let running = self.running.max(self.calls.len());
+            if running >= config.max_calls {
                 let message = format_args!(
-                    "the connection has {} calls running, which is the node's max_calls; retry later",
-                    self.running
+                    "the connection has {running} calls running, which is the node's max_calls; retry later"
                 );
                 return Err(Failure::temporary(Code::OVER_BUDGET, message));
             }

@@ -120,7 +120,8 @@ impl Config {
         /// How many messages of several frames may be on their way at once, in each direction of
         /// a connection. Default: 4.
         max_unfinished: usize,
-        /// How many handlers one connection may have running. More are refused. Default: 16,384.
+        /// How many calls one connection may have running, or waiting for credit. More are
+        /// refused. Default: 16,384.
         max_calls: usize,
         /// How deeply the lists, maps and boxes of a message may nest. Default: 128.
         max_depth: usize,
@@ -128,7 +129,7 @@ impl Config {
         chunk_bytes: usize,
         /// How far a stream may run ahead of its consumer. Default: 1 MiB.
         window_bytes: usize,
-        /// How many bytes of single replies may wait to be written to one connection before its
+        /// How many bytes of replies may wait to be written to one connection before its
         /// next handlers wait too. One reply counts for an eighth at most. Default: 32 MiB.
         send_queue_bytes: usize,
         /// How much of an unfinished message must arrive in each

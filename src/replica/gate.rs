@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{CHECKPOINT, Checkpoint, CheckpointRequest, NotCurrent, Report, ShardReport};
 use crate::ShardId;
 use crate::breaker::Charged;
-use crate::failure::Failure;
+use crate::failure::{Code, Failure};
 use crate::rpc::Remote;
 
 /// How many shards are checked at once.
@@ -54,7 +54,7 @@ impl Gate {
         self
     }
 
-    /// How long a primary may take to answer. Default: 10 s.
+    /// How long a primary may take to answer, and a replica to be read. Default: 10 s.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
@@ -62,7 +62,7 @@ impl Gate {
 
     /// Has [`Gate::pass`] wait up to this long for the replicas. Default: fail at the first check.
     pub fn wait(mut self, patience: Duration) -> Self {
-        self.wait = Some(patience);
+        self.wait = Some(patience).filter(|patience| !patience.is_zero());
         self
     }
 
@@ -116,7 +116,9 @@ impl Gate {
                 primary.call(CHECKPOINT, CheckpointRequest::new(shard.clone())).timeout(timeout);
             // The replica is read last, so that it is not found behind for having been read too early.
             let primary = asked.await.map(Charged::into_inner);
-            let replica = (self.read_replica)(shard.clone()).await;
+            let replica = tokio::time::timeout(timeout, (self.read_replica)(shard.clone())).await;
+            let too_slow = |_| Err(Failure::temporary(Code::TIMED_OUT, "it took too long"));
+            let replica = replica.unwrap_or_else(too_slow);
             ShardReport::judge(shard, term, primary, replica)
         });
         Report(checks.buffered(PARALLEL_SHARDS).collect().await)

@@ -17,7 +17,7 @@ message! {
     }
 
     /// How far one copy of a shard has come.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[derive(Clone, Debug, PartialEq, Eq)]
     pub struct Checkpoint {
         /// The primary term that the copy is in.
         term: u64,
@@ -26,7 +26,7 @@ message! {
     }
 
     /// Where a primary stands. All of it must be read at one moment.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[derive(Clone, Debug, PartialEq, Eq)]
     pub struct PrimaryState {
         /// Its latest checkpoint.
         checkpoint: Checkpoint,
@@ -56,12 +56,12 @@ impl Checkpoint {
     }
 
     /// The primary term that the copy is in.
-    pub const fn term(self) -> u64 {
+    pub const fn term(&self) -> u64 {
         self.term
     }
 
     /// The version of its last commit.
-    pub const fn version(self) -> u64 {
+    pub const fn version(&self) -> u64 {
         self.version
     }
 }
@@ -84,17 +84,17 @@ impl PrimaryState {
     }
 
     /// Its latest checkpoint.
-    pub const fn checkpoint(self) -> Checkpoint {
-        self.checkpoint
+    pub const fn checkpoint(&self) -> &Checkpoint {
+        &self.checkpoint
     }
 
     /// Whether it refuses writes.
-    pub const fn writes_blocked(self) -> bool {
+    pub const fn writes_blocked(&self) -> bool {
         self.writes_blocked
     }
 
     /// How many writes it has acknowledged that the checkpoint lacks.
-    pub const fn uncovered_writes(self) -> u64 {
+    pub const fn uncovered_writes(&self) -> u64 {
         self.uncovered_writes
     }
 }

@@ -63,13 +63,13 @@ impl ShardReport {
     }
 
     /// The primary's checkpoint, if it answered.
-    pub fn primary(&self) -> Option<Checkpoint> {
-        self.primary
+    pub fn primary(&self) -> Option<&Checkpoint> {
+        self.primary.as_ref()
     }
 
     /// The replica's checkpoint, if it could be read.
-    pub fn replica(&self) -> Option<Checkpoint> {
-        self.replica
+    pub fn replica(&self) -> Option<&Checkpoint> {
+        self.replica.as_ref()
     }
 
     pub(super) fn judge(
@@ -90,7 +90,7 @@ impl ShardReport {
                 latest => (replica.version() < latest.version()).then_some(Reason::Behind),
             },
         };
-        let primary = primary.ok().map(PrimaryState::checkpoint);
+        let primary = primary.ok().map(|state| state.checkpoint().clone());
         Self { shard, expected_term, primary, replica: replica.ok(), reason }
     }
 }
@@ -113,7 +113,7 @@ impl fmt::Display for ShardReport {
             Some(Reason::UncoveredWrites) => f.write_str("the primary has writes to commit"),
             Some(Reason::Behind) => f.write_str("the replica is behind"),
         }?;
-        let [primary, replica] = [self.primary, self.replica]
+        let [primary, replica] = [self.primary(), self.replica()]
             .map(|checkpoint| checkpoint.map_or("unknown".to_owned(), |known| known.to_string()));
         write!(f, " (primary: {primary}, replica: {replica})")
     }

@@ -45,7 +45,7 @@ impl<Request, Reply> Action<Request, Reply> {
         self.name
     }
 
-    pub(super) fn is_essential(&self) -> bool {
+    pub(crate) fn is_essential(&self) -> bool {
         self.essential
     }
 }

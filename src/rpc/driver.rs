@@ -108,7 +108,7 @@ impl<E: Endpoint> Driver<'_, E> {
     fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Turn> {
         // Reading comes before the clock, so that a process that was stalled does not blame its peer.
         let more_to_read = self.read_turn(cx);
-        let more_to_write = self.write_turn(cx).unwrap_or_else(|error| {
+        let resumes_reading = self.write_turn(cx).unwrap_or_else(|error| {
             // The peer may have said why before it closed.
             self.read_turn(cx);
             self.fail(&error)
@@ -126,7 +126,7 @@ impl<E: Endpoint> Driver<'_, E> {
         });
         match closed {
             Some(reason) => Poll::Ready(Turn::Closed(reason)),
-            None if more_to_read || more_to_write || woke => Poll::Ready(Turn::Yield),
+            None if more_to_read || resumes_reading || woke => Poll::Ready(Turn::Yield),
             None => self.poll_timer(cx, now, deadline).map(|()| Turn::Yield),
         }
     }
@@ -195,7 +195,7 @@ impl<E: Endpoint> Driver<'_, E> {
         read
     }
 
-    /// Returns whether it stopped with more to do.
+    /// Returns whether reading was paused behind a write that has now ended.
     fn write_turn(&mut self, cx: &mut Context<'_>) -> io::Result<bool> {
         let (mut total, mut resumes_reading) = (0, false);
         while total < TURN_BYTES && !self.broken {
@@ -216,7 +216,7 @@ impl<E: Endpoint> Driver<'_, E> {
             self.batch = None;
         }
         self.endpoint.counters().sent_bytes_total.add(total);
-        Ok(resumes_reading || (total >= TURN_BYTES && self.batch.is_none()))
+        Ok(resumes_reading)
     }
 
     /// Ends the connection. Returns that there is no more to do.
@@ -241,7 +241,7 @@ impl<E: Endpoint> Driver<'_, E> {
         }
         let patience = match reason.code() {
             _ if self.endpoint.is_evicted() => Duration::ZERO,
-            Code::DRAINING if !E::Side::DIALS => config.write_timeout,
+            Code::DRAINING if !E::Side::DIALS && !reason.is_remote() => config.write_timeout,
             _ => FAREWELL,
         };
         let parting = async {

@@ -99,7 +99,7 @@ impl Packed<RankedHit> {
 }
 
 impl Packed<WantedHit> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, shard: usize, doc: &[u8]) {
         self.count += 1;
         put_varint(self.bytes.end(), shard as u64);
@@ -111,7 +111,7 @@ impl Packed<Document> {
     /// The most that a document takes beyond its source.
     pub(crate) const OVERHEAD_BYTES: usize = 5;
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, source: Option<&Bytes>) {
         self.count += 1;
         put_varint(self.bytes.end(), source.map_or(0, |source| source.len() as u64 + 1));

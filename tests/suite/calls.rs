@@ -266,3 +266,39 @@ fn a_setting_that_cannot_work_is_refused_with_the_reason() {
     let twice = service(Config::default()).handle(ECHO, |request, _| async { Ok(request) });
     assert!(twice.build().unwrap_err().to_string().contains("\"echo\" has two handlers"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_sender_that_outlives_its_handler_is_stopped() {
+    const DETACHED: StreamAction<bool, Bytes> = StreamAction::new("detached");
+    let server = Server::builder(Config::default()).handle_stream(
+        DETACHED,
+        |fails, mut chunks, _| async move {
+            tokio::spawn(async move { chunks.send(bytes(MIB)).await });
+            settle().await;
+            if fails { Err(Failure::permanent(Code::INTERNAL, "gave up")) } else { Ok(()) }
+        },
+    );
+    let link = Link::piped(server, Config::default());
+    for fails in [false, true] {
+        let stream = link.node.stream(DETACHED, fails).await.unwrap();
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        assert_eq!(stream.reply().await.is_err(), fails);
+    }
+    link.finish().await;
+}
+
+/// CALL-9
+#[tokio::test]
+async fn a_call_cannot_leave_its_budget_or_make_itself_essential() {
+    let link = Link::tcp(service(with_budget(MIB)), Config::default()).await;
+    let elsewhere = shardwire::breaker::Breaker::new(MIB);
+    assert_eq!(
+        link.node.call(BYTES, 1).budget(&elsewhere).await.unwrap_err().code(),
+        Code::INVALID_REQUEST
+    );
+    link.node.call(BYTES.essential(), 1).await.unwrap();
+    let full: Vec<_> = std::iter::from_fn(|| link.server.budget().try_reserve(KIB).ok()).collect();
+    assert_eq!(link.node.call(BYTES.essential(), 1).await.unwrap_err().code(), Code::OVER_BUDGET);
+    drop(full);
+    link.finish().await;
+}

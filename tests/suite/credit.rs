@@ -123,3 +123,17 @@ fn a_stream_opens_without_credit_when_read_ahead_has_no_room() {
     script.end.cancel(key);
     script.assert_nothing_reserved();
 }
+
+/// CALL-10
+#[test]
+fn a_reply_that_waits_for_credit_counts_as_a_running_call() {
+    let mut script = Script::listener(Config::default().max_calls(1));
+    script.send([request(1, "call", Some(0), &())]);
+    drop(script.requests());
+    script.answer(1, Kind::Reply, MIB);
+    script.end.handler_ended();
+    script.send([request(2, "call", Some(0), &())]);
+    assert_eq!(script.sent_kinds(), [(Kind::Failure, 2), (Kind::Need, 1)]);
+    script.send([data(Kind::Cancel, 1, 0)]);
+    script.assert_nothing_reserved();
+}

@@ -211,3 +211,13 @@ async fn a_page_that_is_refused_for_now_is_asked_for_again() {
     assert_eq!(tokio::join!(read(fetch, &[2 * MIB]), make_room).0.unwrap(), all(3));
     cluster.finish().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_reader_that_gives_up_and_comes_back_late_is_not_timed_out() {
+    let cluster = Cluster::piped(&[3], Config::default()).await;
+    let mut fetch = cluster.search(3).await.unwrap().fetch(vec![MIB]);
+    assert!(futures_util::FutureExt::now_or_never(fetch.next()).is_none());
+    tokio::time::sleep(Duration::from_secs(200)).await;
+    assert_eq!(read(fetch, &[MIB]).await.unwrap(), all(3));
+    cluster.finish().await;
+}

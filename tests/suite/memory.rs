@@ -345,3 +345,19 @@ async fn thousands_of_idle_sockets_stay_within_the_budget_and_keep_nobody_out() 
     drop((idle, newcomer));
     link.finish().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn peers_that_say_goodbye_and_stay_do_not_hold_up_new_connections() {
+    let link = Link::piped(service(with_budget(MIB)), Config::default());
+    let (started, mut lingering) = (Instant::now(), Vec::new());
+    for _ in 0..100 {
+        let mut pipe = link.server.pipe().await.unwrap();
+        pipe.write_all(&opening([hello()])).await.unwrap();
+        pipe.read_u8().await.unwrap();
+        pipe.write_all(&opening([script::goodbye(0, Code::DRAINING)])[8..]).await.unwrap();
+        lingering.push(pipe);
+    }
+    link.node.call(BYTES, 1).await.unwrap();
+    assert_eq!(started.elapsed(), Duration::ZERO);
+    link.finish().await;
+}

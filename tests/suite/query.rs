@@ -263,3 +263,13 @@ async fn a_blocking_engine_that_panics_fails_only_that_shard() {
     assert_eq!(run(search().allow_partial(true), &[50 * KIB, 1]).await.unwrap(), all(50));
     link.finish().await;
 }
+
+#[tokio::test]
+async fn a_query_that_is_too_large_for_one_copy_goes_to_another() {
+    let strict = Config::default().max_message_bytes(4 * KIB).chunk_bytes(KIB);
+    let cluster = Cluster::start(vec![strict, Config::default()], Config::default(), true).await;
+    let results = cluster.search_for(numbers(0), 2).header("large", bytes(8 * KIB)).await.unwrap();
+    assert_eq!(results.total(), Total::exact(60));
+    drop(results);
+    cluster.finish().await;
+}

@@ -64,6 +64,7 @@ async fn busy_streams_leave_room_for_a_single_reply() {
 #[tokio::test(start_paused = true)]
 async fn a_thousand_healthy_streams_are_served_in_order_however_long_the_line() {
     let link = link(8 * MIB);
+    link.node.connect().await.unwrap();
     let streams = (0..1000).map(|_| async {
         let (held, waited) = message(&link, link.client.budget(), 150 * KIB).await;
         sleep(Duration::from_secs(1)).await;

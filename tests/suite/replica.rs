@@ -24,11 +24,12 @@ fn gate(shards: &[(PrimaryState, Checkpoint)]) -> (Link, Gate, Copies) {
     let server = Server::builder(Config::default()).handle(CHECKPOINT, move |request, _| {
         std::future::ready(Ok(primaries.lock().unwrap()
             [request.shard().to_u32().unwrap() as usize]
-            .0))
+            .0
+            .clone()))
     });
     let link = Link::piped(server, Config::default());
     let gate = Gate::new(move |shard| {
-        std::future::ready(Ok(replicas.lock().unwrap()[shard.to_u32().unwrap() as usize].1))
+        std::future::ready(Ok(replicas.lock().unwrap()[shard.to_u32().unwrap() as usize].1.clone()))
     });
     let gate = (0..shards.len() as u32)
         .fold(gate, |gate, shard| gate.shard(shard, link.node.clone(), TERM));
@@ -69,7 +70,7 @@ async fn r2_another_term_on_either_side_is_not_known_to_be_current() {
 async fn r3_a_wait_that_times_out_names_each_shard_and_how_to_check_again() {
     let blocked = PrimaryState::blocked(at(8), 0);
     let (link, gate, _) =
-        gate(&[(blocked, at(7)), (blocked, at(8)), (PrimaryState::writable(at(3)), at(3))]);
+        gate(&[(blocked.clone(), at(7)), (blocked, at(8)), (PrimaryState::writable(at(3)), at(3))]);
     let started = Instant::now();
     assert!(gate.pass().await.unwrap_err().to_string().ends_with("`Gate::check`"));
     assert_eq!(started.elapsed(), Duration::ZERO);
@@ -102,6 +103,7 @@ async fn r4_a_primary_that_is_away_writable_or_ahead_of_its_checkpoint_proves_no
         Some(Reason::UncoveredWrites)
     ));
     let (link, gate, _) = gate(&[(PrimaryState::blocked(at(8), 0), at(8))]);
+    let gate = gate.wait(Duration::ZERO);
     gate.pass().await.unwrap();
     link.server.abort().await;
     let error = gate.pass().await.unwrap_err();

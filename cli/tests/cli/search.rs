@@ -44,9 +44,10 @@ fn hits_are_ranked_with_ties_by_shard_and_id_and_pages_fit_together() {
             assert_eq!(page.found().0, whole[from..from + 9]);
         }
     }
+    let matches = (0..300).filter(|number| number % 3 < 2 && number % 5 == 1 && number % 7 <= 2);
     assert_eq!(
         cluster.search("--size 0", "red AND tag:t1 AND year:[1990 TO 1992]").found().1["total"],
-        8
+        matches.count()
     );
     cluster.assert_no_contexts();
 }

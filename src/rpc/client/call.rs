@@ -47,13 +47,14 @@ impl<A, Request> Call<A, Request> {
         self
     }
 
-    /// Charges the call and its answers to `budget`, which should be a child of the client's.
+    /// Charges the call and its answers to `budget`, which must be a child of the client's.
     pub fn budget(mut self, budget: &Breaker) -> Self {
         self.plan.options.budget = budget.clone();
         self
     }
 
-    /// Says that the caller keeps all that is charged to `kept` until this call has ended.
+    /// Says that the caller keeps all that is charged to `kept` until this call has ended. So that
+    /// must be a [child](Breaker::child) made for this one job, and never a shared budget.
     ///
     /// The call then fails at once when a message cannot fit beside that, instead of waiting for
     /// room that will not come. [`Call::collect`] does this by itself.

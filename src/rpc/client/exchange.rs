@@ -13,7 +13,7 @@ use super::outbound::Owner;
 use crate::breaker::waiter::{QueueTimer, Waiter};
 use crate::breaker::{Charged, Class};
 use crate::connection::{CallOptions, Key, MESSAGE_BYTES, Received, timed_out};
-use crate::failure::Failure;
+use crate::failure::{Code, Failure};
 use crate::rpc::driver::Endpoint;
 use crate::rpc::now;
 use crate::wire::{Decode, Encode, Reader, Version};
@@ -49,6 +49,10 @@ impl Plan {
         &mut self,
         request: &(impl Encode + Sync + ?Sized),
     ) -> Result<Exchange, Failure> {
+        if !self.options.budget.is_within(self.remote.client.budget()) {
+            let message = "a call's budget must be its client's, or a child of that";
+            return Err(Failure::permanent(Code::INVALID_REQUEST, message).with_never_ran(true));
+        }
         loop {
             let owner = match self.remote.current() {
                 Some(owner) => owner,

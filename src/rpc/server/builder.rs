@@ -50,7 +50,9 @@ impl ServerBuilder {
         Reply: Message,
         F: Future<Output = Result<Reply, Failure>> + Send + 'static,
     {
-        self.route(action.name(), Route::new(false, handler))
+        let mut route = Route::new(false, handler);
+        route.is_essential = action.is_essential();
+        self.route(action.name(), route)
     }
 
     /// Answers `action` with a `handler` that sends chunks and then returns the reply.
@@ -80,7 +82,7 @@ impl ServerBuilder {
         self
     }
 
-    /// Charges each call to the budget that `choose` picks for it, by its action or its headers.
+    /// Charges each call to the child of the server's budget that `choose` picks for it.
     ///
     /// A request counts against the node's budget while it arrives, and moves before it is decoded.
     /// If the chosen budget has no room, the call is refused and never runs. Essential calls stay.

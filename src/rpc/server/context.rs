@@ -5,7 +5,6 @@ use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
-use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -87,15 +86,12 @@ impl Context {
     /// Sends `message`, if any, once the call has room. Returns whether the call was still open.
     pub(super) async fn send(&self, mut message: Option<(Kind, Payload)>) -> bool {
         let CallState { inbound, id, token, .. } = &*self.0;
-        let is_reply = matches!(message, Some((Kind::Reply, _)));
-        poll_fn(|cx| {
-            // A sender that outlives its handler must not compete with the reply.
-            if !is_reply && token.is_cancelled() {
-                return Poll::Ready(false);
-            }
-            inbound.poll_send(cx.waker(), *id, &mut message)
-        })
-        .await
+        if matches!(message, Some((Kind::Reply, _))) {
+            return poll_fn(|cx| inbound.poll_send(cx.waker(), *id, &mut message, None)).await;
+        }
+        // A sender may have been moved to a task that outlives its handler.
+        let sending = poll_fn(|cx| inbound.poll_send(cx.waker(), *id, &mut message, Some(token)));
+        token.run_until_cancelled(sending).await.unwrap_or(false)
     }
 }
 

@@ -29,6 +29,7 @@ type Start = Box<dyn Fn(&Context, Request) -> Result<Running, Failure> + Send + 
 /// A handler, with its types erased.
 pub(super) struct Route {
     is_stream: bool,
+    pub is_essential: bool,
     /// An error from this means that the handler never ran.
     start: Start,
 }
@@ -37,6 +38,7 @@ struct Request {
     body: Bytes,
     buffer_charge: Arc<Mutex<Reservation>>,
     class: Class,
+    is_pretender: bool,
     held_bytes: usize,
 }
 
@@ -70,7 +72,7 @@ impl Route {
             let encode = move |reply: Result<Reply, _>| Ok(wire::to_payload(&reply?, versions)?);
             Ok(handler(request, call.clone()).map(encode).boxed())
         };
-        Self { is_stream, start: Box::new(start) }
+        Self { is_stream, is_essential: false, start: Box::new(start) }
     }
 }
 
@@ -89,7 +91,7 @@ pub(super) fn spawn(inbound: &Arc<Inbound>, incoming: Incoming, token: Cancellat
             Code::UNKNOWN_ACTION,
             format_args!(
                 "the node has no handler for \"{}\"; check the name, and the node's release",
-                Escaped(head.action.as_str().get(..255).unwrap_or(head.action.as_str()))
+                Escaped(&head.action.as_str().chars().take(255).collect::<String>())
             ),
         )),
     };
@@ -108,9 +110,13 @@ pub(super) fn spawn(inbound: &Arc<Inbound>, incoming: Incoming, token: Cancellat
     if let Some(refusal) = refusal {
         return fail(&call, &refusal, true);
     }
-    let class = if essential { Class::Essential } else { Class::Call };
+    let is_pretender = essential && route.is_some_and(|(_, route)| !route.is_essential);
+    let class = if essential && !is_pretender { Class::Essential } else { Class::Call };
     let span = tracing::debug_span!("call", action, id);
-    tokio::spawn(run(call, Request { body, buffer_charge, class, held_bytes }).instrument(span));
+    tokio::spawn(
+        run(call, Request { body, buffer_charge, class, is_pretender, held_bytes })
+            .instrument(span),
+    );
 }
 
 async fn run(call: Context, request: Request) {
@@ -149,15 +155,22 @@ async fn answer(call: &Context, request: Request) -> Result<Payload, (Failure, b
 }
 
 fn start(call: &Context, request: Request) -> Result<Running, Failure> {
-    let setup = &call.0.inbound.server.setup;
-    let choose = setup.choose_budget.as_ref().filter(|_| request.class != Class::Essential);
-    if let Some(budget) = choose.and_then(|choose| choose(call)) {
+    let server = &call.0.inbound.server;
+    let choose = server.setup.choose_budget.as_ref().filter(|_| request.class != Class::Essential);
+    let chosen = choose.and_then(|choose| choose(call));
+    // A call that only its caller holds to be essential must fit as any other does.
+    if let Some(budget) = chosen.as_ref().or(request.is_pretender.then_some(&server.config.budget))
+    {
+        if !budget.is_within(&server.config.budget) {
+            let message = "charge_to chose a budget that is not the server's or a child of it";
+            return Err(Failure::permanent(Code::INTERNAL, message));
+        }
         let refused = |trip| Failure::tripped("the request", &trip);
         let mut charge = lock(&call.0.charge);
-        charge.move_to(&budget, 0).map_err(refused)?;
-        lock(&request.buffer_charge).move_to(&budget, charge.bytes()).map_err(refused)?;
+        charge.move_to(budget, 0).map_err(refused)?;
+        lock(&request.buffer_charge).move_to(budget, charge.bytes()).map_err(refused)?;
     }
-    (setup.routes[call.action()].start)(call, request)
+    (server.setup.routes[call.action()].start)(call, request)
 }
 
 fn fail(call: &Context, failure: &Failure, never_ran: bool) {

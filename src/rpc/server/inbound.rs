@@ -75,11 +75,16 @@ impl Inbound {
         self.with_state(true, |state| state.connection.drain());
     }
 
-    pub(super) fn evict(self: &Arc<Self>) {
+    /// Returns whether there is a GOODBYE to write.
+    pub(super) fn evict(self: &Arc<Self>) -> bool {
         self.is_evicted.store(true, Relaxed);
         let reason =
             Failure::temporary(Code::DRAINING, "the node closed an idle connection to make room");
-        self.with_state(true, |state| state.connection.close(reason));
+        self.with_state(true, |state| {
+            let was_open = state.connection.close_reason().is_none();
+            state.connection.close(reason);
+            was_open
+        })
     }
 
     /// Waits until the replies that are queued leave room for another handler's.
@@ -103,9 +108,12 @@ impl Inbound {
         waker: &Waker,
         call: u64,
         message: &mut Option<(Kind, Payload)>,
+        unless: Option<&CancellationToken>,
     ) -> Poll<bool> {
         self.with_state(true, |state| {
-            match state.connection.has_room(call) {
+            // Checked under the lock, so that a late chunk never takes the place of the reply's waker.
+            let is_wanted = !unless.is_some_and(CancellationToken::is_cancelled);
+            match state.connection.has_room(call).filter(|_| is_wanted) {
                 None => return Poll::Ready(false),
                 Some(false) => {}
                 Some(true) => {

@@ -77,10 +77,10 @@ impl Registry {
                 None => (all.newcomers.pop_first()?.1, false),
             }
         };
-        entry.inbound.evict();
+        let was_open = entry.inbound.evict();
         if let Some(task) = entry.task {
             // An established connection gets one try at writing its GOODBYE.
-            if !is_established {
+            if !(is_established && was_open) {
                 task.abort();
             }
             task.await.ok();

@@ -51,7 +51,7 @@ impl<Owner: Clone> Assembly<Owner> {
     }
 
     /// The next document, if one has come and is well formed. Its chunk is let go with the last.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self) -> Option<Slice<Owner>> {
         let (length, end) = self.measure().ok()??;
         self.left -= 1;
@@ -101,7 +101,7 @@ impl<Owner: Clone> Assembly<Owner> {
     }
 
     /// The length of the next document unless it is gone, and where it ends.
-    #[inline]
+    #[inline(always)]
     fn measure(&self) -> Result<Option<(Option<usize>, usize)>, DecodeError> {
         let Some(chunk) = &self.chunk else { return Ok(None) };
         let mut rest = &chunk.bytes[self.offset..];

@@ -46,6 +46,9 @@ impl<Q: Query> Fetch<Q> {
     /// If the fetch fails, and at once if the result outgrows the budget.
     pub async fn collect(mut self) -> Result<Charged<Vec<Fetched>>, SearchError> {
         let (mut all, mut charge) = (Vec::new(), None::<Reservation>);
+        if let State::Refilling(refill) = &mut self.state {
+            self.state = State::Ready(refill.await?);
+        }
         if let State::Ready(gather) = &mut self.state {
             let (kept, count) = gather.keep_all();
             let reserved =

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use bytes::Bytes;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::Fetched;
 use super::results::Session;
@@ -77,7 +77,7 @@ impl<O: Message> Gather<O> {
     }
 
     /// The next hit, if it has arrived.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(&mut self) -> Option<Fetched> {
         let (index, source) = (self.yielded < self.count).then(|| self.due())?;
         let source = self.sources.get_mut(source)?;
@@ -93,18 +93,18 @@ impl<O: Message> Gather<O> {
             self.plan().map_err(SearchError::Coordinator)?;
         }
         let patience = self.terms.session.settings.timeout;
-        let failure = match timeout(patience, self.await_due()).await {
-            Ok(Ok(())) => return Ok(self),
-            Ok(Err(failure)) if self.is_collecting && failure.is_own_trip() => {
+        let failure = match while_awaited(patience, self.await_due()).await {
+            Some(Ok(())) => return Ok(self),
+            Some(Err(failure)) if self.is_collecting && failure.is_own_trip() => {
                 let advice =
                     "the whole result does not fit the budget; read it as a stream instead";
                 return Err(SearchError::Coordinator(failure.with_context(advice)));
             }
-            Ok(Err(failure)) if failure.is_own_trip() => {
+            Some(Err(failure)) if failure.is_own_trip() => {
                 return Err(SearchError::Coordinator(failure));
             }
-            Ok(Err(failure)) => failure,
-            Err(_) => Failure::temporary(
+            Some(Err(failure)) => failure,
+            None => Failure::temporary(
                 Code::TIMED_OUT,
                 format_args!(
                     "timed out after {patience:?} without a hit; check the node, or allow more time"
@@ -130,13 +130,13 @@ impl<O: Message> Gather<O> {
     fn plan(&mut self) -> Result<(), Failure> {
         let session = self.terms.session.clone();
         let Session { answered, settings, .. } = &*session;
-        let mut has_hits = vec![false; answered.len()];
-        (0..self.count).for_each(|at| has_hits[session.ranking.shard_of(self.hit_at(at))] = true);
+        let ids = self.count_ids();
         let mut by_address = HashMap::new();
-        for (shard, answered) in answered.iter().enumerate().filter(|&(shard, _)| has_hits[shard]) {
+        for (shard, answered) in answered.iter().enumerate().filter(|&(shard, _)| ids[shard].0 > 0)
+        {
             answered.iter().for_each(|answered| self.route(&mut by_address, shard, &answered.node));
         }
-        self.deal(|_| true)?;
+        self.deal(&ids, |_| true)?;
 
         let nodes = self.sources.len().max(1);
         let share = Share::take(&settings.budget, settings.chunk_bytes.saturating_mul(nodes));
@@ -225,7 +225,9 @@ impl<O: Message> Gather<O> {
             }
         }
         if !by_address.is_empty() {
-            self.deal(|source| source == failed || by_address.values().any(|&new| new == source))?;
+            self.deal(&self.count_ids(), |source| {
+                source == failed || by_address.values().any(|&new| new == source)
+            })?;
         }
         Ok(self.due().1 != failed)
     }
@@ -241,17 +243,26 @@ impl<O: Message> Gather<O> {
         shards.push(shard);
     }
 
+    fn count_ids(&self) -> Vec<(usize, usize)> {
+        let ranking = &self.terms.session.ranking;
+        if self.order.is_none() && self.yielded == 0 {
+            return ranking.all_ids.clone();
+        }
+        ranking.count_ids((self.yielded..self.count).map(|at| self.hit_at(at)))
+    }
+
     /// Tells the chosen sources which of the hits that are left they owe.
-    fn deal(&mut self, is_chosen: impl Fn(usize) -> bool) -> Result<(), Failure> {
+    fn deal(
+        &mut self,
+        ids: &[(usize, usize)],
+        is_chosen: impl Fn(usize) -> bool,
+    ) -> Result<(), Failure> {
         let Session { ranking, kept, .. } = &*self.terms.session;
-        let hits = (self.yielded..self.count).map(|at| {
-            let hit = self.hit_at(at);
-            let (source, shard) = self.terms.routes[ranking.shard_of(hit)];
-            (source as usize, shard as usize, ranking.doc(hit))
-        });
         let mut sizes = vec![0; self.sources.len()];
-        for (source, shard, doc) in hits.clone() {
-            sizes[source] += varint_len(shard as u64) + varint_len(doc.len() as u64) + doc.len();
+        for (&(hits, bytes), &(source, shard)) in ids.iter().zip(&self.terms.routes) {
+            if hits > 0 {
+                sizes[source as usize] += hits * varint_len(shard.into()) + bytes;
+            }
         }
         let sizes: Vec<_> = sizes
             .into_iter()
@@ -265,9 +276,11 @@ impl<O: Message> Gather<O> {
 
         let mut lists: Vec<_> =
             sizes.into_iter().map(|size| size.map(Packed::<WantedHit>::with_capacity)).collect();
-        for (source, shard, doc) in hits {
-            if let Some(list) = &mut lists[source] {
-                list.push(shard, doc);
+        for at in self.yielded..self.count {
+            let hit = self.hit_at(at);
+            let (source, shard) = self.terms.routes[ranking.shard_of(hit)];
+            if let Some(list) = &mut lists[source as usize] {
+                list.push(shard as usize, ranking.doc(hit));
             }
         }
         for (source, list) in self.sources.iter_mut().zip(lists) {
@@ -287,6 +300,20 @@ impl<O: Message> Gather<O> {
                 .push(Charged::new((address, Bytes::copy_from_slice(statistics)), Some(charge)));
         }
         Ok(())
+    }
+}
+
+/// A timeout that starts anew if nobody was there when it ran out: a reader who gave up and has
+/// come back has not been kept waiting by the node.
+async fn while_awaited<T>(patience: Duration, work: impl Future<Output = T>) -> Option<T> {
+    let mut work = std::pin::pin!(work);
+    loop {
+        let started = Instant::now();
+        let outcome = timeout(patience, &mut work).await.ok();
+        if outcome.is_some() || started.elapsed().saturating_sub(patience) < Duration::from_secs(1)
+        {
+            return outcome;
+        }
     }
 }
 

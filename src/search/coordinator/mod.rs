@@ -150,7 +150,7 @@ impl<Q: Query> Search<Q> {
         self
     }
 
-    /// Charges the search to `budget`, which should be a child of the client's.
+    /// Charges the search to `budget`, which must be a child of the client's.
     pub fn budget(mut self, budget: &Breaker) -> Self {
         self.settings.budget = budget.clone();
         self

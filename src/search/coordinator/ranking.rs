@@ -84,7 +84,10 @@ impl Ranker {
             let doc = (doc_end - entry.doc.len()) as u32..doc_end as u32;
             Slot { shard: entry.shard as u32, run: run as u32, start: start as u32, doc }
         }));
-        Ok(Ranking { shards, runs: self.runs, slots, _charge: charge })
+        let mut ranking =
+            Ranking { shards, runs: self.runs, slots, all_ids: Vec::new(), _charge: charge };
+        ranking.all_ids = ranking.count_ids(0..count);
+        Ok(ranking)
     }
 
     pub(super) fn reserve(&self, bytes: usize) -> Result<Reservation, Failure> {
@@ -113,6 +116,8 @@ pub(crate) struct Ranking {
     pub(super) shards: Vec<Shard>,
     runs: Vec<Run>,
     slots: Vec<Slot>,
+    /// [`Ranking::count_ids`] of all the hits, which most fetches want.
+    pub(super) all_ids: Vec<(usize, usize)>,
     _charge: Reservation,
 }
 
@@ -138,6 +143,17 @@ impl Ranking {
     pub(super) fn doc(&self, hit: usize) -> &[u8] {
         let Slot { run, doc, .. } = &self.slots[hit];
         &self.runs[*run as usize].bytes[doc.start as usize..doc.end as usize]
+    }
+
+    /// For each shard, how many of `hits` it has, and the bytes that their ids take in a request.
+    pub(super) fn count_ids(&self, hits: impl Iterator<Item = usize>) -> Vec<(usize, usize)> {
+        let mut counts = vec![(0, 0); self.shards.len()];
+        for Slot { shard, doc, .. } in hits.map(|hit| &self.slots[hit]) {
+            let (count, bytes) = &mut counts[*shard as usize];
+            *count += 1;
+            *bytes += varint_len(doc.len() as u64) + doc.len();
+        }
+        counts
     }
 
     fn entry(&self, hit: usize) -> Entry<'_> {

@@ -1,8 +1,6 @@
 //! Answers a fetch: asks the engine for windows of documents, and cuts them into chunks.
 
-use std::iter::Peekable;
 use std::sync::{Arc, Mutex};
-use std::vec;
 
 use bytes::Bytes;
 
@@ -70,9 +68,10 @@ struct Producer<E: Engine> {
     _hold: Hold<E::Context>,
     /// The hits that the engine has not been asked for, or has left for later.
     unread: Cursor,
-    /// The last window, and those of its documents that are not in a chunk yet.
-    window: Option<(Window<E>, usize)>,
-    ready: Peekable<vec::IntoIter<Result<Option<Bytes>, Failure>>>,
+    /// The last window, its documents, and how many of them are in a chunk already.
+    window: Option<Window<E>>,
+    ready: Vec<Result<Option<Bytes>, Failure>>,
+    taken: usize,
     room_bytes: usize,
     /// The mean size of the documents in the last chunk.
     document_bytes: Option<usize>,
@@ -110,7 +109,8 @@ impl<E: Engine> Producer<E> {
             _hold: hold,
             unread: request.hits.into_cursor(),
             window: None,
-            ready: Vec::new().into_iter().peekable(),
+            ready: Vec::new(),
+            taken: 0,
             room_bytes: chunk_bytes.saturating_sub(ENVELOPE_BYTES),
             document_bytes: None,
         })
@@ -130,24 +130,21 @@ impl<E: Engine> Producer<E> {
     /// Moves documents that are ready into the chunk. Returns whether it has room for more.
     fn fill(&mut self, hits: &mut Packed<Document>) -> Result<bool, Failure> {
         let room_bytes = self.room_bytes.saturating_sub(Packed::<Document>::OVERHEAD_BYTES);
-        let has_room = loop {
-            match self.ready.peek() {
-                None => break hits.count() == 0 || hits.bytes() < room_bytes,
-                Some(Ok(source)) => {
-                    if hits.count() > 0
-                        && hits.bytes() + source.as_ref().map_or(0, Bytes::len) > room_bytes
-                    {
-                        break false;
-                    }
-                    hits.push(source.as_ref());
-                    self.ready.next();
-                }
-                Some(Err(failure)) => {
-                    let failure = failure.clone();
-                    return Err(self.blame(failure));
-                }
+        let first = self.taken;
+        let mut has_room = true;
+        for document in &self.ready[first..] {
+            let source = document.as_ref().map_err(|failure| self.blame(failure.clone()))?;
+            has_room = hits.count() == 0
+                || hits.bytes() + source.as_ref().map_or(0, Bytes::len) <= room_bytes;
+            if !has_room {
+                break;
             }
-        };
+            hits.push(source.as_ref());
+            self.taken += 1;
+        }
+        // What has been copied is not held while the chunk waits for credit.
+        self.ready[first..self.taken].fill_with(|| Ok(None));
+        has_room &= hits.count() == 0 || hits.bytes() < room_bytes;
         self.document_bytes = hits.bytes().checked_div(hits.count()).or(self.document_bytes);
         Ok(has_room)
     }
@@ -167,8 +164,8 @@ impl<E: Engine> Producer<E> {
         }
         let bytes = if given == count { bytes } else { self.measure(given)? };
         self.unread.advance(given, bytes).map_err(|error| bad_list(&error))?;
-        self.window = Some((window, given));
-        self.ready = sources.into_iter().peekable();
+        self.window = Some(window);
+        (self.ready, self.taken) = (sources, 0);
         Ok(())
     }
 
@@ -189,7 +186,7 @@ impl<E: Engine> Producer<E> {
     /// Names the shard of the next document that is ready.
     fn blame(&self, failure: Failure) -> Failure {
         let window = self.window.as_ref();
-        match window.and_then(|(window, given)| window.documents().nth(given - self.ready.len())) {
+        match window.and_then(|window| window.documents().nth(self.taken)) {
             Some(wanted) => name_shard(failure, wanted.shard()),
             None => failure,
         }
