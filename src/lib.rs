@@ -85,3 +85,10 @@ pub use crate::rpc::{
     Server, ServerBuilder, Stats, StreamAction, Streaming,
 };
 pub use crate::shard::ShardId;
+
+/// Compiles and runs the Rust examples of the README and the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/writing-a-node.md")]
+#[doc = include_str!("../docs/upgrades.md")]
+struct Manual;
