@@ -166,7 +166,7 @@ async fn one(name: &str, node: Remote) -> bool {
                 let chunks = node.stream(CHUNKS, (8, 100 << 10)).await?;
                 hold(chunks.map_ok(|chunk| chunk.slice(..1)).try_collect::<Vec<_>>().await?).await
             }
-            _ => Ok(misbehave(name, node.address()).await.unwrap_or_default()),
+            _ => misbehave(name, node.address()).await.or(Ok(())),
         }
     };
     outcome

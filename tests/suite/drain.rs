@@ -22,7 +22,10 @@ async fn c9_during_a_drain_each_call_finishes_or_is_marked_as_never_run() {
         let noted = ran.clone();
         let server = Server::builder(Config::default()).handle(NOTE, move |(id, _), _| {
             assert!(noted.lock().unwrap().insert(id), "call {id} ran twice");
-            async { Ok(tokio::task::yield_now().await) }
+            async {
+                tokio::task::yield_now().await;
+                Ok(())
+            }
         });
         let link = Link::tcp(server, Config::default()).await;
         let callers = [0, 1, 2, 3, 4, 5, 6, 7].map(|caller| {

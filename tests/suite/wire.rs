@@ -171,7 +171,7 @@ fn sort_keys_compare_as_their_values_do_and_give_them_back() {
     type Values = (Option<Vec<bool>>, Option<i64>, Option<f64>, Option<f32>);
     fn property(one: Values, mut other: Values, shared: u8, descending: bool, missing_first: bool) {
         // The later values only matter after a tie.
-        (shared % 4 > 0).then(|| other.0 = one.0.clone());
+        (!shared.is_multiple_of(4)).then(|| other.0 = one.0.clone());
         (shared % 4 > 1).then(|| other.1 = one.1);
         (shared % 4 > 2).then(|| other.2 = one.2);
         let order = if descending { Order::DESCENDING } else { Order::ASCENDING };

@@ -17,7 +17,8 @@ struct Relay {
 }
 
 impl Relay {
-    fn start(self: Arc<Self>, node: String) -> String {
+    /// Each connection goes by the relay that is `current` when it is made.
+    fn start(current: Arc<Mutex<Arc<Self>>>, node: String) -> String {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap().to_string();
         thread::spawn(move || {
@@ -25,7 +26,7 @@ impl Relay {
                 let Ok(far) = TcpStream::connect(&node) else { return };
                 let ends = Arc::new([near, far]);
                 for direction in [0, 1] {
-                    let (relay, ends) = (self.clone(), ends.clone());
+                    let (relay, ends) = (current.lock().unwrap().clone(), ends.clone());
                     thread::spawn(move || {
                         relay.pump(direction, &ends[direction], &ends[1 - direction]).ok();
                         ends.iter().for_each(|end| drop(end.shutdown(Shutdown::Both)));
@@ -69,37 +70,43 @@ fn a_fault_at_any_offset_ends_in_the_whole_result_or_in_a_right_prefix_and_an_er
         "large.txt",
         (0..20).map(|number| format!("{number} {}\n", "-".repeat(20_000))).collect::<String>(),
     );
-    for version in [2, 3] {
-        let search = |fault| {
-            let relay = Arc::new(Relay { fault: Mutex::new(fault), ..Relay::default() });
-            let address = relay.clone().start(cluster.nodes[0].address.clone());
-            let ran = run(
-                &format!("search --json --size 20 --max-version {version} --nodes {address} *"),
-                &[],
-            );
-            (ran, relay.passed.each_ref().map(|bytes| bytes.load(SeqCst)))
-        };
-        let (clean, [sent, received]) = search(None);
-        let whole = clean.found().0;
-        let in_mid_fetch = (2000..received - 100).step_by(step * 311);
-        let offsets = (0..sent)
-            .step_by(step)
-            .map(|at| (0, at))
-            .chain((0..1000).step_by(step).chain(in_mid_fetch).map(|at| (1, at)));
-        for ((direction, at), is_cut) in
-            offsets.flat_map(|offset| [(offset, false), (offset, true)])
-        {
-            let (ran, _) = search(Some((direction, at, is_cut)));
-            let place = format!(
-                "version {version}, direction {direction}, byte {at}, cut {is_cut}: {}",
-                ran.err
-            );
-            match ran.code {
-                Some(0) => assert!(ran.found().0 == whole, "{place}"),
-                Some(1) => assert!(at < 2000 && whole.starts_with(&ran.lines()), "{place}"),
-                _ => panic!("{place}"),
-            }
+    thread::scope(|scope| {
+        for (version, is_cut) in [(2, false), (2, true), (3, false), (3, true)] {
+            let node = cluster.nodes[0].address.clone();
+            scope.spawn(move || sweep(node, version, is_cut, step));
+        }
+    });
+    cluster.assert_no_contexts();
+}
+
+fn sweep(node: String, version: u32, is_cut: bool, step: usize) {
+    let current = Arc::new(Mutex::default());
+    let address = Relay::start(current.clone(), node);
+    let search = |fault| {
+        let relay = Arc::new(Relay { fault: Mutex::new(fault), ..Relay::default() });
+        *current.lock().unwrap() = relay.clone();
+        let ran = run(
+            &format!("search --json --size 20 --max-version {version} --nodes {address} *"),
+            &[],
+        );
+        (ran, relay.passed.each_ref().map(|bytes| bytes.load(SeqCst)))
+    };
+    let (clean, [sent, received]) = search(None);
+    let whole = clean.found().0;
+    let in_mid_fetch = (2000..received - 100).step_by(step * 311);
+    let to_node = (0..sent).step_by(step).map(|at| (0, at));
+    for (direction, at) in
+        to_node.chain((0..1000).step_by(step).chain(in_mid_fetch).map(|at| (1, at)))
+    {
+        let (ran, _) = search(Some((direction, at, is_cut)));
+        let place = format!(
+            "version {version}, direction {direction}, byte {at}, cut {is_cut}: {}",
+            ran.err
+        );
+        match ran.code {
+            Some(0) => assert!(ran.found().0 == whole, "{place}"),
+            Some(1) => assert!(at < 2000 && whole.starts_with(&ran.lines()), "{place}"),
+            _ => panic!("{place}"),
         }
     }
-    cluster.assert_no_contexts();
 }
