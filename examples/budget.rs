@@ -25,7 +25,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     while let Some(chunk) = export.try_next().await? {
         received += chunk.len();
     }
-    assert!(received == 64 * MIB && budget.peak() < 2 * MIB);
+    assert!(received == 64 * MIB && budget.peak() < 3 * MIB, "one chunk and one window");
     println!("streamed {received} bytes, holding at most {}", budget.peak());
 
     let failure = node.stream(EXPORT, 64).collect().await.unwrap_err();
