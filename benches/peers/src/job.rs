@@ -13,8 +13,8 @@ use tokio::task::JoinSet;
 pub const REQUEST: &[u8] = &[7; 128];
 pub const REPLY: &[u8] = &[9; 256];
 
-const WARM_UP: Duration = Duration::from_millis(200);
-const MEASURE: Duration = Duration::from_secs(1);
+const WARM_UP: Duration = Duration::from_millis(100);
+const MEASURE: Duration = Duration::from_millis(400);
 const CALLS_IN_FLIGHT: usize = 64;
 const SLOW_STEP_BYTES: usize = 256 << 10;
 const SLOW_PAUSE: Duration = Duration::from_millis(50);

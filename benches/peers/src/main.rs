@@ -16,9 +16,13 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
+use crate::job::Job;
 use crate::report::Report;
 use crate::stacks::Stack;
-use crate::suites::Suite;
+use crate::suites::{Suite, Workload};
+
+/// The most rounds of a workload that runs to its end, and not for a fixed time.
+const SLOW_ROUNDS: u32 = 5;
 
 #[derive(Parser)]
 #[command(about)]
@@ -32,7 +36,8 @@ struct Arguments {
     /// Only these stacks.
     #[arg(long, value_delimiter = ',')]
     stacks: Vec<Stack>,
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    /// Many short rounds see more of a shared machine's moods than a few long ones.
+    #[arg(long, default_value_t = 17, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Use tokio's multi-thread runtime with two workers on each side, unpinned.
     #[arg(long, global = true)]
@@ -79,7 +84,11 @@ fn conduct(arguments: &Arguments) -> Result<()> {
     let mut report = Report::new(&workloads);
     for round in 0..arguments.rounds {
         eprintln!("round {} of {}", round + 1, arguments.rounds);
-        for (index, workload) in workloads.iter().enumerate() {
+        let is_due =
+            |workload: &Workload| round < SLOW_ROUNDS || !matches!(workload.job, Job::Once(..));
+        for (index, workload) in
+            workloads.iter().enumerate().filter(|(_, workload)| is_due(workload))
+        {
             // No stack always runs first.
             let order =
                 workload.stacks.iter().cycle().skip(round as usize).take(workload.stacks.len());

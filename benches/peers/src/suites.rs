@@ -115,15 +115,20 @@ fn growth() -> Vec<Workload> {
         connections,
     };
     let mut workloads = Vec::new();
-    for dimension in ["hits", "streams", "connections", "shards"] {
+    for dimension in
+        ["hits", "streams", "streams_budget", "connections", "connections_budget", "shards"]
+    {
         for (metric, suffix) in [(Metric::Millis, "time"), (Metric::PeakResident, "rss")] {
             for scale in [1, 10] {
-                let load = match dimension {
+                let mut load = match dimension.trim_end_matches("_budget") {
                     "hits" => load(100_000 * scale, 100, 1, 1, 1),
                     "streams" => load(256, 4 * KIB, 1, 200 * scale, 1),
                     "connections" => load(256, 4 * KIB, 1, 100 * scale, 100 * scale),
                     _ => load(10_000 * scale, 100, 1000 * scale, 1, 1),
                 };
+                if dimension.ends_with("_budget") {
+                    load.fetch.budget_bytes = Some(256 * MIB * scale);
+                }
                 let name = format!("{dimension}_x{scale}_{suffix}");
                 workloads.push(Workload::new(name, Job::Once(load, metric), &[Shardwire], &[]));
             }
