@@ -77,6 +77,9 @@ pub mod inspect;
 pub mod internals;
 
 pub use bytes::Bytes;
+/// The release of rustls whose configurations the builders take.
+#[cfg(feature = "tls")]
+pub use tokio_rustls::rustls;
 
 pub use crate::connection::{Config, ConfigError};
 pub use crate::failure::{Code, Failure};

@@ -9,7 +9,8 @@ use crate::wire::{Decode, DecodeError, Encode, EncodeError, Reader, Writer};
 
 /// A shard's id: bytes that the application chooses.
 ///
-/// Hits that tie go in the order of these bytes, so a number is stored big-endian.
+/// Hits that tie go in the order of these bytes, so a `u32` is stored big-endian. Make the bytes
+/// of any other number yourself: with a second conversion, a literal would not say which it is.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ShardId(Bytes);
 
@@ -39,6 +40,12 @@ impl From<u32> for ShardId {
 impl From<&str> for ShardId {
     fn from(name: &str) -> Self {
         Self(Bytes::copy_from_slice(name.as_bytes()))
+    }
+}
+
+impl From<String> for ShardId {
+    fn from(name: String) -> Self {
+        Self(name.into())
     }
 }
 

@@ -11,10 +11,10 @@ use serde::Deserialize;
 use serde_json::Value;
 use shardwire::search::{
     DataNode, Engine, FetchWindow, Order, Query, Search, Shard, ShardQuery, ShardResult, SortKey,
-    Total,
+    Sources, Total,
 };
 use shardwire::wire::Version;
-use shardwire::{Bytes, Client, Config, Failure, Server};
+use shardwire::{Client, Config, Failure, Server};
 
 #[derive(Deserialize)]
 struct Case {
@@ -105,8 +105,13 @@ impl Engine for Recorded {
         shards.iter().map(answer).collect()
     }
 
-    async fn fetch(&self, window: FetchWindow<Replay>) -> Vec<Result<Option<Bytes>, Failure>> {
-        window.documents().map(|_| Ok(None)).collect()
+    async fn fetch(
+        &self,
+        window: FetchWindow<Replay>,
+        sources: &mut Sources,
+    ) -> Result<(), Failure> {
+        window.documents().for_each(|_| sources.push_gone());
+        Ok(())
     }
 }
 

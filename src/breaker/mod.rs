@@ -99,9 +99,9 @@ impl Breaker {
         self.tree().ledger.stats(self.0.id)
     }
 
-    /// A child with no name or limit of its own, which only adds up what one job holds.
-    pub(crate) fn tally(&self) -> Self {
-        self.open_child(None, self.limit())
+    /// A child for one job, with no name or limit of its own. [`Breaker::stats`] does not list it.
+    pub fn tally(&self) -> Tally {
+        Tally(self.open_child(None, self.limit()))
     }
 
     /// Reserves for one kind of traffic. `held` is what the same job has already and cannot do
@@ -150,6 +150,17 @@ impl Breaker {
 impl fmt::Debug for Breaker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Breaker").field("limit", &self.limit()).field("used", &self.used()).finish()
+    }
+}
+
+/// Adds up what one job keeps, for [`Call::keeping`](crate::Call::keeping). Made by [`Breaker::tally`].
+#[derive(Debug)]
+pub struct Tally(Breaker);
+
+impl Tally {
+    /// The budget to which the job charges what it keeps.
+    pub fn budget(&self) -> &Breaker {
+        &self.0
     }
 }
 

@@ -16,10 +16,10 @@ pub struct Waiter {
 }
 
 impl Waiter {
-    /// A collector passes the budget that holds what it `keeps`.
+    /// A collector passes the budget, of the same tree, that holds what it `keeps`.
     pub fn new(budget: &Breaker, bytes: usize, keeps: Option<&Breaker>) -> Self {
-        let keeps = keeps.filter(|keeps| keeps.shares_tree_with(budget)).cloned();
-        Self { budget: budget.clone(), bytes, keeps, ticket: None }
+        debug_assert!(keeps.is_none_or(|keeps| keeps.shares_tree_with(budget)));
+        Self { budget: budget.clone(), bytes, keeps: keeps.cloned(), ticket: None }
     }
 
     /// Takes the bytes if it is this waiter's turn. While this is pending, a [`QueueTimer`] must run.

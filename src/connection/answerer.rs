@@ -1,6 +1,5 @@
 //! The side that listened: it admits or refuses requests, and sends answers within their credit.
 
-use std::collections::BTreeMap;
 use std::mem;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -12,8 +11,8 @@ use super::inbound::Buffer;
 use super::link::{Link, Phase, encode_control};
 use super::outbox::{LANE_ROOM_BYTES, Outgoing};
 use super::{
-    Config, Connection, Key, MESSAGE_BYTES, Side, check_length, handshake, is_essential, violation,
-    whole_message_class,
+    Config, Connection, IdMap, Key, MESSAGE_BYTES, Side, check_length, handshake, is_essential,
+    violation, whole_message_class,
 };
 use crate::breaker::{Charged, Class, Reservation};
 use crate::failure::{Code, Failure};
@@ -45,8 +44,8 @@ pub struct Incoming {
     pub call: u64,
     pub head: Charged<RequestHead>,
     pub body: Bytes,
-    /// The charge for the buffer that the head and the body are slices of.
-    pub buffer_charge: Arc<Mutex<Reservation>>,
+    /// The charge for the buffer that the head and the body are slices of, if it may have to move.
+    pub buffer_charge: Option<Arc<Mutex<Reservation>>>,
     pub deadline: Option<Instant>,
     pub essential: bool,
     /// The handler's part of the call's cost.
@@ -58,12 +57,13 @@ pub struct Incoming {
 #[derive(Debug, Default)]
 pub struct Answerer {
     /// From the first header until the last message is queued.
-    calls: BTreeMap<u64, Box<Call>>,
+    calls: IdMap<Call>,
     last_seen: u64,
     last_started: u64,
     /// Handlers that have not ended, cancelled ones included.
     running: usize,
     draining: bool,
+    moves_charges: bool,
     events: Vec<AnswererEvent>,
 }
 
@@ -73,7 +73,7 @@ struct Call {
     started: bool,
     deadline: Option<Instant>,
     timer: Option<Instant>,
-    credit: Option<Credit>,
+    credit: Option<Box<Credit>>,
 }
 
 #[derive(Debug)]
@@ -87,6 +87,11 @@ struct Credit {
 impl Connection<Answerer> {
     pub fn listen(config: Arc<Config>, now: Instant) -> Self {
         Self::new(config, now, Answerer::default())
+    }
+
+    /// Gives every request a [`Incoming::buffer_charge`]. Otherwise only essential ones have it.
+    pub fn let_charges_move(&mut self) {
+        self.side.moves_charges = true;
     }
 
     /// Whether the peer's HELLO is agreeable, and waits for [`Connection::accept`] or a close.
@@ -117,6 +122,10 @@ impl Connection<Answerer> {
         self.side.calls.is_empty() && !self.link.outbox.has_messages()
     }
 
+    pub fn has_events(&self) -> bool {
+        !(self.side.events.is_empty() && self.link.outbox.relieved.is_empty())
+    }
+
     pub fn take_events(&mut self) -> Vec<AnswererEvent> {
         for call in mem::take(&mut self.link.outbox.relieved) {
             self.side.events.push(AnswererEvent::Room(call));
@@ -126,7 +135,7 @@ impl Connection<Answerer> {
 
     /// Whether the call may [send](Connection::send), or `None` if it has ended.
     pub fn has_room(&self, call: u64) -> Option<bool> {
-        let Some(credit) = &self.side.calls.get(&call)?.credit else { return Some(true) };
+        let Some(credit) = &self.side.calls.get(call)?.credit else { return Some(true) };
         Some(credit.blocked.is_none() && self.link.outbox.lane_bytes(call) <= LANE_ROOM_BYTES)
     }
 
@@ -144,7 +153,7 @@ impl Connection<Answerer> {
             side.cancelled(id);
             return self.fail(id, &failure, false);
         }
-        let Some(call) = side.calls.get_mut(&id) else { return };
+        let Some(call) = side.calls.get_mut(id) else { return };
         match &mut call.credit {
             Some(credit) if credit.offset_after(&payload) > credit.limit => {
                 let mut need = Payload::default();
@@ -152,7 +161,7 @@ impl Connection<Answerer> {
                 link.send(id, Outgoing::new(Kind::Need, Flags::NONE, need));
                 credit.blocked = Some((kind, payload));
                 let due = after(now, link.config.credit_timeout);
-                link.set_timer(
+                link.timers.set(
                     id,
                     &mut call.timer,
                     Some(call.deadline.map_or(due, |d| d.min(due))),
@@ -184,13 +193,13 @@ impl Answerer {
     /// Hands a message to the outbox. The last one takes the call's charge with it.
     fn queue(&mut self, link: &mut Link, id: u64, mut message: Outgoing) {
         if message.kind == Kind::Chunk {
-            let Some(credit) = self.calls.get_mut(&id).and_then(|call| call.credit.as_mut()) else {
+            let Some(credit) = self.calls.get_mut(id).and_then(|call| call.credit.as_mut()) else {
                 return;
             };
             credit.sent = credit.offset_after(&message.payload);
         } else {
-            let Some(mut call) = self.calls.remove(&id) else { return };
-            link.set_timer(id, &mut call.timer, None);
+            let Some(mut call) = self.calls.remove(id) else { return };
+            link.timers.set(id, &mut call.timer, None);
             message.charge = Some(call.charge);
             message.weight = message.payload.len().min(link.config.send_queue_bytes.div_ceil(8));
         }
@@ -199,7 +208,7 @@ impl Answerer {
 
     /// Tells the handler, if the call has one.
     fn cancelled(&mut self, id: u64) {
-        if self.calls.get(&id).is_some_and(|call| call.started) {
+        if self.calls.get(id).is_some_and(|call| call.started) {
             self.events.push(AnswererEvent::Cancelled(id));
         }
     }
@@ -207,8 +216,8 @@ impl Answerer {
     /// Drops a call with all that it was receiving or sending.
     fn abandon(&mut self, link: &mut Link, id: u64) {
         self.cancelled(id);
-        if let Some(mut call) = self.calls.remove(&id) {
-            link.set_timer(id, &mut call.timer, None);
+        if let Some(mut call) = self.calls.remove(id) {
+            link.timers.set(id, &mut call.timer, None);
         }
         link.inbound.discard(id);
         link.outbox.abandon(id);
@@ -243,7 +252,7 @@ impl Answerer {
     }
 
     fn acknowledge(&mut self, link: &mut Link, id: u64, offset: u64) -> Result<(), Failure> {
-        let Some(call) = self.calls.get_mut(&id) else { return Ok(()) };
+        let Some(call) = self.calls.get_mut(id) else { return Ok(()) };
         let Some(credit) = call.credit.as_mut().filter(|credit| offset >= credit.limit) else {
             return Err(violation("it sent an ACK that goes back, or for a call without credit"));
         };
@@ -251,7 +260,7 @@ impl Answerer {
         let covered =
             matches!(&credit.blocked, Some((_, payload)) if credit.offset_after(payload) <= offset);
         if let Some((kind, payload)) = credit.blocked.take_if(|_| covered) {
-            link.set_timer(id, &mut call.timer, call.deadline);
+            link.timers.set(id, &mut call.timer, call.deadline);
             self.queue(link, id, Outgoing::new(kind, Flags::NONE, payload));
             if link.outbox.lane_bytes(id) <= LANE_ROOM_BYTES {
                 self.events.push(AnswererEvent::Room(id));
@@ -283,7 +292,7 @@ impl Side for Answerer {
                 let charge = whole.split(ANSWER_BYTES + HANDLER_BYTES);
                 let call =
                     Call { charge, started: false, deadline: None, timer: None, credit: None };
-                self.calls.insert(header.call, Box::new(call));
+                self.calls.insert(header.call, call);
                 Ok(Some(whole))
             }
             Err(refusal) => {
@@ -294,9 +303,14 @@ impl Side for Answerer {
     }
 
     fn message(&mut self, link: &mut Link, now: Instant, header: Header, buffer: Buffer) {
-        let (bytes, buffer_charge) = buffer.into_movable();
+        let (bytes, buffer_charge) = if self.moves_charges || is_essential(header) {
+            let (bytes, charge) = buffer.into_movable();
+            (bytes, Some(charge))
+        } else {
+            (Bytes::from_owner(buffer), None)
+        };
         let id = header.call;
-        let Some(call) = self.calls.get_mut(&id) else { return };
+        let Some(call) = self.calls.get_mut(id) else { return };
         let class = whole_message_class(header, is_essential(header), true);
         let held_bytes = bytes.len() + MESSAGE_BYTES + call.charge.bytes();
         let config = &link.config;
@@ -311,10 +325,11 @@ impl Side for Answerer {
         };
         let RequestHead { timeout_ms, stream, .. } = *head;
         let deadline = timeout_ms.map(|ms| after(now, Duration::from_millis(ms)));
-        link.set_timer(id, &mut call.timer, deadline);
+        link.timers.set(id, &mut call.timer, deadline);
         call.deadline = deadline;
         call.started = true;
-        call.credit = stream.map(|terms| Credit { sent: 0, limit: terms.credit, blocked: None });
+        call.credit =
+            stream.map(|terms| Box::new(Credit { sent: 0, limit: terms.credit, blocked: None }));
         self.running += 1;
         self.last_started = self.last_started.max(id);
         self.events.push(AnswererEvent::Request(Incoming {
@@ -342,7 +357,7 @@ impl Side for Answerer {
         if call > self.last_seen {
             return Err(violation("it sent a frame for a call that it never opened"));
         }
-        Ok(self.calls.contains_key(&call))
+        Ok(self.calls.get(call).is_some())
     }
 
     fn goodbye(&mut self, _: &mut Link, _: &Goodbye) -> bool {
@@ -350,7 +365,7 @@ impl Side for Answerer {
     }
 
     fn expired(&mut self, link: &mut Link, now: Instant, id: Key) {
-        let Some(call) = self.calls.get(&id) else { return };
+        let Some(call) = self.calls.get(id) else { return };
         let message = match call.deadline {
             Some(deadline) if deadline <= now => {
                 "the call timed out on the node; allow it more time".to_owned()
@@ -366,7 +381,8 @@ impl Side for Answerer {
     }
 
     fn closed(&mut self, _: &mut Link, _: &Failure) -> u64 {
-        let started = mem::take(&mut self.calls).into_iter().filter(|(_, call)| call.started);
+        let calls = mem::take(&mut self.calls);
+        let started = calls.iter().filter(|(_, call)| call.started);
         self.events.extend(started.map(|(id, _)| AnswererEvent::Cancelled(id)));
         self.last_started
     }

@@ -1,6 +1,6 @@
 //! The side that dialled: it opens calls, grants credit, and holds answers until they are read.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 use std::time::Instant;
@@ -13,8 +13,8 @@ use super::link::{Link, Phase};
 use super::outbox::Outgoing;
 use super::window::Window;
 use super::{
-    Config, Connection, Key, MESSAGE_BYTES, Side, check_length, control_body, handshake, violation,
-    whole_message_class,
+    Config, Connection, IdMap, Key, MESSAGE_BYTES, Side, check_length, control_body, handshake,
+    violation, whole_message_class,
 };
 use crate::breaker::{Breaker, Class, Reservation};
 use crate::failure::{Code, Failure};
@@ -56,9 +56,9 @@ pub enum Received {
 
 #[derive(Debug, Default)]
 pub struct Caller {
-    calls: BTreeMap<Key, Box<Call>>,
+    calls: IdMap<Box<Call>>,
     /// The calls that the peer knows of and that have not ended, by their id.
-    open: BTreeMap<u64, Key>,
+    open: IdMap<Key>,
     last_key: Key,
     last_id: u64,
     /// Calls that have not ended, whether or not their request was written.
@@ -96,7 +96,7 @@ impl Connection<Caller> {
 
     /// Queues a request. On an error, it never ran.
     pub fn open(&mut self, now: Instant, request: PreparedCall) -> Result<Key, Failure> {
-        let PreparedCall { call, payload, deadline } = request;
+        let PreparedCall { mut call, payload, deadline } = request;
         let (link, side) = (&mut self.link, &mut self.side);
         match (&link.phase, &side.draining) {
             (Phase::Closed(reason), _) | (_, Some(reason)) => Err(reason.clone()),
@@ -113,13 +113,14 @@ impl Connection<Caller> {
         let key = side.last_key;
         let flags = Flags::ESSENTIAL.when(call.essential);
         link.send(key, Outgoing::new(Kind::Request, flags, payload));
-        link.set_timer(key, &mut side.calls.entry(key).or_insert(call).timer, deadline);
+        link.timers.set(key, &mut call.timer, deadline);
+        side.calls.insert(key, call);
         Ok(key)
     }
 
     /// Takes a call's next message. Asking is what tells the connection that its consumer waits.
     pub fn read(&mut self, key: Key) -> Received {
-        let Some(call) = self.side.calls.get_mut(&key) else {
+        let Some(call) = self.side.calls.get_mut(key) else {
             return Received::Failed(Failure::permanent(Code::CANCELLED, "the call has ended"));
         };
         if let Some(chunk) = call.chunks.pop_front() {
@@ -134,7 +135,7 @@ impl Connection<Caller> {
             return Received::Chunk(chunk);
         }
         if let Some(end) = call.end.take() {
-            self.side.calls.remove(&key);
+            self.side.calls.remove(key);
             return end.map_or_else(Received::Failed, Received::Reply);
         }
         call.window.as_mut().and_then(Window::starve).map_or(Received::Pending, Received::Wants)
@@ -142,7 +143,7 @@ impl Connection<Caller> {
 
     /// Hands over what [`Received::Wants`] asked for.
     pub fn grant(&mut self, key: Key, whole_message: Reservation) {
-        let Some(call) = self.side.calls.get_mut(&key) else { return };
+        let Some(call) = self.side.calls.get_mut(key) else { return };
         if let (Some(window), Some(id)) = (&mut call.window, call.id) {
             window.grant(whole_message);
             self.link.outbox.push_ack(id, window.granted());
@@ -151,11 +152,12 @@ impl Connection<Caller> {
 
     /// Forgets a call, and stops the work behind it.
     pub fn cancel(&mut self, key: Key) {
-        if let Some(mut call) = self.side.calls.remove(&key)
-            && call.end.is_none()
-        {
-            self.side.detach(&mut self.link, key, &mut call, true);
-        }
+        self.side.detach(&mut self.link, key, true);
+        self.side.calls.remove(key);
+    }
+
+    pub fn has_ready(&self) -> bool {
+        !self.side.ready.is_empty()
     }
 
     /// The calls that have something new for [`Connection::read`].
@@ -235,36 +237,34 @@ impl CallOptions {
 impl Caller {
     /// The call with this id, unless it has ended.
     fn find(&mut self, id: u64) -> Result<Option<(Key, &mut Call)>, Failure> {
-        self.is_open(id)?;
-        let Some(&key) = self.open.get(&id) else { return Ok(None) };
-        Ok(self.calls.get_mut(&key).map(|call| (key, &mut **call)))
+        let Some(&key) = self.open.get(id) else { return self.is_open(id).map(|_| None) };
+        Ok(self.calls.get_mut(key).map(|call| (key, &mut **call)))
     }
 
     /// Ends a call, unless it has ended. Its consumer still gets the chunks that came before.
     fn end(&mut self, link: &mut Link, key: Key, end: Result<Bytes, Failure>, cancel: bool) {
-        let Some(mut call) = self.calls.remove(&key) else { return };
-        if call.end.is_none() {
-            self.detach(link, key, &mut call, cancel);
+        if let Some(call) = self.detach(link, key, cancel) {
             call.end = Some(end.map_err(|failure| call.keep_failure(failure)));
             self.ready.push(key);
         }
-        self.calls.insert(key, call);
     }
 
-    /// Takes a call off the wire.
-    fn detach(&mut self, link: &mut Link, key: Key, call: &mut Call, cancel: bool) {
+    /// Takes a call off the wire and returns it, unless it has ended.
+    fn detach(&mut self, link: &mut Link, key: Key, cancel: bool) -> Option<&mut Call> {
+        let call = self.calls.get_mut(key).filter(|call| call.end.is_none())?;
         self.live -= 1;
         call.window = None;
-        link.set_timer(key, &mut call.timer, None);
+        link.timers.set(key, &mut call.timer, None);
         link.outbox.abandon(key);
         if let Some(id) = call.id {
-            self.open.remove(&id);
+            self.open.remove(id);
             link.inbound.discard(id);
             link.outbox.forget_ack(id);
             if cancel {
                 link.outbox.push_control(Kind::Cancel, Flags::NONE, id, &[]);
             }
         }
+        Some(call)
     }
 
     /// Fails the calls that `affected` picks by their id.
@@ -275,7 +275,7 @@ impl Caller {
         affected: impl Fn(Option<u64>) -> bool,
     ) {
         let calls = self.calls.iter().filter(|(_, call)| affected(call.id));
-        for key in calls.map(|(&key, _)| key).collect::<Vec<_>>() {
+        for key in calls.map(|(key, _)| key).collect::<Vec<_>>() {
             self.end(link, key, Err(reason.clone()), false);
         }
     }
@@ -367,7 +367,7 @@ impl Side for Caller {
         if call > self.last_id {
             return Err(violation("it answered a call that was never made"));
         }
-        Ok(self.open.contains_key(&call))
+        Ok(self.open.get(call).is_some())
     }
 
     fn goodbye(&mut self, link: &mut Link, goodbye: &Goodbye) -> bool {
@@ -378,7 +378,7 @@ impl Side for Caller {
     }
 
     fn expired(&mut self, link: &mut Link, _: Instant, key: Key) {
-        if let Some(call) = self.calls.get(&key) {
+        if let Some(call) = self.calls.get(key) {
             self.end(link, key, Err(timed_out(call.action)), true);
         }
     }
@@ -389,7 +389,7 @@ impl Side for Caller {
     }
 
     fn call_id(&mut self, key: Key) -> u64 {
-        let call = self.calls.get_mut(&key).expect("a call's frames are dropped when it is");
+        let call = self.calls.get_mut(key).expect("a call's frames are dropped when it is");
         *call.id.get_or_insert_with(|| {
             self.last_id += 1;
             self.open.insert(self.last_id, key);

@@ -64,7 +64,7 @@ impl Default for Config {
             max_unfinished: 4,
             max_calls: 16_384,
             max_depth: DEFAULT_MAX_DEPTH,
-            chunk_bytes: 128 << 10,
+            chunk_bytes: 255 << 10,
             window_bytes: 1 << 20,
             send_queue_bytes: 32 << 20,
             min_arrival_bytes: 64 << 10,
@@ -125,7 +125,8 @@ impl Config {
         max_calls: usize,
         /// How deeply the lists, maps and boxes of a message may nest. Default: 128.
         max_depth: usize,
-        /// The largest chunk that a stream asks for, and its first credit. Default: 128 KiB.
+        /// The largest chunk that a stream asks for, and its first credit. Default: 255 KiB, so that
+        /// four fit the default window with what each costs beyond its length.
         chunk_bytes: usize,
         /// How far a stream may run ahead of its consumer. Default: 1 MiB.
         window_bytes: usize,

@@ -21,7 +21,7 @@ const LEND_BYTES: usize = 8 << 10;
 
 /// What the next bytes completed.
 pub(super) enum Step {
-    /// A header. If it begins a message, call [`Inbound::accept`] or the message is skipped.
+    /// A header. If it begins a message, [accept](Inbound::accept) that, or it is skipped.
     Header(Header),
     Control(Header, Vec<u8>),
     /// A whole message, under the header of its first frame.
@@ -164,13 +164,30 @@ impl Inbound {
         });
     }
 
+    /// Like [`Inbound::accept`], for a message of one frame that is all at the front of `input`.
+    pub(super) fn accept_whole(
+        &mut self,
+        header: Header,
+        charge: Reservation,
+        input: &mut &[u8],
+    ) -> Result<Buffer, FrameError> {
+        self.state = Self::NO_HEADER;
+        let body = take(input, header.length as usize);
+        if crc32fast::hash(body) != header.body_crc {
+            return Err(FrameError::BodyChecksum);
+        }
+        Ok(Buffer { bytes: body.to_vec(), charge })
+    }
+
     pub(super) fn is_receiving(&self, call: u64) -> bool {
         self.partial.iter().any(|partial| partial.first.call == call)
     }
 
     /// Frees a call's unfinished message. What is left of it will be skipped.
     pub(super) fn discard(&mut self, call: u64) {
-        self.partial.retain(|partial| partial.first.call != call);
+        if self.is_receiving(call) {
+            self.partial.retain(|partial| partial.first.call != call);
+        }
     }
 
     pub(super) fn discard_all(&mut self) {

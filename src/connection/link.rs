@@ -1,12 +1,12 @@
 //! The parts of a connection that both of its sides work with: queues, timers and the phase.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::inbound::Inbound;
 use super::liveness::Liveness;
 use super::outbox::{Outbox, Outgoing};
+use super::timers::Timers;
 use super::{Config, Key, Terms, Transmit};
 use crate::breaker::{Class, Reservation, Trip};
 use crate::failure::{Code, Failure};
@@ -38,7 +38,7 @@ pub struct Link {
     pub(super) inbound: Inbound,
     pub(super) outbox: Outbox,
     pub(super) liveness: Liveness,
-    timers: BTreeSet<(Instant, Key)>,
+    pub(super) timers: Timers,
     preamble_sent: bool,
     blocked: Option<Blocked>,
 }
@@ -61,7 +61,7 @@ impl Link {
             inbound: Inbound::new(),
             outbox: Outbox::default(),
             liveness: Liveness::new(now),
-            timers: BTreeSet::new(),
+            timers: Timers::default(),
             preamble_sent: false,
             blocked: None,
         }
@@ -88,29 +88,6 @@ impl Link {
         if let Some(terms) = &self.terms {
             self.outbox.push(terms, key, message);
         }
-    }
-
-    /// Moves a call's one timer from `*timer` to `due`.
-    pub(super) fn set_timer(
-        &mut self,
-        key: Key,
-        timer: &mut Option<Instant>,
-        due: Option<Instant>,
-    ) {
-        if let Some(old) = timer.take() {
-            self.timers.remove(&(old, key));
-        }
-        self.timers.extend(due.map(|due| (due, key)));
-        *timer = due;
-    }
-
-    pub(super) fn first_timer(&self) -> Option<Instant> {
-        self.timers.first().map(|&(due, _)| due)
-    }
-
-    pub(super) fn pop_timer(&mut self, now: Instant) -> Option<Key> {
-        self.first_timer().filter(|&due| due <= now)?;
-        self.timers.pop_first().map(|(_, key)| key)
     }
 
     pub(super) fn block(&mut self, now: Instant, batch: &Transmit) -> Result<(), Trip> {
@@ -182,7 +159,7 @@ impl Link {
     pub(super) fn clear(&mut self) {
         self.inbound.discard_all();
         self.outbox.abandon_all();
-        self.timers.clear();
+        self.timers = Timers::default();
     }
 }
 

@@ -8,10 +8,12 @@ mod answerer;
 mod caller;
 mod config;
 pub(crate) mod handshake;
+mod id_map;
 mod inbound;
 mod link;
 mod liveness;
 mod outbox;
+mod timers;
 mod window;
 
 use std::fmt;
@@ -22,9 +24,10 @@ use byteorder::{BigEndian, ByteOrder};
 
 pub use self::answerer::{Answerer, AnswererEvent, Incoming};
 pub(crate) use self::caller::timed_out;
-pub use self::caller::{CallOptions, Caller, Received};
+pub use self::caller::{CallOptions, Caller, PreparedCall, Received};
 pub use self::config::{Config, ConfigError};
 use self::handshake::Terms;
+pub(crate) use self::id_map::IdMap;
 use self::inbound::{Buffer, Lent, Step};
 use self::link::{Link, Phase};
 pub use self::outbox::{Key, Transmit};
@@ -109,7 +112,9 @@ impl<S: Side> Connection<S> {
         while self.close_reason().is_none() {
             let handled = match self.link.inbound.next(&self.link.config, now, &mut input) {
                 Ok(None) => break,
-                Ok(Some(Step::Header(header))) => self.handle_header(now, header, input.len()),
+                Ok(Some(Step::Header(header))) => self
+                    .handle_header(now, header, &mut input)
+                    .map(|whole| messages += usize::from(whole)),
                 Ok(Some(Step::Control(header, body))) => self.handle_control(header, &body),
                 Ok(Some(Step::Message(header, body))) => {
                     self.side.message(&mut self.link, now, header, body);
@@ -180,20 +185,22 @@ impl<S: Side> Connection<S> {
             Phase::Greeting { due } => due,
             Phase::Open => link.liveness.deadline(&link.config),
         };
-        let others = [link.write_deadline(), link.inbound.deadline(), link.first_timer()];
-        Some(others.into_iter().flatten().fold(own, Instant::min))
+        let earlier =
+            |due: Instant, other: Option<Instant>| other.map_or(due, |other| other.min(due));
+        let transfers = earlier(earlier(own, link.write_deadline()), link.inbound.deadline());
+        Some(earlier(transfers, self.first_call_timeout()))
     }
 
     /// The earliest of the calls' own timeouts.
     pub fn first_call_timeout(&self) -> Option<Instant> {
-        self.link.first_timer()
+        self.link.timers.first().map(|(due, _)| due)
     }
 
     pub fn handle_timeout(&mut self, now: Instant) {
         if let Err(failure) = self.link.check_timeouts(now) {
             return self.close(failure);
         }
-        while let Some(key) = self.link.pop_timer(now) {
+        while let Some(key) = self.link.timers.pop(now) {
             self.side.expired(&mut self.link, now, key);
         }
     }
@@ -226,12 +233,13 @@ impl<S: Side> Connection<S> {
         self.link.phase = Phase::Closed(reason);
     }
 
+    /// Returns whether it took the whole message from `input` too.
     fn handle_header(
         &mut self,
         now: Instant,
         header: Header,
-        unread: usize,
-    ) -> Result<(), Failure> {
+        input: &mut &[u8],
+    ) -> Result<bool, Failure> {
         let link = &mut self.link;
         let is_open = matches!(link.phase, Phase::Open);
         let has_streams = link.versions().transport() >= Version::STREAMS;
@@ -253,12 +261,18 @@ impl<S: Side> Connection<S> {
                 return Err(violation("it continued a message that it had not begun"));
             }
         } else if header.kind.carries_message() {
-            let arrived = header.remaining == 0 && header.length as usize <= unread;
-            if let Some(charge) = self.side.admit(link, header, arrived)? {
-                link.inbound.accept(&link.config, now, header, charge);
+            let arrived = header.remaining == 0 && header.length as usize <= input.len();
+            match self.side.admit(link, header, arrived)? {
+                Some(charge) if arrived => {
+                    let body = link.inbound.accept_whole(header, charge, input)?;
+                    self.side.message(link, now, header, body);
+                    return Ok(true);
+                }
+                Some(charge) => link.inbound.accept(&link.config, now, header, charge),
+                None => {}
             }
         }
-        Ok(())
+        Ok(false)
     }
 
     fn handle_control(&mut self, header: Header, body: &[u8]) -> Result<(), Failure> {

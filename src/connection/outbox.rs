@@ -7,13 +7,16 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
 
-use super::{MESSAGE_BYTES, Terms};
+use super::{IdMap, MESSAGE_BYTES, Terms};
 use crate::breaker::Reservation;
 use crate::frame::{Flags, HEADER_BYTES, Header, Kind, MAX_CONTROL_BYTES};
 use crate::wire::Payload;
 
 /// A batch is closed once it has this much, so a frame that comes later waits for little.
-const BATCH_BYTES: usize = 64 << 10;
+const BATCH_BYTES: usize = 192 << 10;
+
+/// How much of a batch small messages may take.
+const QUICK_BYTES: usize = 64 << 10;
 
 /// A stream's producer may go on while its call has no more than this queued.
 pub(super) const LANE_ROOM_BYTES: usize = 32 << 10;
@@ -54,7 +57,10 @@ pub(super) struct Outbox {
     /// Only the latest ACK of a call and the latest PONG matter, so neither can pile up.
     acks: BTreeMap<u64, u64>,
     pub pong: Option<u64>,
-    quick: BTreeMap<Key, Outgoing>,
+    /// A request is under its key, so that it can be taken back. Answers come in any order, and
+    /// are numbered: one whose call is cancelled now still goes out, and is skipped.
+    quick: IdMap<(Key, Outgoing)>,
+    answers: u64,
     lanes: BTreeMap<Key, Lane>,
     /// Lanes whose next message fits one frame.
     short: Turns,
@@ -110,7 +116,9 @@ impl Outbox {
         self.weight += message.weight;
         let is_last = !matches!(message.kind, Kind::Chunk | Kind::Need);
         if is_last && message.payload.len() <= MAX_CONTROL_BYTES && !self.lanes.contains_key(&key) {
-            self.quick.insert(key, message);
+            self.answers += 1;
+            let place = if message.kind == Kind::Request { key } else { self.answers };
+            self.quick.insert(place, (key, message));
             return;
         }
         let lane = self.lanes.entry(key).or_default();
@@ -121,11 +129,13 @@ impl Outbox {
         }
     }
 
-    /// Drops whatever a call has not yet handed to a batch.
+    /// Drops whatever a call has not yet handed to a batch, but for a small answer.
     pub(super) fn abandon(&mut self, key: Key) {
-        let lane = self.lanes.remove(&key).unwrap_or_default();
-        let dropped = lane.queue.into_iter().chain(self.quick.remove(&key));
-        self.weight -= dropped.map(|message| message.weight).sum::<usize>();
+        if self.quick.get(key).is_some_and(|(_, message)| message.kind == Kind::Request) {
+            self.quick.remove(key);
+        }
+        let Some(lane) = self.lanes.remove(&key) else { return };
+        self.weight -= lane.queue.iter().map(|message| message.weight).sum::<usize>();
         for turns in [&mut self.short, &mut self.long, &mut self.unfinished] {
             turns.keys.remove(&key);
         }
@@ -165,15 +175,15 @@ impl Outbox {
         terms: Option<&Terms>,
         mut call_id: impl FnMut(Key) -> u64,
     ) -> Transmit {
-        for (call, offset) in mem::take(&mut self.acks) {
+        while let Some((call, offset)) = self.acks.pop_first() {
             self.push_control(Kind::Ack, Flags::NONE, call, &offset.to_be_bytes());
         }
         if let Some(token) = self.pong.take() {
             self.push_control(Kind::Pong, Flags::NONE, 0, &token.to_be_bytes());
         }
         let control = mem::take(&mut self.control);
-        let first = self.quick.first_key_value().map_or(0, |(_, first)| first.payload.len());
-        let guess = (self.quick.len() * (HEADER_BYTES + first)).min(BATCH_BYTES);
+        let first = self.quick.first().map_or(0, |(_, (_, first))| first.payload.len());
+        let guess = (self.quick.len() * (HEADER_BYTES + first)).min(QUICK_BYTES);
         let mut batch = Transmit {
             bytes: Payload::with_capacity(control.len() + guess + HEADER_BYTES),
             control_bytes: control.len(),
@@ -182,13 +192,15 @@ impl Outbox {
         batch.bytes.put_slice(&control);
         let Some(terms) = terms else { return batch };
 
-        while batch.bytes.len() < BATCH_BYTES {
+        while batch.bytes.len() < QUICK_BYTES {
             let Some((key, mut message)) = self.quick.pop_first() else { break };
             write_frame(&mut batch, terms, call_id(key), &mut message);
             self.retire(&mut batch, message);
         }
         // Lanes get a turn in every batch, so that a flood of small calls cannot starve them.
-        while let Some(key) = self.next_lane(terms) {
+        while !self.lanes.is_empty()
+            && let Some(key) = self.next_lane(terms)
+        {
             self.serve_lane(&mut batch, terms, key, call_id(key));
             if batch.bytes.len() >= BATCH_BYTES {
                 break;

@@ -78,6 +78,10 @@ pub(crate) fn decode_control<T: Decode>(kind: Kind, body: &[u8]) -> Result<T, De
 pub struct Name(Bytes);
 
 impl Name {
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
     pub fn as_str(&self) -> &str {
         str::from_utf8(&self.0).unwrap_or_default()
     }

@@ -2,11 +2,12 @@
 
 use std::cell::Cell;
 use std::future::poll_fn;
-use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
+use std::{io, mem};
 
+use bytes::Buf;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::time::{Sleep, sleep_until, timeout};
 use tokio_util::io::{poll_read_buf, poll_write_buf};
@@ -106,6 +107,12 @@ enum Turn {
 
 impl<E: Endpoint> Driver<'_, E> {
     fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Turn> {
+        // On a multi-thread runtime, the first of many calls to wake this task has it run next. From
+        // the back of the queue, it finds what the others have to send too, and one write does.
+        if mem::take(&mut self.messages) > 1 {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         // Reading comes before the clock, so that a process that was stalled does not blame its peer.
         let more_to_read = self.read_turn(cx);
         let resumes_reading = self.write_turn(cx).unwrap_or_else(|error| {
@@ -143,7 +150,6 @@ impl<E: Endpoint> Driver<'_, E> {
     /// Returns whether it stopped with more to read.
     fn read_turn(&mut self, cx: &mut Context<'_>) -> bool {
         let mut total = 0;
-        self.messages = 0;
         while total < TURN_BYTES && self.messages < TURN_MESSAGES / 2 {
             match self.poll_read(cx) {
                 Poll::Pending => return false,
@@ -266,7 +272,14 @@ fn poll_batch(
     batch: &mut Transmit,
 ) -> Poll<io::Result<()>> {
     while !batch.bytes.is_empty() {
-        if ready!(poll_write_buf(Pin::new(&mut *io), cx, &mut batch.bytes))? == 0 {
+        let (io, bytes) = (Pin::new(&mut *io), &mut batch.bytes);
+        // A plain write takes a shorter way through the kernel than a vectored one.
+        let written = if bytes.chunk().len() == bytes.len() {
+            ready!(io.poll_write(cx, bytes.chunk())).inspect(|&written| bytes.advance(written))
+        } else {
+            ready!(poll_write_buf(io, cx, bytes))
+        };
+        if written? == 0 {
             return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
         }
     }

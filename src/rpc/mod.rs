@@ -18,6 +18,15 @@ pub use self::action::{Action, Message, StreamAction};
 pub use self::client::{Call, Client, ClientBuilder, Collected, Remote, Streaming};
 pub use self::server::{ChunkSender, Context, Peer, Server, ServerBuilder};
 pub use self::stats::Stats;
+use crate::connection::CONNECTION_BYTES;
+
+/// What a TLS session may hold: a handshake message of up to 64 KiB while it starts, and later a
+/// record and its plain text coming in and a send buffer going out.
+const TLS_SESSION_BYTES: usize = 88 << 10;
+
+fn connection_bytes(has_tls: bool) -> usize {
+    CONNECTION_BYTES + if has_tls { TLS_SESSION_BYTES } else { 0 }
+}
 
 /// tokio's clock, which tests and simulators can stop.
 pub(crate) fn now() -> Instant {

@@ -12,9 +12,7 @@ use super::driver::{Io, lost};
 use crate::failure::{Code, Failure};
 use crate::frame::{FrameError, PREAMBLE, Stranger};
 
-/// What a TLS session may hold: a handshake message of up to 64 KiB while it starts, and later a
-/// record and its plain text coming in and [`SEND_BUFFER_BYTES`] going out.
-pub(super) const SESSION_BYTES: usize = 88 << 10;
+/// Part of [`TLS_SESSION_BYTES`](super::TLS_SESSION_BYTES).
 const SEND_BUFFER_BYTES: usize = 32 << 10;
 
 pub(super) struct Connector {

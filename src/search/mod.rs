@@ -17,7 +17,8 @@ mod sort_key;
 pub use self::coordinator::{Fetch, Fetched, Hit, Search, SearchResults, Shard};
 pub use self::error::{SearchError, ShardFailure};
 pub use self::node::{
-    Blocking, BlockingEngine, DataNode, Engine, FetchWindow, ShardQuery, ShardResult, Wanted,
+    Blocking, BlockingEngine, DataNode, Engine, FetchWindow, ShardQuery, ShardResult, Sources,
+    Wanted,
 };
 pub use self::query::{Aggregation, Query, Reducer, Stage, Total};
 pub use self::sort_key::{Order, SortKey, SortKeyError, SortKeyReader};

@@ -98,26 +98,33 @@ impl Packed<RankedHit> {
     }
 }
 
-impl Packed<WantedHit> {
-    #[inline(always)]
-    pub(crate) fn push(&mut self, shard: usize, doc: &[u8]) {
-        self.count += 1;
-        put_varint(self.bytes.end(), shard as u64);
-        put_bytes(self.bytes.end(), doc);
-    }
-}
-
 impl Packed<Document> {
     /// The most that a document takes beyond its source.
     pub(crate) const OVERHEAD_BYTES: usize = 5;
 
-    #[inline(always)]
-    pub(crate) fn push(&mut self, source: Option<&Bytes>) {
+    #[inline]
+    pub(crate) fn push_copy(&mut self, source: &[u8]) {
+        self.begin(source.len() + 1).put_slice(source);
+    }
+
+    #[inline]
+    pub(crate) fn push_shared(&mut self, source: &Bytes) {
+        self.begin(source.len() + 1).put_shared(source);
+    }
+
+    pub(crate) fn push_gone(&mut self) {
+        self.begin(0);
+    }
+
+    pub(crate) fn reserve(&mut self, bytes: usize) {
+        self.bytes.end().reserve_exact(bytes);
+    }
+
+    #[inline]
+    fn begin(&mut self, prefix: usize) -> &mut Payload {
         self.count += 1;
-        put_varint(self.bytes.end(), source.map_or(0, |source| source.len() as u64 + 1));
-        if let Some(source) = source {
-            self.bytes.put_shared(source);
-        }
+        put_varint(self.bytes.end(), prefix as u64);
+        &mut self.bytes
     }
 }
 

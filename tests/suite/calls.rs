@@ -296,9 +296,37 @@ async fn a_call_cannot_leave_its_budget_or_make_itself_essential() {
         link.node.call(BYTES, 1).budget(&elsewhere).await.unwrap_err().code(),
         Code::INVALID_REQUEST
     );
+    let keeping_elsewhere = link.node.call(BYTES, 1).keeping(&elsewhere.tally());
+    assert_eq!(keeping_elsewhere.await.unwrap_err().code(), Code::INVALID_REQUEST);
     link.node.call(BYTES.essential(), 1).await.unwrap();
     let full: Vec<_> = std::iter::from_fn(|| link.server.budget().try_reserve(KIB).ok()).collect();
     assert_eq!(link.node.call(BYTES.essential(), 1).await.unwrap_err().code(), Code::OVER_BUDGET);
     drop(full);
+    link.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reply_waits_behind_a_chunk_whose_send_was_given_up() {
+    const HASTY: StreamAction<(), Bytes, u32> = StreamAction::new("hasty");
+    let server = Server::builder(Config::default()).handle_stream(HASTY, |(), mut chunks, _| {
+        assert!(chunks.send(bytes(2 * MIB)).now_or_never().is_none(), "it has no credit yet");
+        async { Ok(7) }
+    });
+    let link = Link::piped(server, Config::default());
+    let stream = link.node.stream(HASTY, ());
+    let whole = tokio::time::timeout(Duration::from_secs(1), stream.collect()).await;
+    let whole = whole.unwrap().unwrap();
+    assert!(whole.chunks.len() == 1 && *whole.chunks[0] == bytes(2 * MIB) && *whole.reply == 7);
+    drop(whole);
+    link.finish().await;
+}
+
+#[tokio::test]
+async fn a_very_long_unknown_name_is_quoted_in_part_and_the_advice_survives() {
+    let link = Link::tcp(service(Config::default()), Config::default()).await;
+    let name = "é".repeat(100_000).leak();
+    let failure = link.node.call(Action::<(), ()>::new(name), ()).await.unwrap_err();
+    assert_eq!(failure.code(), Code::UNKNOWN_ACTION);
+    assert!(failure.message().ends_with("the node's release"), "{failure}");
     link.finish().await;
 }

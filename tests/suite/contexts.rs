@@ -23,7 +23,7 @@ async fn s4_a_search_that_is_dropped_at_any_await_leaves_no_context() {
         let mut awaits = 0;
         loop {
             let cluster = Cluster::piped(&[1, 2, 3], Config::default()).await;
-            let (mut search, mut left) = (Box::pin(run(cluster.search(30), &[60 * KIB])), awaits);
+            let (mut search, mut left) = (Box::pin(run(cluster.search(30), &[120 * KIB])), awaits);
             let finished = poll_fn(|cx| match search.as_mut().poll(cx) {
                 Poll::Ready(numbers) => Poll::Ready(Some(numbers.unwrap())),
                 Poll::Pending if left == 0 => Poll::Ready(None),

@@ -66,7 +66,7 @@ async fn s11_a_slow_consumer_has_no_more_in_flight_than_the_window_or_one_messag
 async fn s8_an_engine_that_fails_in_mid_fetch_stops_and_the_coordinator_hears_why() {
     for version in [1, 3] {
         let cluster = Cluster::tcp(&[version], Config::default()).await;
-        cluster.nodes[0].faults().failing_document = Some(501);
+        cluster.nodes[0].faults().failing_document = Some(801);
         let mut outcomes: Vec<_> = cluster
             .search(5000)
             .await
@@ -81,9 +81,9 @@ async fn s8_an_engine_that_fails_in_mid_fetch_stops_and_the_coordinator_hears_wh
             ("shard 1: the disk is gone", Some("1"))
         );
         assert!(
-            outcomes.len() > 300 && (0..).zip(outcomes).all(|(due, number)| number.unwrap() == due)
+            outcomes.len() > 500 && (0..).zip(outcomes).all(|(due, number)| number.unwrap() == due)
         );
-        assert!(cluster.nodes[0].toy().documents_read.load(SeqCst) < 1200);
+        assert!(cluster.nodes[0].toy().documents_read.load(SeqCst) < 1400);
         cluster.finish().await;
     }
 }
@@ -220,4 +220,43 @@ async fn a_reader_that_gives_up_and_comes_back_late_is_not_timed_out() {
     tokio::time::sleep(Duration::from_secs(200)).await;
     assert_eq!(read(fetch, &[MIB]).await.unwrap(), all(3));
     cluster.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fetch_that_began_in_a_crowd_gets_whole_chunks_once_the_crowd_has_gone() {
+    let cluster = Cluster::piped(&[3, 3], with_budget(16 * MIB)).await;
+    let results = cluster.search(3000).await.unwrap();
+    let mut crowd = Vec::new();
+    for _ in 0..40 {
+        crowd.push(results.fetch_only([0, 2], vec![10]));
+        crowd.last_mut().unwrap().next().await.unwrap().unwrap();
+    }
+    let chunk_sizes = || {
+        let records = cluster.relay.take_records().into_iter();
+        Vec::from_iter(records.filter_map(|record| record.fetch_part().map(|_| record.bytes())))
+    };
+    let mut fetch = results.fetch(vec![KIB]);
+    assert_eq!(number(&fetch.next().await.unwrap().unwrap()), 0);
+    assert!(chunk_sizes().iter().all(|&bytes| bytes < 8 * KIB));
+
+    drop(crowd);
+    assert_eq!(read(fetch, &[KIB]).await.unwrap(), all(3000)[1..]);
+    let later = chunk_sizes();
+    assert!(later.len() < 40 && later.iter().any(|&bytes| bytes > 250 * KIB), "{later:?}");
+    drop(results);
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn an_engine_that_gives_no_documents_or_too_many_fails_the_fetch() {
+    for (given, is_right) in [(0, false), (1, true), (2, false)] {
+        let cluster = Cluster::tcp(&[3], Config::default()).await;
+        cluster.nodes[0].faults().gone_in_each_window = Some(given);
+        let fetched = cluster.search(1).await.unwrap().fetch(vec![KIB]).collect().await;
+        match fetched {
+            Ok(hits) => assert!(is_right && hits[0].source().is_none()),
+            Err(error) => assert!(!is_right && error.to_string().contains("for a window of 1")),
+        }
+        cluster.finish().await;
+    }
 }

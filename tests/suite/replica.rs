@@ -126,3 +126,13 @@ async fn r5_the_gate_passes_when_the_replica_catches_up_and_not_at_the_deadline(
     assert!((5000..=5251).contains(&started.elapsed().as_millis()));
     link.finish().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_that_is_never_read_is_not_known_to_be_current() {
+    let (link, ..) = gate(&[(PrimaryState::blocked(at(8), 0), at(8))]);
+    let gate = Gate::new(|_| std::future::pending()).shard(0, link.node.clone(), TERM);
+    let gate = gate.timeout(Duration::from_secs(2));
+    let report = tokio::time::timeout(Duration::from_secs(3), gate.check()).await.unwrap();
+    assert!(!report.is_current());
+    link.finish().await;
+}

@@ -156,7 +156,7 @@ fn a_search_through_tap_is_the_same_and_the_whole_fetch_is_shown() {
     let cluster = Cluster::single();
     cluster.fill(
         "large.txt",
-        (0..50).map(|number| format!("{number}\x1b {}\n", "-".repeat(9000))).collect::<String>(),
+        (0..50).map(|number| format!("{number}\x1b {}\n", "-".repeat(18_000))).collect::<String>(),
     );
     let mut tap = Listener::start(command(
         "tap --json --listen 127.0.0.1:0 --to",

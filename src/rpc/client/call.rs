@@ -11,7 +11,7 @@ use futures_util::TryStreamExt;
 
 use super::exchange::{Answer, Plan};
 use super::{Collected, Remote, Streaming};
-use crate::breaker::{Breaker, Charged, Class, Reservation};
+use crate::breaker::{Breaker, Charged, Class, Reservation, Tally};
 use crate::connection::{CallOptions, MESSAGE_BYTES};
 use crate::failure::{Code, Failure};
 use crate::rpc::{Action, Message, StreamAction, now};
@@ -53,13 +53,12 @@ impl<A, Request> Call<A, Request> {
         self
     }
 
-    /// Says that the caller keeps all that is charged to `kept` until this call has ended. So that
-    /// must be a [child](Breaker::child) made for this one job, and never a shared budget.
+    /// Says that the caller keeps all that is charged to `kept` until this call has ended.
     ///
     /// The call then fails at once when a message cannot fit beside that, instead of waiting for
     /// room that will not come. [`Call::collect`] does this by itself.
-    pub fn keeping(mut self, kept: &Breaker) -> Self {
-        self.plan.options.keeps = Some(kept.clone());
+    pub fn keeping(mut self, kept: &Tally) -> Self {
+        self.plan.options.keeps = Some(kept.budget().clone());
         self
     }
 
@@ -117,7 +116,7 @@ impl<Request: Message, Reply: Message> IntoFuture for Call<Action<Request, Reply
                             format_args!("{action:?} is a stream on that node; call it as one");
                         return Err(Failure::permanent(Code::BAD_MESSAGE, message));
                     }
-                    Err(failure) if exchange.should_resend(&mut plan, &failure) => {}
+                    Err(failure) if plan.should_resend(&exchange.owner, &failure) => {}
                     Err(failure) => return Err(failure),
                 }
             }
@@ -148,9 +147,10 @@ impl<Request: Message, Chunk: Message, Reply: Message>
     /// # Errors
     /// If the call fails, and at once if the result outgrows the budget.
     pub async fn collect(self) -> Result<Collected<Chunk, Reply>, Failure> {
-        let kept = self.plan.options.budget.tally();
-        let mut stream = self.budget(&kept).keeping(&kept).await?;
-        let (mut chunks, mut charge) = (Vec::new(), Reservation::empty(&kept));
+        let tally = self.plan.options.budget.tally();
+        let kept = tally.budget();
+        let mut stream = self.budget(kept).keeping(&tally).await?;
+        let (mut chunks, mut charge) = (Vec::new(), Reservation::empty(kept));
         while let Some(chunk) = stream.try_next().await? {
             if chunks.len() == chunks.capacity() {
                 let more = chunks.len().max(4);

@@ -11,8 +11,8 @@ use tracing::Instrument;
 use super::outbound::{Outbound, Owner};
 use super::{Shared, client_closed};
 use crate::breaker::{Class, Reservation};
-use crate::connection::CONNECTION_BYTES;
 use crate::failure::{Code, Failure};
+use crate::rpc::connection_bytes;
 use crate::rpc::driver::{self, Endpoint, Io, lost};
 use crate::util::lock;
 
@@ -48,12 +48,11 @@ impl Dialer {
         Ok(io)
     }
 
-    fn connection_bytes(&self) -> usize {
+    fn has_tls(&self) -> bool {
         #[cfg(feature = "tls")]
-        if self.tls.is_some() {
-            return CONNECTION_BYTES + crate::rpc::tls::SESSION_BYTES;
-        }
-        CONNECTION_BYTES
+        return self.tls.is_some();
+        #[cfg(not(feature = "tls"))]
+        false
     }
 }
 
@@ -90,8 +89,11 @@ async fn handshake(shared: &Arc<Shared>, address: &str) -> Result<Arc<Owner>, Fa
     if lock(&shared.connections).is_none() {
         return Err(client_closed());
     }
-    let charge =
-        shared.config.budget.reserve(Class::LastConnection, shared.dialer.connection_bytes(), 0);
+    let charge = shared.config.budget.reserve(
+        Class::LastConnection,
+        connection_bytes(shared.dialer.has_tls()),
+        0,
+    );
     let charge = charge.map_err(|trip| Failure::tripped("a connection", &trip))?;
     let io = shared.dialer.open(address).await?;
 

@@ -11,7 +11,7 @@ use tokio::time::{sleep_until, timeout_at};
 use super::Remote;
 use super::outbound::Owner;
 use crate::breaker::waiter::{QueueTimer, Waiter};
-use crate::breaker::{Charged, Class};
+use crate::breaker::{Breaker, Charged, Class};
 use crate::connection::{CallOptions, Key, MESSAGE_BYTES, Received, timed_out};
 use crate::failure::{Code, Failure};
 use crate::rpc::driver::Endpoint;
@@ -36,7 +36,7 @@ pub(super) enum Answer {
 }
 
 pub(super) struct Exchange {
-    owner: Arc<Owner>,
+    pub owner: Arc<Owner>,
     key: Key,
     waiter: Option<Waiter>,
     is_stream: bool,
@@ -49,8 +49,9 @@ impl Plan {
         &mut self,
         request: &(impl Encode + Sync + ?Sized),
     ) -> Result<Exchange, Failure> {
-        if !self.options.budget.is_within(self.remote.client.budget()) {
-            let message = "a call's budget must be its client's, or a child of that";
+        let is_foreign = |budget: &Breaker| !budget.is_within(self.remote.client.budget());
+        if is_foreign(&self.options.budget) || self.options.keeps.as_ref().is_some_and(is_foreign) {
+            let message = "a call's budget and tally must be its client's, or children of that";
             return Err(Failure::permanent(Code::INVALID_REQUEST, message).with_never_ran(true));
         }
         loop {
@@ -64,7 +65,7 @@ impl Plan {
             }
             let now = now();
             let prepared = self.options.prepare(now, owner.versions, request)?;
-            match owner.outbound.update(|connection| connection.open(now, prepared)) {
+            match owner.outbound.open(now, prepared) {
                 Ok(key) => {
                     let is_stream = self.options.stream.is_some();
                     owner.outbound.counters().call_began(is_stream);
@@ -84,7 +85,7 @@ impl Plan {
         })
     }
 
-    fn should_resend(&mut self, owner: &Owner, failure: &Failure) -> bool {
+    pub(super) fn should_resend(&mut self, owner: &Owner, failure: &Failure) -> bool {
         self.resends += 1;
         failure.never_ran()
             && failure.is_temporary()
@@ -94,10 +95,6 @@ impl Plan {
 }
 
 impl Exchange {
-    pub(super) fn should_resend(&self, plan: &mut Plan, failure: &Failure) -> bool {
-        plan.should_resend(&self.owner, failure)
-    }
-
     pub(super) fn poll_answer(
         &mut self,
         cx: &mut Context<'_>,

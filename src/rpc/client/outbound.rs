@@ -1,12 +1,12 @@
 //! A dialled connection behind its lock, with the wakers of those who wait on it.
 
-use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
+use std::time::Instant;
 
 use super::client_closed;
-use crate::connection::{Caller, Config, Connection, Key, Received};
+use crate::connection::{Caller, Config, Connection, IdMap, Key, PreparedCall, Received};
 use crate::failure::Failure;
 use crate::rpc::driver::{Endpoint, register};
 use crate::rpc::now;
@@ -21,7 +21,8 @@ pub(super) struct Outbound {
 
 struct State {
     connection: Connection<Caller>,
-    consumers: BTreeMap<Key, Waker>,
+    /// An entry for each call that has not been read to its end.
+    consumers: IdMap<Option<Waker>>,
     dialler: Option<Waker>,
     driver: Option<Waker>,
 }
@@ -29,7 +30,7 @@ struct State {
 impl Outbound {
     pub(super) fn new(config: Arc<Config>, counters: Arc<Counters>) -> Self {
         let connection = Connection::dial(config, now());
-        let state = State { connection, consumers: BTreeMap::new(), dialler: None, driver: None };
+        let state = State { connection, consumers: IdMap::default(), dialler: None, driver: None };
         Self { state: Mutex::new(state), counters }
     }
 
@@ -42,11 +43,23 @@ impl Outbound {
         self.with_state(true, |state| work(&mut state.connection))
     }
 
+    pub(super) fn open(&self, now: Instant, call: PreparedCall) -> Result<Key, Failure> {
+        self.with_state(true, |state| {
+            state.connection.open(now, call).inspect(|&key| state.consumers.insert(key, None))
+        })
+    }
+
     pub(super) fn read(&self, key: Key, waker: &Waker) -> Received {
         self.with_state(true, |state| {
             let received = state.connection.read(key);
-            if matches!(received, Received::Pending | Received::Wants(_)) {
-                state.consumers.insert(key, waker.clone());
+            match received {
+                Received::Chunk(_) => {}
+                Received::Reply(_) | Received::Failed(_) => drop(state.consumers.remove(key)),
+                Received::Pending | Received::Wants(_) => {
+                    if let Some(consumer) = state.consumers.get_mut(key) {
+                        register(consumer, Some(waker));
+                    }
+                }
             }
             received
         })
@@ -55,7 +68,7 @@ impl Outbound {
     pub(super) fn cancel(&self, key: Key) {
         self.with_state(true, |state| {
             state.connection.cancel(key);
-            state.consumers.remove(&key)
+            state.consumers.remove(key)
         });
     }
 
@@ -67,14 +80,30 @@ impl Outbound {
         let mut guard = lock(&self.state);
         let state = &mut *guard;
         let result = work(state);
-        let ready = state.connection.take_ready().into_iter();
-        let consumers: Vec<_> = ready.filter_map(|key| state.consumers.remove(&key)).collect();
+        let consumers = state.connection.has_ready().then(|| state.take_consumers());
         let connection = &state.connection;
         let dialler = state.dialler.take_if(|_| greeting(connection).is_ready());
         let driver = state.driver.take_if(|_| wake_driver && connection.has_output());
         drop(guard);
-        consumers.into_iter().chain(dialler).chain(driver).for_each(Waker::wake);
+        if let Some(consumers) = consumers {
+            consumers.into_iter().for_each(Waker::wake);
+        }
+        if let Some(dialler) = dialler {
+            dialler.wake();
+        }
+        if let Some(driver) = driver {
+            driver.wake();
+        }
         result
+    }
+}
+
+impl State {
+    fn take_consumers(&mut self) -> Vec<Waker> {
+        let ready = self.connection.take_ready();
+        let mut wakers = Vec::with_capacity(ready.len());
+        wakers.extend(ready.into_iter().filter_map(|key| self.consumers.get_mut(key)?.take()));
+        wakers
     }
 }
 

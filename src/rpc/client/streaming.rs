@@ -74,7 +74,7 @@ impl<Chunk: Message, Reply: Message> Streaming<Chunk, Reply> {
                 (Ok(Answer::Reply(reply)), _) => {
                     self.state = State::Ended(Some(Ok(exchange.decode(plan, &reply)?)));
                 }
-                (Err(failure), Some(request)) if exchange.should_resend(plan, &failure) => {
+                (Err(failure), Some(request)) if plan.should_resend(&exchange.owner, &failure) => {
                     if let State::Open(plan, ..) = mem::replace(&mut self.state, State::Ended(None))
                     {
                         self.state = State::Reopening(Box::pin(Self::open(plan, request)));

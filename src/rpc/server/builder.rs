@@ -1,13 +1,12 @@
 //! Puts a server together from its handlers and hooks.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use super::handler::Route;
+use super::route::{Route, Routes};
 use super::{ChunkSender, Context, Peer, Server, Shared};
 use crate::breaker::Breaker;
 use crate::connection::{Config, ConfigError};
@@ -20,7 +19,7 @@ type Hook = Box<dyn Fn() -> BoxFuture<'static, ()> + Send + Sync>;
 
 #[derive(Default)]
 pub(super) struct Setup {
-    pub routes: BTreeMap<&'static str, Route>,
+    pub routes: Routes,
     pub admit: Option<Admit>,
     pub choose_budget: Option<ChooseBudget>,
     pub before_drain: Vec<Hook>,
@@ -50,9 +49,9 @@ impl ServerBuilder {
         Reply: Message,
         F: Future<Output = Result<Reply, Failure>> + Send + 'static,
     {
-        let mut route = Route::new(false, handler);
+        let mut route = Route::new(action.name(), false, handler);
         route.is_essential = action.is_essential();
-        self.route(action.name(), route)
+        self.route(route)
     }
 
     /// Answers `action` with a `handler` that sends chunks and then returns the reply.
@@ -69,7 +68,7 @@ impl ServerBuilder {
     {
         let handler =
             move |request, call: Context| handler(request, ChunkSender::new(call.clone()), call);
-        self.route(action.name(), Route::new(true, handler))
+        self.route(Route::new(action.name(), true, handler))
     }
 
     /// Asks `admit` about each peer at its handshake. A peer that it fails gets that failure and
@@ -137,8 +136,9 @@ impl ServerBuilder {
         Self { config, setup: Setup::default(), duplicate: None }
     }
 
-    fn route(mut self, name: &'static str, route: Route) -> Self {
-        if self.setup.routes.insert(name, route).is_some() {
+    fn route(mut self, route: Route) -> Self {
+        let name = route.name;
+        if !self.setup.routes.add(route) {
             self.duplicate = Some(name);
         }
         self
@@ -149,7 +149,7 @@ impl fmt::Debug for ServerBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ServerBuilder")
             .field("config", &self.config)
-            .field("actions", &self.setup.routes.keys())
+            .field("actions", &Vec::from_iter(self.setup.routes.0.iter().map(|route| route.name)))
             .finish_non_exhaustive()
     }
 }

@@ -5,13 +5,16 @@ use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
+use std::task::{self, Poll};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures_util::future::{Either, select};
 use futures_util::{Stream, StreamExt};
-use tokio_util::sync::CancellationToken;
+use tokio::task::yield_now;
 
 use super::Peer;
+use super::cancellation::Cancellation;
 use super::inbound::Inbound;
 use crate::breaker::{Breaker, Charged, Reservation};
 use crate::failure::{Code, Failure};
@@ -35,7 +38,7 @@ pub(super) struct CallState {
     pub deadline: Option<Instant>,
     /// The largest chunk that the caller wants, if it gave credit.
     pub chunk_bytes: Option<usize>,
-    pub token: CancellationToken,
+    pub cancellation: Cancellation,
     pub charge: Mutex<Reservation>,
 }
 
@@ -70,12 +73,12 @@ impl Context {
     /// Whether the answer is no longer wanted: the caller gave up, the deadline passed, the
     /// connection was lost, or the handler has returned. Blocking code should poll this.
     pub fn is_cancelled(&self) -> bool {
-        self.0.token.is_cancelled() || self.time_left().is_some_and(|left| left.is_zero())
+        self.0.cancellation.is_set() || self.time_left().is_some_and(|left| left.is_zero())
     }
 
     /// Finishes when the call [is cancelled](Context::is_cancelled). Cancel safe.
     pub async fn cancelled(&self) {
-        self.0.token.cancelled().await;
+        self.0.cancellation.wait().await;
     }
 
     /// The budget that the call is charged to, for what the handler keeps on its behalf.
@@ -83,15 +86,20 @@ impl Context {
         lock(&self.0.charge).budget().clone()
     }
 
-    /// Sends `message`, if any, once the call has room. Returns whether the call was still open.
-    pub(super) async fn send(&self, mut message: Option<(Kind, Payload)>) -> bool {
-        let CallState { inbound, id, token, .. } = &*self.0;
-        if matches!(message, Some((Kind::Reply, _))) {
-            return poll_fn(|cx| inbound.poll_send(cx.waker(), *id, &mut message, None)).await;
-        }
-        // A sender may have been moved to a task that outlives its handler.
-        let sending = poll_fn(|cx| inbound.poll_send(cx.waker(), *id, &mut message, Some(token)));
-        token.run_until_cancelled(sending).await.unwrap_or(false)
+    /// Sends `message`, if any, once the call has room. Gives whether the call was still open.
+    pub(super) fn poll_send(
+        &self,
+        cx: &task::Context<'_>,
+        message: &mut Option<(Kind, Payload)>,
+    ) -> Poll<bool> {
+        self.0.inbound.poll_send(cx.waker(), &self.0, message)
+    }
+
+    /// A sender may have been moved to a task that outlives its handler, so this ends with the call.
+    async fn send_chunk(&self, chunk: Option<Payload>) -> bool {
+        let mut message = chunk.map(|chunk| (Kind::Chunk, chunk));
+        let sending = poll_fn(|cx| self.poll_send(cx, &mut message));
+        matches!(select(sending, pin!(self.cancelled())).await, Either::Left((true, _)))
     }
 }
 
@@ -128,13 +136,15 @@ impl<Chunk: Message> ChunkSender<Chunk> {
         let payload = wire::to_payload(&chunk, self.call.peer().versions())?;
         drop(chunk);
         let is_large = payload.len() >= Payload::BY_REFERENCE_BYTES * 8;
-        if !(self.call.send(Some((Kind::Chunk, payload))).await && self.call.send(None).await) {
+        if !(self.call.send_chunk(Some(payload)).await && self.call.send_chunk(None).await) {
             return Err(Failure::permanent(Code::CANCELLED, "the stream was cancelled"));
         }
         if is_large {
             // A producer and a driver that wake each other in turn would keep the runtime from
-            // looking at its sockets, and so from seeing anyone else's request.
-            tokio::task::yield_now().await;
+            // looking at its sockets. The first pause lets it see anyone else's request, and the
+            // second lets the answer go out before the next chunk is made.
+            yield_now().await;
+            yield_now().await;
         }
         Ok(())
     }

@@ -1,162 +1,166 @@
-//! Runs one call's handler: decoding, cancellation, panics, and sending the answer.
+//! The task that runs one call's handler: its start, cancellation, panics, and sending the answer.
+//!
+//! The future is written out because tokio copies it several times to spawn it, and as an
+//! `async fn` it is several times the size.
 
-use std::panic::AssertUnwindSafe;
-use std::pin::pin;
+use std::mem;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
 use std::sync::{Arc, Mutex};
+use std::task::{self, Poll, ready};
 
-use bytes::Bytes;
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Either, select};
-use tokio_util::sync::CancellationToken;
+use futures_util::future::BoxFuture;
 use tracing::Instrument;
 
 use super::context::{CallState, Context};
 use super::inbound::Inbound;
+use super::route::{Body, Running};
 use crate::breaker::{Class, Reservation};
 use crate::connection::Incoming;
 use crate::failure::{Code, Failure};
 use crate::frame::Kind;
-use crate::rpc::Message;
-use crate::util::{Escaped, lock};
-use crate::wire::{self, Payload, Reader};
+use crate::util::lock;
+use crate::wire::Payload;
 
-/// How large a handler's future may be within the call's fixed cost.
-const FREE_FUTURE_BYTES: usize = 256;
+pub(super) struct Task {
+    stage: Stage,
+    pub call: Context,
+}
 
-type Running = BoxFuture<'static, Result<Payload, Failure>>;
-type Start = Box<dyn Fn(&Context, Request) -> Result<Running, Failure> + Send + Sync>;
-
-/// A handler, with its types erased.
-pub(super) struct Route {
-    is_stream: bool,
-    pub is_essential: bool,
-    /// An error from this means that the handler never ran.
-    start: Start,
+enum Stage {
+    /// With the wait for room in the send queue, if there is one.
+    New(Request, Option<BoxFuture<'static, ()>>),
+    Running(Running),
+    /// The reply waits behind a chunk whose `send` was given up.
+    Replying(Box<Option<(Kind, Payload)>>),
+    Ended,
 }
 
 struct Request {
-    body: Bytes,
-    buffer_charge: Arc<Mutex<Reservation>>,
-    class: Class,
+    route: Result<usize, Failure>,
+    body: Body,
+    buffer_charge: Option<Arc<Mutex<Reservation>>>,
+    /// Whether only its caller holds it to be essential.
     is_pretender: bool,
-    held_bytes: usize,
 }
 
-impl Route {
-    pub(super) fn new<Body, Reply, F>(
-        is_stream: bool,
-        handler: impl Fn(Body, Context) -> F + Send + Sync + 'static,
-    ) -> Self
-    where
-        Body: Message,
-        Reply: Message,
-        F: Future<Output = Result<Reply, Failure>> + Send + 'static,
-    {
-        let start = move |call: &Context, Request { body, class, held_bytes, .. }| {
-            let (versions, budget) = (call.peer().versions(), call.budget());
-            let max_depth = call.0.inbound.server.config.max_depth;
-            let reader =
-                Reader::new(&body, versions, Some(&budget)).received(max_depth, class, held_bytes);
-            let decoded = reader.finish::<Body>().map_err(|error| {
-                Failure::undecodable(format_args!("the request for {:?}", call.action()), &error)
-            });
-            let (request, decoding) = decoded?.into_parts();
+enum Outcome {
+    Ran(Result<Payload, Failure>),
+    Refused(Failure),
+}
 
-            let mut charge = lock(&call.0.charge);
-            decoding.into_iter().for_each(|decoding| charge.merge(decoding));
-            if let Some(more) = size_of::<F>().checked_sub(FREE_FUTURE_BYTES) {
-                let grown = charge.grow(class, more, body.len());
-                grown.map_err(|trip| Failure::tripped("the request", &trip))?;
+impl Task {
+    /// Runs none of the user's code, so the connection's lock may be held. Dropping it takes that lock.
+    pub(super) fn new(inbound: &Arc<Inbound>, incoming: Incoming) -> Self {
+        let routes = &inbound.server.setup.routes;
+        let route = routes.find(&incoming.head);
+        let known = route.as_ref().ok().map(|&index| &routes.0[index]);
+        let is_pretender = incoming.essential && known.is_some_and(|route| !route.is_essential);
+        let class =
+            if incoming.essential && !is_pretender { Class::Essential } else { Class::Call };
+        let chunk_bytes = incoming.head.stream.map(|terms| terms.chunk_bytes as usize);
+        inbound.server.counters.call_began(chunk_bytes.is_some());
+        let call = Context(Arc::new(CallState {
+            inbound: inbound.clone(),
+            id: incoming.call,
+            action: known.map_or("", |route| route.name),
+            headers: incoming.head.map(|head| head.headers),
+            deadline: incoming.deadline,
+            chunk_bytes,
+            cancellation: Default::default(),
+            charge: Mutex::new(incoming.charge),
+        }));
+        let body = Body { bytes: incoming.body, class, held_bytes: incoming.held_bytes };
+        let request = Request { route, body, buffer_charge: incoming.buffer_charge, is_pretender };
+        Self { stage: Stage::New(request, None), call }
+    }
+
+    pub(super) fn spawn(self) {
+        let span = tracing::debug_span!("call", action = self.call.action(), id = self.call.0.id);
+        if span.is_disabled() {
+            tokio::spawn(self);
+        } else {
+            tokio::spawn(self.instrument(span));
+        }
+    }
+
+    fn poll_handler(&mut self, cx: &mut task::Context<'_>) -> Poll<Outcome> {
+        if let Stage::New(request, room) = &mut self.stage {
+            let inbound = &self.call.0.inbound;
+            let takes_turns = request.route.is_ok() && request.body.class != Class::Essential;
+            if takes_turns && room.is_none() && inbound.is_send_queue_full() {
+                *room = Some(inbound.clone().send_queue_room().boxed());
             }
-            drop(charge);
-            let encode = move |reply: Result<Reply, _>| Ok(wire::to_payload(&reply?, versions)?);
-            Ok(handler(request, call.clone()).map(encode).boxed())
+            if let Some(room) = room {
+                ready!(room.poll_unpin(cx));
+            }
+            match start(&self.call, request) {
+                Ok(running) => self.stage = Stage::Running(running),
+                Err(failure) => return Poll::Ready(Outcome::Refused(failure)),
+            }
+        }
+        let Stage::Running(running) = &mut self.stage else { return Poll::Pending };
+        running.poll_unpin(cx).map(Outcome::Ran)
+    }
+
+    fn fail(&self, failure: &Failure, never_ran: bool) {
+        tracing::debug!(%failure, "call failed");
+        let CallState { inbound, id, .. } = &*self.call.0;
+        inbound.server.counters.calls_failed_total.add(1);
+        inbound.fail(*id, failure, never_ran);
+    }
+}
+
+impl Future for Task {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<()> {
+        let this = &mut *self;
+        match &mut this.stage {
+            Stage::New(..) if this.call.0.cancellation.is_set() => return Poll::Ready(()),
+            Stage::Replying(reply) => return this.call.poll_send(cx, reply).map(drop),
+            _ => {}
+        }
+        let outcome = match catch_unwind(AssertUnwindSafe(|| this.poll_handler(cx))) {
+            Ok(Poll::Ready(outcome)) => outcome,
+            Ok(Poll::Pending) => {
+                ready!(this.call.0.cancellation.poll(cx.waker()));
+                tracing::debug!("call cancelled");
+                return Poll::Ready(());
+            }
+            Err(_) => {
+                let action = this.call.action();
+                let message =
+                    format_args!("the handler for {action:?} panicked; see that node's log");
+                Outcome::Ran(Err(Failure::permanent(Code::INTERNAL, message)))
+            }
         };
-        Self { is_stream, is_essential: false, start: Box::new(start) }
-    }
-}
-
-pub(super) fn spawn(inbound: &Arc<Inbound>, incoming: Incoming, token: CancellationToken) {
-    let Incoming { call: id, head, body, buffer_charge, deadline, essential, charge, held_bytes } =
-        incoming;
-    let route = inbound.server.setup.routes.get_key_value(head.action.as_str());
-    let action = route.map_or("", |(name, _)| name);
-    let refusal = match route {
-        Some((_, route)) if !route.is_stream || head.stream.is_some() => None,
-        Some(_) => Some(Failure::permanent(
-            Code::BAD_MESSAGE,
-            format_args!("{action:?} is a stream on this node; call it as one"),
-        )),
-        None => Some(Failure::permanent(
-            Code::UNKNOWN_ACTION,
-            format_args!(
-                "the node has no handler for \"{}\"; check the name, and the node's release",
-                Escaped(&head.action.as_str().chars().take(255).collect::<String>())
-            ),
-        )),
-    };
-    let chunk_bytes = head.stream.map(|terms| terms.chunk_bytes as usize);
-    inbound.server.counters.call_began(chunk_bytes.is_some());
-    let call = Context(Arc::new(CallState {
-        inbound: inbound.clone(),
-        id,
-        action,
-        headers: head.map(|head| head.headers),
-        deadline,
-        chunk_bytes,
-        token,
-        charge: Mutex::new(charge),
-    }));
-    if let Some(refusal) = refusal {
-        return fail(&call, &refusal, true);
-    }
-    let is_pretender = essential && route.is_some_and(|(_, route)| !route.is_essential);
-    let class = if essential && !is_pretender { Class::Essential } else { Class::Call };
-    let span = tracing::debug_span!("call", action, id);
-    tokio::spawn(
-        run(call, Request { body, buffer_charge, class, is_pretender, held_bytes })
-            .instrument(span),
-    );
-}
-
-async fn run(call: Context, request: Request) {
-    let token = &call.0.token;
-    if token.is_cancelled() {
-        return;
-    }
-    let outcome = {
-        let answering = pin!(AssertUnwindSafe(answer(&call, request)).catch_unwind());
-        match select(answering, pin!(token.cancelled())).await {
-            Either::Left((outcome, _)) => outcome,
-            Either::Right(_) => return tracing::debug!("call cancelled"),
+        drop(mem::replace(&mut this.stage, Stage::Ended));
+        // Whatever the handler left running has nobody to work for.
+        if Arc::strong_count(&this.call.0) > 1 {
+            this.call.0.cancellation.set();
         }
-    };
-    // Whatever the handler left running has nobody to work for.
-    token.cancel();
-    match outcome {
-        Ok(Ok(reply)) => drop(call.send(Some((Kind::Reply, reply))).await),
-        Ok(Err((failure, never_ran))) => fail(&call, &failure, never_ran),
-        Err(_) => {
-            let message =
-                format_args!("the handler for {:?} panicked; see that node's log", call.action());
-            fail(&call, &Failure::permanent(Code::INTERNAL, message), false);
+        match outcome {
+            Outcome::Ran(Ok(reply)) => {
+                let mut reply = Some((Kind::Reply, reply));
+                if this.call.poll_send(cx, &mut reply).is_pending() {
+                    this.stage = Stage::Replying(Box::new(reply));
+                    return Poll::Pending;
+                }
+            }
+            Outcome::Ran(Err(failure)) => this.fail(&failure, false),
+            Outcome::Refused(failure) => this.fail(&failure, true),
         }
+        Poll::Ready(())
     }
 }
 
-/// The reply, or a failure and whether it came before the handler did.
-async fn answer(call: &Context, request: Request) -> Result<Payload, (Failure, bool)> {
-    let inbound = &call.0.inbound;
-    if request.class != Class::Essential && inbound.is_send_queue_full() {
-        Box::pin(inbound.send_queue_room()).await;
-    }
-    let started = start(call, request).map_err(|failure| (failure, true))?;
-    started.await.map_err(|failure| (failure, false))
-}
-
-fn start(call: &Context, request: Request) -> Result<Running, Failure> {
+fn start(call: &Context, request: &Request) -> Result<Running, Failure> {
     let server = &call.0.inbound.server;
-    let choose = server.setup.choose_budget.as_ref().filter(|_| request.class != Class::Essential);
+    let route = &server.setup.routes.0[request.route.clone()?];
+    let is_essential = request.body.class == Class::Essential;
+    let choose = server.setup.choose_budget.as_ref().filter(|_| !is_essential);
     let chosen = choose.and_then(|choose| choose(call));
     // A call that only its caller holds to be essential must fit as any other does.
     if let Some(budget) = chosen.as_ref().or(request.is_pretender.then_some(&server.config.budget))
@@ -168,13 +172,9 @@ fn start(call: &Context, request: Request) -> Result<Running, Failure> {
         let refused = |trip| Failure::tripped("the request", &trip);
         let mut charge = lock(&call.0.charge);
         charge.move_to(budget, 0).map_err(refused)?;
-        lock(&request.buffer_charge).move_to(budget, charge.bytes()).map_err(refused)?;
+        if let Some(buffer_charge) = &request.buffer_charge {
+            lock(buffer_charge).move_to(budget, charge.bytes()).map_err(refused)?;
+        }
     }
-    (server.setup.routes[call.action()].start)(call, request)
-}
-
-fn fail(call: &Context, failure: &Failure, never_ran: bool) {
-    tracing::debug!(%failure, "call failed");
-    call.0.inbound.server.counters.calls_failed_total.add(1);
-    call.0.inbound.fail(call.0.id, failure, never_ran);
+    (route.start)(call, &request.body)
 }

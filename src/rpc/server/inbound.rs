@@ -1,17 +1,17 @@
 //! An accepted connection behind its lock, with the means to reach the handlers that run on it.
 
-use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::task::{Poll, Waker};
 
 use tokio::sync::Notify;
-use tokio_util::sync::CancellationToken;
 
-use super::{Peer, Shared, handler};
-use crate::connection::{Answerer, AnswererEvent, Connection};
+use super::context::CallState;
+use super::handler::Task;
+use super::{Peer, Shared};
+use crate::connection::{Answerer, AnswererEvent, Connection, IdMap};
 use crate::failure::{Code, Failure};
 use crate::frame::Kind;
 use crate::rpc::driver::{Endpoint, register};
@@ -37,18 +37,29 @@ pub(super) struct Inbound {
 
 struct State {
     connection: Connection<Answerer>,
-    handlers: BTreeMap<u64, Handler>,
+    handlers: IdMap<Handler>,
     driver: Option<Waker>,
 }
 
 struct Handler {
-    token: CancellationToken,
+    call: Weak<CallState>,
     waiting_for_room: Option<Waker>,
+}
+
+/// What the connection's events call for once its lock is released.
+#[derive(Default)]
+struct Errands {
+    cancelled: Vec<Arc<CallState>>,
+    started: Vec<Task>,
+    wakers: Vec<Waker>,
 }
 
 impl Inbound {
     pub(super) fn new(server: Arc<Shared>, address: String) -> Self {
-        let connection = Connection::listen(server.config.clone(), now());
+        let mut connection = Connection::listen(server.config.clone(), now());
+        if server.setup.choose_budget.is_some() {
+            connection.let_charges_move();
+        }
         Self {
             server,
             address,
@@ -56,7 +67,7 @@ impl Inbound {
             #[cfg(feature = "tls")]
             certificates: OnceLock::new(),
             id: AtomicU64::new(0),
-            state: Mutex::new(State { connection, handlers: BTreeMap::new(), driver: None }),
+            state: Mutex::new(State { connection, handlers: IdMap::default(), driver: None }),
             is_evicted: AtomicBool::new(false),
             send_queue_is_full: AtomicBool::new(false),
             send_queue_has_room: Notify::new(),
@@ -88,7 +99,7 @@ impl Inbound {
     }
 
     /// Waits until the replies that are queued leave room for another handler's.
-    pub(super) async fn send_queue_room(&self) {
+    pub(super) async fn send_queue_room(self: Arc<Self>) {
         while self.send_queue_is_full.load(SeqCst) {
             let room = pin!(self.send_queue_has_room.notified());
             if self.send_queue_is_full.load(SeqCst) {
@@ -106,13 +117,13 @@ impl Inbound {
     pub(super) fn poll_send(
         self: &Arc<Self>,
         waker: &Waker,
-        call: u64,
+        CallState { id: call, cancellation, .. }: &CallState,
         message: &mut Option<(Kind, Payload)>,
-        unless: Option<&CancellationToken>,
     ) -> Poll<bool> {
+        let (call, is_reply) = (*call, matches!(message, Some((Kind::Reply, _))));
         self.with_state(true, |state| {
             // Checked under the lock, so that a late chunk never takes the place of the reply's waker.
-            let is_wanted = !unless.is_some_and(CancellationToken::is_cancelled);
+            let is_wanted = is_reply || !cancellation.is_set();
             match state.connection.has_room(call).filter(|_| is_wanted) {
                 None => return Poll::Ready(false),
                 Some(false) => {}
@@ -123,7 +134,7 @@ impl Inbound {
                     return Poll::Ready(true);
                 }
             }
-            if let Some(handler) = state.handlers.get_mut(&call) {
+            if let Some(handler) = state.handlers.get_mut(call) {
                 register(&mut handler.waiting_for_room, Some(waker));
             }
             Poll::Pending
@@ -138,57 +149,80 @@ impl Inbound {
     pub(super) fn handler_ended(&self, call: u64) {
         let mut state = lock(&self.state);
         state.connection.handler_ended();
-        let handler = state.handlers.remove(&call);
+        let handler = state.handlers.remove(call);
         drop(state);
         drop(handler);
     }
 
     fn with_state<T>(self: &Arc<Self>, wake_driver: bool, work: impl FnOnce(&mut State) -> T) -> T {
-        let mut guard = lock(&self.state);
-        let state = &mut *guard;
-        let deadline = state.connection.first_call_timeout();
-        let result = work(state);
+        let mut state = lock(&self.state);
+        // A driver that has left no waker is running, or about to.
+        let deadline =
+            (wake_driver && state.driver.is_some()).then(|| state.connection.first_call_timeout());
+        let result = work(&mut state);
 
-        let events = state.connection.take_events();
-        let (mut started, mut cancelled, mut wakers) = (Vec::new(), Vec::new(), Vec::new());
-        for event in events {
-            let (call, is_cancelled) = match event {
-                AnswererEvent::Request(incoming) => {
-                    let token = CancellationToken::new();
-                    let handler = Handler { token: token.clone(), waiting_for_room: None };
-                    state.handlers.insert(incoming.call, handler);
-                    started.push((incoming, token));
-                    continue;
-                }
-                AnswererEvent::Cancelled(call) => (call, true),
-                AnswererEvent::Room(call) => (call, false),
-            };
-            if let Some(handler) = state.handlers.get_mut(&call) {
-                wakers.extend(handler.waiting_for_room.take());
-                cancelled.extend(is_cancelled.then(|| handler.token.clone()));
-            }
-        }
+        let errands = state.connection.has_events().then(|| self.take_errands(&mut state));
         let connection = &state.connection;
-        let has_work = connection.has_output()
-            || connection.close_reason().is_some()
-            || connection.first_call_timeout() != deadline;
-        let driver = state.driver.take_if(|_| wake_driver && has_work);
+        let has_work = deadline.is_some_and(|deadline| {
+            connection.has_output()
+                || connection.close_reason().is_some()
+                || connection.first_call_timeout() != deadline
+        });
         let is_full = connection.is_send_queue_full();
         let was_full = self.send_queue_is_full.load(Relaxed);
         if is_full != was_full {
             self.send_queue_is_full.store(is_full, SeqCst);
         }
-        drop(guard);
+        let driver = state.driver.take_if(|_| has_work);
+        drop(state);
 
-        // Cancelling comes first: a call must be seen as cancelled by every call that follows it.
-        self.server.counters.calls_cancelled_total.add(cancelled.len());
-        cancelled.iter().for_each(CancellationToken::cancel);
-        started.into_iter().for_each(|(incoming, token)| handler::spawn(self, incoming, token));
-        wakers.into_iter().chain(driver).for_each(Waker::wake);
+        if let Some(errands) = errands {
+            self.run_errands(errands);
+        }
+        if let Some(driver) = driver {
+            driver.wake();
+        }
         if was_full && !is_full {
             self.send_queue_has_room.notify_waiters();
         }
         result
+    }
+
+    fn take_errands(self: &Arc<Self>, state: &mut State) -> Errands {
+        let events = state.connection.take_events();
+        let mut errands = Errands::default();
+        let mut left = events.len();
+        for event in events {
+            left -= 1;
+            let (call, is_cancelled) = match event {
+                AnswererEvent::Request(incoming) => {
+                    let task = Task::new(self, incoming);
+                    let handler =
+                        Handler { call: Arc::downgrade(&task.call.0), waiting_for_room: None };
+                    state.handlers.insert(task.call.0.id, handler);
+                    errands.started.reserve_exact(left + 1);
+                    errands.started.push(task);
+                    continue;
+                }
+                AnswererEvent::Cancelled(call) => (call, true),
+                AnswererEvent::Room(call) => (call, false),
+            };
+            if let Some(handler) = state.handlers.get_mut(call) {
+                errands.wakers.extend(handler.waiting_for_room.take());
+                errands.cancelled.extend(is_cancelled.then(|| handler.call.upgrade()).flatten());
+            }
+        }
+        errands
+    }
+
+    fn run_errands(&self, Errands { cancelled, started, wakers }: Errands) {
+        // Cancelling comes first: a call must be seen as cancelled by every call that follows it.
+        for call in cancelled {
+            self.server.counters.calls_cancelled_total.add(1);
+            call.cancellation.set();
+        }
+        started.into_iter().for_each(Task::spawn);
+        wakers.into_iter().for_each(Waker::wake);
     }
 
     /// Lets the user's hook decide on a peer whose HELLO is agreeable.

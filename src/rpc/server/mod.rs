@@ -1,11 +1,13 @@
 //! The server: its listeners, and how it stops.
 
 mod builder;
+mod cancellation;
 mod context;
 mod handler;
 mod inbound;
 mod peer;
 mod registry;
+mod route;
 mod session;
 mod warnings;
 

@@ -7,8 +7,8 @@ use tracing::Instrument;
 use super::Shared;
 use super::inbound::Inbound;
 use crate::breaker::{Class, Reservation, Trip};
-use crate::connection::CONNECTION_BYTES;
 use crate::failure::{Code, Failure};
+use crate::rpc::connection_bytes;
 use crate::rpc::driver::{self, Endpoint, Io, lost};
 
 pub(super) async fn start(shared: &Arc<Shared>, io: Box<dyn Io>, address: String) {
@@ -32,10 +32,9 @@ pub(super) async fn start(shared: &Arc<Shared>, io: Box<dyn Io>, address: String
 
 async fn find_room(shared: &Shared) -> Result<Reservation, Trip> {
     #[cfg(feature = "tls")]
-    let bytes =
-        CONNECTION_BYTES + shared.setup.tls.as_ref().map_or(0, |_| crate::rpc::tls::SESSION_BYTES);
+    let bytes = connection_bytes(shared.setup.tls.is_some());
     #[cfg(not(feature = "tls"))]
-    let bytes = CONNECTION_BYTES;
+    let bytes = connection_bytes(false);
     let budget = &shared.config.budget;
     if let Ok(charge) = budget.reserve(Class::Connection, bytes, 0) {
         return Ok(charge);

@@ -13,7 +13,7 @@ use super::lease::Lease;
 use super::ranking::Ranker;
 use super::results::{Answered, Session};
 use super::{Search, SearchResults};
-use crate::breaker::{Breaker, Charged};
+use crate::breaker::{Charged, Tally};
 use crate::failure::{Code, Failure};
 use crate::rpc::Remote;
 use crate::search::merge::best_score;
@@ -55,7 +55,7 @@ struct FanOut<Q: Query> {
     search: Search<Q>,
     started: Instant,
     lease: Lease,
-    kept: Breaker,
+    kept: Tally,
     top: usize,
     progress: Vec<Progress>,
     /// The shards that wait for a copy to be picked.
@@ -100,7 +100,7 @@ impl<Q: Query> FanOut<Q> {
             progress: progress.collect(),
             unassigned: (0..search.shards.len()).collect(),
             lost: 0,
-            ranker: Ranker::new(kept.clone(), top),
+            ranker: Ranker::new(kept.budget().clone(), top),
             kept,
             reducer: Q::Reducer::new(&search.query, Stage::Final),
             total: Total::exact(0),

@@ -40,7 +40,8 @@ enum State<O> {
 }
 
 impl<Q: Query> Fetch<Q> {
-    /// Reads all the hits and keeps them. Dropping the future stops the nodes.
+    /// Reads all the hits and keeps them. Dropping the future stops the nodes. To have the
+    /// [statistics](Fetch::statistics) too, read the stream instead.
     ///
     /// # Errors
     /// If the fetch fails, and at once if the result outgrows the budget.

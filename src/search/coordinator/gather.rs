@@ -9,6 +9,7 @@ use bytes::Bytes;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Fetched;
+use super::ranking::SLACK_BYTES;
 use super::results::Session;
 use super::source::{Source, Terms};
 use crate::breaker::{Breaker, Charged, Class, Reservation, Share};
@@ -16,7 +17,7 @@ use crate::connection::MESSAGE_BYTES;
 use crate::failure::{Code, Failure};
 use crate::rpc::{Message, Remote};
 use crate::search::SearchError;
-use crate::search::packed::{Packed, WantedHit};
+use crate::search::packed::Cursor;
 use crate::wire::varint_len;
 
 /// A smaller chunk would save less than its call costs.
@@ -36,7 +37,7 @@ pub(super) struct Gather<O> {
     pub statistics: Vec<Charged<(String, Bytes)>>,
     /// For the lists of document ids.
     charges: Vec<Reservation>,
-    _share: Option<Share>,
+    share: Option<Share>,
 }
 
 impl<O: Message> Gather<O> {
@@ -50,6 +51,7 @@ impl<O: Message> Gather<O> {
                 budget: settings.budget.clone(),
                 chunk_bytes: settings.chunk_bytes,
                 window_bytes: settings.window_bytes,
+                is_squeezed: false,
                 routes: vec![(u32::MAX, 0); shards],
                 session,
             },
@@ -60,7 +62,7 @@ impl<O: Message> Gather<O> {
             is_collecting: false,
             statistics: Vec::new(),
             charges: Vec::new(),
-            _share: None,
+            share: None,
         }
     }
 
@@ -72,7 +74,7 @@ impl<O: Message> Gather<O> {
     /// many hits are left.
     pub(super) fn keep_all(&mut self) -> (Breaker, usize) {
         self.is_collecting = true;
-        self.terms.budget = self.terms.session.kept.clone();
+        self.terms.budget = self.terms.session.kept.budget().clone();
         (self.terms.budget.clone(), self.left())
     }
 
@@ -91,6 +93,12 @@ impl<O: Message> Gather<O> {
     pub(super) async fn refill(mut self: Box<Self>) -> Result<Box<Self>, SearchError> {
         if self.sources.is_empty() {
             self.plan().map_err(SearchError::Coordinator)?;
+        } else if self.terms.is_squeezed
+            && self.sources[self.due().1].is_idle()
+            && let Some(mut share) = self.share.take()
+        {
+            share.grow();
+            self.size_chunks(share);
         }
         let patience = self.terms.session.settings.timeout;
         let failure = match while_awaited(patience, self.await_due()).await {
@@ -118,6 +126,9 @@ impl<O: Message> Gather<O> {
     #[inline]
     fn due(&self) -> (usize, usize) {
         let hit = self.hit_at(self.yielded);
+        if self.sources.len() == 1 {
+            return (hit, 0);
+        }
         (hit, self.terms.routes[self.terms.session.ranking.shard_of(hit)].0 as usize)
     }
 
@@ -139,20 +150,27 @@ impl<O: Message> Gather<O> {
         self.deal(&ids, |_| true)?;
 
         let nodes = self.sources.len().max(1);
-        let share = Share::take(&settings.budget, settings.chunk_bytes.saturating_mul(nodes));
-        let chunk_bytes = (share.bytes() / nodes).max(MIN_CHUNK_BYTES).min(settings.chunk_bytes);
-        // The window shrinks with the chunks, so that no one search takes all the read-ahead.
-        let window_bytes =
-            settings.window_bytes as u128 * chunk_bytes as u128 / settings.chunk_bytes as u128;
-        self.terms.window_bytes = (window_bytes as usize).max(chunk_bytes + MESSAGE_BYTES);
-        self.terms.chunk_bytes = chunk_bytes;
-        self._share = Some(share);
+        self.size_chunks(Share::take(&settings.budget, settings.chunk_bytes.saturating_mul(nodes)));
 
         let due = self.due().1;
         for (_, source) in self.sources.iter_mut().enumerate().filter(|&(index, _)| index != due) {
             source.ask_early(&self.terms);
         }
         Ok(())
+    }
+
+    /// Divides the fetch's share among its nodes, for the requests that are made from now on.
+    fn size_chunks(&mut self, share: Share) {
+        let settings = &self.terms.session.settings;
+        let each = share.bytes() / self.sources.len().max(1);
+        let chunk_bytes = each.max(MIN_CHUNK_BYTES).min(settings.chunk_bytes);
+        // The window shrinks with the chunks, so that no one search takes all the read-ahead.
+        let window_bytes =
+            settings.window_bytes as u128 * chunk_bytes as u128 / settings.chunk_bytes as u128;
+        self.terms.window_bytes = (window_bytes as usize).max(chunk_bytes + MESSAGE_BYTES);
+        self.terms.chunk_bytes = chunk_bytes;
+        self.terms.is_squeezed = share.is_squeezed();
+        self.share = Some(share);
     }
 
     async fn await_due(&mut self) -> Result<(), Failure> {
@@ -258,33 +276,31 @@ impl<O: Message> Gather<O> {
         is_chosen: impl Fn(usize) -> bool,
     ) -> Result<(), Failure> {
         let Session { ranking, kept, .. } = &*self.terms.session;
-        let mut sizes = vec![0; self.sources.len()];
+        let mut owed = vec![(0, 0); self.sources.len()];
         for (&(hits, bytes), &(source, shard)) in ids.iter().zip(&self.terms.routes) {
-            if hits > 0 {
-                sizes[source as usize] += hits * varint_len(shard.into()) + bytes;
+            if hits > 0 && is_chosen(source as usize) {
+                owed[source as usize].0 += hits;
+                owed[source as usize].1 += hits * varint_len(shard.into()) + bytes;
             }
         }
-        let sizes: Vec<_> = sizes
-            .into_iter()
-            .enumerate()
-            .map(|(source, size)| is_chosen(source).then_some(size))
-            .collect();
-        let charge = kept.reserve(Class::Call, sizes.iter().flatten().sum(), kept.used());
+        let capacity =
+            |&(hits, bytes): &(usize, usize)| if hits > 0 { bytes + SLACK_BYTES } else { 0 };
+        let kept = kept.budget();
+        let charge = kept.reserve(Class::Call, owed.iter().map(capacity).sum(), kept.used());
         let charge = charge.map_err(|trip| {
             Failure::tripped(format_args!("fetching {} hits", self.count), &trip)
         })?;
 
-        let mut lists: Vec<_> =
-            sizes.into_iter().map(|size| size.map(Packed::<WantedHit>::with_capacity)).collect();
-        for at in self.yielded..self.count {
-            let hit = self.hit_at(at);
-            let (source, shard) = self.terms.routes[ranking.shard_of(hit)];
-            if let Some(list) = &mut lists[source as usize] {
-                list.push(shard as usize, ranking.doc(hit));
-            }
+        let mut lists: Vec<_> = owed.iter().map(capacity).map(Vec::with_capacity).collect();
+        let routes = &self.terms.routes;
+        match &self.order {
+            None => ranking.deal(self.yielded..self.count, routes, &mut lists),
+            Some(order) => ranking.deal(order[self.yielded..].iter().copied(), routes, &mut lists),
         }
-        for (source, list) in self.sources.iter_mut().zip(lists) {
-            list.into_iter().for_each(|list| source.owe(list.into_cursor()));
+        for (index, (list, (left, _))) in lists.into_iter().zip(owed).enumerate() {
+            if is_chosen(index) {
+                self.sources[index].owe(Cursor { left, bytes: list.into() });
+            }
         }
         self.charges.push(charge);
         Ok(())

@@ -1,8 +1,8 @@
 //! The hits of a search in rank order, packed, and charged to its budget.
 
-use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::{fmt, mem};
 
 use super::Shard;
 use crate::ShardId;
@@ -10,7 +10,10 @@ use crate::breaker::{Breaker, Class, Reservation};
 use crate::failure::{Code, Failure};
 use crate::search::merge::{Merged, merge};
 use crate::search::packed::{Cursor, Entry};
-use crate::wire::{DecodeError, varint_len};
+use crate::wire::{DecodeError, put_bytes, put_varint, varint_len};
+
+/// What [`Ranking::deal`] writes at once for a short id, and so needs beyond the end of a list.
+pub(super) const SLACK_BYTES: usize = 24;
 
 /// Gathers the nodes' hits as they arrive.
 pub(crate) struct Ranker {
@@ -154,6 +157,46 @@ impl Ranking {
             *bytes += varint_len(doc.len() as u64) + doc.len();
         }
         counts
+    }
+
+    /// Appends each hit, as a `WantedHit`, to its source's list. `routes` has each shard's source
+    /// and its index there. A list without capacity is left empty.
+    ///
+    /// No node works until this is done, so it is worth sparing a call to `memcpy` for each id.
+    pub(super) fn deal(
+        &self,
+        hits: impl Iterator<Item = usize>,
+        routes: &[(u32, u32)],
+        lists: &mut [Vec<u8>],
+    ) {
+        let (slots, runs) = (&self.slots[..], &self.runs[..]);
+        let (mut current, mut list) = (0, lists.first_mut().map(mem::take).unwrap_or_default());
+        for Slot { shard, run, doc, .. } in hits.map(|hit| &slots[hit]) {
+            let (source, shard) = routes[*shard as usize];
+            if source as usize != current {
+                lists[current] = list;
+                current = source as usize;
+                list = mem::take(&mut lists[current]);
+            }
+            // The id's length is just before it.
+            let from_length = &runs[*run as usize].bytes[doc.start as usize - 1..];
+            match from_length.first_chunk::<{ SLACK_BYTES - 1 }>() {
+                _ if list.capacity() == 0 => {}
+                Some(short) if shard < 0x80 && doc.len() < short.len() => {
+                    let end = list.len() + 2 + doc.len();
+                    list.push(shard as u8);
+                    list.extend_from_slice(short);
+                    list.truncate(end);
+                }
+                _ => {
+                    put_varint(&mut list, shard.into());
+                    put_bytes(&mut list, &from_length[1..=doc.len()]);
+                }
+            }
+        }
+        if let Some(place) = lists.get_mut(current) {
+            *place = list;
+        }
     }
 
     fn entry(&self, hit: usize) -> Entry<'_> {

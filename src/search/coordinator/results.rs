@@ -9,7 +9,7 @@ use super::lease::Lease;
 use super::ranking::Ranking;
 use super::{Fetch, Hit, Settings};
 use crate::ShardId;
-use crate::breaker::{Breaker, Charged};
+use crate::breaker::{Charged, Tally};
 use crate::rpc::Remote;
 use crate::search::{Aggregation, Query, ShardFailure, Total};
 
@@ -32,7 +32,7 @@ pub(super) struct Session {
     pub ranking: Arc<Ranking>,
     /// For each of the ranking's shards.
     pub answered: Vec<Option<Answered>>,
-    pub kept: Breaker,
+    pub kept: Tally,
     pub lease: Lease,
 }
 

@@ -23,6 +23,9 @@ use crate::wire::{Nested, Version};
 /// How many hits the first page asks for. Later ones go by how many came.
 const FIRST_PAGE_HITS: usize = 256;
 
+/// How many hits a squeezed fetch asks for at first. Each later request asks for twice as many.
+const FIRST_SQUEEZED_HITS: usize = 16;
+
 /// What all the sources of one fetch go by.
 pub(super) struct Terms<O> {
     pub session: Arc<Session>,
@@ -31,6 +34,9 @@ pub(super) struct Terms<O> {
     pub budget: Breaker,
     pub chunk_bytes: usize,
     pub window_bytes: usize,
+    /// Whether other fetches have left these far smaller than they could be. A request's chunks
+    /// never grow, so the hits are then asked for in several.
+    pub is_squeezed: bool,
     /// For each shard of the search, its source and its index in that source's requests.
     pub routes: Vec<(u32, u32)>,
 }
@@ -90,6 +96,11 @@ impl Source {
 
     pub(super) fn is_paged(&self) -> bool {
         self.is_paged
+    }
+
+    /// Whether its next hit takes a new request.
+    pub(super) fn is_idle(&self) -> bool {
+        matches!(self.state, State::Idle)
     }
 
     pub(super) fn ask_early<O: Message>(&mut self, terms: &Terms<O>) {
@@ -186,8 +197,11 @@ impl Source {
     fn request<O>(&mut self, terms: &Terms<O>) -> FetchRequest<Arc<O>> {
         let Session { settings, ranking, answered, lease, .. } = &*terms.session;
         self.owed.split_wanted(mem::take(&mut self.delivered), usize::MAX);
-        let hits =
-            self.owed.clone().split_wanted(self.most_hits, settings.max_request_bytes.max(1));
+        let most_hits = match terms.is_squeezed {
+            true => self.most_hits.min(self.asked_hits.saturating_mul(2).max(FIRST_SQUEEZED_HITS)),
+            false => self.most_hits,
+        };
+        let hits = self.owed.clone().split_wanted(most_hits, settings.max_request_bytes.max(1));
         let shards = self.shards.iter().map(|&shard| FetchShard {
             id: ranking.shards[shard].id.clone(),
             params: ranking.shards[shard].params.clone(),

@@ -1,11 +1,12 @@
 //! Runs a plain blocking engine shard by shard, off the I/O threads.
 
+use std::mem;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 
-use super::{Engine, FetchWindow, ShardQuery, ShardResult, Wanted};
+use super::{Engine, FetchWindow, ShardQuery, ShardResult, Sources, Wanted};
 use crate::failure::{Code, Failure};
 use crate::rpc::Context;
 use crate::search::Query;
@@ -82,23 +83,32 @@ impl<E: BlockingEngine> Engine for Blocking<E> {
     async fn fetch(
         &self,
         window: FetchWindow<E::Query, E::Context>,
-    ) -> Vec<Result<Option<Bytes>, Failure>> {
-        let engine = self.engine.clone();
-        let read = off_thread(move || {
-            let (mut sources, mut bytes) = (Vec::new(), 0);
-            for wanted in window.documents() {
-                let source = still_wanted(window.call()).and_then(|()| engine.fetch(&wanted));
-                bytes += source.iter().flatten().map(Bytes::len).sum::<usize>();
-                let is_last = source.is_err() || bytes >= window.enough_bytes();
-                sources.push(source);
-                if is_last {
-                    break;
-                }
-            }
-            Ok(sources)
-        });
-        read.await.unwrap_or_else(|failure| vec![Err(failure)])
+        sources: &mut Sources,
+    ) -> Result<(), Failure> {
+        let (engine, mut lent) = (self.engine.clone(), mem::replace(sources, Sources::new(0)));
+        let read;
+        (read, *sources) =
+            off_thread(move || Ok((read_window(&*engine, &window, &mut lent), lent))).await?;
+        read
     }
+}
+
+fn read_window<E: BlockingEngine>(
+    engine: &E,
+    window: &FetchWindow<E::Query, E::Context>,
+    sources: &mut Sources,
+) -> Result<(), Failure> {
+    for wanted in window.documents() {
+        still_wanted(window.call())?;
+        match engine.fetch(&wanted)? {
+            Some(source) => sources.push_shared(&source),
+            None => sources.push_gone(),
+        }
+        if sources.has_enough() {
+            break;
+        }
+    }
+    Ok(())
 }
 
 pub(super) async fn off_thread<T: Send + 'static>(

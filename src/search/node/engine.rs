@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 
+use super::Sources;
 use super::contexts::Open;
 use crate::ShardId;
 use crate::failure::Failure;
@@ -31,15 +32,20 @@ pub trait Engine: Send + Sync + 'static {
         shards: Vec<ShardQuery<Self::Query>>,
     ) -> impl Future<Output = Vec<Result<ShardResult<Self::Query, Self::Context>, Failure>>> + Send;
 
-    /// Reads a window of documents, in whatever order suits, and gives them in the window's: each
-    /// one's source, or `None` if it is gone.
+    /// Reads a window of documents, in whatever order suits, and adds them to `sources` in the
+    /// window's.
     ///
-    /// It may stop early, after one or more, and should once it has
-    /// [enough bytes](FetchWindow::enough_bytes). The rest comes again. A failure ends the fetch.
+    /// It may stop early, after one or more, and should once `sources`
+    /// [has enough](Sources::has_enough). The rest comes again.
+    ///
+    /// # Errors
+    /// If a document cannot be read. That ends the fetch, in the name of the shard whose document
+    /// was next.
     fn fetch(
         &self,
         window: FetchWindow<Self::Query, Self::Context>,
-    ) -> impl Future<Output = Vec<Result<Option<Bytes>, Failure>>> + Send;
+        sources: &mut Sources,
+    ) -> impl Future<Output = Result<(), Failure>> + Send;
 }
 
 /// One shard's part of a query. Cheap to clone.
@@ -168,7 +174,6 @@ pub(super) struct FetchJob<Q: Query, C> {
     pub shards: Vec<(FetchShard, Option<Arc<Open<C>>>)>,
     pub options: Q::FetchOptions,
     pub call: Context,
-    pub enough_bytes: usize,
     pub statistics: Mutex<Bytes>,
 }
 
@@ -188,12 +193,6 @@ impl<Q: Query, C> FetchWindow<Q, C> {
             let (shard, doc) = take_checked(&mut rest);
             Wanted { job: &self.job, shard, doc }
         })
-    }
-
-    /// How many bytes of sources are enough for now. The node holds all that it is given until the
-    /// coordinator has room for it.
-    pub fn enough_bytes(&self) -> usize {
-        self.job.enough_bytes
     }
 
     /// The fetch's options.

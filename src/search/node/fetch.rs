@@ -2,11 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
-use bytes::Bytes;
-
 use super::contexts::Hold;
 use super::engine::FetchJob;
-use super::{DataNode, Engine, FetchWindow};
+use super::{DataNode, Engine, FetchWindow, Sources};
 use crate::failure::{Code, Failure};
 use crate::rpc::{ChunkSender, Context};
 use crate::search::Query;
@@ -15,19 +13,8 @@ use crate::search::messages::{
 };
 use crate::search::packed::{Cursor, Document, Packed, take_wanted};
 use crate::util::lock;
-use crate::wire::{DecodeError, Payload};
+use crate::wire::DecodeError;
 
-/// The most that a chunk's own fields take, statistics aside.
-const ENVELOPE_BYTES: usize = 48;
-
-/// The first window is small, because nothing is known yet of how large the documents are.
-const FIRST_WINDOW_HITS: usize = 16;
-const MAX_WINDOW_HITS: usize = 4096;
-
-/// A visit to the engine is worth this much, however small the chunks are.
-const MIN_WINDOW_BYTES: usize = 16 << 10;
-
-type Window<E> = FetchWindow<<E as Engine>::Query, <E as Engine>::Context>;
 type Options<E> = <<E as Engine>::Query as Query>::FetchOptions;
 
 pub(super) async fn stream<E: Engine>(
@@ -68,13 +55,7 @@ struct Producer<E: Engine> {
     _hold: Hold<E::Context>,
     /// The hits that the engine has not been asked for, or has left for later.
     unread: Cursor,
-    /// The last window, its documents, and how many of them are in a chunk already.
-    window: Option<Window<E>>,
-    ready: Vec<Result<Option<Bytes>, Failure>>,
-    taken: usize,
-    room_bytes: usize,
-    /// The mean size of the documents in the last chunk.
-    document_bytes: Option<usize>,
+    sources: Sources,
 }
 
 impl<E: Engine> Producer<E> {
@@ -95,78 +76,44 @@ impl<E: Engine> Producer<E> {
             }
         });
         let shards = shards.collect::<Result<_, _>>()?;
-        let chunk_bytes = chunk_bytes.min(node.max_chunk_bytes);
-        let job = FetchJob {
-            shards,
-            options: request.options.0,
-            call,
-            enough_bytes: chunk_bytes.max(MIN_WINDOW_BYTES),
-            statistics: Mutex::default(),
-        };
+        let job =
+            FetchJob { shards, options: request.options.0, call, statistics: Mutex::default() };
         Ok(Self {
             engine: node.engine,
             job: Arc::new(job),
             _hold: hold,
             unread: request.hits.into_cursor(),
-            window: None,
-            ready: Vec::new(),
-            taken: 0,
-            room_bytes: chunk_bytes.saturating_sub(ENVELOPE_BYTES),
-            document_bytes: None,
+            sources: Sources::new(chunk_bytes.min(node.max_chunk_bytes)),
         })
     }
 
     /// The hits that fit a chunk, and at least one if any is left.
     async fn next_chunk(&mut self) -> Result<Packed<Document>, Failure> {
-        let copied_bytes = self.document_bytes.filter(|&bytes| bytes < Payload::BY_REFERENCE_BYTES);
-        let mut hits =
-            Packed::<Document>::with_capacity(copied_bytes.map_or(0, |_| self.room_bytes));
-        while self.fill(&mut hits)? && self.unread.left > 0 {
-            self.read_window().await?;
-        }
-        Ok(hits.sealed())
-    }
-
-    /// Moves documents that are ready into the chunk. Returns whether it has room for more.
-    fn fill(&mut self, hits: &mut Packed<Document>) -> Result<bool, Failure> {
-        let room_bytes = self.room_bytes.saturating_sub(Packed::<Document>::OVERHEAD_BYTES);
-        let first = self.taken;
-        let mut has_room = true;
-        for document in &self.ready[first..] {
-            let source = document.as_ref().map_err(|failure| self.blame(failure.clone()))?;
-            has_room = hits.count() == 0
-                || hits.bytes() + source.as_ref().map_or(0, Bytes::len) <= room_bytes;
-            if !has_room {
-                break;
+        loop {
+            match self.sources.take_chunk(self.unread.left == 0) {
+                Some(chunk) => return Ok(chunk),
+                None => self.read_window().await?,
             }
-            hits.push(source.as_ref());
-            self.taken += 1;
         }
-        // What has been copied is not held while the chunk waits for credit.
-        self.ready[first..self.taken].fill_with(|| Ok(None));
-        has_room &= hits.count() == 0 || hits.bytes() < room_bytes;
-        self.document_bytes = hits.bytes().checked_div(hits.count()).or(self.document_bytes);
-        Ok(has_room)
     }
 
     async fn read_window(&mut self) -> Result<(), Failure> {
-        let hits =
-            self.document_bytes.map_or(FIRST_WINDOW_HITS, |bytes| self.job.enough_bytes / bytes);
-        let count = hits.clamp(1, MAX_WINDOW_HITS).min(self.unread.left);
+        let count = self.sources.begin_window(self.unread.left);
         let bytes = self.measure(count)?;
         let window =
             FetchWindow { job: self.job.clone(), hits: self.unread.bytes.slice(..bytes), count };
-        let sources = self.engine.fetch(window.clone()).await;
-        let given = sources.len();
+        let read = self.engine.fetch(window.clone(), &mut self.sources).await;
+        let given = self.sources.count();
+        read.map_err(|failure| match window.documents().nth(given.min(count - 1)) {
+            Some(wanted) => name_shard(failure, wanted.shard()),
+            None => failure,
+        })?;
         if !(1..=count).contains(&given) {
             let message = format_args!("the engine gave {given} documents for a window of {count}");
             return Err(Failure::permanent(Code::INTERNAL, message));
         }
         let bytes = if given == count { bytes } else { self.measure(given)? };
-        self.unread.advance(given, bytes).map_err(|error| bad_list(&error))?;
-        self.window = Some(window);
-        (self.ready, self.taken) = (sources, 0);
-        Ok(())
+        self.unread.advance(given, bytes).map_err(|error| bad_list(&error))
     }
 
     /// Checks the next `count` hits of the request, and returns how many bytes they take.
@@ -181,15 +128,6 @@ impl<E: Engine> Producer<E> {
             }
         }
         Ok(self.unread.bytes.len() - rest.len())
-    }
-
-    /// Names the shard of the next document that is ready.
-    fn blame(&self, failure: Failure) -> Failure {
-        let window = self.window.as_ref();
-        match window.and_then(|window| window.documents().nth(self.taken)) {
-            Some(wanted) => name_shard(failure, wanted.shard()),
-            None => failure,
-        }
     }
 
     fn finish(&self, position: u64, hits: Packed<Document>) -> FetchFinal {

@@ -5,6 +5,7 @@ mod contexts;
 mod engine;
 mod fetch;
 mod query;
+mod sources;
 
 use std::fmt;
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use std::time::Duration;
 pub use self::blocking::{Blocking, BlockingEngine};
 use self::contexts::Contexts;
 pub use self::engine::{Engine, FetchWindow, ShardQuery, ShardResult, Wanted};
+pub use self::sources::Sources;
 use super::messages;
 use crate::rpc::ServerBuilder;
 

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use futures_util::TryStreamExt;
 use shardwire::search::{
     DataNode, Engine, Fetch, FetchWindow, Fetched, Order, Query, Reducer, Search, SearchError,
-    Shard, ShardQuery, ShardResult, SortKey, Stage, Total,
+    Shard, ShardQuery, ShardResult, SortKey, Sources, Stage, Total,
 };
 use shardwire::wire::Version;
 use shardwire::{Bytes, Client, Code, Config, Failure, Server, message};
@@ -69,6 +69,8 @@ pub struct Faults {
     pub failing_shards: Vec<u32>,
     pub failing_document: Option<u32>,
     pub deleted_document: Option<u32>,
+    /// Has every window answered with this many documents, whatever it asks for.
+    pub gone_in_each_window: Option<usize>,
     pub keeps_no_context: bool,
 }
 
@@ -124,23 +126,31 @@ impl Engine for Toy {
     async fn fetch(
         &self,
         window: FetchWindow<Numbers, Arc<()>>,
-    ) -> Vec<Result<Option<Bytes>, Failure>> {
+        sources: &mut Sources,
+    ) -> Result<(), Failure> {
         let faults = self.faults.lock().unwrap();
         self.documents_read.fetch_add(window.documents().len(), SeqCst);
         if let Some(trace) = window.call().header("trace") {
             window.set_statistics(trace.to_owned());
         }
-        let sources = window.documents().map(|wanted| {
+        if let Some(count) = faults.gone_in_each_window {
+            (0..count).for_each(|_| sources.push_gone());
+            return Ok(());
+        }
+        for wanted in window.documents() {
             assert_eq!(wanted.context().is_none(), faults.keeps_no_context);
-            match Some(u32::from_be_bytes(wanted.doc().try_into().unwrap())) {
-                number if number == faults.failing_document => {
-                    Err(Failure::temporary(Code::CONNECTION_LOST, "the disk is gone"))
-                }
-                number if number == faults.deleted_document => Ok(None),
-                number => Ok(number.map(|number| source(number, window.options()))),
+            let number = u32::from_be_bytes(wanted.doc().try_into().unwrap());
+            if Some(number) == faults.failing_document {
+                return Err(Failure::temporary(Code::CONNECTION_LOST, "the disk is gone"));
+            } else if Some(number) == faults.deleted_document {
+                sources.push_gone();
+            } else if number % 2 == 0 {
+                sources.push(&source(number, window.options()));
+            } else {
+                sources.push_shared(&source(number, window.options()));
             }
-        });
-        sources.collect()
+        }
+        Ok(())
     }
 }
 

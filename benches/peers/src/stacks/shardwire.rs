@@ -7,7 +7,7 @@ use futures_util::TryStreamExt;
 use shardwire::breaker::Breaker;
 use shardwire::search::{
     DataNode, Engine, FetchWindow, Query, Search, SearchResults, Shard, ShardQuery, ShardResult,
-    Total,
+    Sources, Total,
 };
 use shardwire::{Action, Client, Config, Failure, Remote, Server};
 
@@ -50,12 +50,23 @@ impl Engine for InMemory {
         shards.iter().map(answer).collect()
     }
 
-    async fn fetch(&self, window: FetchWindow<Everything>) -> Vec<Result<Option<Bytes>, Failure>> {
+    async fn fetch(
+        &self,
+        window: FetchWindow<Everything>,
+        sources: &mut Sources,
+    ) -> Result<(), Failure> {
         let corpus = corpus::get(window.options().hits, window.options().hit_bytes);
-        let look_up = |doc: &[u8]| {
-            corpus.hits.get(u32::from_be_bytes(doc.try_into().ok()?) as usize).cloned()
-        };
-        window.documents().map(|wanted| Ok(look_up(wanted.doc()))).collect()
+        for wanted in window.documents() {
+            let number = wanted.doc().try_into().map(u32::from_be_bytes);
+            match number.ok().and_then(|number| corpus.hits.get(number as usize)) {
+                Some(source) => sources.push_shared(source),
+                None => sources.push_gone(),
+            }
+            if sources.has_enough() {
+                break;
+            }
+        }
+        Ok(())
     }
 }
 
