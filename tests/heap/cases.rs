@@ -7,6 +7,7 @@ use bytes::BytesMut;
 use futures_util::{StreamExt, TryStreamExt};
 use shardwire::breaker::Breaker;
 use shardwire::frame::{Frame, FrameCodec, Kind};
+use shardwire::search::{DataNode, Search, Shard};
 use shardwire::wire::{self, AppVersion, Encode, Version, Versions};
 use shardwire::{Action, Bytes, Client, Code, Config, Failure, Remote, Server, StreamAction};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -16,6 +17,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::codec::Encoder;
 
 use crate::HEAP;
+use crate::engine::{DOCUMENTS, Everything, Pages};
 
 pub const LIMIT: usize = 32 << 20;
 const CHUNK_BYTES: usize = 128 << 10;
@@ -49,7 +51,7 @@ pub struct Case {
     pub load: usize,
 }
 
-pub const CASES: [Case; 12] = [
+pub const CASES: [Case; 13] = [
     Case { name: "large requests", measured: Measured::Server, load: 40 },
     Case { name: "large replies", measured: Measured::Client, load: 40 },
     Case { name: "streams", measured: Measured::Client, load: 1000 },
@@ -62,6 +64,7 @@ pub const CASES: [Case; 12] = [
     Case { name: "trickling peers", measured: Measured::Server, load: 100 },
     Case { name: "unreading peers", measured: Measured::Server, load: 8 },
     Case { name: "blocked producers", measured: Measured::Producers, load: 100 },
+    Case { name: "blocked fetches", measured: Measured::Producers, load: 30 },
 ];
 
 fn bytes(length: usize) -> Bytes {
@@ -118,7 +121,8 @@ async fn serve(config: Config, address: &str) -> usize {
                 .send_all(futures_util::stream::repeat_with(|| Ok(vec![1; CHUNK_BYTES].into())))
                 .await
         });
-    let address = server.build().unwrap().listen(address).await.unwrap();
+    let address =
+        DataNode::new(Pages).register(server).build().unwrap().listen(address).await.unwrap();
     let before = start_measuring();
     println!("{address}");
     std::io::stdin().read_line(&mut String::new()).unwrap();
@@ -161,6 +165,16 @@ async fn one(name: &str, node: Remote) -> bool {
             "inflating replies" => hold(node.call(WORDS, ()).await?).await,
             "unread failures" => hold(node.stream(FAIL, ()).await?).await,
             "blocked producers" => hold(node.stream(FRESH_CHUNKS, ()).await?).await,
+            "blocked fetches" => {
+                let config =
+                    Config::default().chunk_bytes(CHUNK_BYTES).window_bytes(2 * CHUNK_BYTES);
+                let client = Client::new(config).unwrap();
+                let search = Search::new(&client, Everything {}, [Shard::new(0, [node.address()])]);
+                let mut fetch = search.size(DOCUMENTS.into()).await.unwrap().fetch(());
+                fetch.next().await.unwrap().unwrap();
+                sleep(10 * HOLD).await;
+                Ok(())
+            }
             "streams" => node.stream(CHUNKS, (3, 32 << 10)).await?.reply().await.map(drop),
             "kept slices" => {
                 let chunks = node.stream(CHUNKS, (8, 100 << 10)).await?;

@@ -4,6 +4,7 @@
 //! That is why this test has no harness.
 
 mod cases;
+mod engine;
 
 use std::env;
 use std::io::{BufRead, BufReader};
