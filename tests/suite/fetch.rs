@@ -6,8 +6,11 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt};
 use shardwire::frame::Kind;
 use shardwire::inspect::Direction::{ToCaller, ToListener};
-use shardwire::search::SearchError;
-use shardwire::{Code, Config};
+use shardwire::search::{
+    Blocking, BlockingEngine, DataNode, Search, SearchError, Shard, ShardQuery, ShardResult, Total,
+    Wanted,
+};
+use shardwire::{Bytes, Code, Config, Failure, Server};
 
 use crate::support::cluster::{Cluster, Numbers, all, number, pinned, read, run};
 use crate::support::relay::Fault;
@@ -259,4 +262,39 @@ async fn an_engine_that_gives_no_documents_or_too_many_fails_the_fetch() {
         }
         cluster.finish().await;
     }
+}
+
+#[tokio::test]
+async fn ids_of_any_length_reach_the_engine_with_their_shard_however_many_shards_a_node_has() {
+    struct Echo;
+
+    impl BlockingEngine for Echo {
+        type Query = Numbers;
+        type Context = ();
+
+        fn query(&self, shard: &ShardQuery<Numbers>) -> Result<ShardResult<Numbers>, Failure> {
+            let (number, mut result) =
+                (shard.shard().to_u32().unwrap(), ShardResult::new(Total::exact(2)));
+            result.push([0], bytes(number as usize));
+            result.push([1], bytes(3));
+            Ok(result)
+        }
+
+        fn fetch(&self, wanted: &Wanted<'_, Numbers>) -> Result<Option<Bytes>, Failure> {
+            Ok(Some([wanted.shard().as_bytes(), wanted.doc()].concat().into()))
+        }
+    }
+
+    let server = DataNode::new(Blocking::new(Echo)).register(Server::builder(Config::default()));
+    let link = Link::piped(server, Config::default());
+    let shards = (0..300).map(|shard| Shard::new(shard, ["pipe"]));
+    let results = Search::new(&link.client, Numbers::default(), shards).size(600).await.unwrap();
+    let all = results.fetch(Vec::new()).collect().await.unwrap();
+    assert_eq!(all.len(), 600);
+    for fetched in all.iter() {
+        let hit = fetched.hit();
+        assert_eq!(fetched.source().unwrap(), [hit.shard().as_bytes(), hit.doc()].concat());
+    }
+    drop((all, results));
+    link.finish().await;
 }

@@ -260,3 +260,15 @@ fn m13_a_peer_that_does_not_read_gets_no_new_work_and_is_closed() {
     script.assert_closed(Code::CONNECTION_LOST, "unread");
     assert_eq!(script.budget.used(), 0);
 }
+
+#[test]
+fn a_request_that_is_cancelled_before_it_is_written_never_goes_out() {
+    let mut script = Script::caller(Config::default());
+    let keys = [10, 20, 30].map(|length| script.open(length, None));
+    script.end.cancel(keys[1]);
+    assert_eq!(script.sent_kinds(), [(Kind::Request, 1), (Kind::Request, 2)]);
+    script.send([data(Kind::Reply, 2, 5)]);
+    assert!(matches!(script.end.read(keys[2]), Received::Reply(_)));
+    script.end.cancel(keys[0]);
+    script.assert_nothing_reserved();
+}
