@@ -50,8 +50,7 @@ impl PageSink for ShardCopies {
         for (index, item) in items.iter().enumerate() {
             let copies = self.copies.get(item.shard()).map_or(&[][..], Vec::as_slice);
             if copies.is_empty() {
-                let message =
-                    format_args!("no node holds shard {}; name one that does", item.shard());
+                let message = format!("no node holds shard {}; name one that does", item.shard());
                 outcomes[index] = Err(Failure::permanent(Code::NOT_FOUND, message));
             }
             for node in copies {

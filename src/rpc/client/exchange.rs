@@ -80,7 +80,7 @@ impl Plan {
     async fn dial(&self) -> Result<Arc<Owner>, Failure> {
         let Some(deadline) = self.options.deadline else { return self.remote.dial().await };
         timeout_at(deadline.into(), self.remote.dial()).await.unwrap_or_else(|_| {
-            let context = format_args!("while connecting to {}", self.remote.address());
+            let context = format!("while connecting to {}", self.remote.address());
             Err(timed_out(self.options.action).with_context(context).with_never_ran(true))
         })
     }

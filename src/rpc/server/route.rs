@@ -52,7 +52,7 @@ impl Routes {
     pub(super) fn find(&self, head: &RequestHead) -> Result<usize, Failure> {
         let index = self.position(head.action.as_bytes()).map_err(|_| {
             let name: String = head.action.as_str().chars().take(QUOTED_CHARS).collect();
-            let message = format_args!(
+            let message = format!(
                 "the node has no handler for \"{}\"; check the name, and the node's release",
                 Escaped(&name)
             );
