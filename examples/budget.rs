@@ -20,7 +20,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let address = server.listen("127.0.0.1:0").await?;
 
     let budget = Breaker::new(8 * MIB);
-    let node = Client::new(Config::default().budget(budget.clone()))?.remote(address.to_string());
+    let node = Client::new(Config::default().budget(budget.clone()))?.remote(address);
     let (mut export, mut received) = (node.stream(EXPORT, 64).await?, 0);
     while let Some(chunk) = export.try_next().await? {
         received += chunk.len();

@@ -23,7 +23,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         .build()?;
     let address = server.listen("127.0.0.1:0").await?;
 
-    let node = Client::new(Config::default())?.remote(address.to_string());
+    let node = Client::new(Config::default())?.remote(address);
     let reply = node.call(GREET, Greeting { name: "world".into(), times: 1 }).await?;
     assert_eq!(*reply, "hello, world");
 

@@ -54,7 +54,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         .build()?;
     let address = server.listen("127.0.0.1:0").await?;
 
-    let node = Client::new(Config::default())?.remote(address.to_string());
+    let node = Client::new(Config::default())?.remote(address);
     let entry: Entry = decode(&*node.call(GET, encode(Key { key: "birch".into() })).await?)?;
     assert_eq!(entry.value, "white");
     let bodies = node.stream(SCAN, encode(Key { key: "as".into() })).await?;

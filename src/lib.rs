@@ -16,7 +16,7 @@
 //!     .build()?;
 //! let address = server.listen("127.0.0.1:0").await?;
 //!
-//! let node = Client::new(Config::default())?.remote(address.to_string());
+//! let node = Client::new(Config::default())?.remote(address);
 //! assert_eq!(*node.call(LENGTH, "shard".to_owned()).await?, 5);
 //! # Ok(()) }
 //! ```
@@ -26,7 +26,7 @@
 //! | to | see |
 //! | --- | --- |
 //! | declare messages, and change them between releases | [`message!`], [`wire`] |
-//! | answer calls and streams | [`Action`], [`StreamAction`], [`Server`], [`Context`] |
+//! | answer calls and streams | [`Action`], [`StreamAction`], [`Server`], [`CallContext`] |
 //! | make them | [`Client`], [`Remote`], [`Call`], [`Streaming`] |
 //! | set the budget and the limits | [`Config`], [`breaker`] |
 //! | say what went wrong | [`Failure`], [`Code`] |
@@ -84,8 +84,8 @@ pub use tokio_rustls::rustls;
 pub use crate::connection::{Config, ConfigError};
 pub use crate::failure::{Code, Failure};
 pub use crate::rpc::{
-    Action, Call, ChunkSender, Client, ClientBuilder, Collected, Context, Message, Peer, Remote,
-    Server, ServerBuilder, Stats, StreamAction, Streaming,
+    Action, Call, CallContext, ChunkSender, Client, ClientBuilder, Collected, Message, Peer,
+    Remote, Server, ServerBuilder, Stats, StreamAction, Streaming,
 };
 pub use crate::shard::ShardId;
 

@@ -20,7 +20,7 @@ impl ShardId {
         &self.0
     }
 
-    /// The number, if the id was made from a `u32`.
+    /// The number that an id made from a `u32` holds. Any id of four bytes gives one.
     pub fn to_u32(&self) -> Option<u32> {
         self.as_bytes().try_into().ok().map(u32::from_be_bytes)
     }

@@ -121,8 +121,7 @@ async fn main() -> Result<()> {
             std::future::ready(copied[shard as usize].files().map_err(failed))
         })
         .build()?;
-    let primary =
-        Client::new(Config::default())?.remote(server.listen("127.0.0.1:0").await?.to_string());
+    let primary = Client::new(Config::default())?.remote(server.listen("127.0.0.1:0").await?);
 
     let replicas = [at("replica-0"), at("replica-1")];
     for (shard, documents) in [0..100, 100..200].into_iter().enumerate() {

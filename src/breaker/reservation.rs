@@ -97,7 +97,7 @@ impl fmt::Debug for Reservation {
 
 /// A received value, with the charge for the strings and collections that decoding it built.
 ///
-/// It dereferences to the value. Any [`Bytes`](bytes::Bytes) in the value are slices of the
+/// It dereferences to the value, so `clone` gives a copy of that, which is not charged. Any [`Bytes`](bytes::Bytes) in the value are slices of the
 /// received buffer, which stays charged by itself until the last of them is dropped.
 pub struct Charged<T> {
     value: T,
@@ -111,8 +111,10 @@ impl<T> Charged<T> {
     }
 
     /// Turns the value into another, which keeps the charge.
-    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Charged<U> {
-        Charged { value: change(self.value), charge: self.charge }
+    ///
+    /// Call it as `Charged::map(value, ..)`. As a method, it would hide the value's own `map`.
+    pub fn map<U>(this: Self, change: impl FnOnce(T) -> U) -> Charged<U> {
+        Charged { value: change(this.value), charge: this.charge }
     }
 
     pub(crate) fn new(value: T, charge: Option<Reservation>) -> Self {

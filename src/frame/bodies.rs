@@ -5,8 +5,8 @@ use bytes::Bytes;
 use super::Kind;
 use crate::failure::Failure;
 use crate::message;
-use crate::wire::schema::Schema;
-use crate::wire::{Decode, DecodeError, Encode, EncodeError, Reader, Version, Versions, Writer};
+use crate::wire::schema::{Gate, Schema};
+use crate::wire::{Decode, DecodeError, Encode, EncodeError, Reader, Versions, Writer};
 
 message! {
     #[derive(Clone, Debug, PartialEq)]
@@ -48,7 +48,7 @@ message! {
         /// Names and values. A receiver ignores those that it does not know.
         pub headers: Vec<(Name, Bytes)>,
         /// Present if the answer travels under credit.
-        #[since(Version::STREAMS)]
+        #[since(Gate::STREAMS)]
         pub stream: Option<StreamTerms>,
     }
 

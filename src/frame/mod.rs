@@ -3,6 +3,9 @@
 //! Nodes never touch these. [`FrameCodec`] is for relays, test peers and other tools that work on
 //! frames. The transport itself shares the header code but does not use the codec, because it
 //! reserves memory between a header and its body.
+//!
+//! The codec refuses kinds and flags that this release does not know. A relay that may stand
+//! between newer nodes must pass the bytes on, and decode a copy.
 
 mod bodies;
 mod codec;

@@ -46,7 +46,7 @@ pub enum Direction {
 }
 
 /// One frame, or bytes that are none.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Record {
     frame: Option<(Kind, u64)>,
     part: Option<&'static str>,
@@ -57,6 +57,9 @@ pub struct Record {
 }
 
 impl Record {
+    const EMPTY: Self =
+        Self { frame: None, part: None, bytes: 0, credit: None, fields: Value::Null, error: None };
+
     /// The frame's kind, or `None` for bytes that are not frames.
     pub fn kind(&self) -> Option<Kind> {
         self.frame.map(|(kind, _)| kind)
@@ -136,7 +139,7 @@ impl Inspector {
     /// Takes the next bytes of one direction, and describes the frames that they complete.
     pub fn feed(&mut self, direction: Direction, bytes: &[u8]) -> Vec<Record> {
         let undecodable =
-            |bytes, error: String| Record { bytes, error: Some(error), ..Record::default() };
+            |bytes, error: String| Record { bytes, error: Some(error), ..Record::EMPTY };
         let Some((mut codec, mut buffer)) = self.streams[direction as usize].take() else {
             return vec![undecodable(
                 bytes.len(),
@@ -161,7 +164,7 @@ impl Inspector {
             self.calls.entry(id).or_default();
         }
         let mut call = self.calls.remove(&id);
-        let mut record = Record { frame: Some((kind, id)), bytes: body.len(), ..Record::default() };
+        let mut record = Record { frame: Some((kind, id)), bytes: body.len(), ..Record::EMPTY };
         let mut has_ended = matches!(kind, Kind::Failure | Kind::Cancel);
         let fields = match (kind, &mut call) {
             (Kind::Hello, _) => self.hello(direction, body),

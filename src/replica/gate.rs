@@ -90,7 +90,7 @@ impl Gate {
             .with_min_delay(Duration::from_millis(10))
             .with_max_delay(Duration::from_millis(250))
             .without_max_times();
-        if let Some(patience) = self.wait {
+        if let Some(patience) = self.wait.filter(|_| !self.shards.is_empty()) {
             let rechecks = async {
                 for pause in pauses.build() {
                     if report.is_current() {

@@ -11,9 +11,10 @@ use crate::failure::{Code, Failure};
 pub struct Report(pub(super) Vec<ShardReport>);
 
 impl Report {
-    /// Whether every replica is known to be current.
+    /// Whether every replica is known to be current. A gate that was given no shard knows nothing,
+    /// so that a lookup that found none cannot open it.
     pub fn is_current(&self) -> bool {
-        self.0.iter().all(|shard| shard.reason.is_none())
+        !self.0.is_empty() && self.0.iter().all(|shard| shard.reason.is_none())
     }
 
     /// The shards, in the order in which the gate was given them.
@@ -135,6 +136,9 @@ impl NotCurrent {
 
 impl fmt::Display for NotCurrent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.report.0.is_empty() {
+            return f.write_str("the gate has no shards to check; add them with `Gate::shard`");
+        }
         f.write_str("not every replica is known to be current")?;
         for shard in self.report.0.iter().filter(|shard| shard.reason.is_some()) {
             write!(f, "; {shard}")?;
@@ -148,6 +152,10 @@ impl std::error::Error for NotCurrent {}
 /// For a handler that runs the gate and passes its error on.
 impl From<NotCurrent> for Failure {
     fn from(error: NotCurrent) -> Self {
-        Self::temporary(Code::UNAVAILABLE, error)
+        if error.report.0.is_empty() {
+            Self::permanent(Code::INVALID_REQUEST, error)
+        } else {
+            Self::temporary(Code::UNAVAILABLE, error)
+        }
     }
 }

@@ -14,7 +14,8 @@ impl<T: Encode + Decode + Send + Sync + 'static> Message for T {}
 
 /// A call with a single reply.
 ///
-/// Names that begin with `shardwire/` are kept for the built-in actions.
+/// Names that begin with `shardwire/` are kept for the built-in actions, now and later. So
+/// are such names of headers.
 ///
 /// ```
 /// const LENGTH: shardwire::Action<String, u64> = shardwire::Action::new("text/length");

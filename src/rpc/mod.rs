@@ -16,7 +16,7 @@ use std::time::Instant;
 
 pub use self::action::{Action, Message, StreamAction};
 pub use self::client::{Call, Client, ClientBuilder, Collected, Remote, Streaming};
-pub use self::server::{ChunkSender, Context, Peer, Server, ServerBuilder};
+pub use self::server::{CallContext, ChunkSender, Peer, Server, ServerBuilder};
 pub use self::stats::Stats;
 use crate::connection::CONNECTION_BYTES;
 

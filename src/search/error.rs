@@ -24,7 +24,11 @@ pub enum SearchError {
         failed: Vec<ShardFailure>,
     },
     /// The coordinator itself could not go on: its budget tripped, or the search is malformed.
-    Coordinator(Failure),
+    #[non_exhaustive]
+    Coordinator {
+        /// What went wrong.
+        failure: Failure,
+    },
     /// A node did not deliver its hits.
     #[non_exhaustive]
     Fetch {
@@ -42,7 +46,7 @@ impl SearchError {
             Self::Shards { failed } => failed.iter().all(|shard| shard.failure.is_temporary()),
             Self::Reduction { failure, .. }
             | Self::Fetch { failure, .. }
-            | Self::Coordinator(failure) => failure.is_temporary(),
+            | Self::Coordinator { failure } => failure.is_temporary(),
         }
     }
 
@@ -54,8 +58,12 @@ impl SearchError {
             }
             Self::Reduction { failure, .. }
             | Self::Fetch { failure, .. }
-            | Self::Coordinator(failure) => failure.code(),
+            | Self::Coordinator { failure } => failure.code(),
         }
+    }
+
+    pub(super) fn coordinator(failure: Failure) -> Self {
+        Self::Coordinator { failure }
     }
 }
 
@@ -66,7 +74,7 @@ impl fmt::Display for SearchError {
                 let node = node.as_deref().unwrap_or("the coordinator");
                 write!(f, "the results could not be reduced on {node}: {failure}")
             }
-            Self::Coordinator(failure) => failure.fmt(f),
+            Self::Coordinator { failure } => failure.fmt(f),
             Self::Fetch { node, failure } => write!(f, "the fetch from {node} failed: {failure}"),
             Self::Shards { failed } => {
                 // Shards mostly fail together, for one reason, which is said once.

@@ -1,7 +1,7 @@
 //! The messages of a search. `spec/search.md` has their rules and `spec/messages.md` their tables.
 //!
 //! [`Search`](super::Search) and [`DataNode`](super::DataNode) send and answer these by themselves.
-//! They are public for tools that decode captured traffic with [`wire`](crate::wire).
+//! The answers can be decoded from captured frames with [`wire`](crate::wire).
 
 use bytes::Bytes;
 
@@ -9,7 +9,8 @@ use super::Total;
 use super::packed::{Document, Packed, RankedHit, WantedHit};
 use crate::failure::Failure;
 use crate::rpc::{Action, StreamAction};
-use crate::wire::{Nested, Version};
+use crate::wire::Nested;
+use crate::wire::schema::Gate;
 use crate::{ShardId, message};
 
 pub(crate) const QUERY: &str = "shardwire/query";
@@ -92,7 +93,7 @@ message! {
         /// The node's share of the result.
         0 => Done(Reduced<A>),
         /// The node could not reduce, and holds no context for this query.
-        #[since(Version::REDUCTION_FAILURE)]
+        #[since(Gate::REDUCTION_FAILURE)]
         1 => Failed(Failure),
     }
 
@@ -143,10 +144,10 @@ message! {
     #[non_exhaustive]
     pub enum FetchChunk {
         /// The first.
-        #[since(Version::STREAMS)]
+        #[since(Gate::STREAMS)]
         0 => Start(FetchStart),
         /// Each later one.
-        #[since(Version::STREAMS)]
+        #[since(Gate::STREAMS)]
         1 => Hits(FetchHits),
     }
 

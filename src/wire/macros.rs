@@ -49,6 +49,14 @@
 /// assert!(wire::to_bytes(&lookup, old).is_err());
 /// # Ok::<(), wire::EncodeError>(())
 /// ```
+///
+/// A transport version will not do, since it moves with this crate and not with the application:
+///
+/// ```compile_fail,E0277
+/// shardwire::message! {
+///     struct Lookup { #[since(shardwire::wire::Version::LATEST)] limit: u32 }
+/// }
+/// ```
 #[macro_export]
 macro_rules! message {
     ($(

@@ -51,18 +51,17 @@ pub enum Gate {
 }
 
 impl Gate {
+    // Only built-in messages go by these. With `Version::LATEST`, an application's message would
+    // change its layout whenever this crate is updated.
+    pub(crate) const REDUCTION_FAILURE: Self = Self::Transport(Version::REDUCTION_FAILURE);
+    pub(crate) const STREAMS: Self = Self::Transport(Version::STREAMS);
+
     #[inline]
     pub fn reached(self, versions: Versions) -> bool {
         match self {
             Self::Transport(version) => versions.transport() >= version,
             Self::Application(version) => versions.application() >= version,
         }
-    }
-}
-
-impl From<Version> for Gate {
-    fn from(version: Version) -> Self {
-        Self::Transport(version)
     }
 }
 

@@ -113,6 +113,12 @@ impl Encode for str {
     }
 }
 
+impl<T: Encode + ?Sized> Encode for &T {
+    fn encode(&self, writer: &mut Writer) -> Result<(), EncodeError> {
+        T::encode(self, writer)
+    }
+}
+
 impl<const N: usize> Encode for [u8; N] {
     fn encode(&self, writer: &mut Writer) -> Result<(), EncodeError> {
         writer.put_slice(self);

@@ -136,3 +136,11 @@ async fn no_search_fails_while_each_node_in_turn_is_upgraded() {
         assert_eq!(node.open_contexts(), 0);
     }
 }
+
+#[tokio::test]
+async fn a_server_that_has_stopped_does_not_pretend_to_listen() {
+    let server = service(Config::default()).build().unwrap();
+    server.abort().await;
+    let error = server.listen("127.0.0.1:0").await.unwrap_err();
+    assert!(error.to_string().contains("build a new one"), "{error}");
+}

@@ -125,7 +125,7 @@ async fn c8_a_client_says_what_it_seems_to_have_dialled() {
     let client = Client::new(Config::default()).unwrap();
     for (first, name) in STRANGERS {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let node = client.remote(listener.local_addr().unwrap().to_string());
+        let node = client.remote(listener.local_addr().unwrap());
         let stranger = async {
             let mut socket = listener.accept().await.unwrap().0;
             socket.write_all(first).await.unwrap();

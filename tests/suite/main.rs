@@ -1,5 +1,6 @@
 //! The library's tests that can share a process. `docs/testing.md` says what else there is.
 
+mod api;
 mod bulk;
 mod calls;
 mod contexts;

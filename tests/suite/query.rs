@@ -149,7 +149,7 @@ async fn a_ranking_that_outgrows_the_budget_fails_at_once_and_is_not_tried_elsew
             .await
             .unwrap_err();
         assert!(
-            matches!(error, SearchError::Coordinator(_))
+            matches!(error, SearchError::Coordinator { .. })
                 && error.to_string().contains("raise the budget"),
             "{error}"
         );

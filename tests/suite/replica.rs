@@ -136,3 +136,13 @@ async fn a_replica_that_is_never_read_is_not_known_to_be_current() {
     assert!(!report.is_current());
     link.finish().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_gate_without_shards_does_not_pass() {
+    let (link, gate, _) = gate(&[]);
+    let started = Instant::now();
+    let error = gate.wait(Duration::from_secs(60)).pass().await.unwrap_err();
+    assert!(error.to_string().contains("no shards") && started.elapsed().is_zero(), "{error}");
+    assert!(!shardwire::Failure::from(error).is_temporary());
+    link.finish().await;
+}

@@ -49,7 +49,7 @@ impl Authority {
             .unwrap()
             .with_client_cert_verifier(verifier.build().unwrap())
             .with_single_cert(chain, key);
-        let who = |(), call: shardwire::Context| async move {
+        let who = |(), call: shardwire::CallContext| async move {
             Ok(call.peer().certificates()[0].to_vec().into())
         };
         service(Config::default()).handle(WHO, who).tls(config.unwrap().into())

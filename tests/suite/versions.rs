@@ -23,7 +23,7 @@ async fn s2_every_pair_of_versions_gives_the_same_results_and_the_same_failure()
             );
             drop(results);
             for (index, version) in nodes.into_iter().enumerate() {
-                let agreed = cluster.client.remote(index.to_string()).versions().unwrap();
+                let agreed = cluster.client.remote(index).versions().unwrap();
                 assert_eq!(agreed.transport().get(), version.min(coordinator));
             }
             cluster.assert_no_contexts().await;

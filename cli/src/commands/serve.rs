@@ -72,7 +72,7 @@ pub async fn run(serve: Serve) -> Result<()> {
 async fn store(
     node: Served,
     request: BulkRequest,
-    call: shardwire::Context,
+    call: shardwire::CallContext,
 ) -> Result<BulkResponse, Failure> {
     let storing = tokio::task::spawn_blocking(move || {
         // Keeps the call charged until the work has really ended.

@@ -28,7 +28,7 @@ pub async fn run(stats: Stats) -> Result<()> {
             "shards": info.shards,
             "of": info.of,
             "mapping": info.mapping,
-            "version": version,
+            "transport_version": version,
         }))?);
     }
     let [used, peak, limit] = [info.budget_used, info.budget_peak, info.budget_limit].map(size);
@@ -44,7 +44,7 @@ pub async fn run(stats: Stats) -> Result<()> {
             "budget",
             format!("{used} used, {peak} at its peak, limit {limit}, {} trips", info.budget_trips),
         ),
-        ("version", version.to_string()),
+        ("transport", version.to_string()),
     ];
     Ok(rows.iter().try_for_each(|(name, value)| output::line(format_args!("{name:<15}{value}")))?)
 }

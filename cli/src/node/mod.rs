@@ -54,6 +54,14 @@ impl Node {
     /// Stores the good items durably, whatever becomes of the others.
     pub fn store(&self, request: &BulkRequest) -> BulkResponse {
         let is_json = request.params() == JSON_PARAMS;
+        if !is_json && !request.params().is_empty() {
+            let message = format!(
+                "the node does not know the input format \"{}\"; upgrade it",
+                request.params()[..request.params().len().min(64)].escape_ascii()
+            );
+            let unknown = Failure::permanent(Code::UNSUPPORTED, message);
+            return request.items().iter().map(|_| Err(unknown.clone())).collect();
+        }
         let mut by_shard = BTreeMap::<u32, Vec<_>>::new();
         let mut outcomes = vec![Ok(()); request.items().len()];
         for (index, item) in request.items().iter().enumerate() {

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use shardwire::search::{ShardQuery, ShardResult, SortKey, Total};
-use shardwire::{Code, Context, Failure};
+use shardwire::{CallContext, Code, Failure};
 use tantivy::columnar::{Column, StrColumn};
 use tantivy::query::{EnableScoring, Query, Weight};
 use tantivy::{
@@ -92,7 +92,7 @@ impl Segment<'_> {
         reader: &SegmentReader,
         weight: &dyn Weight,
         top: usize,
-        call: &Context,
+        call: &CallContext,
     ) -> Result<(), Failure> {
         let mut scorer = weight.scorer(reader, 1.0).map_err(broken)?;
         let mut distinct = Vec::new();

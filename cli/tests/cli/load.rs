@@ -135,3 +135,16 @@ fn a_cursor_file_of_format_1_is_read() {
         .load(&format!("--cursor {}", cluster.file("cursor", cursor.to_string()).display()), &file);
     assert_eq!(cluster.sources(), ["two"]);
 }
+
+#[tokio::test]
+async fn a_node_refuses_an_input_format_that_it_does_not_know() {
+    use shardwire::bulk::{BULK, BulkRequest, Item};
+    use shardwire::{Client, Code, Config};
+
+    let cluster = Cluster::single();
+    let node = Client::new(Config::default()).unwrap().remote(&cluster.nodes[0].address);
+    let request = BulkRequest::new("csv".into(), vec![Item::new(0, "1", "a,b")]);
+    let response = node.call(BULK, request).await.unwrap();
+    let codes: Vec<_> = response.outcomes().map(|outcome| outcome.unwrap_err().code()).collect();
+    assert_eq!((codes, cluster.sources().len()), (vec![Code::UNSUPPORTED], 0));
+}

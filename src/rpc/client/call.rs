@@ -48,6 +48,7 @@ impl<A, Request> Call<A, Request> {
     }
 
     /// Charges the call and its answers to `budget`, which must be a child of the client's.
+    /// With any other, the call fails with [`Code::INVALID_REQUEST`].
     pub fn budget(mut self, budget: &Breaker) -> Self {
         self.plan.options.budget = budget.clone();
         self

@@ -70,14 +70,15 @@ impl Client {
     }
 
     /// The node at `address`. Nothing is dialled yet.
-    pub fn remote(&self, address: impl AsRef<str>) -> Remote {
+    pub fn remote(&self, address: impl ToString) -> Remote {
+        let address = address.to_string();
         let mut slots = lock(&self.0.slots);
-        let slot = slots.get(address.as_ref()).cloned().unwrap_or_else(|| {
+        let slot = slots.get(address.as_str()).cloned().unwrap_or_else(|| {
             // Before the map grows, forget the addresses that are no longer in use.
             if slots.len() == slots.capacity() {
                 slots.retain(|_, slot| Arc::strong_count(slot) > 1 || slot.is_in_use());
             }
-            let slot = Arc::new(Slot::new(address.as_ref().into()));
+            let slot = Arc::new(Slot::new(address.into()));
             slots.insert(slot.address.clone(), slot.clone());
             slot
         });
@@ -89,7 +90,7 @@ impl Client {
         &self.config().budget
     }
 
-    /// The settings that the client was built with.
+    /// The settings that the client was built with. A clone of them shares its budget.
     pub fn config(&self) -> &Config {
         &self.0.shared.config
     }

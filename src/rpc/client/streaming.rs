@@ -37,6 +37,7 @@ enum State<Chunk, Reply> {
 
 impl<Chunk: Message, Reply: Message> Streaming<Chunk, Reply> {
     /// The reply that ends the stream. Chunks that were not read yet are read and dropped.
+    /// Dropping the future cancels the call.
     ///
     /// # Errors
     /// If the call failed, even if the stream has yielded that failure already.

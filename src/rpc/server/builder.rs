@@ -7,14 +7,14 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use super::route::{Route, Routes};
-use super::{ChunkSender, Context, Peer, Server, Shared};
+use super::{CallContext, ChunkSender, Peer, Server, Shared};
 use crate::breaker::Breaker;
 use crate::connection::{Config, ConfigError};
 use crate::failure::Failure;
 use crate::rpc::{Action, Message, StreamAction};
 
 type Admit = Box<dyn Fn(&Peer) -> Result<(), Failure> + Send + Sync>;
-type ChooseBudget = Box<dyn Fn(&Context) -> Option<Breaker> + Send + Sync>;
+type ChooseBudget = Box<dyn Fn(&CallContext) -> Option<Breaker> + Send + Sync>;
 type Hook = Box<dyn Fn() -> BoxFuture<'static, ()> + Send + Sync>;
 
 #[derive(Default)]
@@ -42,7 +42,7 @@ impl ServerBuilder {
     pub fn handle<Request, Reply, F>(
         self,
         action: Action<Request, Reply>,
-        handler: impl Fn(Request, Context) -> F + Send + Sync + 'static,
+        handler: impl Fn(Request, CallContext) -> F + Send + Sync + 'static,
     ) -> Self
     where
         Request: Message,
@@ -58,7 +58,7 @@ impl ServerBuilder {
     pub fn handle_stream<Request, Chunk, Reply, F>(
         self,
         action: StreamAction<Request, Chunk, Reply>,
-        handler: impl Fn(Request, ChunkSender<Chunk>, Context) -> F + Send + Sync + 'static,
+        handler: impl Fn(Request, ChunkSender<Chunk>, CallContext) -> F + Send + Sync + 'static,
     ) -> Self
     where
         Request: Message,
@@ -66,8 +66,9 @@ impl ServerBuilder {
         Reply: Message,
         F: Future<Output = Result<Reply, Failure>> + Send + 'static,
     {
-        let handler =
-            move |request, call: Context| handler(request, ChunkSender::new(call.clone()), call);
+        let handler = move |request, call: CallContext| {
+            handler(request, ChunkSender::new(call.clone()), call)
+        };
         self.route(Route::new(action.name(), true, handler))
     }
 
@@ -87,7 +88,7 @@ impl ServerBuilder {
     /// If the chosen budget has no room, the call is refused and never runs. Essential calls stay.
     pub fn charge_to(
         mut self,
-        choose: impl Fn(&Context) -> Option<Breaker> + Send + Sync + 'static,
+        choose: impl Fn(&CallContext) -> Option<Breaker> + Send + Sync + 'static,
     ) -> Self {
         self.setup.choose_budget = Some(Box::new(choose));
         self

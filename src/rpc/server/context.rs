@@ -28,7 +28,7 @@ use crate::wire::{self, Payload};
 /// The call stays charged, and counts as running, until the last clone is dropped. Give blocking
 /// work a clone: it can then see the cancellation, and is accounted for until it has really ended.
 #[derive(Clone)]
-pub struct Context(pub(super) Arc<CallState>);
+pub struct CallContext(pub(super) Arc<CallState>);
 
 pub(super) struct CallState {
     pub inbound: Arc<Inbound>,
@@ -42,7 +42,7 @@ pub(super) struct CallState {
     pub charge: Mutex<Reservation>,
 }
 
-impl Context {
+impl CallContext {
     /// The caller, with the versions that the connection uses.
     pub fn peer(&self) -> &Peer {
         self.0.inbound.peer.get().expect("a peer is admitted before its first call")
@@ -76,7 +76,7 @@ impl Context {
         self.0.cancellation.is_set() || self.time_left().is_some_and(|left| left.is_zero())
     }
 
-    /// Finishes when the call [is cancelled](Context::is_cancelled). Cancel safe.
+    /// Finishes when the call [is cancelled](CallContext::is_cancelled). Cancel safe.
     pub async fn cancelled(&self) {
         self.0.cancellation.wait().await;
     }
@@ -110,9 +110,9 @@ impl Drop for CallState {
     }
 }
 
-impl fmt::Debug for Context {
+impl fmt::Debug for CallContext {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Context")
+        f.debug_struct("CallContext")
             .field("action", &self.action())
             .field("peer", self.peer())
             .finish_non_exhaustive()
@@ -121,7 +121,7 @@ impl fmt::Debug for Context {
 
 /// Where a stream's handler sends its chunks.
 pub struct ChunkSender<Chunk> {
-    call: Context,
+    call: CallContext,
     chunk: PhantomData<fn(Chunk)>,
 }
 
@@ -151,6 +151,8 @@ impl<Chunk: Message> ChunkSender<Chunk> {
 
     /// Sends every chunk of `chunks`, and reads it no faster than the caller does.
     ///
+    /// If the future is dropped, the chunk that was last taken from `chunks` may be lost.
+    ///
     /// # Errors
     /// The stream's first error, or that of [`ChunkSender::send`].
     pub async fn send_all(
@@ -169,7 +171,7 @@ impl<Chunk: Message> ChunkSender<Chunk> {
         self.call.0.chunk_bytes.unwrap_or_default()
     }
 
-    pub(super) fn new(call: Context) -> Self {
+    pub(super) fn new(call: CallContext) -> Self {
         Self { call, chunk: PhantomData }
     }
 }

@@ -13,10 +13,10 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tracing::Instrument;
 
-use super::context::{CallState, Context};
+use super::context::{CallContext, CallState};
 use super::inbound::Inbound;
 use super::route::{Body, Running};
-use crate::breaker::{Class, Reservation};
+use crate::breaker::{Charged, Class, Reservation};
 use crate::connection::Incoming;
 use crate::failure::{Code, Failure};
 use crate::frame::Kind;
@@ -25,7 +25,7 @@ use crate::wire::Payload;
 
 pub(super) struct Task {
     stage: Stage,
-    pub call: Context,
+    pub call: CallContext,
 }
 
 enum Stage {
@@ -61,11 +61,11 @@ impl Task {
             if incoming.essential && !is_pretender { Class::Essential } else { Class::Call };
         let chunk_bytes = incoming.head.stream.map(|terms| terms.chunk_bytes as usize);
         inbound.server.counters.call_began(chunk_bytes.is_some());
-        let call = Context(Arc::new(CallState {
+        let call = CallContext(Arc::new(CallState {
             inbound: inbound.clone(),
             id: incoming.call,
             action: known.map_or("", |route| route.name),
-            headers: incoming.head.map(|head| head.headers),
+            headers: Charged::map(incoming.head, |head| head.headers),
             deadline: incoming.deadline,
             chunk_bytes,
             cancellation: Default::default(),
@@ -156,7 +156,7 @@ impl Future for Task {
     }
 }
 
-fn start(call: &Context, request: &Request) -> Result<Running, Failure> {
+fn start(call: &CallContext, request: &Request) -> Result<Running, Failure> {
     let server = &call.0.inbound.server;
     let route = &server.setup.routes.0[request.route.clone()?];
     let is_essential = request.body.class == Class::Essential;

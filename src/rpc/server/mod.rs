@@ -26,7 +26,7 @@ use tokio_util::task::TaskTracker;
 
 pub use self::builder::ServerBuilder;
 use self::builder::Setup;
-pub use self::context::{ChunkSender, Context};
+pub use self::context::{CallContext, ChunkSender};
 pub use self::peer::Peer;
 use self::registry::Registry;
 use self::warnings::Warnings;
@@ -71,8 +71,9 @@ impl Server {
     /// A server may listen on several addresses. Without TLS, anyone who reaches one is trusted.
     ///
     /// # Errors
-    /// If the address cannot be bound.
+    /// If the address cannot be bound, or the server has stopped.
     pub async fn listen(&self, address: impl ToSocketAddrs) -> io::Result<SocketAddr> {
+        self.check_running()?;
         let listener = TcpListener::bind(address).await?;
         let address = listener.local_addr()?;
         self.accept_from(listener);
@@ -82,12 +83,14 @@ impl Server {
     /// Serves a Unix socket in the background. Clients reach it as `unix:PATH`.
     ///
     /// # Errors
-    /// If the path cannot be bound, as when it exists. The server never removes it.
+    /// If the path cannot be bound, as when it exists, or the server has stopped. The server never
+    /// removes the path.
     ///
     /// # Panics
     /// Outside a tokio runtime.
     #[cfg(unix)]
     pub fn listen_unix(&self, path: impl AsRef<std::path::Path>) -> io::Result<()> {
+        self.check_running()?;
         self.accept_from(tokio::net::UnixListener::bind(path)?);
         Ok(())
     }
@@ -159,6 +162,13 @@ impl Server {
         self.stop();
         self.0.registry.abort_all();
         self.0.tasks.wait().await;
+    }
+
+    fn check_running(&self) -> io::Result<()> {
+        if self.0.stopping.is_cancelled() {
+            return Err(io::Error::other("the server was drained or aborted; build a new one"));
+        }
+        Ok(())
     }
 
     fn stop(&self) {

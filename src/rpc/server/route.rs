@@ -4,7 +4,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use super::Context;
+use super::CallContext;
 use crate::breaker::Class;
 use crate::failure::{Code, Failure};
 use crate::frame::RequestHead;
@@ -19,7 +19,7 @@ const FREE_FUTURE_BYTES: usize = 256;
 const QUOTED_CHARS: usize = 255;
 
 pub(super) type Running = BoxFuture<'static, Result<Payload, Failure>>;
-type Start = Box<dyn Fn(&Context, &Body) -> Result<Running, Failure> + Send + Sync>;
+type Start = Box<dyn Fn(&CallContext, &Body) -> Result<Running, Failure> + Send + Sync>;
 
 /// Sorted by name.
 #[derive(Default)]
@@ -75,14 +75,14 @@ impl Route {
     pub(super) fn new<Request, Reply, F>(
         name: &'static str,
         is_stream: bool,
-        handler: impl Fn(Request, Context) -> F + Send + Sync + 'static,
+        handler: impl Fn(Request, CallContext) -> F + Send + Sync + 'static,
     ) -> Self
     where
         Request: Message,
         Reply: Message,
         F: Future<Output = Result<Reply, Failure>> + Send + 'static,
     {
-        let start = move |call: &Context, body: &Body| {
+        let start = move |call: &CallContext, body: &Body| {
             let (versions, budget) = (call.peer().versions(), call.budget());
             let max_depth = call.0.inbound.server.config.max_depth;
             let reader = Reader::new(&body.bytes, versions, Some(&budget));

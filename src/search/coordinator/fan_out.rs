@@ -32,7 +32,7 @@ pub(super) async fn run<Q: Query>(mut search: Search<Q>) -> Result<SearchResults
     if let Some(pair) = search.shards.windows(2).find(|pair| pair[0].id == pair[1].id) {
         let message =
             format_args!("shard {} is listed twice; list it once, with all its copies", pair[0].id);
-        return Err(SearchError::Coordinator(Failure::permanent(Code::INVALID_REQUEST, message)));
+        return Err(SearchError::coordinator(Failure::permanent(Code::INVALID_REQUEST, message)));
     }
     let mut fan_out = FanOut::new(search);
     // Dropped before `fan_out` and its lease, so that each query's CANCEL precedes the release.
@@ -45,7 +45,7 @@ pub(super) async fn run<Q: Query>(mut search: Search<Q>) -> Result<SearchResults
             break;
         }
         let Some((node, shards, answer)) = queries.next().await else { break };
-        fan_out.take_answer(&node, &shards, answer).map_err(SearchError::Coordinator)?;
+        fan_out.take_answer(&node, &shards, answer).map_err(SearchError::coordinator)?;
     }
     drop(queries);
     fan_out.finish()
@@ -287,7 +287,7 @@ impl<Q: Query> FanOut<Q> {
         }
         let aggregation =
             self.reducer.finish().map_err(|failure| reduction_error(None, failure))?;
-        let ranking = Arc::new(self.ranker.finish(from, shards).map_err(SearchError::Coordinator)?);
+        let ranking = Arc::new(self.ranker.finish(from, shards).map_err(SearchError::coordinator)?);
         let session = Session { settings, ranking, answered, kept: self.kept, lease: self.lease };
         let best_score = self.best_score.filter(|_| size > 0);
         Ok(SearchResults {

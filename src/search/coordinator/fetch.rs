@@ -55,7 +55,7 @@ impl<Q: Query> Fetch<Q> {
             let reserved =
                 kept.reserve(Class::Call, count.saturating_mul(size_of::<Fetched>()), kept.used());
             let too_many =
-                |trip| SearchError::Coordinator(Failure::tripped("keeping every hit", &trip));
+                |trip| SearchError::coordinator(Failure::tripped("keeping every hit", &trip));
             charge = Some(reserved.map_err(too_many)?);
             all.reserve_exact(count);
         }

@@ -92,7 +92,7 @@ impl<O: Message> Gather<O> {
     /// Waits until [`Gather::take`] has the next hit.
     pub(super) async fn refill(mut self: Box<Self>) -> Result<Box<Self>, SearchError> {
         if self.sources.is_empty() {
-            self.plan().map_err(SearchError::Coordinator)?;
+            self.plan().map_err(SearchError::coordinator)?;
         } else if self.terms.is_squeezed
             && self.sources[self.due().1].is_idle()
             && let Some(mut share) = self.share.take()
@@ -106,10 +106,10 @@ impl<O: Message> Gather<O> {
             Some(Err(failure)) if self.is_collecting && failure.is_own_trip() => {
                 let advice =
                     "the whole result does not fit the budget; read it as a stream instead";
-                return Err(SearchError::Coordinator(failure.with_context(advice)));
+                return Err(SearchError::coordinator(failure.with_context(advice)));
             }
             Some(Err(failure)) if failure.is_own_trip() => {
-                return Err(SearchError::Coordinator(failure));
+                return Err(SearchError::coordinator(failure));
             }
             Some(Err(failure)) => failure,
             None => Failure::temporary(

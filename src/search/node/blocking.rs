@@ -8,7 +8,7 @@ use futures_util::{StreamExt, stream};
 
 use super::{Engine, FetchWindow, ShardQuery, ShardResult, Sources, Wanted};
 use crate::failure::{Code, Failure};
-use crate::rpc::Context;
+use crate::rpc::CallContext;
 use crate::search::Query;
 
 /// A search engine that blocks, and sees one shard or one document at a time.
@@ -120,7 +120,7 @@ pub(super) async fn off_thread<T: Send + 'static>(
     tokio::task::spawn_blocking(move || span.in_scope(work)).await.unwrap_or_else(panicked)
 }
 
-fn still_wanted(call: &Context) -> Result<(), Failure> {
+fn still_wanted(call: &CallContext) -> Result<(), Failure> {
     if call.is_cancelled() {
         return Err(Failure::temporary(Code::CANCELLED, "the call was cancelled or timed out"));
     }

@@ -17,7 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::ShardId;
 use crate::breaker::Reservation;
 use crate::failure::{Code, Failure};
-use crate::rpc::Context;
+use crate::rpc::CallContext;
 use crate::search::messages::SearchId;
 use crate::util::{after, lock};
 
@@ -80,7 +80,7 @@ impl<C> Contexts<C> {
         context: C,
         shard: &ShardId,
         limit: usize,
-        call: &Context,
+        call: &CallContext,
     ) -> Result<Open<C>, Failure> {
         let counted = Counted(self.open.clone());
         if self.open.fetch_add(1, SeqCst) >= limit {
@@ -172,7 +172,7 @@ impl<C: Send + Sync + 'static> Hold<C> {
         &self,
         mut opened: Vec<(ShardId, Arc<Open<C>>)>,
         lease: Duration,
-        call: &Context,
+        call: &CallContext,
     ) {
         let _replaced = self.contexts.update(self.id, |search| {
             // The release follows the query's CANCEL, and takes this lock: it either finds these

@@ -9,7 +9,7 @@ use super::Sources;
 use super::contexts::Open;
 use crate::ShardId;
 use crate::failure::Failure;
-use crate::rpc::Context;
+use crate::rpc::CallContext;
 use crate::search::messages::{FetchShard, NodeQueryRequest};
 use crate::search::packed::{Entry, take_wanted};
 use crate::search::{Aggregation, Query, Total};
@@ -50,7 +50,7 @@ pub trait Engine: Send + Sync + 'static {
 
 /// One shard's part of a query. Cheap to clone.
 pub struct ShardQuery<Q> {
-    pub(super) request: Arc<(NodeQueryRequest<Q>, Context)>,
+    pub(super) request: Arc<(NodeQueryRequest<Q>, CallContext)>,
     pub(super) index: usize,
 }
 
@@ -82,7 +82,7 @@ impl<Q> ShardQuery<Q> {
     }
 
     /// The call, with its headers and its cancellation.
-    pub fn call(&self) -> &Context {
+    pub fn call(&self) -> &CallContext {
         &self.request.1
     }
 }
@@ -173,7 +173,7 @@ impl<Q: Query, C> fmt::Debug for ShardResult<Q, C> {
 pub(super) struct FetchJob<Q: Query, C> {
     pub shards: Vec<(FetchShard, Option<Arc<Open<C>>>)>,
     pub options: Q::FetchOptions,
-    pub call: Context,
+    pub call: CallContext,
     pub statistics: Mutex<Bytes>,
 }
 
@@ -201,7 +201,7 @@ impl<Q: Query, C> FetchWindow<Q, C> {
     }
 
     /// The call, with its headers and its cancellation.
-    pub fn call(&self) -> &Context {
+    pub fn call(&self) -> &CallContext {
         &self.job.call
     }
 
@@ -273,7 +273,7 @@ impl<'a, Q: Query, C> Wanted<'a, Q, C> {
     }
 
     /// The call, with its headers and its cancellation.
-    pub fn call(&self) -> &'a Context {
+    pub fn call(&self) -> &'a CallContext {
         &self.job.call
     }
 }

@@ -6,7 +6,7 @@ use super::contexts::Hold;
 use super::engine::FetchJob;
 use super::{DataNode, Engine, FetchWindow, Sources};
 use crate::failure::{Code, Failure};
-use crate::rpc::{ChunkSender, Context};
+use crate::rpc::{CallContext, ChunkSender};
 use crate::search::Query;
 use crate::search::messages::{
     FetchChunk, FetchFinal, FetchHits, FetchPageRequest, FetchRequest, FetchStart,
@@ -21,7 +21,7 @@ pub(super) async fn stream<E: Engine>(
     node: DataNode<E>,
     request: FetchRequest<Options<E>>,
     mut chunks: ChunkSender<FetchChunk>,
-    call: Context,
+    call: CallContext,
 ) -> Result<FetchFinal, Failure> {
     let total = request.hits.count() as u64;
     let mut producer = Producer::new(node, request, chunks.chunk_bytes(), call)?;
@@ -42,7 +42,7 @@ pub(super) async fn stream<E: Engine>(
 pub(super) async fn page<E: Engine>(
     node: DataNode<E>,
     request: FetchPageRequest<Options<E>>,
-    call: Context,
+    call: CallContext,
 ) -> Result<FetchFinal, Failure> {
     let mut producer = Producer::new(node, request.fetch, request.max_bytes as usize, call)?;
     let hits = producer.next_chunk().await?;
@@ -63,7 +63,7 @@ impl<E: Engine> Producer<E> {
         node: DataNode<E>,
         request: FetchRequest<Options<E>>,
         chunk_bytes: usize,
-        call: Context,
+        call: CallContext,
     ) -> Result<Self, Failure> {
         let hold = node.contexts.hold(request.search);
         let shards = request.shards.into_iter().map(|shard| match hold.get(&shard.id) {

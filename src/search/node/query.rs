@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::blocking::off_thread;
 use super::{DataNode, Engine, ShardQuery, ShardResult};
 use crate::failure::{Code, Failure};
-use crate::rpc::Context;
+use crate::rpc::CallContext;
 use crate::search::merge::{best_score, merge};
 use crate::search::messages::{
     NodeQueryRequest, NodeQueryResponse, Reduced, Reduction, ShardAnswer, ShardOutcome,
@@ -23,7 +23,7 @@ const INLINE_MERGE_BYTES: usize = 256 << 10;
 pub(super) async fn answer<E: Engine>(
     node: DataNode<E>,
     request: NodeQueryRequest<E::Query>,
-    call: Context,
+    call: CallContext,
 ) -> Result<NodeQueryResponse<Aggregation<E::Query>>, Failure> {
     if !request.shards.is_sorted_by(|a, b| a.id < b.id) {
         return Err(Failure::permanent(Code::BAD_MESSAGE, "the query's shard ids do not ascend"));

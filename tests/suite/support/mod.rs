@@ -56,7 +56,7 @@ impl Link {
         let server = server.build().unwrap();
         let address = server.listen("127.0.0.1:0").await.unwrap();
         let client = Client::new(client).unwrap();
-        Self { server, node: client.remote(address.to_string()), client }
+        Self { server, node: client.remote(address), client }
     }
 
     /// For tests under a paused clock, which a socket would race.

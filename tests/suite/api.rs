@@ -1,0 +1,46 @@
+//! What programs can come to rely on without any signature saying so.
+
+use std::error::Error;
+
+use shardwire::breaker::{Breaker, Charged, Reservation, Tally, Trip};
+use shardwire::bulk::{Indexer, JobError, Progress, ShardCopies};
+use shardwire::frame::FrameError;
+use shardwire::replica::{Gate, NotCurrent};
+use shardwire::search::{
+    DataNode, Fetch, FetchWindow, Fetched, Hit, Search, SearchError, SearchResults, ShardQuery,
+    ShardResult, SortKeyError, Sources, Wanted,
+};
+use shardwire::wire::{DecodeError, EncodeError};
+use shardwire::{
+    Action, Call, CallContext, ChunkSender, Client, ClientBuilder, Config, ConfigError, Failure,
+    Remote, Server, ServerBuilder, Streaming,
+};
+
+use crate::support::cluster::{Numbers, Toy};
+
+// These fail by not compiling.
+const _: fn() = || {
+    fn shared<T: Send + Sync + Unpin>() {}
+    fn movable<T: Send + Unpin>() {}
+    fn error<T: Error + Send + Sync + 'static>() {}
+
+    shared::<(Breaker, Charged<String>, Reservation, Tally, Config)>();
+    shared::<(Client, ClientBuilder, Remote, Call<Action<(), ()>, ()>)>();
+    shared::<(Server, ServerBuilder, CallContext, ChunkSender<()>)>();
+    shared::<(DataNode<Toy>, ShardQuery<Numbers>, ShardResult<Numbers>, Sources)>();
+    shared::<(FetchWindow<Numbers>, Wanted<'_, Numbers>)>();
+    shared::<(Search<Numbers>, SearchResults<Numbers>, Hit, Fetched)>();
+    shared::<(Indexer, Progress, ShardCopies, Gate)>();
+    movable::<(Streaming<()>, Fetch<Numbers>)>();
+
+    error::<Failure>();
+    error::<Trip>();
+    error::<ConfigError>();
+    error::<DecodeError>();
+    error::<EncodeError>();
+    error::<FrameError>();
+    error::<SearchError>();
+    error::<SortKeyError>();
+    error::<JobError>();
+    error::<NotCurrent>();
+};
