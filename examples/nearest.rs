@@ -47,7 +47,7 @@ impl BlockingEngine for Points {
         let [x, y] = shard.query().to[..] else {
             return Err(Failure::permanent(Code::INVALID_REQUEST, "a point has two coordinates"));
         };
-        let mut result = ShardResult::new(Total::exact(self.0.len() as u64));
+        let mut result = ShardResult::new(shard, Total::exact(self.0.len() as u64));
         let mut mean = Mean::default();
         for (name, point) in &self.0 {
             let distance = (point[0] - x).hypot(point[1] - y);

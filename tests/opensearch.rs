@@ -96,7 +96,7 @@ impl Engine for Recorded {
                 .find(|known| Some(known.shard) == request.shard().to_u32())
                 .unwrap();
             let total = if shard.total.exact { Total::exact } else { Total::at_least };
-            let mut result = ShardResult::new(total(shard.total.value)).with_context(());
+            let mut result = ShardResult::new(request, total(shard.total.value)).with_context(());
             shard.hits.iter().for_each(|hit| {
                 result.push(sort_key(&self.0.sort, &hit.sort), hit.doc.to_be_bytes())
             });

@@ -26,13 +26,18 @@ impl ShardCopies {
         Self::default()
     }
 
-    /// Says which nodes hold `shard`.
+    /// Says that these nodes hold `shard`, beside any that were named for it before.
     pub fn shard(
         mut self,
         shard: impl Into<ShardId>,
         copies: impl IntoIterator<Item = Remote>,
     ) -> Self {
-        self.copies.insert(shard.into(), copies.into_iter().collect());
+        let known = self.copies.entry(shard.into()).or_default();
+        for copy in copies {
+            if known.iter().all(|node| node.address() != copy.address()) {
+                known.push(copy);
+            }
+        }
         self
     }
 

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use super::Kind;
 use crate::failure::Failure;
 use crate::message;
-use crate::wire::schema::{Gate, Schema};
+use crate::wire::schema::{Schema, Threshold};
 use crate::wire::{Decode, DecodeError, Encode, EncodeError, Reader, Versions, Writer};
 
 message! {
@@ -48,7 +48,7 @@ message! {
         /// Names and values. A receiver ignores those that it does not know.
         pub headers: Vec<(Name, Bytes)>,
         /// Present if the answer travels under credit.
-        #[since(Gate::STREAMS)]
+        #[since(Threshold::STREAMS)]
         pub stream: Option<StreamTerms>,
     }
 

@@ -10,7 +10,7 @@ use super::packed::{Document, Packed, RankedHit, WantedHit};
 use crate::failure::Failure;
 use crate::rpc::{Action, StreamAction};
 use crate::wire::Nested;
-use crate::wire::schema::Gate;
+use crate::wire::schema::Threshold;
 use crate::{ShardId, message};
 
 pub(crate) const QUERY: &str = "shardwire/query";
@@ -93,7 +93,7 @@ message! {
         /// The node's share of the result.
         0 => Done(Reduced<A>),
         /// The node could not reduce, and holds no context for this query.
-        #[since(Gate::REDUCTION_FAILURE)]
+        #[since(Threshold::REDUCTION_FAILURE)]
         1 => Failed(Failure),
     }
 
@@ -144,10 +144,10 @@ message! {
     #[non_exhaustive]
     pub enum FetchChunk {
         /// The first.
-        #[since(Gate::STREAMS)]
+        #[since(Threshold::STREAMS)]
         0 => Start(FetchStart),
         /// Each later one.
-        #[since(Gate::STREAMS)]
+        #[since(Threshold::STREAMS)]
         1 => Hits(FetchHits),
     }
 

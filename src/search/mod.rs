@@ -3,7 +3,11 @@
 //! The application describes its query with [`Query`]. A data node puts an [`Engine`], or a
 //! [`BlockingEngine`], behind a [`DataNode`]. A coordinator runs a [`Search`], which asks each node
 //! once for all its shards and merges the answers into [`SearchResults`], and then reads the
-//! documents as a [`Fetch`]. `examples/nearest.rs` has all of it in one file.
+//! documents as a [`Fetch`].
+//!
+//! ```
+#![doc = include_str!("../../examples/nearest.rs")]
+//! ```
 
 pub(crate) mod coordinator;
 mod error;

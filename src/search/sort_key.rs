@@ -73,14 +73,18 @@ impl SortKey {
     }
 
     /// Appends a float, in the order of [`f64::total_cmp`]: `-0.0` is below `0.0`.
+    ///
+    /// NaN counts as missing. By its bits it would rank first or last, as the processor that made
+    /// it chose its sign.
     pub fn f64(&mut self, value: Option<f64>, order: Order) -> &mut Self {
         let ordered = |bits: u64| if bits >> 63 == 1 { !bits } else { bits | (1 << 63) };
-        self.u64(value.map(f64::to_bits).map(ordered), order)
+        self.u64(value.filter(|value| !value.is_nan()).map(f64::to_bits).map(ordered), order)
     }
 
     /// Like [`SortKey::f64`], in half the bytes. Scores are usually these.
     pub fn f32(&mut self, value: Option<f32>, order: Order) -> &mut Self {
         let ordered = |bits: u32| if bits >> 31 == 1 { !bits } else { bits | (1 << 31) };
+        let value = value.filter(|value| !value.is_nan());
         self.push(value.map(f32::to_bits).map(ordered).map(u32::to_be_bytes), order)
     }
 
@@ -114,7 +118,8 @@ impl AsRef<[u8]> for SortKey {
 
 /// Reads the values back out of a key, with the types and orders that built it.
 ///
-/// Each method gives `None` for a missing value, and an error if the key was built otherwise.
+/// Each method gives `None` for a missing value, and an error if the bytes cannot be such a value.
+/// A key does not record its types and orders, so reading with others may give a wrong value.
 #[derive(Clone, Debug)]
 pub struct SortKeyReader<'a>(&'a [u8]);
 

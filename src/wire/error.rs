@@ -20,8 +20,8 @@ impl EncodeError {
     #[doc(hidden)]
     pub fn absent(place: &'static str, versions: Versions) -> Self {
         Self::new(format!(
-            "{place} does not exist at {versions}, which the peer speaks; do not use it until \
-             every node is upgraded"
+            "{place} does not exist at {versions}, which the two nodes agreed on; do not use it \
+             until both are upgraded and their `Config::app_versions` include it"
         ))
     }
 }

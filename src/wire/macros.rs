@@ -50,11 +50,29 @@
 /// # Ok::<(), wire::EncodeError>(())
 /// ```
 ///
+/// Nothing on the wire says which declaration wrote a message, so two that differ at one version
+/// may read each other wrongly. Keep each released version's bytes as a test, as above.
+///
 /// A transport version will not do, since it moves with this crate and not with the application:
 ///
 /// ```compile_fail,E0277
 /// shardwire::message! {
 ///     struct Lookup { #[since(shardwire::wire::Version::LATEST)] limit: u32 }
+/// }
+/// ```
+///
+/// Nor will a field that exists at no version, or an ignorable one that exists at all of them:
+///
+/// ```compile_fail,E0080
+/// # const FILTERS: shardwire::wire::AppVersion = shardwire::wire::AppVersion::new(2);
+/// shardwire::message! {
+///     struct Lookup { #[since(FILTERS)] #[until(FILTERS)] limit: u32 }
+/// }
+/// ```
+///
+/// ```compile_fail
+/// shardwire::message! {
+///     struct Lookup { #[ignorable] limit: u32 }
 /// }
 /// ```
 #[macro_export]
@@ -82,6 +100,9 @@ macro_rules! __message {
         $vis struct $name<$($param),*> {
             $($(#[doc = $doc])* $field_vis $field: $type,)*
         }
+
+        $($crate::__message!(@check $name $field [$($since)?] [$($until)?]
+            [$(ignorable $($ignorable)?)?]);)*
 
         #[allow(unused_variables, unused_labels)]
         impl<$($param: $crate::wire::Encode),*> $crate::wire::Encode for $name<$($param),*> {
@@ -142,6 +163,8 @@ macro_rules! __message {
             $($(#[doc = $doc])* $variant $(($type))?,)+
         }
 
+        $($crate::__message!(@check $name $variant [$($since)?] [$($until)?] []);)+
+
         // Two variants with one number do not compile.
         const _: () = {
             #[allow(dead_code, clippy::enum_variant_names)]
@@ -200,12 +223,25 @@ macro_rules! __message {
             name: ::core::stringify!($member),
             tag: $crate::__message!(@option $($tag)?),
             schema: $crate::__message!(@option $(<$type as $crate::wire::Decode>::schema())?),
-            since: $crate::__message!(@option $($crate::wire::schema::Gate::from($since))?),
-            until: $crate::__message!(@option $($crate::wire::schema::Gate::from($until))?),
+            since: $crate::__message!(@option $($crate::wire::schema::Threshold::from($since))?),
+            until: $crate::__message!(@option $($crate::wire::schema::Threshold::from($until))?),
             ignorable: $crate::__message!(@given $($ignorable)?),
             doc: ::core::concat!($($doc),*),
         }
     };
+    (@check $name:ident $member:ident [] [] [ignorable]) => {
+        ::core::compile_error!(::core::concat!(
+            ::core::stringify!($name), "::", ::core::stringify!($member),
+            " exists at every version; give it #[since] or #[until], or remove #[ignorable]",
+        ));
+    };
+    (@check $name:ident $member:ident [$since:expr] [$until:expr] $ignorable:tt) => {
+        const _: () = ::core::assert!($since.get() < $until.get(), ::core::concat!(
+            ::core::stringify!($name), "::", ::core::stringify!($member),
+            " exists at no version; #[since] must be below #[until]",
+        ));
+    };
+    (@check $($fine:tt)*) => {};
     (@decode $type:ty, $reader:ident, $name:ident $member:ident) => {
         <$type as $crate::wire::Decode>::decode($reader)
             .map_err(|error| error.within($crate::__message!(@place $name $member)))?
@@ -215,7 +251,7 @@ macro_rules! __message {
             $(&& !$crate::__message!(@reached $until, $io))?
     };
     (@reached $version:expr, $io:ident) => {
-        $crate::wire::schema::Gate::from($version).reached($io.versions())
+        $crate::wire::schema::Threshold::from($version).reached($io.versions())
     };
     (@place $name:ident $member:ident) => {
         ::core::concat!(::core::stringify!($name), "::", ::core::stringify!($member))

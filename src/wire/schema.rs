@@ -30,27 +30,27 @@ pub struct Member {
     pub tag: Option<u32>,
     /// `None` for a variant without a payload.
     pub schema: Option<Schema>,
-    pub since: Option<Gate>,
-    pub until: Option<Gate>,
+    pub since: Option<Threshold>,
+    pub until: Option<Threshold>,
     pub ignorable: bool,
     pub doc: &'static str,
 }
 
 impl Member {
     pub fn exists_at(&self, versions: Versions) -> bool {
-        self.since.is_none_or(|gate| gate.reached(versions))
-            && !self.until.is_some_and(|gate| gate.reached(versions))
+        self.since.is_none_or(|threshold| threshold.reached(versions))
+            && !self.until.is_some_and(|threshold| threshold.reached(versions))
     }
 }
 
 /// The version at which a member comes or goes.
 #[derive(Clone, Copy, Debug)]
-pub enum Gate {
+pub enum Threshold {
     Transport(Version),
     Application(AppVersion),
 }
 
-impl Gate {
+impl Threshold {
     // Only built-in messages go by these. With `Version::LATEST`, an application's message would
     // change its layout whenever this crate is updated.
     pub(crate) const REDUCTION_FAILURE: Self = Self::Transport(Version::REDUCTION_FAILURE);
@@ -65,13 +65,13 @@ impl Gate {
     }
 }
 
-impl From<AppVersion> for Gate {
+impl From<AppVersion> for Threshold {
     fn from(version: AppVersion) -> Self {
         Self::Application(version)
     }
 }
 
-impl fmt::Display for Gate {
+impl fmt::Display for Threshold {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Transport(version) => write!(f, "{version}"),

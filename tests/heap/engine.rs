@@ -22,9 +22,9 @@ impl Engine for Pages {
 
     async fn query(
         &self,
-        _: Vec<ShardQuery<Everything>>,
+        shards: Vec<ShardQuery<Everything>>,
     ) -> Vec<Result<ShardResult<Everything>, Failure>> {
-        let mut result = ShardResult::new(Total::exact(DOCUMENTS.into()));
+        let mut result = ShardResult::new(&shards[0], Total::exact(DOCUMENTS.into()));
         (0..DOCUMENTS).map(u16::to_be_bytes).for_each(|doc| result.push(doc, doc));
         vec![Ok(result)]
     }

@@ -236,7 +236,9 @@ async fn an_item_is_stored_only_when_every_copy_says_so() {
     let mute = Server::builder(Config::default())
         .handle(BULK, |_, _| async { Ok([Ok(())].into_iter().collect()) });
     let mute = Link::tcp(mute, Config::default()).await;
-    let mut sink = ShardCopies::new().shard(0, [good.link.node.clone(), mute.node.clone()]);
+    let mut sink = ShardCopies::new()
+        .shard(0, [mute.node.clone(), good.link.node.clone()])
+        .shard(0, [good.link.node.clone()]);
     let outcomes = sink
         .write(&[Item::new(0, "1", ""), Item::new(0, "2", ""), Item::new(9, "3", "")])
         .await

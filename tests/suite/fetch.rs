@@ -273,9 +273,8 @@ async fn ids_of_any_length_reach_the_engine_with_their_shard_however_many_shards
         type Context = ();
 
         fn query(&self, shard: &ShardQuery<Numbers>) -> Result<ShardResult<Numbers>, Failure> {
-            let (number, mut result) =
-                (shard.shard().to_u32().unwrap(), ShardResult::new(Total::exact(2)));
-            result.push([0], bytes(number as usize));
+            let mut result = ShardResult::new(shard, Total::exact(2));
+            result.push([0], bytes(shard.shard().to_u32().unwrap() as usize));
             result.push([1], bytes(3));
             Ok(result)
         }

@@ -232,6 +232,15 @@ async fn each_node_gets_one_request_with_its_shards_in_order() {
 }
 
 #[tokio::test]
+async fn results_out_of_their_shards_order_fail_the_query() {
+    let cluster = Cluster::tcp(&[3], Config::default()).await;
+    cluster.nodes[0].faults().reverses_results = true;
+    let error = cluster.search(60).await.unwrap_err();
+    assert!(error.to_string().contains("not in the order of their shards"), "{error}");
+    cluster.finish().await;
+}
+
+#[tokio::test]
 async fn a_blocking_engine_that_panics_fails_only_that_shard() {
     struct Plain;
     impl BlockingEngine for Plain {
@@ -240,7 +249,7 @@ async fn a_blocking_engine_that_panics_fails_only_that_shard() {
 
         fn query(&self, shard: &ShardQuery<Numbers>) -> Result<ShardResult<Numbers>, Failure> {
             assert_eq!(shard.shard().to_u32(), Some(0), "an engine that panics");
-            let mut result = ShardResult::new(Total::exact(99));
+            let mut result = ShardResult::new(shard, Total::exact(99));
             (0..99u32).rev().for_each(|number| result.push("tie", number.to_be_bytes()));
             Ok(result)
         }

@@ -189,6 +189,10 @@ fn sort_keys_compare_as_their_values_do_and_give_them_back() {
                 .f32(values.3, order)
                 .clone()
         };
+        let (key, other_key) = (key(&one), key(&other));
+        let [one, other] = [one, other].map(|(text, number, wide, narrow)| {
+            (text, number, wide.filter(|x| !x.is_nan()), narrow.filter(|x| !x.is_nan()))
+        });
         let rank = |present: (bool, bool), values: Option<std::cmp::Ordering>| match values {
             Some(ordering) => {
                 if descending {
@@ -221,9 +225,8 @@ fn sort_keys_compare_as_their_values_do_and_give_them_back() {
             (one.3.is_some(), other.3.is_some()),
             one.3.zip(other.3).map(|(a, b)| a.total_cmp(&b)),
         ));
-        assert_eq!(key(&one).cmp(&key(&other)), expected);
+        assert_eq!(key.cmp(&other_key), expected);
 
-        let key = key(&one);
         let mut reader = SortKeyReader::new(key.as_ref());
         assert_eq!((reader.bytes(order), reader.i64(order)), (Ok(text(&one)), Ok(one.1)));
         assert_eq!(reader.f64(order).unwrap().map(f64::to_bits), one.2.map(f64::to_bits));
@@ -240,4 +243,6 @@ fn sort_keys_compare_as_their_values_do_and_give_them_back() {
         .u64(None, up)
         .f64(None, down.missing_first());
     assert_eq!(hex::encode(&key), "017ffffffffffffffe013fdfffff016100ff00000200");
+    key.clear().f32(Some(f32::NAN), down).f64(Some(-f64::NAN), up);
+    assert_eq!(hex::encode(&key), "0202");
 }

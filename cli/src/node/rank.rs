@@ -57,8 +57,8 @@ pub fn run(
         segments.push(segment);
     }
 
-    let mut result =
-        ShardResult::new(Total::exact(segments.iter().map(|segment| segment.total).sum()));
+    let total = Total::exact(segments.iter().map(|segment| segment.total).sum());
+    let mut result = ShardResult::new(request, total);
     let mut buckets = Buckets::new();
     for segment in segments {
         segment.push_hits(&mut result)?;

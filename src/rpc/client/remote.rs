@@ -37,6 +37,9 @@ impl Remote {
     }
 
     /// A call that is answered by a stream. Await it to open the stream.
+    ///
+    /// That sends the request, and waits for no answer. If the node refuses it, the failure is the
+    /// stream's first item.
     pub fn stream<Request: Message, Chunk: Message, Reply: Message>(
         &self,
         action: StreamAction<Request, Chunk, Reply>,

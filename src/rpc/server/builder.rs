@@ -118,9 +118,12 @@ impl ServerBuilder {
     pub fn build(self) -> Result<Server, ConfigError> {
         self.config.validate()?;
         if let Some(name) = self.duplicate {
-            return Err(ConfigError(format!(
-                "action {name:?} has two handlers; rename or remove one"
-            )));
+            let advice = if name.starts_with("shardwire/") {
+                "register it once, with a request or a query that covers every case"
+            } else {
+                "rename or remove one"
+            };
+            return Err(ConfigError(format!("action {name:?} has two handlers; {advice}")));
         }
         Ok(Server(Arc::new(Shared {
             setup: self.setup,

@@ -25,7 +25,8 @@ pub trait Engine: Send + Sync + 'static {
     /// A shard's snapshot, kept from query to fetch and then dropped, or `()`.
     type Context: Send + Sync + 'static;
 
-    /// Queries all the shards that a search wants of this node. Gives one result for each, in order.
+    /// Queries all the shards that a search wants of this node. Gives one result for each, in the
+    /// order of `shards`. In any other order, the call fails with [`Code::INTERNAL`](crate::Code::INTERNAL).
     #[expect(clippy::type_complexity, reason = "an alias would hide what to return")]
     fn query(
         &self,
@@ -70,8 +71,9 @@ impl<Q> ShardQuery<Q> {
         self.request.0.query()
     }
 
-    /// How many of its best hits the shard must give: from + size. Among equal sort keys the lower
-    /// document id is the better. A peer chose this number, so do not allocate by it.
+    /// How many of its best hits the shard must give: the search's `skip` and `size` together.
+    /// Among equal sort keys the lower document id is the better. A peer chose this number, so do
+    /// not allocate by it.
     pub fn top(&self) -> usize {
         saturating_usize(self.request.0.top)
     }
@@ -101,6 +103,8 @@ impl<Q> fmt::Debug for ShardQuery<Q> {
 
 /// One shard's answer to a query.
 pub struct ShardResult<Q: Query, C = ()> {
+    /// Where its shard stands in the request.
+    pub(super) index: usize,
     pub(super) total: Total,
     pub(super) best_score: Option<f32>,
     pub(super) aggregation: Option<Aggregation<Q>>,
@@ -110,10 +114,10 @@ pub struct ShardResult<Q: Query, C = ()> {
 }
 
 impl<Q: Query, C> ShardResult<Q, C> {
-    /// A result with this total, and no hits yet.
-    pub fn new(total: Total) -> Self {
-        let (statistics, hits) = Default::default();
-        Self { total, best_score: None, aggregation: None, context: None, statistics, hits }
+    /// The result for `shard`, with this total and no hits yet.
+    pub fn new(shard: &ShardQuery<Q>, total: Total) -> Self {
+        let (best_score, aggregation, context, statistics, hits) = Default::default();
+        Self { index: shard.index, total, best_score, aggregation, context, statistics, hits }
     }
 
     /// Adds a hit, with its [sort key](crate::search::SortKey) and the id by which it is fetched.
@@ -141,7 +145,7 @@ impl<Q: Query, C> ShardResult<Q, C> {
         self
     }
 
-    /// Sets the shard's aggregation.
+    /// Sets the shard's aggregation. A shard without one adds nothing to the search's.
     #[must_use]
     pub fn with_aggregation(mut self, aggregation: Aggregation<Q>) -> Self {
         self.aggregation = Some(aggregation);

@@ -63,7 +63,9 @@ impl<E: Engine> DataNode<E> {
         self
     }
 
-    /// Adds the handlers for query, fetch and release to a server. A server can have one data node.
+    /// Adds the handlers for query, fetch and release to a server.
+    ///
+    /// A server can have one data node. For several kinds of query, make the query an enum.
     pub fn register(&self, server: ServerBuilder) -> ServerBuilder {
         let [querying, fetching, paging] = [(); 3].map(|()| self.clone());
         let [renewing, releasing, draining] = [(); 3].map(|()| self.contexts.clone());

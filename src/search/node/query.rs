@@ -38,6 +38,13 @@ pub(super) async fn answer<E: Engine>(
         let message = format_args!("the engine gave {} results for {count} shards", results.len());
         return Err(Failure::permanent(Code::INTERNAL, message));
     }
+    let is_in_place = |(index, result): (usize, &Result<ShardResult<_, _>, _>)| {
+        result.as_ref().ok().is_none_or(|result| result.index == index)
+    };
+    if !results.iter().enumerate().all(is_in_place) {
+        let message = "the engine's results are not in the order of their shards; keep that order";
+        return Err(Failure::permanent(Code::INTERNAL, message));
+    }
 
     let (mut outcomes, mut answered, mut contexts) = (Vec::new(), Vec::new(), Vec::new());
     for (index, (result, shard)) in results.into_iter().zip(&request.shards).enumerate() {

@@ -72,6 +72,7 @@ pub struct Faults {
     /// Has every window answered with this many documents, whatever it asks for.
     pub gone_in_each_window: Option<usize>,
     pub keeps_no_context: bool,
+    pub reverses_results: bool,
 }
 
 #[derive(Default)]
@@ -103,8 +104,8 @@ impl Engine for Toy {
             }
             let numbers = (shard..query.documents).step_by(query.shards as usize);
             let count = numbers.len() as u64;
-            let mut result =
-                ShardResult::new(Total::exact(count)).with_aggregation([(shard, count)].into());
+            let mut result = ShardResult::new(request, Total::exact(count))
+                .with_aggregation([(shard, count)].into());
             for number in numbers.take(request.top()) {
                 result.push_with_data(
                     SortKey::new().u64(Some(number.into()), Order::ASCENDING),
@@ -120,6 +121,9 @@ impl Engine for Toy {
                 result.with_context(self.snapshots.clone())
             })
         };
+        if faults.reverses_results {
+            return shards.iter().rev().map(answer).collect();
+        }
         shards.iter().map(answer).collect()
     }
 

@@ -43,7 +43,8 @@ impl Engine for InMemory {
         let answer = |shard: &ShardQuery<Everything>| {
             let Everything { hits, shards, .. } = *shard.query();
             let docs = (shard.shard().to_u32().unwrap_or(0)..hits as u32).step_by(shards);
-            let mut result = ShardResult::new(Total::exact(docs.len() as u64)).with_context(());
+            let mut result =
+                ShardResult::new(shard, Total::exact(docs.len() as u64)).with_context(());
             docs.map(u32::to_be_bytes).for_each(|doc| result.push(doc, doc));
             Ok(result)
         };
