@@ -119,7 +119,7 @@ impl Connection<Answerer> {
 
     /// Whether closing would interrupt nothing.
     pub fn is_idle(&self) -> bool {
-        self.side.calls.is_empty() && !self.link.outbox.has_messages()
+        self.side.calls.is_empty() && !self.link.outbox.has_messages() && !self.link.is_writing
     }
 
     pub fn has_events(&self) -> bool {

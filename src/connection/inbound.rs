@@ -19,6 +19,10 @@ use crate::util::after;
 /// From this many bytes on, a read of their own costs less than a copy.
 const LEND_BYTES: usize = 8 << 10;
 
+/// TLS fills a buffer in many small reads. A larger one could use up the turn that tokio gives a
+/// task, after which a write to a socket with room would look blocked.
+const MAX_READ_BYTES: usize = 256 << 10;
+
 /// What the next bytes completed.
 pub(super) enum Step {
     /// A header. If it begins a message, [accept](Inbound::accept) that, or it is skipped.
@@ -86,7 +90,8 @@ pub struct Lent {
 impl Lent {
     /// Room for the rest of the frame and for the header after it, which saves a read.
     pub fn space(&mut self) -> impl BufMut {
-        let room = self.start + self.body_bytes + HEADER_BYTES - self.buffer.bytes.len();
+        let end = self.start + self.body_bytes.min(MAX_READ_BYTES) + HEADER_BYTES;
+        let room = end - self.buffer.bytes.len();
         (&mut self.buffer.bytes).limit(room)
     }
 }

@@ -39,6 +39,8 @@ pub struct Link {
     pub(super) outbox: Outbox,
     pub(super) liveness: Liveness,
     pub(super) timers: Timers,
+    /// Whether a batch has left the outbox, and is not yet written.
+    pub(super) is_writing: bool,
     preamble_sent: bool,
     blocked: Option<Blocked>,
 }
@@ -62,6 +64,7 @@ impl Link {
             outbox: Outbox::default(),
             liveness: Liveness::new(now),
             timers: Timers::default(),
+            is_writing: false,
             preamble_sent: false,
             blocked: None,
         }
@@ -105,8 +108,8 @@ impl Link {
         }
     }
 
-    pub(super) fn unblock(&mut self) {
-        self.blocked = None;
+    pub(super) fn written(&mut self) {
+        (self.is_writing, self.blocked) = (false, None);
     }
 
     pub(super) fn is_backed_up(&self) -> bool {

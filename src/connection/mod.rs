@@ -158,7 +158,7 @@ impl<S: Side> Connection<S> {
 
     /// The next batch of frames. Call it only when the last one is written.
     pub fn poll_transmit(&mut self, now: Instant) -> Option<Transmit> {
-        self.link.unblock();
+        self.handle_written();
         if self.close_reason().is_none() && self.side.is_drained(&self.link) {
             self.finish(Failure::temporary(Code::DRAINING, "the connection was drained"), S::DIALS);
         }
@@ -166,8 +166,14 @@ impl<S: Side> Connection<S> {
             return None;
         }
         self.link.liveness.sent(now);
+        self.link.is_writing = true;
         let Link { outbox, terms, .. } = &mut self.link;
         Some(outbox.next_batch(terms.as_ref(), |key| self.side.call_id(key)))
+    }
+
+    /// The last batch is written. [`Connection::poll_transmit`] says so too.
+    pub fn handle_written(&mut self) {
+        self.link.written();
     }
 
     /// The peer does not take all of `batch` for now.

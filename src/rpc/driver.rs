@@ -27,7 +27,7 @@ const TURN_MESSAGES: usize = 20;
 /// After moving this much in one direction, the driver lets other tasks run.
 const TURN_BYTES: usize = 64 << 10;
 
-/// How long a connection that ends in an error tries to tell its peer why.
+/// How long a connection that ends in an error tries to tell its peer why, or to hear it.
 const FAREWELL: Duration = Duration::from_secs(1);
 
 thread_local! {
@@ -76,6 +76,10 @@ pub(super) async fn run<E: Endpoint>(endpoint: &E, io: Box<dyn Io>) -> Failure {
         match poll_fn(|cx| driver.poll_turn(cx)).await {
             // Unlike waking itself, this has the runtime look at its sockets before it comes back.
             Turn::Yield => tokio::task::yield_now().await,
+            Turn::Unwritable(error) => {
+                timeout(FAREWELL, driver.read_last_words()).await.ok();
+                driver.fail(&error);
+            }
             Turn::Closed(reason) => {
                 driver.part(&reason).await;
                 return reason;
@@ -102,6 +106,7 @@ struct Driver<'a, E> {
 
 enum Turn {
     Yield,
+    Unwritable(io::Error),
     Closed(Failure),
 }
 
@@ -115,14 +120,16 @@ impl<E: Endpoint> Driver<'_, E> {
         }
         // Reading comes before the clock, so that a process that was stalled does not blame its peer.
         let more_to_read = self.read_turn(cx);
-        let resumes_reading = self.write_turn(cx).unwrap_or_else(|error| {
-            // The peer may have said why before it closed.
-            self.read_turn(cx);
-            self.fail(&error)
-        });
+        let resumes_reading = match self.write_turn(cx) {
+            Ok(resumes_reading) => resumes_reading,
+            Err(error) => return Poll::Ready(Turn::Unwritable(error)),
+        };
 
         let now = now();
         let (closed, deadline, woke) = self.endpoint.drive(Some(cx.waker()), |connection| {
+            if self.batch.is_none() {
+                connection.handle_written();
+            }
             let expired = connection.poll_timeout().is_some_and(|deadline| deadline <= now);
             if expired {
                 connection.handle_timeout(now);
@@ -223,6 +230,18 @@ impl<E: Endpoint> Driver<'_, E> {
         }
         self.endpoint.counters().sent_bytes_total.add(total);
         Ok(resumes_reading)
+    }
+
+    /// A peer that has closed may have sent answers first, and said why. A listener could not
+    /// answer more requests, so it looks only once.
+    async fn read_last_words(&mut self) {
+        loop {
+            self.messages = 0;
+            if !(poll_fn(|cx| Poll::Ready(self.read_turn(cx))).await && E::Side::DIALS) {
+                return;
+            }
+            tokio::task::yield_now().await;
+        }
     }
 
     /// Ends the connection. Returns that there is no more to do.

@@ -2,7 +2,8 @@
 //!
 //! Each connection's state machine sits behind one lock, which its driver task and its calls share.
 //! Nothing holds that lock during I/O or while a user's code runs, and wakers are called after it
-//! is released.
+//! is released. The exception is the `Drop` of a user's [`Bytes`](bytes::Bytes) owner, when a message
+//! is thrown away unsent.
 
 mod action;
 mod client;

@@ -330,3 +330,29 @@ async fn a_very_long_unknown_name_is_quoted_in_part_and_the_advice_survives() {
     assert!(failure.message().ends_with("the node's release"), "{failure}");
     link.finish().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn bytes_that_keep_their_own_call_alive_can_be_thrown_away() {
+    struct Pinned(#[expect(dead_code)] shardwire::CallContext, Bytes);
+
+    impl AsRef<[u8]> for Pinned {
+        fn as_ref(&self) -> &[u8] {
+            &self.1
+        }
+    }
+
+    let server =
+        Server::builder(Config::default().max_calls(1)).handle(BYTES, |size, call| async move {
+            Ok(Bytes::from_owner(Pinned(call, bytes(size))))
+        });
+    let link = Link::piped(server, Config::default().max_message_bytes(MIB));
+    for _ in 0..3 {
+        assert_eq!(link.node.call(BYTES, 2 * MIB).await.unwrap_err().code(), Code::TOO_LARGE);
+        let unread = link.node.call(BYTES, MIB / 2).wait_for_room(0).into_future();
+        let full = link.client.budget().try_reserve(200 * MIB).unwrap();
+        tokio::time::timeout(Duration::from_secs(1), unread).await.unwrap_err();
+        drop(full);
+        settle().await;
+    }
+    link.finish().await;
+}

@@ -6,10 +6,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use shardwire::frame::{Frame, Kind};
 use shardwire::search::{DataNode, Search, Shard};
 use shardwire::{Action, Client, Code, Config, Server};
+use tokio::io::AsyncWriteExt;
 
 use crate::support::cluster::{Cluster, Numbers, Toy, all, pinned, read, run};
+use crate::support::script::{encode, hello, opening};
 use crate::support::*;
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -143,4 +146,21 @@ async fn a_server_that_has_stopped_does_not_pretend_to_listen() {
     server.abort().await;
     let error = server.listen("127.0.0.1:0").await.unwrap_err();
     assert!(error.to_string().contains("build a new one"), "{error}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn replies_that_came_before_the_peer_closed_are_read_although_a_write_fails() {
+    let (near, mut far) = tokio::io::duplex(MIB);
+    let near = Mutex::new(Some(near));
+    let dial = move |_| std::future::ready(Ok(near.lock().unwrap().take().unwrap()));
+    let node = Client::builder(Config::default()).dialer(dial).build().unwrap().remote("far");
+    far.write_all(&opening([hello()])).await.unwrap();
+    let calls = tokio::spawn(join_all((0..300).map(|_| node.call(BYTES, KIB).into_future())));
+    settle().await;
+
+    let replies = (1..=300).map(|call| Frame::new(Kind::Reply, call, encode(&bytes(KIB))));
+    far.write_all(&opening(replies)[8..]).await.unwrap();
+    drop(far);
+    assert_eq!(node.call(BYTES, 1).await.unwrap_err().code(), Code::CONNECTION_LOST);
+    assert!(calls.await.unwrap().iter().all(Result::is_ok));
 }

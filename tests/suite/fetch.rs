@@ -297,3 +297,15 @@ async fn ids_of_any_length_reach_the_engine_with_their_shard_however_many_shards
     drop((all, results));
     link.finish().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_is_asked_for_tiny_chunks_does_not_build_thousands_at_once() {
+    let cluster = Cluster::piped(&[3], Config::default().chunk_bytes(16).window_bytes(KIB)).await;
+    let mut fetch = cluster.search(5000).await.unwrap().fetch(vec![0]);
+    for _ in 0..20 {
+        fetch.next().await.unwrap().unwrap();
+    }
+    assert!(cluster.nodes[0].toy().documents_read.load(SeqCst) < 100);
+    drop(fetch);
+    cluster.finish().await;
+}

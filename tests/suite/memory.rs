@@ -5,14 +5,14 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, TryStreamExt};
 use shardwire::breaker::Breaker;
-use shardwire::frame::Kind;
+use shardwire::frame::{Flags, Kind};
 use shardwire::{Action, Bytes, Client, Code, Config, Server};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::net::TcpStream;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use crate::support::cluster::{Cluster, all, read, run};
-use crate::support::script::{hello, offset, opening, request};
+use crate::support::script::{hello, hello_with, offset, opening, request};
 use crate::support::*;
 
 #[tokio::test]
@@ -360,4 +360,63 @@ async fn peers_that_say_goodbye_and_stay_do_not_hold_up_new_connections() {
     link.node.call(BYTES, 1).await.unwrap();
     assert_eq!(started.elapsed(), Duration::ZERO);
     link.finish().await;
+}
+
+/// A connection whose peer has made `calls` calls, and read none of their replies.
+async fn slow_reader(server: &Server, calls: u64, reply_bytes: usize) -> DuplexStream {
+    let mut pipe = server.pipe().await.unwrap();
+    pipe.write_all(&opening([hello_with(3, MIB as u32, 2)])).await.unwrap();
+    pipe.read_u8().await.unwrap();
+    let requests = (1..=calls).map(|call| request(call, "bytes", None, &reply_bytes));
+    pipe.write_all(&opening(requests)[8..]).await.unwrap();
+    settle().await;
+    pipe
+}
+
+/// Reads until nothing more comes, and says how much did.
+async fn catch_up(pipe: &mut DuplexStream) -> usize {
+    let (mut total, mut buffer) = (0, vec![0; MIB]);
+    while let Ok(Ok(bytes @ 1..)) = timeout(Duration::from_millis(1), pipe.read(&mut buffer)).await
+    {
+        total += bytes;
+    }
+    total
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_connection_whose_last_reply_is_half_written_is_not_closed_to_make_room() {
+    let server = service(with_budget(4 * MIB).max_frame_bytes(MIB)).build().unwrap();
+    let mut pipe = slow_reader(&server, 1, 500 * KIB).await;
+    let mut others = Vec::new();
+    for _ in 0..200 {
+        others.push(slow_reader(&server, 1, 0).await);
+    }
+    assert!(server.stats().connections < 200);
+    assert!(catch_up(&mut pipe).await > 500 * KIB);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_peer_that_has_caught_up_with_its_reading_is_served_again() {
+    let server = service(Config::default().max_frame_bytes(MIB)).build().unwrap();
+    let mut pipe = slow_reader(&server, 1, 500 * KIB).await;
+    tokio::time::sleep(Duration::from_secs(4)).await;
+    pipe.read_u8().await.unwrap();
+    settle().await;
+    catch_up(&mut pipe).await;
+    pipe.write_all(&opening([request(2, "bytes", None, &(10 * KIB))])[8..]).await.unwrap();
+    assert!(catch_up(&mut pipe).await > 10 * KIB);
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_claim_to_be_essential_cannot_wait_in_the_room_of_those_that_are() {
+    let server = service(with_budget(16 * MIB).send_queue_bytes(MIB)).build().unwrap();
+    let mut pipe = slow_reader(&server, 20, MIB).await;
+    for call in 21..3000 {
+        let claim = request(call, "echo", None, &bytes(4000)).with_flags(Flags::ESSENTIAL);
+        timeout(Duration::from_millis(1), pipe.write_all(&opening([claim])[8..])).await.ok();
+        settle().await;
+    }
+    // Of the last 256 KiB, only the refusals that wait to be written take some.
+    let free_bytes = 16 * MIB - server.budget().used();
+    assert!((128 * KIB..264 * KIB).contains(&free_bytes), "{free_bytes}");
 }

@@ -126,3 +126,16 @@ async fn a_server_can_refuse_a_peer_at_the_handshake() {
     );
     link.finish().await;
 }
+
+/// The runtime has one thread, so nothing is accepted while these connect.
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_burst_of_dials_waits_in_the_listeners_queue() {
+    let server = service(Config::default()).build().unwrap();
+    let address = server.listen("127.0.0.1:0").await.unwrap();
+    let system_limit = std::fs::read_to_string("/proc/sys/net/core/somaxconn").unwrap();
+    for _ in 0..system_limit.trim().parse::<usize>().unwrap().min(500) {
+        std::net::TcpStream::connect_timeout(&address, Duration::from_secs(10)).unwrap();
+    }
+    server.abort().await;
+}

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 
@@ -66,22 +66,21 @@ fn the_first_stranger_of_each_kind_is_logged_and_repeats_are_not() {
     );
 }
 
+#[cfg(target_os = "linux")]
 #[test]
 fn running_out_of_file_descriptors_neither_ends_the_node_nor_keeps_a_client_out() {
-    let folder = tempfile::tempdir().unwrap();
-    let mut limited = Command::new("sh");
-    limited.args([
-        "-c",
-        r#"ulimit -n 64 && exec "$@""#,
-        "sh",
-        env!("CARGO_BIN_EXE_shardwire"),
-        "serve",
-    ]);
-    limited
-        .args(["--listen", "127.0.0.1:0", "--shards", "0", "--of", "1", "--data"])
-        .arg(folder.path());
-    limited.stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut node = Listener::start(limited);
+    let mut cluster = Cluster::single();
+    let node = &mut cluster.nodes[0];
+    let pid = node.child.id();
+    let is_free = |number: &u64| fs::read_link(format!("/proc/{pid}/fd/{number}")).is_err();
+    let leave_free = |count: usize| {
+        let limit = (0..).filter(is_free).nth(count).unwrap();
+        rlimit::prlimit(pid as i32, rlimit::Resource::NOFILE, Some((limit, 1024)), None).unwrap();
+    };
+    leave_free(1);
+    assert_eq!(node.stats()["documents"], 0);
+
+    leave_free(40);
     let idle: Vec<_> = (0..300).map(|_| TcpStream::connect(&node.address).unwrap()).collect();
     assert_eq!(node.stats()["documents"], 0);
     drop(idle);

@@ -16,7 +16,7 @@ use tracing::Instrument;
 use super::context::{CallContext, CallState};
 use super::inbound::Inbound;
 use super::route::{Body, Running};
-use crate::breaker::{Charged, Class, Reservation};
+use crate::breaker::{Breaker, Charged, Class, Reservation};
 use crate::connection::Incoming;
 use crate::failure::{Code, Failure};
 use crate::frame::Kind;
@@ -51,7 +51,7 @@ enum Outcome {
 }
 
 impl Task {
-    /// Runs none of the user's code, so the connection's lock may be held. Dropping it takes that lock.
+    /// Runs none of the user's code, so the connection's lock may be held.
     pub(super) fn new(inbound: &Arc<Inbound>, incoming: Incoming) -> Self {
         let routes = &inbound.server.setup.routes;
         let route = routes.find(&incoming.head);
@@ -89,6 +89,12 @@ impl Task {
         if let Stage::New(request, room) = &mut self.stage {
             let inbound = &self.call.0.inbound;
             let takes_turns = request.route.is_ok() && request.body.class != Class::Essential;
+            // A call that only its caller holds to be essential must fit as any other does.
+            if mem::take(&mut request.is_pretender)
+                && let Err(failure) = charge_to(&self.call, request, &inbound.server.config.budget)
+            {
+                return Poll::Ready(Outcome::Refused(failure));
+            }
             if takes_turns && room.is_none() && inbound.is_send_queue_full() {
                 *room = Some(inbound.clone().send_queue_room().boxed());
             }
@@ -161,20 +167,23 @@ fn start(call: &CallContext, request: &Request) -> Result<Running, Failure> {
     let route = &server.setup.routes.0[request.route.clone()?];
     let is_essential = request.body.class == Class::Essential;
     let choose = server.setup.choose_budget.as_ref().filter(|_| !is_essential);
-    let chosen = choose.and_then(|choose| choose(call));
-    // A call that only its caller holds to be essential must fit as any other does.
-    if let Some(budget) = chosen.as_ref().or(request.is_pretender.then_some(&server.config.budget))
-    {
+    if let Some(budget) = choose.and_then(|choose| choose(call)) {
         if !budget.is_within(&server.config.budget) {
             let message = "charge_to chose a budget that is not the server's or a child of it";
             return Err(Failure::permanent(Code::INTERNAL, message));
         }
-        let refused = |trip| Failure::tripped("the request", &trip);
-        let mut charge = lock(&call.0.charge);
-        charge.move_to(budget, 0).map_err(refused)?;
-        if let Some(buffer_charge) = &request.buffer_charge {
-            lock(buffer_charge).move_to(budget, charge.bytes()).map_err(refused)?;
-        }
+        charge_to(call, request, &budget)?;
     }
     (route.start)(call, &request.body)
+}
+
+/// Moves all that the call holds to `budget`, as an ordinary call's.
+fn charge_to(call: &CallContext, request: &Request, budget: &Breaker) -> Result<(), Failure> {
+    let refused = |trip| Failure::tripped("the request", &trip);
+    let mut charge = lock(&call.0.charge);
+    charge.move_to(budget, 0).map_err(refused)?;
+    if let Some(buffer_charge) = &request.buffer_charge {
+        lock(buffer_charge).move_to(budget, charge.bytes()).map_err(refused)?;
+    }
+    Ok(())
 }

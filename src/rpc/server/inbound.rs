@@ -1,5 +1,6 @@
 //! An accepted connection behind its lock, with the means to reach the handlers that run on it.
 
+use std::mem;
 use std::pin::pin;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -29,6 +30,9 @@ pub(super) struct Inbound {
     pub certificates: OnceLock<Vec<crate::rpc::tls::CertificateDer<'static>>>,
     id: AtomicU64,
     state: Mutex<State>,
+    /// Calls whose handlers ended while `state` was locked, and whether there may be any.
+    ended: Mutex<Vec<u64>>,
+    has_ended: AtomicBool,
     is_evicted: AtomicBool,
     /// A copy of what the state machine says, so that a handler can look without the lock.
     send_queue_is_full: AtomicBool,
@@ -68,6 +72,8 @@ impl Inbound {
             certificates: OnceLock::new(),
             id: AtomicU64::new(0),
             state: Mutex::new(State { connection, handlers: IdMap::default(), driver: None }),
+            ended: Mutex::default(),
+            has_ended: AtomicBool::new(false),
             is_evicted: AtomicBool::new(false),
             send_queue_is_full: AtomicBool::new(false),
             send_queue_has_room: Notify::new(),
@@ -146,16 +152,24 @@ impl Inbound {
     }
 
     /// The last handle to a call is gone.
+    ///
+    /// This cannot wait for the lock, which this very thread may hold: the handle may have been in
+    /// the owner of some `Bytes` that the connection has just thrown away.
     pub(super) fn handler_ended(&self, call: u64) {
-        let mut state = lock(&self.state);
-        state.connection.handler_ended();
-        let handler = state.handlers.remove(call);
-        drop(state);
-        drop(handler);
+        if let Ok(mut state) = self.state.try_lock() {
+            return state.forget_handler(call);
+        }
+        lock(&self.ended).push(call);
+        self.has_ended.store(true, SeqCst);
     }
 
     fn with_state<T>(self: &Arc<Self>, wake_driver: bool, work: impl FnOnce(&mut State) -> T) -> T {
         let mut state = lock(&self.state);
+        if self.has_ended.load(SeqCst) {
+            self.has_ended.store(false, SeqCst);
+            let ended = mem::take(&mut *lock(&self.ended));
+            ended.into_iter().for_each(|call| state.forget_handler(call));
+        }
         // A driver that has left no waker is running, or about to.
         let deadline =
             (wake_driver && state.driver.is_some()).then(|| state.connection.first_call_timeout());
@@ -240,6 +254,13 @@ impl Inbound {
         self.peer.get_or_init(|| peer);
         self.server.registry.establish(self.id.load(Relaxed));
         self.with_state(false, |state| state.connection.accept());
+    }
+}
+
+impl State {
+    fn forget_handler(&mut self, call: u64) {
+        self.connection.handler_ended();
+        self.handlers.remove(call);
     }
 }
 

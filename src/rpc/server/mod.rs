@@ -5,6 +5,7 @@ mod cancellation;
 mod context;
 mod handler;
 mod inbound;
+mod listener;
 mod peer;
 mod registry;
 mod route;
@@ -19,18 +20,18 @@ use std::{fmt, io};
 
 use futures_util::future::join_all;
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream};
-use tokio::net::{TcpListener, ToSocketAddrs};
-use tokio::time::{sleep, timeout, timeout_at};
+use tokio::net::ToSocketAddrs;
+use tokio::time::{timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use self::builder::ServerBuilder;
 use self::builder::Setup;
 pub use self::context::{CallContext, ChunkSender};
+use self::listener::{Listener, accept_forever};
 pub use self::peer::Peer;
 use self::registry::Registry;
 use self::warnings::Warnings;
-use super::driver::Io;
 use super::now;
 use super::stats::{Counters, Stats};
 use crate::breaker::Breaker;
@@ -38,9 +39,6 @@ use crate::connection::Config;
 use crate::util::after;
 
 const PIPE_BYTES: usize = 256 << 10;
-
-/// How long a listener rests after an error that closing an idle connection cannot mend.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 /// Answers calls from other nodes. Clones are handles to the same server.
 ///
@@ -74,7 +72,7 @@ impl Server {
     /// If the address cannot be bound, or the server has stopped.
     pub async fn listen(&self, address: impl ToSocketAddrs) -> io::Result<SocketAddr> {
         self.check_running()?;
-        let listener = TcpListener::bind(address).await?;
+        let listener = listener::bind(address).await?;
         let address = listener.local_addr()?;
         self.accept_from(listener);
         Ok(address)
@@ -188,44 +186,5 @@ impl Server {
 impl fmt::Debug for Server {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Server").field("config", &self.0.config).finish_non_exhaustive()
-    }
-}
-
-/// No error of `accept` ends a listener: each is about one connection, or about a shortage that passes.
-async fn accept_forever(shared: &Arc<Shared>, listener: impl Listener) {
-    use io::ErrorKind::{ConnectionAborted, ConnectionReset, Interrupted};
-    loop {
-        match listener.next().await {
-            Ok((io, address)) => session::start(shared, io, address).await,
-            Err(error)
-                if matches!(error.kind(), ConnectionAborted | ConnectionReset | Interrupted) => {}
-            Err(error) => {
-                shared.warnings.warn("accept", format_args!("cannot accept a connection: {error}"));
-                // Most likely the file descriptors have run out, and an idle connection holds one.
-                if shared.registry.evict().await.is_none() {
-                    sleep(ACCEPT_PAUSE).await;
-                }
-            }
-        }
-    }
-}
-
-trait Listener: Send + Sync + 'static {
-    fn next(&self) -> impl Future<Output = io::Result<(Box<dyn Io>, String)>> + Send;
-}
-
-impl Listener for TcpListener {
-    async fn next(&self) -> io::Result<(Box<dyn Io>, String)> {
-        let (stream, address) = self.accept().await?;
-        // This fails only for a socket that is dead already.
-        stream.set_nodelay(true).map_err(|_| io::ErrorKind::ConnectionAborted)?;
-        Ok((Box::new(stream), address.to_string()))
-    }
-}
-
-#[cfg(unix)]
-impl Listener for tokio::net::UnixListener {
-    async fn next(&self) -> io::Result<(Box<dyn Io>, String)> {
-        Ok((Box::new(self.accept().await?.0), "unix".to_owned()))
     }
 }

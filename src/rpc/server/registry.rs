@@ -12,6 +12,13 @@ use crate::util::lock;
 /// So few connections without a HELLO are more likely real callers in mid-handshake than a flood.
 const FEW_NEWCOMERS: usize = 8;
 
+/// Whom [`Registry::evict`] leaves alone even when no other connection can go.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Spare {
+    Nobody,
+    FewNewcomers,
+}
+
 #[derive(Default)]
 pub(super) struct Registry(Mutex<Connections>);
 
@@ -67,13 +74,14 @@ impl Registry {
 
     /// Closes the connection that matters least, and returns its charge once its socket is gone:
     /// one that has not said HELLO, or else one without a call.
-    pub(super) async fn evict(&self) -> Option<Reservation> {
+    pub(super) async fn evict(&self, spare: Spare) -> Option<Reservation> {
         let (entry, is_established) = {
             let all = &mut *lock(&self.0);
-            let mut candidates =
-                all.established.iter().filter(|_| all.newcomers.len() < FEW_NEWCOMERS);
+            let are_few = all.newcomers.len() < FEW_NEWCOMERS;
+            let mut candidates = all.established.iter().take_while(|_| are_few);
             match candidates.find(|(_, entry)| entry.inbound.is_idle()).map(|(&id, _)| id) {
                 Some(id) => (all.established.remove(&id)?, true),
+                None if are_few && spare == Spare::FewNewcomers => return None,
                 None => (all.newcomers.pop_first()?.1, false),
             }
         };

@@ -6,6 +6,7 @@ use tracing::Instrument;
 
 use super::Shared;
 use super::inbound::Inbound;
+use super::registry::Spare;
 use crate::breaker::{Class, Reservation, Trip};
 use crate::failure::{Code, Failure};
 use crate::rpc::connection_bytes;
@@ -39,7 +40,7 @@ async fn find_room(shared: &Shared) -> Result<Reservation, Trip> {
     if let Ok(charge) = budget.reserve(Class::Connection, bytes, 0) {
         return Ok(charge);
     }
-    match shared.registry.evict().await {
+    match shared.registry.evict(Spare::Nobody).await {
         Some(inherited) => Ok(inherited),
         None => budget.reserve(Class::LastConnection, bytes, 0),
     }

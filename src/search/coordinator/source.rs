@@ -23,7 +23,7 @@ use crate::wire::{Nested, Version};
 /// How many hits the first page asks for. Later ones go by how many came.
 const FIRST_PAGE_HITS: usize = 256;
 
-/// How many hits a squeezed fetch asks for at first. Each later request asks for twice as many.
+/// How many hits a squeezed fetch asks for at first. After each answer it asks for twice as many.
 const FIRST_SQUEEZED_HITS: usize = 16;
 
 /// What all the sources of one fetch go by.
@@ -52,6 +52,8 @@ pub(super) struct Source {
     /// How many hits to ask for at once.
     most_hits: usize,
     asked_hits: usize,
+    /// How many hits the last request that was answered in full had.
+    answered_hits: usize,
     /// Whether the node turned out to have no streams.
     is_paged: bool,
     state: State,
@@ -80,6 +82,7 @@ impl Source {
             assembly: Assembly::new(ranking.clone(), 0),
             most_hits: usize::MAX,
             asked_hits: 0,
+            answered_hits: 0,
             is_paged: false,
             state: State::Idle,
         };
@@ -171,6 +174,7 @@ impl Source {
     fn end(&mut self, last: Charged<FetchFinal>, is_page: bool) -> Result<Option<Bytes>, Failure> {
         let statistics = last.statistics.clone();
         self.assembly.push_final(last.into_inner(), is_page)?;
+        self.answered_hits = self.asked_hits;
         Ok(Some(statistics))
     }
 
@@ -198,7 +202,9 @@ impl Source {
         let Session { settings, ranking, answered, lease, .. } = &*terms.session;
         self.owed.split_wanted(mem::take(&mut self.delivered), usize::MAX);
         let most_hits = match terms.is_squeezed {
-            true => self.most_hits.min(self.asked_hits.saturating_mul(2).max(FIRST_SQUEEZED_HITS)),
+            true => {
+                self.most_hits.min(self.answered_hits.saturating_mul(2).max(FIRST_SQUEEZED_HITS))
+            }
             false => self.most_hits,
         };
         let hits = self.owed.clone().split_wanted(most_hits, settings.max_request_bytes.max(1));

@@ -11,6 +11,9 @@ use crate::wire::Payload;
 /// The most that a chunk's own fields take, statistics aside.
 const ENVELOPE_BYTES: usize = 48;
 
+/// What a closed chunk holds beyond its documents. Without it, tiny chunks would seem to be free.
+const CHUNK_STATE_BYTES: usize = 256;
+
 /// The first window is small, because nothing is known yet of how large the documents are.
 const FIRST_WINDOW_HITS: usize = 16;
 const MAX_WINDOW_HITS: usize = 4096;
@@ -104,6 +107,7 @@ impl Sources {
         if self.open.count() > 0 {
             let chunk = self.take_open();
             self.full.push_back(chunk);
+            self.bytes += CHUNK_STATE_BYTES;
         }
     }
 

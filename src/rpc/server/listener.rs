@@ -1,0 +1,67 @@
+//! Accepts connections from TCP and Unix sockets, whatever errors come between them.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::{TcpListener, ToSocketAddrs};
+use tokio::time::sleep;
+
+use super::registry::Spare;
+use super::{Shared, session};
+use crate::rpc::driver::Io;
+
+/// How long a listener rests after an error that closing an idle connection cannot mend.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+
+/// ENFILE and EMFILE on every Unix, and WSAEMFILE. `io::ErrorKind` has no name for them.
+const OUT_OF_DESCRIPTORS: &[i32] = if cfg!(windows) { &[10024] } else { &[23, 24] };
+
+pub(super) async fn bind(address: impl ToSocketAddrs) -> io::Result<TcpListener> {
+    let listener = TcpListener::bind(address).await?;
+    // A node that restarts is dialled by all its peers at once, and those beyond tokio's queue of
+    // 128 would wait a second to try again. The system cuts this number to its own limit.
+    socket2::SockRef::from(&listener).listen(i32::MAX)?;
+    Ok(listener)
+}
+
+/// No error of `accept` ends a listener: each is about one connection, or about a shortage that passes.
+pub(super) async fn accept_forever(shared: &Arc<Shared>, listener: impl Listener) {
+    use io::ErrorKind::{ConnectionAborted, ConnectionReset, Interrupted};
+    loop {
+        match listener.next().await {
+            Ok((io, address)) => session::start(shared, io, address).await,
+            Err(error)
+                if matches!(error.kind(), ConnectionAborted | ConnectionReset | Interrupted) => {}
+            Err(error) => {
+                shared.warnings.warn("accept", format_args!("cannot accept a connection: {error}"));
+                let needs_descriptor =
+                    error.raw_os_error().is_some_and(|code| OUT_OF_DESCRIPTORS.contains(&code));
+                // Linux says so even when nobody is waiting, right after the last one was taken.
+                if !needs_descriptor || shared.registry.evict(Spare::FewNewcomers).await.is_none() {
+                    sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    }
+}
+
+pub(super) trait Listener: Send + Sync + 'static {
+    fn next(&self) -> impl Future<Output = io::Result<(Box<dyn Io>, String)>> + Send;
+}
+
+impl Listener for TcpListener {
+    async fn next(&self) -> io::Result<(Box<dyn Io>, String)> {
+        let (stream, address) = self.accept().await?;
+        // This fails only for a socket that is dead already.
+        stream.set_nodelay(true).map_err(|_| io::ErrorKind::ConnectionAborted)?;
+        Ok((Box::new(stream), address.to_string()))
+    }
+}
+
+#[cfg(unix)]
+impl Listener for tokio::net::UnixListener {
+    async fn next(&self) -> io::Result<(Box<dyn Io>, String)> {
+        Ok((Box::new(self.accept().await?.0), "unix".to_owned()))
+    }
+}
