@@ -175,6 +175,14 @@ impl Failure {
         self
     }
 
+    /// Names the node that it came from, unless it does so already.
+    pub(crate) fn on_node(self, address: &str) -> Self {
+        if self.message().contains(address) {
+            return self;
+        }
+        self.with_context(format_args!("on {address}"))
+    }
+
     /// What the text takes on the heap.
     pub(crate) fn text_bytes(&self) -> usize {
         let details = self.0.sent.details.len() * size_of::<(String, String)>();

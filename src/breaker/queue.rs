@@ -10,7 +10,7 @@ use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::ledger::{AccountId, Ledger};
-use super::{Class, Trip};
+use super::{Breaker, Class, Trip};
 use crate::util::after;
 
 /// A place in the queue. Lower tickets came first.
@@ -27,6 +27,8 @@ pub(super) struct Want {
 
 pub(super) struct Queue {
     wait: Duration,
+    /// What hold-ups and offers last a fraction of. They must end even if the wait never does.
+    pace: Duration,
     next_ticket: Ticket,
     entries: BTreeMap<Ticket, Entry>,
     /// The entries whose consumers are, as far as anyone knows, still waiting.
@@ -73,6 +75,7 @@ impl Queue {
     pub(super) fn new(wait: Duration) -> Self {
         Self {
             wait,
+            pace: wait.min(Breaker::DEFAULT_WAIT),
             next_ticket: 0,
             entries: BTreeMap::new(),
             line: BTreeSet::new(),
@@ -142,7 +145,7 @@ impl Queue {
     ) -> Poll<Result<(), Trip>> {
         let Entry { want, place, .. } = self.entries[&ticket];
         match place {
-            Place::Expired { at } if now <= after(at, self.wait / 10) => {
+            Place::Expired { at } if now <= after(at, self.pace / 10) => {
                 if let Some(id) = lacking(ledger, want) {
                     self.leave(ledger, ticket, wake);
                     self.last_trip = Some(now);
@@ -203,8 +206,8 @@ impl Queue {
         }
         self.lift_hold_ups(ledger);
 
-        let wait = self.wait;
-        let trip_made_room = self.last_trip.is_some_and(|at| now <= after(at, wait / 100));
+        let Self { wait, pace, .. } = *self;
+        let trip_made_room = self.last_trip.is_some_and(|at| now <= after(at, pace / 100));
         let mut deadline = None;
         let mut restart = None;
         let mut from = 0;
@@ -218,10 +221,10 @@ impl Queue {
             let lacking = lacking(ledger, want);
             let behind_another = ledger.path(want.account).any(|id| ledger[id].held_up);
             let (holds_until, expires) =
-                (after(waiting_since, wait / 10), after(waiting_since, wait));
+                (after(waiting_since, pace / 10), after(waiting_since, wait));
             if lacking.is_none() && !behind_another {
                 // A consumer that looks in only now and then gets longer with each miss.
-                let claim = (wait / 1000 * 4u32.pow(missed_offers.min(4))).min(wait / 10);
+                let claim = (pace / 1000 * 4u32.pow(missed_offers.min(4))).min(pace / 10);
                 let until = after(now, claim.max(Duration::from_millis(1)));
                 self.set_place(ledger, ticket, Place::Offered { until }, wake);
                 if missed_offers == 0 && !trip_made_room {

@@ -67,7 +67,7 @@ impl PageSink for ShardCopies {
             node.call(BULK, BulkRequest::new(self.params.clone(), items)).into_future()
         });
         let responses = join_all(calls).await;
-        for ((_, indexes), response) in nodes.values().zip(responses) {
+        for ((node, indexes), response) in nodes.values().zip(responses) {
             let response = response.and_then(|response| {
                 let count = response.outcomes().len();
                 if count == indexes.len() {
@@ -82,7 +82,7 @@ impl PageSink for ShardCopies {
                     .err()
                     .is_none_or(|known| gravity(failure) > gravity(known))
                 {
-                    outcomes[index] = Err(failure.clone());
+                    outcomes[index] = Err(failure.clone().on_node(node.address()));
                 }
             };
             match &response {

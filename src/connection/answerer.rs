@@ -47,7 +47,8 @@ pub struct Incoming {
     /// The charge for the buffer that the head and the body are slices of, if it may have to move.
     pub buffer_charge: Option<Arc<Mutex<Reservation>>>,
     pub deadline: Option<Instant>,
-    pub essential: bool,
+    /// If its caller holds it to be essential, what would have become of an ordinary call.
+    pub essential: Option<Result<(), Failure>>,
     /// The handler's part of the call's cost.
     pub charge: Reservation,
     /// All that the call holds before its body is decoded.
@@ -234,21 +235,27 @@ impl Answerer {
         check_length("the request", bytes, config.max_message_bytes)?;
         let class = whole_message_class(header, is_essential(header), arrived);
         if class != Class::Essential {
-            // A reply that waits for credit outlives its handler, and holds memory as one does.
-            let running = self.running.max(self.calls.len());
-            if running >= config.max_calls {
-                let message = format_args!(
-                    "the connection has {running} calls running, which is the node's max_calls; retry later"
-                );
-                return Err(Failure::temporary(Code::OVER_BUDGET, message));
-            }
-            if link.peer_stopped_reading() {
-                let message = "the caller is not reading its answers; retry when it has caught up";
-                return Err(Failure::temporary(Code::OVER_BUDGET, message));
-            }
+            self.check_capacity(link, self.calls.len())?;
         }
         let cost = bytes + MESSAGE_BYTES + ANSWER_BYTES + HANDLER_BYTES;
         config.budget.reserve(class, cost, 0).map_err(|trip| Failure::tripped("the request", &trip))
+    }
+
+    /// Whether the connection takes an ordinary call, beside `open` others.
+    fn check_capacity(&self, link: &Link, open: usize) -> Result<(), Failure> {
+        // A reply that waits for credit outlives its handler, and holds memory as one does.
+        let running = self.running.max(open);
+        if running >= link.config.max_calls {
+            let message = format_args!(
+                "the connection has {running} calls running, which is the node's max_calls; retry later"
+            );
+            return Err(Failure::temporary(Code::OVER_BUDGET, message));
+        }
+        if link.peer_stopped_reading() {
+            let message = "the caller is not reading its answers; retry when it has caught up";
+            return Err(Failure::temporary(Code::OVER_BUDGET, message));
+        }
+        Ok(())
     }
 
     fn acknowledge(&mut self, link: &mut Link, id: u64, offset: u64) -> Result<(), Failure> {
@@ -310,8 +317,10 @@ impl Side for Answerer {
             (Bytes::from_owner(buffer), None)
         };
         let id = header.call;
-        let Some(call) = self.calls.get_mut(id) else { return };
         let class = whole_message_class(header, is_essential(header), true);
+        let essential = (class == Class::Essential)
+            .then(|| self.check_capacity(link, self.calls.len().saturating_sub(1)));
+        let Some(call) = self.calls.get_mut(id) else { return };
         let held_bytes = bytes.len() + MESSAGE_BYTES + call.charge.bytes();
         let config = &link.config;
         let reader = Reader::new(&bytes, link.versions(), Some(&config.budget));
@@ -338,7 +347,7 @@ impl Side for Answerer {
             body,
             buffer_charge,
             deadline,
-            essential: class == Class::Essential,
+            essential,
             charge: call.charge.split(HANDLER_BYTES),
             held_bytes,
         }));

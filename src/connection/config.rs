@@ -183,10 +183,11 @@ impl Config {
         let reason = if let Some(name) = zero_count.or(zero_time) {
             format!("{name} is zero; give it a positive value")
         } else if !(MAX_CONTROL_BYTES..=wire_limit).contains(&self.max_frame_bytes) {
-            format!("max_frame_bytes is {}; it must be from 4 KiB to 2 GiB", self.max_frame_bytes)
+            let bytes = self.max_frame_bytes;
+            format!("max_frame_bytes is {bytes}; it must be at least 4 KiB, and less than 2 GiB")
         } else if !(MAX_CONTROL_BYTES..=wire_limit).contains(&self.max_message_bytes) {
             let bytes = self.max_message_bytes;
-            format!("max_message_bytes is {bytes}; it must be from 4 KiB to 2 GiB")
+            format!("max_message_bytes is {bytes}; it must be at least 4 KiB, and less than 2 GiB")
         } else if budget < least_budget {
             format!(
                 "a budget of {} is too small for frames of {}; give it at least {}",

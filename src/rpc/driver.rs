@@ -232,14 +232,22 @@ impl<E: Endpoint> Driver<'_, E> {
         Ok(resumes_reading)
     }
 
-    /// A peer that has closed may have sent answers first, and said why. A listener could not
-    /// answer more requests, so it looks only once.
+    /// A peer that has closed may have sent answers first, and said why. A write can fail before the
+    /// runtime knows that there is anything to read, so a caller reads on to the end. A listener
+    /// could not answer more requests, and looks only once.
     async fn read_last_words(&mut self) {
-        loop {
+        let mut turn = |cx: &mut Context<'_>| {
             self.messages = 0;
-            if !(poll_fn(|cx| Poll::Ready(self.read_turn(cx))).await && E::Side::DIALS) {
-                return;
+            let has_more = self.read_turn(cx);
+            let is_open =
+                self.endpoint.drive(None, |connection| connection.close_reason().is_none());
+            match has_more {
+                _ if !(is_open && E::Side::DIALS) => Poll::Ready(false),
+                true => Poll::Ready(true),
+                false => Poll::Pending,
             }
+        };
+        while poll_fn(&mut turn).await {
             tokio::task::yield_now().await;
         }
     }

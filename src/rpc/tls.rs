@@ -86,7 +86,8 @@ fn denied(error: impl std::fmt::Display) -> Failure {
 
 fn host_of(address: &str) -> Result<ServerName<'static>, Failure> {
     let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
-    ServerName::try_from(host.trim_matches(['[', ']']).to_owned()).map_err(|_| {
+    let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned()).ok();
+    name.filter(|_| !address.starts_with("unix:")).ok_or_else(|| {
         let message = "the address has no host to check the certificate against; set a server name";
         Failure::permanent(Code::INVALID_REQUEST, message)
     })

@@ -42,5 +42,5 @@ pub(super) fn merge<'a>(
 }
 
 pub(super) fn best_score(known: Option<f32>, other: Option<f32>) -> Option<f32> {
-    known.into_iter().chain(other).reduce(f32::max)
+    known.into_iter().chain(other).filter(|score| !score.is_nan()).reduce(f32::max)
 }

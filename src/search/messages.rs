@@ -3,6 +3,8 @@
 //! [`Search`](super::Search) and [`DataNode`](super::DataNode) send and answer these by themselves.
 //! The answers can be decoded from captured frames with [`wire`](crate::wire).
 
+use std::time::Duration;
+
 use bytes::Bytes;
 
 use super::Total;
@@ -18,6 +20,9 @@ pub(crate) const FETCH: &str = "shardwire/fetch";
 pub(crate) const FETCH_PAGE: &str = "shardwire/fetch-page";
 pub(crate) const RENEW: Action<SearchId, ()> = Action::new("shardwire/renew").essential();
 pub(crate) const RELEASE: Action<SearchId, ()> = Action::new("shardwire/release").essential();
+
+/// A node may shorten a lease without saying so, but not to less than this.
+pub(super) const SURE_LEASE: Duration = Duration::from_secs(30);
 
 pub(super) const fn query<Q, A>() -> Action<NodeQueryRequest<Q>, NodeQueryResponse<A>> {
     Action::new(QUERY)

@@ -139,7 +139,10 @@ async fn b2_one_irrecoverable_item_fails_the_job_without_a_retry() {
         let error = result.unwrap_err();
         assert_eq!((counts(&status), store.cursor), ((State::Failed, [0, 0, 1, 0, 0]), None));
         assert_eq!((error.item().unwrap().0, error.failed_items()), (first, failed));
-        assert_eq!(error.to_string(), format!("document \"{first}\" was not stored: not a number"));
+        assert_eq!(
+            error.to_string(),
+            format!("document \"{first}\" was not stored: on pipe: not a number")
+        );
         assert_eq!(store.finish().await, (500 - failed, vec![500]));
     }
 }
@@ -243,6 +246,7 @@ async fn an_item_is_stored_only_when_every_copy_says_so() {
         .write(&[Item::new(0, "1", ""), Item::new(0, "2", ""), Item::new(9, "3", "")])
         .await
         .unwrap();
+    assert!(outcomes[0].as_ref().unwrap_err().message().contains(mute.node.address()));
     let codes: Vec<_> = outcomes.into_iter().map(|outcome| outcome.unwrap_err().code()).collect();
     assert_eq!(codes, [Code::BAD_MESSAGE, Code::BAD_MESSAGE, Code::NOT_FOUND]);
     mute.finish().await;

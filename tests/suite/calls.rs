@@ -305,6 +305,19 @@ async fn a_call_cannot_leave_its_budget_or_make_itself_essential() {
     link.finish().await;
 }
 
+/// CALL-9
+#[tokio::test]
+async fn a_call_that_claims_to_be_essential_counts_against_max_calls() {
+    let (server, mut events) = hanging(service(Config::default().max_calls(1)));
+    let link = Link::tcp(server, Config::default()).await;
+    let only = tokio::spawn(link.node.call(HANG.essential(), ()).into_future());
+    assert_eq!(events.recv().await, Some("started"));
+    let failure = link.node.call(BYTES.essential(), 1).await.unwrap_err();
+    assert!(failure.never_ran() && failure.message().contains("max_calls"), "{failure}");
+    only.abort();
+    link.finish().await;
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_reply_waits_behind_a_chunk_whose_send_was_given_up() {
     const HASTY: StreamAction<(), Bytes, u32> = StreamAction::new("hasty");

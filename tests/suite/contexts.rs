@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use shardwire::inspect::Direction;
 use shardwire::internals::Raw;
-use shardwire::search::DataNode;
+use shardwire::search::{DataNode, Search, Shard};
 use shardwire::{Action, Bytes, Code, Config, Server};
 use tokio::time::{Instant, sleep};
 
@@ -98,13 +98,7 @@ async fn s5_the_leases_of_a_coordinator_that_died_run_out() {
     };
     let client = shardwire::Client::builder(Config::default()).dialer(dial).build().unwrap();
     let query = Numbers { documents: 9, shards: 1, ..Numbers::default() };
-    let results = shardwire::search::Search::new(
-        &client,
-        query,
-        [shardwire::search::Shard::new(0, ["node"])],
-    )
-    .await
-    .unwrap();
+    let results = Search::new(&client, query, [Shard::new(0, ["node"])]).await.unwrap();
     relay.arm(Direction::ToListener, 0, Fault::Cut);
 
     sleep(Duration::from_secs(29)).await;
@@ -129,6 +123,38 @@ async fn contexts_last_as_long_as_their_search_is_held() {
     cluster.finish().await;
 }
 
+/// CTX-4
+#[tokio::test(start_paused = true)]
+async fn a_lease_that_the_node_shortens_is_still_renewed_in_time() {
+    let node = DataNode::new(Toy::default()).max_lease(Duration::from_secs(5));
+    let link = Link::piped(node.register(Server::builder(Config::default())), Config::default());
+    let query = Numbers { documents: 9, shards: 1, ..Numbers::default() };
+    let search = Search::new(&link.client, query, [Shard::new(0, ["pipe"])]);
+    let results = search.lease(Duration::MAX).await.unwrap();
+    sleep(Duration::from_secs(200)).await;
+    assert_eq!(read(results.fetch(vec![1]), &[1]).await.unwrap(), all(9));
+    drop(results);
+    link.finish().await;
+}
+
+/// CTX-4
+#[tokio::test(start_paused = true)]
+async fn a_renewal_that_goes_unanswered_does_not_put_off_the_next() {
+    let (renewed, mut renewals) = tokio::sync::mpsc::unbounded_channel();
+    let server = Server::builder(Config::default())
+        .handle(Action::<Raw, ()>::new("shardwire/query"), |_, _| std::future::pending())
+        .handle(Action::<Raw, ()>::new("shardwire/renew"), move |_, _| {
+            renewed.send(Instant::now()).unwrap();
+            std::future::pending()
+        });
+    let (link, started) = (Link::piped(server, Config::default()), Instant::now());
+    let search = Search::new(&link.client, Numbers::default(), [Shard::new(0, ["pipe"])]);
+    search.timeout(Duration::from_secs(35)).await.unwrap_err();
+    let times = std::iter::from_fn(|| renewals.try_recv().ok()).map(|at| (at - started).as_secs());
+    assert_eq!(Vec::from_iter(times), [10, 20, 30]);
+    link.finish().await;
+}
+
 /// CTX-1
 #[tokio::test]
 async fn a_node_keeps_only_the_contexts_that_its_top_hits_need() {
@@ -149,9 +175,9 @@ async fn a_node_opens_no_more_contexts_than_its_limit() {
     let node = DataNode::new(Toy::default()).max_contexts(1);
     let link =
         Link::tcp(node.register(Server::builder(Config::default())), Config::default()).await;
-    let shards = [0, 1].map(|shard| shardwire::search::Shard::new(shard, [link.node.address()]));
+    let shards = [0, 1].map(|shard| Shard::new(shard, [link.node.address()]));
     let query = Numbers { documents: 9, shards: 2, ..Numbers::default() };
-    let error = shardwire::search::Search::new(&link.client, query, shards).await.unwrap_err();
+    let error = Search::new(&link.client, query, shards).await.unwrap_err();
     assert!(error.is_temporary() && error.to_string().contains("max_contexts"), "{error}");
     link.finish().await;
     assert_eq!(node.open_contexts(), 0);

@@ -148,19 +148,21 @@ async fn a_server_that_has_stopped_does_not_pretend_to_listen() {
     assert!(error.to_string().contains("build a new one"), "{error}");
 }
 
-#[tokio::test(start_paused = true)]
+#[cfg(unix)]
+#[tokio::test]
 async fn replies_that_came_before_the_peer_closed_are_read_although_a_write_fails() {
-    let (near, mut far) = tokio::io::duplex(MIB);
+    let (near, mut far) = tokio::net::UnixStream::pair().unwrap();
     let near = Mutex::new(Some(near));
     let dial = move |_| std::future::ready(Ok(near.lock().unwrap().take().unwrap()));
-    let node = Client::builder(Config::default()).dialer(dial).build().unwrap().remote("far");
+    let client = Client::builder(Config::default()).dialer(dial).build().unwrap();
+    let node = client.remote("far");
     far.write_all(&opening([hello()])).await.unwrap();
-    let calls = tokio::spawn(join_all((0..300).map(|_| node.call(BYTES, KIB).into_future())));
-    settle().await;
+    let calls = tokio::spawn(join_all((0..100).map(|_| node.call(BYTES, KIB).into_future())));
+    until("the requests are written", || client.stats().sent_bytes_total > 100 * 32).await;
 
-    let replies = (1..=300).map(|call| Frame::new(Kind::Reply, call, encode(&bytes(KIB))));
-    far.write_all(&opening(replies)[8..]).await.unwrap();
-    drop(far);
+    // The runtime does not look at its sockets between here and the next call's write.
+    let replies = (1..=100).map(|call| Frame::new(Kind::Reply, call, encode(&bytes(KIB))));
+    std::io::Write::write_all(&mut far.into_std().unwrap(), &opening(replies)[8..]).unwrap();
     assert_eq!(node.call(BYTES, 1).await.unwrap_err().code(), Code::CONNECTION_LOST);
     assert!(calls.await.unwrap().iter().all(Result::is_ok));
 }

@@ -217,3 +217,20 @@ async fn a_reply_that_waits_for_room_is_delayed_and_not_refused() {
     assert_eq!(tokio::join!(waiting, make_room).0.unwrap().len(), 2 * MIB);
     link.finish().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_without_end_holds_others_up_no_longer_than_the_default_one() {
+    let budget = Breaker::with_wait(8 * MIB, Duration::MAX);
+    let link = Link::piped(service(Config::default()), Config::default().budget(budget.clone()));
+    let in_the_way = budget.try_reserve(3 * MIB).unwrap();
+    let small = async {
+        settle().await;
+        let (received, took) = timeout(WAIT, message(&link, &budget, MIB)).await.unwrap();
+        drop((received.unwrap(), in_the_way));
+        took
+    };
+    let (large, took) = tokio::join!(message(&link, &budget, 5 * MIB), small);
+    assert!(large.0.is_ok() && took < WAIT / 9, "{took:?}");
+    drop(large);
+    link.finish().await;
+}

@@ -56,9 +56,13 @@ impl Task {
         let routes = &inbound.server.setup.routes;
         let route = routes.find(&incoming.head);
         let known = route.as_ref().ok().map(|&index| &routes.0[index]);
-        let is_pretender = incoming.essential && known.is_some_and(|route| !route.is_essential);
-        let class =
-            if incoming.essential && !is_pretender { Class::Essential } else { Class::Call };
+        let (route, class, is_pretender) = match incoming.essential {
+            None => (route, Class::Call, false),
+            Some(_) if known.is_none_or(|route| route.is_essential) => {
+                (route, Class::Essential, false)
+            }
+            Some(as_ordinary) => (as_ordinary.and(route), Class::Call, true),
+        };
         let chunk_bytes = incoming.head.stream.map(|terms| terms.chunk_bytes as usize);
         inbound.server.counters.call_began(chunk_bytes.is_some());
         let call = CallContext(Arc::new(CallState {

@@ -84,23 +84,21 @@ impl Inbound {
         self.id.store(id, Relaxed);
     }
 
-    pub(super) fn is_idle(&self) -> bool {
-        lock(&self.state).connection.is_idle()
-    }
-
     pub(super) fn drain(self: &Arc<Self>) {
         self.with_state(true, |state| state.connection.drain());
     }
 
-    /// Returns whether there is a GOODBYE to write.
-    pub(super) fn evict(self: &Arc<Self>) -> bool {
-        self.is_evicted.store(true, Relaxed);
-        let reason =
-            Failure::temporary(Code::DRAINING, "the node closed an idle connection to make room");
-        self.with_state(true, |state| {
-            let was_open = state.connection.close_reason().is_none();
-            state.connection.close(reason);
-            was_open
+    /// Closes the connection unless that would interrupt a call, and then returns whether there is
+    /// a GOODBYE to write.
+    pub(super) fn evict_if_idle(self: &Arc<Self>) -> Option<bool> {
+        self.with_state(true, |State { connection, .. }| {
+            connection.is_idle().then(|| {
+                let was_open = connection.close_reason().is_none();
+                let message = "the node closed an idle connection to make room";
+                self.is_evicted.store(true, Relaxed);
+                connection.close(Failure::temporary(Code::DRAINING, message));
+                was_open
+            })
         })
     }
 

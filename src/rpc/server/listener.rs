@@ -38,7 +38,7 @@ pub(super) async fn accept_forever(shared: &Arc<Shared>, listener: impl Listener
                 let needs_descriptor =
                     error.raw_os_error().is_some_and(|code| OUT_OF_DESCRIPTORS.contains(&code));
                 // Linux says so even when nobody is waiting, right after the last one was taken.
-                if !needs_descriptor || shared.registry.evict(Spare::FewNewcomers).await.is_none() {
+                if !needs_descriptor || shared.registry.evict(Spare::Latest).await.is_none() {
                     sleep(ACCEPT_PAUSE).await;
                 }
             }

@@ -16,7 +16,8 @@ const FEW_NEWCOMERS: usize = 8;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Spare {
     Nobody,
-    FewNewcomers,
+    /// The one that was accepted last, and those in mid-handshake if they are few.
+    Latest,
 }
 
 #[derive(Default)]
@@ -75,20 +76,23 @@ impl Registry {
     /// Closes the connection that matters least, and returns its charge once its socket is gone:
     /// one that has not said HELLO, or else one without a call.
     pub(super) async fn evict(&self, spare: Spare) -> Option<Reservation> {
-        let (entry, is_established) = {
+        let (entry, says_goodbye) = {
             let all = &mut *lock(&self.0);
             let are_few = all.newcomers.len() < FEW_NEWCOMERS;
+            let spared = (spare == Spare::Latest).then_some(all.last_id);
             let mut candidates = all.established.iter().take_while(|_| are_few);
-            match candidates.find(|(_, entry)| entry.inbound.is_idle()).map(|(&id, _)| id) {
-                Some(id) => (all.established.remove(&id)?, true),
-                None if are_few && spare == Spare::FewNewcomers => return None,
+            let closed = candidates.find_map(|(&id, entry)| {
+                Some((id, (Some(id) != spared).then(|| entry.inbound.evict_if_idle())??))
+            });
+            match closed {
+                Some((id, was_open)) => (all.established.remove(&id)?, was_open),
+                None if are_few && spare == Spare::Latest => return None,
                 None => (all.newcomers.pop_first()?.1, false),
             }
         };
-        let was_open = entry.inbound.evict();
         if let Some(task) = entry.task {
             // An established connection gets one try at writing its GOODBYE.
-            if !(is_established && was_open) {
+            if !says_goodbye {
                 task.abort();
             }
             task.await.ok();

@@ -10,7 +10,7 @@ use futures_util::stream::FuturesUnordered;
 use tokio::time::Instant;
 
 use super::lease::Lease;
-use super::ranking::Ranker;
+use super::ranking::{Ranker, Run};
 use super::results::{Answered, Session};
 use super::{Search, SearchResults};
 use crate::breaker::{Charged, Tally};
@@ -172,12 +172,11 @@ impl<Q: Query> FanOut<Q> {
         shards: &[usize],
         answer: Answer<Q>,
     ) -> Result<(), Failure> {
-        let Err(failure) = answer.and_then(|response| self.merge(node, shards, response)) else {
-            return Ok(());
+        let failure = match answer.and_then(|response| self.merge(node, shards, response)) {
+            Ok(hits) => return hits.map_or(Ok(()), |hits| self.ranker.add(hits)),
+            Err(failure) if failure.is_own_trip() => return Err(failure),
+            Err(failure) => failure,
         };
-        if failure.is_own_trip() {
-            return Err(failure);
-        }
         let was_turned_away = failure.never_ran() || failure.code() == Code::DRAINING;
         if was_turned_away {
             self.lease.holds_none(node);
@@ -196,13 +195,13 @@ impl<Q: Query> FanOut<Q> {
         Ok(())
     }
 
-    /// Takes in an answer whole, or on an error not at all.
+    /// Takes in an answer whole, or on an error not at all. Returns its hits, if they still matter.
     fn merge(
         &mut self,
         node: &Remote,
         shards: &[usize],
         response: Charged<NodeQueryResponse<Aggregation<Q>>>,
-    ) -> Result<(), Failure> {
+    ) -> Result<Option<Run>, Failure> {
         let (NodeQueryResponse { shards: outcomes, reduction }, _decoded) = response.into_parts();
         if outcomes.len() != shards.len() {
             let message =
@@ -219,11 +218,11 @@ impl<Q: Query> FanOut<Q> {
             self.lease.holds_none(node);
         }
         let reduced = match reduction {
-            Reduction::Done(_) if self.held.is_some() => return Ok(()),
+            Reduction::Done(_) if self.held.is_some() => return Ok(None),
             Reduction::Done(reduced) => reduced,
             Reduction::Failed(failure) => {
                 self.hold(Some(node), failure);
-                return Ok(());
+                return Ok(None);
             }
         };
         let numbers: Vec<_> =
@@ -254,15 +253,12 @@ impl<Q: Query> FanOut<Q> {
                 self.hold(None, failure);
             }
         }
-        self.ranker.add(run)
+        Ok(Some(run))
     }
 
-    fn retry(&mut self, shard: usize, node: &Remote, mut failure: Failure) {
+    fn retry(&mut self, shard: usize, node: &Remote, failure: Failure) {
         tracing::debug!(shard = %self.search.shards[shard].id, node = node.address(), %failure, "a copy failed");
-        if !failure.message().contains(node.address()) {
-            failure = failure.with_context(format_args!("on {}", node.address()));
-        }
-        self.progress[shard].last_failure = Some(failure);
+        self.progress[shard].last_failure = Some(failure.on_node(node.address()));
         self.unassigned.push(shard);
     }
 

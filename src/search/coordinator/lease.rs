@@ -7,12 +7,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
-use futures_util::future::{join_all, select};
+use futures_util::future::{join, join_all, select};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
 use crate::rpc::{Client, Remote};
-use crate::search::messages::{RELEASE, RENEW, SearchId};
+use crate::search::messages::{RELEASE, RENEW, SURE_LEASE, SearchId};
 use crate::util::lock;
 
 /// How long a release is tried. A node that it does not reach lets the lease run out.
@@ -74,14 +74,14 @@ fn remotes(holders: &Holders) -> Vec<Remote> {
 }
 
 async fn renew_forever(id: SearchId, holders: &Holders, lease: Duration) {
-    let interval = (lease / 3).max(Duration::from_millis(1));
+    let interval = (lease.min(SURE_LEASE) / 3).max(Duration::from_millis(1));
+    sleep(interval).await;
     loop {
-        sleep(interval).await;
         // One that fails is made up for by the next, or the fetch reports the loss.
         let renewals = remotes(holders)
             .into_iter()
             .map(|node| node.call(RENEW, id).timeout(interval).into_future());
-        join_all(renewals).await;
+        join(sleep(interval), join_all(renewals)).await;
     }
 }
 

@@ -220,7 +220,7 @@ async fn expire<C>(contexts: Weak<Contexts<C>>, id: SearchId) {
         if search.holders > 0 {
             search.renew();
         }
-        let has_expired = search.expires <= Instant::now();
+        let has_expired = search.holders == 0 && search.expires <= Instant::now();
         (search.expires, has_expired.then(|| mem::take(&mut search.contexts)))
     };
     while let Some((expires, expired)) =

@@ -138,7 +138,7 @@ impl<Q: Query, C> ShardResult<Q, C> {
             .put(&mut self.hits);
     }
 
-    /// Sets the best score of any match.
+    /// Sets the best score of any match. NaN counts as none.
     #[must_use]
     pub fn with_best_score(mut self, score: f32) -> Self {
         self.best_score = Some(score);

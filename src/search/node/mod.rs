@@ -50,9 +50,11 @@ impl<E: Engine> DataNode<E> {
     }
 
     /// The longest lease to grant, whatever a query asks for. Default: 1 hour.
+    ///
+    /// Less than 30 s counts as 30 s, which coordinators rely on when they renew.
     #[must_use]
     pub fn max_lease(mut self, lease: Duration) -> Self {
-        self.max_lease = lease;
+        self.max_lease = lease.max(messages::SURE_LEASE);
         self
     }
 
