@@ -104,11 +104,14 @@ fn convert(raw: &str, kind: FieldType) -> Result<Value, &'static str> {
     let text = scalar(raw);
     match kind {
         FieldType::I64 => {
-            text.and_then(|text| whole_number(text.trim())).map(Value::I64).ok_or("an i64")
+            let number = text.and_then(|text| whole_number(text.trim(), raw.starts_with('"')));
+            number.map(Value::I64).ok_or("an i64")
         }
         FieldType::F64 => {
             let number = text.and_then(|text| text.trim().parse().ok());
-            number.filter(|number: &f64| number.is_finite()).map(Value::F64).ok_or("an f64")
+            let finite = number.filter(|number: &f64| number.is_finite());
+            // The index would tell -0 from 0, and adding 0 makes one of the other.
+            finite.map(|number| Value::F64(number + 0.0)).ok_or("an f64")
         }
         FieldType::Keyword => {
             let short = text.filter(|text| text.len() <= MAX_KEYWORD_BYTES);
@@ -120,9 +123,10 @@ fn convert(raw: &str, kind: FieldType) -> Result<Value, &'static str> {
 
 /// Also takes `2001.0`, which is how a column with gaps leaves a data frame. In quotes, `"2.000"`
 /// could as well be two thousand, so three zeros are refused.
-fn whole_number(text: &str) -> Option<i64> {
-    let is_zero =
-        |fraction: &str| fraction.len() != 3 && fraction.bytes().all(|digit| digit == b'0');
+fn whole_number(text: &str, is_quoted: bool) -> Option<i64> {
+    let is_zero = |fraction: &str| {
+        !(is_quoted && fraction.len() == 3) && fraction.bytes().all(|digit| digit == b'0')
+    };
     text.split_once('.')
         .filter(|(_, fraction)| is_zero(fraction))
         .map_or(text, |(whole, _)| whole)

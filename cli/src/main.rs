@@ -18,6 +18,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt;
+use tracing_subscriber::prelude::*;
 
 use crate::arguments::{Arguments, Command};
 
@@ -25,12 +28,12 @@ fn main() -> ExitCode {
     let Arguments { command, log } = Arguments::parse();
     let default =
         if matches!(command, Command::Serve(_)) { LevelFilter::INFO } else { LevelFilter::WARN };
-    tracing_subscriber::fmt()
-        .with_writer(io::stderr)
-        .with_max_level(log.unwrap_or(default))
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
+    let level = log.unwrap_or(default);
+    // Tantivy tells of every commit at the info level, and of a merge that failed as a warning.
+    let levels =
+        Targets::new().with_default(level).with_target("tantivy", level.min(LevelFilter::WARN));
+    let lines = fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
+    tracing_subscriber::registry().with(levels).with(lines).init();
     match run(command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,

@@ -22,6 +22,8 @@ message! {
     #[derive(Debug)]
     pub struct NodeInfo {
         pub shards: Vec<u32>,
+        /// For each of them, what tells this copy from any other.
+        pub copy_ids: Vec<String>,
         pub of: u32,
         pub mapping: String,
         pub documents: u64,

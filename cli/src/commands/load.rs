@@ -10,7 +10,7 @@ use shardwire::{Client, Code, Failure};
 
 use crate::arguments::{Format, Load};
 use crate::cluster::{self, Layout};
-use crate::input::{CursorFile, Input};
+use crate::input::{CopyCheck, CursorFile, Input};
 use crate::output;
 use crate::protocol::{JSON_PARAMS, shard_of};
 
@@ -44,8 +44,13 @@ async fn index(load: &Load, indexer: Indexer) -> Result<()> {
     let client = cluster::client(&load.transport, load.transport.config())?;
     let mut input = Input::open(load)?;
     let mut cursor = CursorFile::open(load.cursor.as_deref(), &input)?;
-    let mut nodes =
-        Nodes { client: &client, addresses: &load.nodes, format: input.format, found: None };
+    let mut nodes = Nodes {
+        client: &client,
+        addresses: &load.nodes,
+        format: input.format,
+        check: cursor.copy_check(),
+        found: None,
+    };
     // A node that is away is waited for with the first page. What waiting cannot mend is said now.
     if let Err(failure) = nodes.find().await
         && !failure.is_temporary()
@@ -82,6 +87,7 @@ struct Nodes<'a> {
     client: &'a Client,
     addresses: &'a [String],
     format: Format,
+    check: CopyCheck,
     /// The number of shards, and their copies.
     found: Option<(u32, ShardCopies)>,
 }
@@ -94,8 +100,10 @@ impl Nodes<'_> {
                 let mut answers = cluster::ask(self.client, self.addresses, ASK_TIMEOUT).await;
                 // If there is a failure that waiting cannot mend, that is the one to report.
                 answers.sort_by_key(|answer| answer.as_ref().is_err_and(Failure::is_temporary));
-                let layout = Layout::of(&answers.into_iter().collect::<Result<Vec<_>, _>>()?)?;
+                let nodes = answers.into_iter().collect::<Result<Vec<_>, _>>()?;
+                let layout = Layout::of(&nodes)?;
                 layout.require_all()?;
+                self.check.admit(&nodes)?;
                 let sink = ShardCopies::new().params(if self.format == Format::Jsonl {
                     JSON_PARAMS
                 } else {

@@ -86,6 +86,7 @@ fn describe(served: &Served, budget: &Breaker) -> NodeInfo {
     let node = served.engine().get_ref();
     NodeInfo {
         shards: node.numbers(),
+        copy_ids: node.copy_ids(),
         of: node.of,
         mapping: node.mapping.to_string(),
         documents: node.documents(),

@@ -1,19 +1,24 @@
 //! Where a load has come to, and the file that keeps it.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use shardwire::bulk::CursorStore;
-use shardwire::{Code, Failure};
+use shardwire::{Code, Failure, Remote};
 
 use super::Input;
 use crate::arguments::Format;
 use crate::node::replace_file;
+use crate::protocol::NodeInfo;
 
 const FORMAT: u64 = 1;
+
+const ADVICE: &str = "name another cursor file, or delete this one to load from the start";
 
 /// The place after a line.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -43,6 +48,8 @@ struct Stored {
     format: u64,
     input: String,
     input_format: Format,
+    /// The ids of the shards' copies that have every line before the position.
+    copies: BTreeSet<String>,
     position: Position,
 }
 
@@ -50,6 +57,34 @@ struct Stored {
 pub struct CursorFile {
     path: Option<PathBuf>,
     stored: Stored,
+    written_to: Arc<OnceLock<BTreeSet<String>>>,
+}
+
+/// Keeps a load from going on into copies that lack the lines before its cursor.
+pub struct CopyCheck {
+    lines: u64,
+    up_to_date: BTreeSet<String>,
+    written_to: Arc<OnceLock<BTreeSet<String>>>,
+}
+
+impl CopyCheck {
+    /// If the load may go on into `nodes`, the cursor is from now on theirs alone.
+    pub fn admit(&self, nodes: &[(Remote, NodeInfo)]) -> Result<(), Failure> {
+        let is_behind = |info: &NodeInfo| {
+            self.lines > 0 && info.copy_ids.iter().any(|id| !self.up_to_date.contains(id))
+        };
+        if let Some((node, _)) = nodes.iter().find(|(_, info)| is_behind(info)) {
+            let message = format!(
+                "{} has a shard that did not get the first {} lines, which the cursor file skips; {ADVICE}",
+                node.address(),
+                self.lines
+            );
+            return Err(Failure::permanent(Code::INVALID_REQUEST, message));
+        }
+        self.written_to
+            .get_or_init(|| nodes.iter().flat_map(|(_, info)| info.copy_ids.clone()).collect());
+        Ok(())
+    }
 }
 
 impl CursorFile {
@@ -60,28 +95,39 @@ impl CursorFile {
             format: FORMAT,
             input: name,
             input_format: input.format,
+            copies: BTreeSet::new(),
             position: Position::default(),
         };
+        let mut real_path = None;
         if let Some(path) = path {
-            let resumed = match fs::read(path) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Position::default()),
+            let unusable = || format!("cannot use the cursor file {}", path.display());
+            let path = real_path.insert(path.to_owned());
+            if path.try_exists().with_context(unusable)? {
+                ensure!(path.is_file(), "{}: it is not a plain file", unusable());
+                // The file is replaced at each save, and a link to it must not be.
+                *path = fs::canonicalize(&path).with_context(unusable)?;
+                let bytes = fs::read(&path).with_context(unusable)?;
                 // `mktemp` and `touch` leave an empty file, and an atomic write never does.
-                Ok(bytes) if bytes.is_empty() => Ok(Position::default()),
-                Ok(bytes) => resume(&bytes, &stored, &input.path),
-                Err(error) => Err(error.into()),
-            };
-            stored.position = resumed
-                .with_context(|| format!("cannot use the cursor file {}", path.display()))?;
+                if !bytes.is_empty() {
+                    stored = resume(&bytes, &stored, &input.path).with_context(unusable)?;
+                }
+            }
             // Found out now, rather than after the first page.
-            replace_file(path, &stored)
-                .with_context(|| format!("cannot write the cursor file {}", path.display()))?;
+            replace_file(path, &stored).with_context(unusable)?;
         }
-        Ok(Self { path: path.map(Path::to_owned), stored })
+        Ok(Self { path: real_path, stored, written_to: Arc::default() })
+    }
+
+    pub fn copy_check(&self) -> CopyCheck {
+        CopyCheck {
+            lines: self.stored.position.line,
+            up_to_date: self.stored.copies.clone(),
+            written_to: self.written_to.clone(),
+        }
     }
 }
 
-fn resume(bytes: &[u8], expected: &Stored, input: &Path) -> Result<Position> {
-    const ADVICE: &str = "name another cursor file, or delete this one to load from the start";
+fn resume(bytes: &[u8], expected: &Stored, input: &Path) -> Result<Stored> {
     let damaged = || format!("it is damaged, or no cursor file; {ADVICE}");
     let json: serde_json::Value = serde_json::from_slice(bytes).with_context(damaged)?;
     let format = json["format"].as_u64().with_context(damaged)?;
@@ -89,9 +135,9 @@ fn resume(bytes: &[u8], expected: &Stored, input: &Path) -> Result<Position> {
         format == FORMAT,
         "it has format version {format}, and this release reads version {FORMAT}; use a newer release"
     );
-    let Stored { input: name, input_format, position, .. } =
-        serde_json::from_value(json).with_context(damaged)?;
-    ensure!(name == expected.input, "it belongs to another input, {name}; {ADVICE}");
+    let stored: Stored = serde_json::from_value(json).with_context(damaged)?;
+    let Stored { input: ref name, input_format, position, .. } = stored;
+    ensure!(*name == expected.input, "it belongs to another input, {name}; {ADVICE}");
     ensure!(
         input_format == expected.input_format,
         "it belongs to a load with another --format; {ADVICE}"
@@ -118,7 +164,7 @@ fn resume(bytes: &[u8], expected: &Stored, input: &Path) -> Result<Position> {
         ensure!(matches!(&rest[..], b"" | b"\n" | b"\r\n"), changed);
         found.add(&rest);
     }
-    Ok(found)
+    Ok(Stored { position: found, ..stored })
 }
 
 impl CursorStore<Position> for CursorFile {
@@ -128,6 +174,7 @@ impl CursorStore<Position> for CursorFile {
 
     async fn save(&mut self, position: &Position) -> Result<(), Failure> {
         self.stored.position = *position;
+        self.stored.copies = self.written_to.get().cloned().unwrap_or_default();
         let Some(path) = &self.path else { return Ok(()) };
         replace_file(path, &self.stored).map_err(|error| {
             Failure::temporary(

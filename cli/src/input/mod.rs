@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use shardwire::bulk::{Item, Page, PageSource};
 use shardwire::{Code, Failure};
 
-pub use self::cursor::{CursorFile, Position};
+pub use self::cursor::{CopyCheck, CursorFile, Position};
 use crate::arguments::{Format, Load};
 use crate::document::Object;
 use crate::output::size;
@@ -24,6 +24,8 @@ pub struct Input {
     pub path: PathBuf,
     pub format: Format,
     reader: BufReader<File>,
+    /// The file's length when it was opened. Reading on could make two lines of one that grows.
+    end: u64,
     /// What the ids of lines without one begin with.
     id_prefix: String,
     page_documents: usize,
@@ -47,6 +49,7 @@ impl Input {
         Ok(Self {
             format: load.format.unwrap_or_else(|| format_of(&load.file)),
             reader: BufReader::new(File::open(&path).with_context(unreadable)?),
+            end: metadata.len(),
             id_prefix: hash[..6].iter().map(|byte| format!("{byte:02x}")).collect(),
             page_documents: load.page.get(),
             max_line_bytes: load.max_line,
@@ -64,7 +67,7 @@ impl Input {
             if self
                 .reader
                 .by_ref()
-                .take(most as u64)
+                .take(self.end.saturating_sub(position.offset).min(most as u64))
                 .read_until(b'\n', &mut line)
                 .map_err(unreadable)?
                 == 0

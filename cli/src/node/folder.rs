@@ -1,18 +1,21 @@
 //! The data folder: `shardwire.json`, which says what it holds, and a Tantivy index for each shard.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
 use crate::mapping::Mapping;
 
 const DESCRIPTION: &str = "shardwire.json";
+const COPY: &str = "copy.json";
+const SHARD_PREFIX: &str = "shard-";
 
-/// Covers this file, the shards' schema and folder names, and the hash that picks a shard.
+/// Covers these files, the shards' schema and folder names, and the hash that picks a shard.
 const FORMAT: u64 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -20,6 +23,11 @@ struct Description {
     format: u64,
     of: u32,
     mapping: String,
+}
+
+#[derive(Serialize, Deserialize)]
+struct ShardCopy {
+    id: String,
 }
 
 /// Makes the folder or checks it, and returns its mapping.
@@ -37,10 +45,10 @@ pub fn open(data: &Path, of: u32, mapping: Option<Mapping>) -> Result<Mapping> {
     let damaged =
         || format!("{} is damaged; restore it, or load into a new folder", path.display());
     let json: serde_json::Value = serde_json::from_slice(&text).with_context(damaged)?;
+    let format = json["format"].as_u64().with_context(damaged)?;
     ensure!(
-        json["format"] == FORMAT,
-        "{name} has format version {}, and this release reads version {FORMAT}; use a newer release",
-        json["format"]
+        format == FORMAT,
+        "{name} has format version {format}, and this release reads version {FORMAT}; use a newer release"
     );
     let stored: Description = serde_json::from_value(json).with_context(damaged)?;
     let stored_mapping: Mapping =
@@ -51,21 +59,68 @@ pub fn open(data: &Path, of: u32, mapping: Option<Mapping>) -> Result<Mapping> {
         stored.of
     );
     if let Some(other) = mapping.filter(|mapping| *mapping != stored_mapping) {
-        anyhow::bail!(
+        bail!(
             "{name} was made with --mapping \"{stored_mapping}\", not \"{other}\"; give that, or use a new folder"
         );
     }
     Ok(stored_mapping)
 }
 
+/// Each shard's folder. A new one is refused while another is left out: it would serve nothing in
+/// place of that one's documents.
+pub fn shard_paths(data: &Path, numbers: &[u32]) -> Result<Vec<PathBuf>> {
+    let names: Vec<_> = numbers.iter().map(|number| format!("{SHARD_PREFIX}{number}")).collect();
+    let (found, served) = (shard_names(data)?, BTreeSet::from_iter(&names));
+    let left_out = found.iter().find(|name| !served.contains(name));
+    for (number, _) in numbers.iter().zip(&names).filter(|(_, name)| !found.contains(*name)) {
+        if let Some(other) = left_out {
+            bail!(
+                "{} has {other} but no shard {number}; check --shards and --data, or move {other} away",
+                data.display()
+            );
+        } else if !found.is_empty() {
+            tracing::warn!("shard {number} is new, and empty until everything is loaded again");
+        }
+    }
+    Ok(names.iter().map(|name| data.join(name)).collect())
+}
+
+/// Makes a shard's folder, or checks it. Without `meta.json`, Tantivy would begin an empty index
+/// there and delete the old one's files.
+pub fn prepare_shard(path: &Path) -> Result<()> {
+    fs::create_dir_all(path)?;
+    let files = names(path)?;
+    ensure!(
+        files.contains("meta.json")
+            || !files.iter().any(|name| name == COPY || name.ends_with(".store")),
+        "it has been used but has no meta.json; restore that, or remove the folder and load again"
+    );
+    Ok(())
+}
+
+/// The id of the shard in `path`, whose index exists. It is made at random when first asked for.
+pub fn copy_id(path: &Path) -> Result<String> {
+    let file = path.join(COPY);
+    if !file.try_exists()? {
+        replace_file(&file, &ShardCopy { id: format!("{:016x}", fastrand::u64(..)) })?;
+    }
+    let copy: ShardCopy = serde_json::from_slice(&fs::read(file)?)
+        .with_context(|| format!("{COPY} is damaged; delete it, and a new one is made"))?;
+    Ok(copy.id)
+}
+
+fn shard_names(data: &Path) -> io::Result<BTreeSet<String>> {
+    Ok(names(data)?.into_iter().filter(|name| name.starts_with(SHARD_PREFIX)).collect())
+}
+
+fn names(folder: &Path) -> io::Result<BTreeSet<String>> {
+    fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
+}
+
 fn create(data: &Path, of: u32, mapping: &Mapping) -> Result<()> {
     fs::create_dir_all(data)?;
-    for entry in fs::read_dir(data)? {
-        let name = entry?.file_name().to_string_lossy().into_owned();
-        ensure!(
-            !name.starts_with("shard-"),
-            "it has {name} but no {DESCRIPTION}; restore that, or use a new folder"
-        );
+    if let Some(name) = shard_names(data)?.first() {
+        bail!("it has {name} but no {DESCRIPTION}; restore that, or use a new folder");
     }
     let description = Description { format: FORMAT, of, mapping: mapping.to_string() };
     replace_file(&data.join(DESCRIPTION), &description)?;

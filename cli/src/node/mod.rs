@@ -1,6 +1,7 @@
 //! The reference node: shards in Tantivy, behind shardwire's search and bulk actions.
 
 mod folder;
+mod query;
 mod rank;
 mod shard;
 
@@ -33,8 +34,7 @@ impl Node {
     ) -> anyhow::Result<Self> {
         let mapping = folder::open(data, of, mapping)?;
         let mut shards = BTreeMap::new();
-        for &number in numbers {
-            let path = data.join(format!("shard-{number}"));
+        for (&number, path) in numbers.iter().zip(folder::shard_paths(data, numbers)?) {
             let shard = Shard::open(&path, &mapping)
                 .with_context(|| format!("cannot open {}", path.display()))?;
             shards.insert(number, shard);
@@ -45,6 +45,10 @@ impl Node {
 
     pub fn numbers(&self) -> Vec<u32> {
         self.shards.keys().copied().collect()
+    }
+
+    pub fn copy_ids(&self) -> Vec<String> {
+        self.shards.values().map(|shard| shard.copy_id.clone()).collect()
     }
 
     pub fn documents(&self) -> u64 {

@@ -181,7 +181,7 @@ impl Segment<'_> {
         for (&value, count) in &self.counts {
             let name = match counted.kind {
                 FieldType::I64 => u64_to_i64(value).to_string(),
-                FieldType::F64 => u64_to_f64(value).to_string(),
+                FieldType::F64 => serde_json::Value::from(u64_to_f64(value)).to_string(),
                 _ => String::from_utf8_lossy(terms.get(value)).into_owned(),
             };
             *buckets.entry(name).or_default() += count;

@@ -1,6 +1,5 @@
 //! One shard as a Tantivy index: its schema, its writes, and reading a document back.
 
-use std::fs;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
@@ -18,18 +17,17 @@ use tantivy::{
     TERMINATED, TantivyDocument, TantivyError, Term,
 };
 
-use super::broken;
+use super::{broken, folder, query};
 use crate::document::{MAX_ID_BYTES, Object, Value};
 use crate::mapping::{FieldType, Mapping};
 
 pub const ID: &str = "_id";
 
 const WRITER_BYTES: usize = 32 << 20;
-const MAX_QUERY_BYTES: usize = 16 << 10;
-/// Tantivy's parser calls itself for each bracket and each NOT.
-const MAX_QUERY_NESTING: usize = 64;
 
 pub struct Shard {
+    /// Tells this copy from any other of the shard.
+    pub copy_id: String,
     index: Index,
     reader: IndexReader,
     writer: Mutex<IndexWriter>,
@@ -55,7 +53,7 @@ impl Shard {
             };
             searched.extend((kind == FieldType::Text).then_some(field));
         }
-        fs::create_dir_all(path)?;
+        folder::prepare_shard(path)?;
         // Hits are read in rank order, which is all over the store, so its blocks are small.
         let settings = IndexSettings { docstore_blocksize: 4096, ..IndexSettings::default() };
         let index = Index::builder()
@@ -66,35 +64,25 @@ impl Shard {
             Err(TantivyError::LockFailure(LockError::LockBusy, _)) => {
                 bail!("another node is serving it; stop that one, or use another folder")
             }
-            writer => Mutex::new(writer?),
+            writer => writer?,
         };
+        pass_last_commit(&writer)?;
+        let (writer, copy_id) = (Mutex::new(writer), folder::copy_id(path)?);
         let reader = index
             .reader_builder()
             .reload_policy(ReloadPolicy::Manual)
             .doc_store_cache_num_blocks(4)
             .try_into()?;
         let parser = QueryParser::for_index(&index, searched);
-        Ok(Self { index, reader, writer, parser, id, source, text })
+        Ok(Self { copy_id, index, reader, writer, parser, id, source, text })
     }
 
     pub fn snapshot(&self) -> Searcher {
         self.reader.searcher()
     }
 
-    pub fn parse(&self, query: &str) -> Result<Box<dyn Query>, Failure> {
-        let invalid = |message: String| Failure::permanent(Code::INVALID_REQUEST, message);
-        if query.len() > MAX_QUERY_BYTES
-            || query.matches('(').count() + query.matches("NOT").count() > MAX_QUERY_NESTING
-        {
-            return Err(invalid(format!(
-                "a query may have {MAX_QUERY_BYTES} bytes, and {MAX_QUERY_NESTING} brackets and NOTs; shorten it"
-            )));
-        }
-        self.parser.parse_query(query).map_err(|error| {
-            invalid(format!(
-                "the query is not valid: {error}; put words with punctuation in double quotes"
-            ))
-        })
+    pub fn parse(&self, text: &str) -> Result<Box<dyn Query>, Failure> {
+        query::parse(&self.parser, text)
     }
 
     /// Gives each item's outcome. Those that are `Ok` are durable and searchable.
@@ -122,8 +110,9 @@ impl Shard {
         if outcomes.iter().any(Result::is_ok)
             && let Err(error) = written.and_then(|()| self.commit(&mut writer))
         {
+            tracing::error!(%error, "a page was not stored");
             // Without this, a delete whose add was lost would go out with the next commit.
-            if let Err(error) = writer.rollback() {
+            if let Err(error) = writer.rollback().and_then(|_| pass_last_commit(&writer)) {
                 tracing::error!(%error, "a shard cannot take writes until the node is restarted");
             }
             outcomes
@@ -190,4 +179,10 @@ impl Shard {
         }
         Ok((Term::from_field_text(self.id, id), document))
     }
+}
+
+/// A new or rolled-back writer gives its first operation the number of the last commit. A merge
+/// would take a delete with that number for committed, and drop a document before it is replaced.
+fn pass_last_commit(writer: &IndexWriter) -> tantivy::Result<()> {
+    writer.run([]).map(drop)
 }

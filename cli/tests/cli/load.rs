@@ -126,14 +126,65 @@ fn a_cursor_belongs_to_its_input_and_lets_a_bad_line_be_corrected() {
 }
 
 #[test]
-fn a_cursor_file_of_format_1_is_read() {
+fn a_cursor_is_refused_for_copies_that_lack_the_lines_before_it() {
+    let mut cluster = Cluster::start(&["--shards 0 --of 1"; 3]);
+    let options = format!("--cursor {}", cluster.folder.path().join("cursor").display());
+    let late = cluster.nodes.pop().unwrap();
+    assert_eq!(cluster.load(&options, &cluster.file("a.txt", "one\n")).code, Some(0));
+    let (file, left_out) = (cluster.file("a.txt", "one\ntwo\n"), cluster.nodes.pop().unwrap());
+    assert_eq!(cluster.load(&options, &file).lines()[0]["documents"], 1);
+    for node in [late, left_out] {
+        cluster.nodes.push(node);
+        cluster
+            .load(&options, &file)
+            .assert_fails(1, &[&cluster.nodes[1].address, "first 2 lines"]);
+        cluster.nodes.pop();
+    }
+}
+
+#[test]
+fn a_cursor_is_kept_behind_a_link_and_replaces_nothing_but_a_file() {
     let cluster = Cluster::single();
+    let (file, target) = (cluster.file("a.txt", "one\n"), cluster.file("target", ""));
+    let [link, socket] = ["link", "socket"].map(|name| cluster.folder.path().join(name));
+    std::os::unix::fs::symlink(&target, &link).unwrap();
+    assert_eq!(cluster.load(&format!("--cursor {}", link.display()), &file).code, Some(0));
+    assert!(link.is_symlink() && fs::metadata(target).unwrap().len() > 0);
+    std::os::unix::net::UnixListener::bind(&socket).unwrap();
+    let ran = cluster.load(&format!("--cursor {}", socket.display()), &file);
+    ran.assert_fails(1, &["not a plain file"]);
+}
+
+#[test]
+fn what_is_appended_during_a_load_is_left_for_the_next() {
+    let cluster = Cluster::single();
+    let (file, cursor) = (cluster.file("a.txt", "one\ntwo"), cluster.folder.path().join("cursor"));
+    signal(&cluster.nodes[0].child, "STOP");
+    let line = format!("load --cursor {}", cursor.display());
+    let load = cluster.command(&line, file.to_str().unwrap()).spawn().unwrap();
+    until("the load has opened its files", || cursor.exists());
+    cluster.file("a.txt", "one\ntwo\nthree\n");
+    signal(&cluster.nodes[0].child, "CONT");
+    assert_eq!((wait(load).code, cluster.sources()), (Some(0), vec!["one".into(), "two".into()]));
+    wait(cluster.command(&line, file.to_str().unwrap()).spawn().unwrap());
+    assert_eq!(cluster.sources(), ["one", "three", "two"]);
+}
+
+#[test]
+fn a_cursor_file_of_format_1_is_read() {
+    let cluster = Cluster::of_format_1();
     let file = fs::canonicalize(cluster.file("a.txt", "one\ntwo\n")).unwrap();
-    let position = json!({"offset": 4, "line": 1, "crc32": 4_162_300_063u32});
-    let cursor = json!({"format": 1, "input": file, "input_format": "text", "position": position});
-    cluster
-        .load(&format!("--cursor {}", cluster.file("cursor", cursor.to_string()).display()), &file);
-    assert_eq!(cluster.sources(), ["two"]);
+    let cursor = json!({
+        "format": 1,
+        "input": file,
+        "input_format": "text",
+        "copies": ["5d1c0e7a9b3f4862", "c48b21f6e07d953a"],
+        "position": {"offset": 4, "line": 1, "crc32": 4_162_300_063u32},
+    });
+    let cursor = cluster.file("cursor", cursor.to_string());
+    let ran = cluster.load(&format!("--cursor {}", cursor.display()), &file);
+    assert_eq!(ran.lines()[0]["documents"], 1);
+    assert_eq!(cluster.search("", "one two").found().0[0]["source"], "two");
 }
 
 #[tokio::test]

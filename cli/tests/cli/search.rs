@@ -53,6 +53,51 @@ fn hits_are_ranked_with_ties_by_shard_and_id_and_pages_fit_together() {
 }
 
 #[test]
+fn a_negation_matches_all_that_its_word_does_not_wherever_it_stands() {
+    let cluster = Cluster::single();
+    cluster.fill("elements.txt", "water\nfire\nwater fire\nair\n");
+    let cases = [
+        ("water AND NOT fire", "water"),
+        ("NOT fire AND water", "water"),
+        ("water NOT fire", "water"),
+        ("water AND (NOT fire)^2", "water"),
+        ("NOT water", "air,fire"),
+        ("water OR NOT fire", "air,water,water fire"),
+        ("NOT (water OR fire)", "air"),
+        ("NOT NOT air", "air"),
+    ];
+    for (query, expected) in cases {
+        let hits = cluster.search("", query).found().0;
+        let mut sources = Vec::from_iter(hits.iter().map(|hit| hit["source"].as_str().unwrap()));
+        sources.sort_unstable();
+        assert_eq!(sources.join(","), expected, "{query}");
+    }
+    let score = |query| cluster.search("", query).found().0[0]["sort"].clone();
+    assert_eq!(score("water AND NOT fire"), score("water"));
+}
+
+#[test]
+fn a_query_that_cannot_be_run_gets_the_advice_that_fits_it() {
+    let cluster = Cluster::single();
+    cluster.search("", "body:sea").assert_fails(1, &["\"body\"", "--mapping"]);
+    cluster.search("", "price:low").assert_fails(1, &["not a number"]);
+    cluster.search("", &["tag:NOTE"; 100].join(" OR ")).found();
+    cluster.search("", &format!("{}sea{}", "(".repeat(64), ")".repeat(64))).found();
+    cluster.search("", &format!("{}sea", "(".repeat(64))).assert_fails(1, &["double quotes"]);
+}
+
+#[test]
+fn numbers_that_are_equal_are_one_value() {
+    let cluster = Cluster::single();
+    let lines = [r#"{"price": -0.0, "year": 2001.000}"#, r#"{"price": 0}"#, r#"{"price": 1e300}"#];
+    cluster.fill("numbers.jsonl", lines.join("\n"));
+    let total = |query| cluster.search("", query).found().1["total"].clone();
+    assert_eq!([total("price:0"), total("year:2001")], [2, 1]);
+    let summary = cluster.search("--count-by price", "*").found().1;
+    assert_eq!(summary["buckets"], json!({"0.0": 2, "1e+300": 1}));
+}
+
+#[test]
 fn too_many_buckets_are_one_error_on_one_line() {
     let cluster = Cluster::mixed();
     cluster.fill(

@@ -3,8 +3,6 @@
 use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::path::Path;
-use std::process::Command;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 
@@ -36,14 +34,27 @@ fn a_node_drains_on_sigterm_and_its_folder_refuses_other_settings() {
     attempt("--shards 0 --of 1").assert_fails(1, &["format version 2"]);
 }
 
-/// The folder in `tests/format-1` never changes. Every later release must open it whole.
+#[test]
+fn a_node_does_not_start_with_an_empty_shard_in_place_of_a_full_one() {
+    let mut cluster = Cluster::start(&["--shards 0 --of 2", "--shards 1 --of 2"]);
+    cluster.fill("books.jsonl", books(10));
+    cluster.nodes[0].kill();
+    let data = cluster.folder.path().join("0");
+    let attempt = |shards: &str| {
+        let line = format!("serve --listen 127.0.0.1:0 --shards {shards} --of 2 --data");
+        run(&line, &[data.to_str().unwrap()])
+    };
+    attempt("1").assert_fails(1, &["shard-0", "no shard 1", "--shards"]);
+    assert!(serve(&data, "--shards 0,1 --of 2").kill().contains("shard 1 is new"));
+    fs::remove_file(data.join("shard-0/meta.json")).unwrap();
+    attempt("0").assert_fails(1, &["no meta.json"]);
+    fs::write(data.join("shardwire.json"), "{}").unwrap();
+    attempt("0").assert_fails(1, &["damaged"]);
+}
+
 #[test]
 fn a_data_folder_of_format_1_opens_whole() {
-    let folder = tempfile::tempdir().unwrap();
-    let (frozen, data) =
-        (Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format-1"), folder.path().join("data"));
-    assert!(Command::new("cp").arg("-R").args([&frozen, &data]).status().unwrap().success());
-    let cluster = Cluster { nodes: vec![serve(&data, "--shards 0,1 --of 2")], folder };
+    let cluster = Cluster::of_format_1();
     assert_eq!(cluster.sources(), sorted_lines(&books(12)));
     assert_eq!(cluster.search("--sort year:desc --size 1", "red").found().0[0]["id"], "b6");
     cluster.fill("books.jsonl", books(13));

@@ -139,6 +139,15 @@ impl Cluster {
         Self::start(&["--shards 0 --of 1"])
     }
 
+    /// The folder in `tests/format-1` never changes. Every later release must open it whole.
+    pub fn of_format_1() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let frozen = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format-1");
+        let data = folder.path().join("data");
+        assert!(Command::new("cp").arg("-R").args([&frozen, &data]).status().unwrap().success());
+        Self { nodes: vec![serve(&data, "--shards 0,1 --of 2")], folder }
+    }
+
     pub fn file(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
         let path = self.folder.path().join(name);
         fs::write(&path, contents).unwrap();
