@@ -148,7 +148,7 @@ async fn a_server_that_has_stopped_does_not_pretend_to_listen() {
     assert!(error.to_string().contains("build a new one"), "{error}");
 }
 
-#[cfg(unix)]
+#[cfg(target_os = "linux")]
 #[tokio::test]
 async fn replies_that_came_before_the_peer_closed_are_read_although_a_write_fails() {
     let (near, mut far) = tokio::net::UnixStream::pair().unwrap();

@@ -62,8 +62,12 @@ async fn index(load: &Load, indexer: Indexer) -> Result<()> {
         .set_style(ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, {eta} left")?);
     let result = indexer.run(&mut input, &mut nodes, &mut cursor).await;
     input.progress.finish_and_clear();
+    let outcome = match result {
+        Ok(_) => nodes.confirm().await,
+        Err(error) => Err(explain(&error, &input, load)),
+    };
     client.close().await;
-    result.map(drop).map_err(|error| explain(&error, &input, load))
+    outcome
 }
 
 fn explain(error: &JobError, input: &Input, load: &Load) -> anyhow::Error {
@@ -93,6 +97,13 @@ struct Nodes<'a> {
 }
 
 impl Nodes<'_> {
+    /// Checks that the nodes are the ones that the load began with. One that is away now has
+    /// stored all that it was sent.
+    async fn confirm(&self) -> Result<()> {
+        let answers = cluster::ask(self.client, self.addresses, ASK_TIMEOUT).await;
+        answers.iter().flatten().try_for_each(|node| self.check.confirm(node))
+    }
+
     async fn find(&mut self) -> Result<&mut (u32, ShardCopies), Failure> {
         let found = match self.found.take() {
             Some(found) => found,

@@ -85,6 +85,18 @@ impl CopyCheck {
             .get_or_init(|| nodes.iter().flat_map(|(_, info)| info.copy_ids.clone()).collect());
         Ok(())
     }
+
+    /// Fails if `node` has a copy that it did not have when it was admitted.
+    pub fn confirm(&self, (node, info): &(Remote, NodeInfo)) -> Result<()> {
+        let is_known = |id| self.written_to.get().is_none_or(|admitted| admitted.contains(id));
+        ensure!(
+            info.copy_ids.iter().all(is_known),
+            "{} came back with another data folder during the load, and lacks the earlier lines; \
+             check its --data, and load from the start",
+            node.address()
+        );
+        Ok(())
+    }
 }
 
 impl CursorFile {
@@ -102,8 +114,12 @@ impl CursorFile {
         if let Some(path) = path {
             let unusable = || format!("cannot use the cursor file {}", path.display());
             let path = real_path.insert(path.to_owned());
-            if path.try_exists().with_context(unusable)? {
-                ensure!(path.is_file(), "{}: it is not a plain file", unusable());
+            if path.is_symlink() || path.try_exists().with_context(unusable)? {
+                ensure!(
+                    path.is_file(),
+                    "{}: it is not a plain file, nor a link to one",
+                    unusable()
+                );
                 // The file is replaced at each save, and a link to it must not be.
                 *path = fs::canonicalize(&path).with_context(unusable)?;
                 let bytes = fs::read(&path).with_context(unusable)?;
@@ -144,25 +160,26 @@ fn resume(bytes: &[u8], expected: &Stored, input: &Path) -> Result<Stored> {
     );
 
     let mut file = BufReader::new(File::open(input)?).take(position.offset);
-    let (mut found, mut last_byte) =
-        (Position { line: position.line, ..Position::default() }, b'\n');
-    while let bytes @ [.., last] = file.fill_buf()? {
-        last_byte = *last;
-        found.add(bytes);
+    let mut found = Position { line: position.line, ..Position::default() };
+    let mut line_start = Position::default();
+    while let bytes @ [_, ..] = file.fill_buf()? {
+        let ended = bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
+        found.add(&bytes[..ended]);
+        if ended > 0 {
+            line_start = found;
+        }
+        found.add(&bytes[ended..]);
         let length = bytes.len();
         file.consume(length);
     }
-    let changed = format!(
+    ensure!(
+        found == position,
         "it belongs to another input: the first {} lines of {name} have changed; {ADVICE}",
         position.line
     );
-    ensure!(found == position, changed);
-    // The last line had no line end when it was loaded. It may have gained one, and nothing else.
-    if last_byte != b'\n' {
-        let mut rest = Vec::new();
-        file.into_inner().take(2).read_until(b'\n', &mut rest)?;
-        ensure!(matches!(&rest[..], b"" | b"\n" | b"\r\n"), changed);
-        found.add(&rest);
+    // A last line without a line end may have been half written. If it has grown, it goes again.
+    if line_start.offset < found.offset && !file.into_inner().fill_buf()?.is_empty() {
+        found = Position { line: position.line.saturating_sub(1), ..line_start };
     }
     Ok(Stored { position: found, ..stored })
 }

@@ -42,11 +42,29 @@ fn complete_negations(tree: &mut UserInputAst) {
         UserInputAst::Leaf(_) => {}
         UserInputAst::Boost(inner, _) => complete_negations(inner),
         UserInputAst::Clause(parts) => {
-            parts.iter_mut().for_each(|(_, part)| complete_negations(part));
+            for (occur, part) in parts.iter_mut() {
+                // `a NOT b` is `a -b`, which Tantivy's parser knows only outside a boost.
+                if let (None, Some(excluded)) = (*occur, negated(part)) {
+                    (*occur, *part) = (Some(Occur::MustNot), excluded.clone());
+                }
+                complete_negations(part);
+            }
             if !parts.is_empty() && parts.iter().all(|(occur, _)| *occur == Some(Occur::MustNot)) {
                 let all = UserInputAst::Boost(Box::new(UserInputLeaf::All.into()), 0.0.into());
                 parts.push((Some(Occur::Must), all));
             }
         }
+    }
+}
+
+/// What `tree` excludes, if it does nothing else.
+fn negated(tree: &UserInputAst) -> Option<&UserInputAst> {
+    match tree {
+        UserInputAst::Boost(inner, _) => negated(inner),
+        UserInputAst::Clause(parts) => match &parts[..] {
+            [(Some(Occur::MustNot), excluded)] => Some(excluded),
+            _ => None,
+        },
+        UserInputAst::Leaf(_) => None,
     }
 }

@@ -107,6 +107,19 @@ fn every_line_is_stored_once_although_the_node_and_the_load_are_killed() {
 }
 
 #[test]
+fn a_node_that_comes_back_empty_fails_the_load() {
+    let mut cluster = Cluster::single();
+    let (file, cursor) = (cluster.file("a.txt", "line\n".repeat(300)), cluster.file("cursor", ""));
+    let line = format!("load --page 2 --cursor {}", cursor.display());
+    let load = cluster.command(&line, file.to_str().unwrap()).spawn().unwrap();
+    until("a page is stored", || fs::read_to_string(&cursor).unwrap().contains("\"copies\":[\""));
+    cluster.nodes[0].kill();
+    let restart = format!("--shards 0 --of 1 --listen {}", cluster.nodes[0].address);
+    cluster.nodes[0] = serve(&cluster.folder.path().join("other"), &restart);
+    wait(load).assert_fails(1, &[&cluster.nodes[0].address, "another data folder"]);
+}
+
+#[test]
 fn a_cursor_belongs_to_its_input_and_lets_a_bad_line_be_corrected() {
     let cluster = Cluster::single();
     let options = format!("--page 1 --cursor {}", cluster.folder.path().join("cursor").display());
@@ -115,10 +128,10 @@ fn a_cursor_belongs_to_its_input_and_lets_a_bad_line_be_corrected() {
     assert_eq!(load("a.jsonl", "{\"id\": 1}\n{\"id\": 2}").lines()[0]["documents"], 1);
     load("b.jsonl", "{\"id\": 1}\n{\"id\": 2}").assert_fails(1, &["another input"]);
     load("a.jsonl", "{\"id\": 7}\n{\"id\": 2}").assert_fails(1, &["have changed"]);
-    load("a.jsonl", "{\"id\": 1}\n{\"id\": 2} ").assert_fails(1, &["have changed"]);
+    assert_eq!(load("a.jsonl", "{\"id\": 1}\n{\"id\": 2}").lines()[0]["documents"], 0);
     assert_eq!(
         load("a.jsonl", "{\"id\": 1}\n{\"id\": 2}\n{\"id\": 3}\n").lines()[0]["documents"],
-        1
+        2
     );
     cluster.file("cursor", r#"{"format": 2}"#);
     load("a.jsonl", "{}").assert_fails(1, &["format version 2"]);
@@ -158,14 +171,14 @@ fn a_cursor_is_kept_behind_a_link_and_replaces_nothing_but_a_file() {
 #[test]
 fn what_is_appended_during_a_load_is_left_for_the_next() {
     let cluster = Cluster::single();
-    let (file, cursor) = (cluster.file("a.txt", "one\ntwo"), cluster.folder.path().join("cursor"));
+    let (file, cursor) = (cluster.file("a.txt", "one\ntw"), cluster.folder.path().join("cursor"));
     signal(&cluster.nodes[0].child, "STOP");
     let line = format!("load --cursor {}", cursor.display());
     let load = cluster.command(&line, file.to_str().unwrap()).spawn().unwrap();
     until("the load has opened its files", || cursor.exists());
     cluster.file("a.txt", "one\ntwo\nthree\n");
     signal(&cluster.nodes[0].child, "CONT");
-    assert_eq!((wait(load).code, cluster.sources()), (Some(0), vec!["one".into(), "two".into()]));
+    assert_eq!((wait(load).code, cluster.sources()), (Some(0), vec!["one".into(), "tw".into()]));
     wait(cluster.command(&line, file.to_str().unwrap()).spawn().unwrap());
     assert_eq!(cluster.sources(), ["one", "three", "two"]);
 }
