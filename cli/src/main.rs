@@ -10,6 +10,7 @@ mod node;
 mod output;
 mod protocol;
 mod signals;
+mod stored;
 mod tls;
 
 use std::io;

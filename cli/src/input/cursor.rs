@@ -13,8 +13,8 @@ use shardwire::{Code, Failure, Remote};
 
 use super::Input;
 use crate::arguments::Format;
-use crate::node::replace_file;
 use crate::protocol::NodeInfo;
+use crate::stored::{self, replace_file};
 
 const FORMAT: u64 = 1;
 
@@ -145,13 +145,7 @@ impl CursorFile {
 
 fn resume(bytes: &[u8], expected: &Stored, input: &Path) -> Result<Stored> {
     let damaged = || format!("it is damaged, or no cursor file; {ADVICE}");
-    let json: serde_json::Value = serde_json::from_slice(bytes).with_context(damaged)?;
-    let format = json["format"].as_u64().with_context(damaged)?;
-    ensure!(
-        format == FORMAT,
-        "it has format version {format}, and this release reads version {FORMAT}; use a newer release"
-    );
-    let stored: Stored = serde_json::from_value(json).with_context(damaged)?;
+    let stored: Stored = stored::parse(bytes, FORMAT, "it", damaged)?;
     let Stored { input: ref name, input_format, position, .. } = stored;
     ensure!(*name == expected.input, "it belongs to another input, {name}; {ADVICE}");
     ensure!(

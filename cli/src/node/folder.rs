@@ -1,15 +1,14 @@
 //! The data folder: `shardwire.json`, which says what it holds, and a Tantivy index for each shard.
 
 use std::collections::BTreeSet;
-use std::fs;
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
-use tempfile::NamedTempFile;
 
 use crate::mapping::Mapping;
+use crate::stored::{self, replace_file, sync};
 
 const DESCRIPTION: &str = "shardwire.json";
 const COPY: &str = "copy.json";
@@ -44,13 +43,7 @@ pub fn open(data: &Path, of: u32, mapping: Option<Mapping>) -> Result<Mapping> {
     };
     let damaged =
         || format!("{} is damaged; restore it, or load into a new folder", path.display());
-    let json: serde_json::Value = serde_json::from_slice(&text).with_context(damaged)?;
-    let format = json["format"].as_u64().with_context(damaged)?;
-    ensure!(
-        format == FORMAT,
-        "{name} has format version {format}, and this release reads version {FORMAT}; use a newer release"
-    );
-    let stored: Description = serde_json::from_value(json).with_context(damaged)?;
+    let stored: Description = stored::parse(&text, FORMAT, &name, damaged)?;
     let stored_mapping: Mapping =
         stored.mapping.parse().map_err(|error| anyhow!("{error}")).with_context(damaged)?;
     ensure!(
@@ -125,20 +118,4 @@ fn create(data: &Path, of: u32, mapping: &Mapping) -> Result<()> {
     let description = Description { format: FORMAT, of, mapping: mapping.to_string() };
     replace_file(&data.join(DESCRIPTION), &description)?;
     Ok(sync(fs::canonicalize(data)?.parent().unwrap_or(data))?)
-}
-
-/// Writes JSON so that after a crash the file is the old one or the new one.
-pub fn replace_file(path: &Path, contents: &impl Serialize) -> io::Result<()> {
-    let folder =
-        path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let mut file = NamedTempFile::new_in(folder)?;
-    file.write_all(format!("{}\n", serde_json::to_string(contents)?).as_bytes())?;
-    file.as_file().sync_all()?;
-    file.persist(path)?;
-    sync(folder)
-}
-
-/// Makes the names in a folder durable. Only Unix can, or needs to.
-pub fn sync(folder: &Path) -> io::Result<()> {
-    if cfg!(unix) { fs::File::open(folder)?.sync_all() } else { Ok(()) }
 }

@@ -14,10 +14,10 @@ use shardwire::search::{BlockingEngine, ShardQuery, ShardResult, Wanted};
 use shardwire::{Bytes, Code, Failure, ShardId};
 use tantivy::Searcher;
 
-pub use self::folder::replace_file;
 use self::shard::Shard;
 use crate::mapping::Mapping;
 use crate::protocol::{JSON_PARAMS, TextQuery, shard_of};
+use crate::stored;
 
 pub struct Node {
     pub of: u32,
@@ -39,7 +39,7 @@ impl Node {
                 .with_context(|| format!("cannot open {}", path.display()))?;
             shards.insert(number, shard);
         }
-        folder::sync(data)?;
+        stored::sync(data)?;
         Ok(Self { of, mapping, shards })
     }
 
