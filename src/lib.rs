@@ -43,6 +43,7 @@
 //! | --- | --- |
 //! | `tls` | `ServerBuilder::tls` and `ClientBuilder::tls`, on rustls 0.23 |
 //! | `inspect` | the `inspect` module, which describes captured traffic as JSON |
+//! | `testing` | the `testing` module: an in-memory network with slow links and failing nodes |
 //!
 //! Without TLS, anyone who reaches a node's port is trusted. The checksums catch accidents, and are
 //! no defence against tampering.
@@ -75,6 +76,8 @@ pub mod inspect;
 #[cfg(feature = "unstable-internals")]
 #[doc(hidden)]
 pub mod internals;
+#[cfg(feature = "testing")]
+pub mod testing;
 
 pub use bytes::Bytes;
 /// The release of rustls whose configurations the builders take.
