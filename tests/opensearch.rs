@@ -13,8 +13,9 @@ use shardwire::search::{
     DataNode, Engine, FetchWindow, Order, Query, Search, Shard, ShardQuery, ShardResult, SortKey,
     Sources, Total,
 };
+use shardwire::testing::Network;
 use shardwire::wire::Version;
-use shardwire::{Client, Config, Failure, Server};
+use shardwire::{Config, Failure, Server};
 
 #[derive(Deserialize)]
 struct Case {
@@ -146,8 +147,11 @@ async fn search(case: &Arc<Case>, nodes: usize, random: &mut fastrand::Rng) -> E
         (node.register(Server::builder(config)).build().unwrap(), node)
     };
     let (servers, data_nodes): (Vec<_>, Vec<_>) = delays.into_iter().map(start).unzip();
-    let dial = move |address: String| servers[address.parse::<usize>().unwrap()].pipe();
-    let client = Client::builder(Config::default()).dialer(dial).build().unwrap();
+    let network = Network::default();
+    for (index, server) in servers.iter().enumerate() {
+        network.node(&index.to_string()).serve(server);
+    }
+    let client = network.node("coordinator").client(Config::default()).build().unwrap();
 
     let mut numbers: Vec<_> = case.shards.iter().map(|answer| answer.shard).collect();
     random.shuffle(&mut numbers);

@@ -70,7 +70,7 @@ impl Store {
             requests.push(request.items().len());
             std::future::ready(Ok(response))
         });
-        Self { link: Link::piped(server, Config::default()), stored, cursor: None }
+        Self { link: Link::simulated(server, Config::default()), stored, cursor: None }
     }
 
     async fn index(
@@ -141,7 +141,7 @@ async fn b2_one_irrecoverable_item_fails_the_job_without_a_retry() {
         assert_eq!((error.item().unwrap().0, error.failed_items()), (first, failed));
         assert_eq!(
             error.to_string(),
-            format!("document \"{first}\" was not stored: on pipe: not a number")
+            format!("document \"{first}\" was not stored: on server: not a number")
         );
         assert_eq!(store.finish().await, (500 - failed, vec![500]));
     }

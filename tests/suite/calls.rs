@@ -88,7 +88,7 @@ async fn a_producer_keeps_pace_with_its_reader_and_stops_when_the_stream_is_drop
                 .inspect(move |_| _ = counter.fetch_add(1, SeqCst));
             async move { chunks.send_all(endless).await }
         });
-    let link = Link::piped(server, Config::default());
+    let link = Link::simulated(server, Config::default());
     let mut stream = link
         .node
         .stream(ENDLESS, ())
@@ -278,7 +278,7 @@ async fn a_sender_that_outlives_its_handler_is_stopped() {
             if fails { Err(Failure::permanent(Code::INTERNAL, "gave up")) } else { Ok(()) }
         },
     );
-    let link = Link::piped(server, Config::default());
+    let link = Link::simulated(server, Config::default());
     for fails in [false, true] {
         let stream = link.node.stream(DETACHED, fails).await.unwrap();
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -325,7 +325,7 @@ async fn a_reply_waits_behind_a_chunk_whose_send_was_given_up() {
         assert!(chunks.send(bytes(2 * MIB)).now_or_never().is_none(), "it has no credit yet");
         async { Ok(7) }
     });
-    let link = Link::piped(server, Config::default());
+    let link = Link::simulated(server, Config::default());
     let stream = link.node.stream(HASTY, ());
     let whole = tokio::time::timeout(Duration::from_secs(1), stream.collect()).await;
     let whole = whole.unwrap().unwrap();
@@ -358,7 +358,7 @@ async fn bytes_that_keep_their_own_call_alive_can_be_thrown_away() {
         Server::builder(Config::default().max_calls(1)).handle(BYTES, |size, call| async move {
             Ok(Bytes::from_owner(Pinned(call, bytes(size))))
         });
-    let link = Link::piped(server, Config::default().max_message_bytes(MIB));
+    let link = Link::simulated(server, Config::default().max_message_bytes(MIB));
     for _ in 0..3 {
         assert_eq!(link.node.call(BYTES, 2 * MIB).await.unwrap_err().code(), Code::TOO_LARGE);
         let unread = link.node.call(BYTES, MIB / 2).wait_for_room(0).into_future();

@@ -5,14 +5,13 @@ use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use shardwire::inspect::Direction;
 use shardwire::internals::Raw;
 use shardwire::search::{DataNode, Search, Shard};
+use shardwire::testing::Network;
 use shardwire::{Action, Bytes, Code, Config, Server};
 use tokio::time::{Instant, sleep};
 
 use crate::support::cluster::{Cluster, Numbers, Toy, all, read, run};
-use crate::support::relay::Fault;
 use crate::support::script::encode;
 use crate::support::*;
 
@@ -22,7 +21,7 @@ async fn s4_a_search_that_is_dropped_at_any_await_leaves_no_context() {
     for nodes_get_ahead in [false, true] {
         let mut awaits = 0;
         loop {
-            let cluster = Cluster::piped(&[1, 2, 3], Config::default()).await;
+            let cluster = Cluster::simulated(&[1, 2, 3], Config::default()).await;
             let (mut search, mut left) = (Box::pin(run(cluster.search(30), &[120 * KIB])), awaits);
             let finished = poll_fn(|cx| match search.as_mut().poll(cx) {
                 Poll::Ready(numbers) => Poll::Ready(Some(numbers.unwrap())),
@@ -54,7 +53,7 @@ async fn s4_a_search_that_is_dropped_at_any_await_leaves_no_context() {
 /// CTX-3
 #[tokio::test(start_paused = true)]
 async fn s4_a_query_that_finishes_after_the_release_registers_nothing() {
-    let cluster = Cluster::piped(&[3], Config::default()).await;
+    let cluster = Cluster::simulated(&[3], Config::default()).await;
     let (node, remote) = (&cluster.nodes[0], cluster.client.remote("0"));
     node.toy().is_held.send_replace(true);
     // No CANCEL comes, as when the release takes a new connection and the old one hangs.
@@ -74,9 +73,9 @@ async fn s4_a_query_that_finishes_after_the_release_registers_nothing() {
 /// CTX-2
 #[tokio::test(start_paused = true)]
 async fn a_context_whose_answer_was_lost_is_released_over_a_new_connection() {
-    let cluster = Cluster::piped(&[3], Config::default()).await;
+    let cluster = Cluster::simulated(&[3], Config::default()).await;
     cluster.client.remote("0").connect().await.unwrap();
-    cluster.relay.arm(Direction::ToCaller, 10, Fault::Cut);
+    cluster.answers_of_first_node().cut_after(10);
     assert_eq!(cluster.search(9).await.unwrap_err().code(), Code::CONNECTION_LOST);
     assert_eq!(cluster.nodes[0].data.open_contexts(), 2);
     cluster.client.close().await;
@@ -89,17 +88,13 @@ async fn a_context_whose_answer_was_lost_is_released_over_a_new_connection() {
 async fn s5_the_leases_of_a_coordinator_that_died_run_out() {
     let node = DataNode::new(Toy::default());
     let server = node.register(Server::builder(Config::default())).build().unwrap();
-    let (far, relay) = (server.clone(), relay::Relay::default());
-    let only_connection = std::sync::Mutex::new(Some(relay.before(far.pipe().await.unwrap())));
-    let dial = move |_| {
-        std::future::ready(
-            only_connection.lock().unwrap().take().ok_or(std::io::ErrorKind::NotConnected.into()),
-        )
-    };
-    let client = shardwire::Client::builder(Config::default()).dialer(dial).build().unwrap();
+    let network = Network::default();
+    network.node("node").serve(&server);
+    let client = network.node("coordinator").client(Config::default()).build().unwrap();
     let query = Numbers { documents: 9, shards: 1, ..Numbers::default() };
     let results = Search::new(&client, query, [Shard::new(0, ["node"])]).await.unwrap();
-    relay.arm(Direction::ToListener, 0, Fault::Cut);
+    network.node("node").refuse_dials(true);
+    network.link("coordinator", "node").cut();
 
     sleep(Duration::from_secs(29)).await;
     assert_eq!(node.open_contexts(), 1);
@@ -112,7 +107,7 @@ async fn s5_the_leases_of_a_coordinator_that_died_run_out() {
 /// CTX-4
 #[tokio::test(start_paused = true)]
 async fn contexts_last_as_long_as_their_search_is_held() {
-    let cluster = Cluster::piped(&[1, 3], Config::default()).await;
+    let cluster = Cluster::simulated(&[1, 3], Config::default()).await;
     let results = cluster.search(40).lease(Duration::from_secs(3)).await.unwrap();
     sleep(Duration::from_secs(100)).await;
     let mut fetch = results.fetch(vec![100 * KIB]);
@@ -127,9 +122,10 @@ async fn contexts_last_as_long_as_their_search_is_held() {
 #[tokio::test(start_paused = true)]
 async fn a_lease_that_the_node_shortens_is_still_renewed_in_time() {
     let node = DataNode::new(Toy::default()).max_lease(Duration::from_secs(5));
-    let link = Link::piped(node.register(Server::builder(Config::default())), Config::default());
+    let link =
+        Link::simulated(node.register(Server::builder(Config::default())), Config::default());
     let query = Numbers { documents: 9, shards: 1, ..Numbers::default() };
-    let search = Search::new(&link.client, query, [Shard::new(0, ["pipe"])]);
+    let search = Search::new(&link.client, query, [Shard::new(0, ["server"])]);
     let results = search.lease(Duration::MAX).await.unwrap();
     sleep(Duration::from_secs(200)).await;
     assert_eq!(read(results.fetch(vec![1]), &[1]).await.unwrap(), all(9));
@@ -147,8 +143,8 @@ async fn a_renewal_that_goes_unanswered_does_not_put_off_the_next() {
             renewed.send(Instant::now()).unwrap();
             std::future::pending()
         });
-    let (link, started) = (Link::piped(server, Config::default()), Instant::now());
-    let search = Search::new(&link.client, Numbers::default(), [Shard::new(0, ["pipe"])]);
+    let (link, started) = (Link::simulated(server, Config::default()), Instant::now());
+    let search = Search::new(&link.client, Numbers::default(), [Shard::new(0, ["server"])]);
     search.timeout(Duration::from_secs(35)).await.unwrap_err();
     let times = std::iter::from_fn(|| renewals.try_recv().ok()).map(|at| (at - started).as_secs());
     assert_eq!(Vec::from_iter(times), [10, 20, 30]);

@@ -57,7 +57,7 @@ async fn c9_during_a_drain_each_call_finishes_or_is_marked_as_never_run() {
 #[tokio::test(start_paused = true)]
 async fn a_drain_lets_a_stream_finish_and_cuts_what_outlasts_its_patience() {
     let (server, mut events) = hanging(service(Config::default()));
-    let link = Link::piped(server, Config::default());
+    let link = Link::simulated(server, Config::default());
     let stream = link.node.stream(CHUNKS, vec![MIB; 5]).await.unwrap();
     let hung = tokio::spawn(link.node.call(HANG, ()).into_future());
     events.recv().await;
@@ -71,7 +71,7 @@ async fn a_drain_lets_a_stream_finish_and_cuts_what_outlasts_its_patience() {
 /// CTX-5
 #[tokio::test(start_paused = true)]
 async fn s13_a_search_that_is_between_query_and_fetch_outlives_the_start_of_a_drain() {
-    let cluster = Cluster::piped(&[3, 3], Config::default()).await;
+    let cluster = Cluster::simulated(&[3, 3], Config::default()).await;
     let query = Numbers { documents: 40, ..Numbers::default() };
     let results = cluster.search_for(query.clone(), 2).await.unwrap();
     let server = cluster.nodes[0].server.clone();

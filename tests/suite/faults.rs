@@ -3,26 +3,20 @@
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use shardwire::inspect::Direction::{ToCaller, ToListener};
-use shardwire::{Client, Code, Config, Failure};
+use shardwire::{Client, Code, Config, Failure, testing};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::Instant;
 
-use crate::support::relay::{Fault, Relay};
 use crate::support::*;
 
 const SIZES: [usize; 3] = [40, 0, 25];
 
-fn relayed() -> (Link, Relay) {
-    let (server, relay) = (service(Config::default()).build().unwrap(), Relay::default());
-    let (far, relaying) = (server.clone(), relay.clone());
-    let dial = move |_| {
-        let (pipe, relay) = (far.pipe(), relaying.clone());
-        async move { Ok(relay.before(pipe.await?)) }
-    };
-    let client = Client::builder(Config::default()).dialer(dial).build().unwrap();
-    (Link { server, node: client.remote("relay"), client }, relay)
+/// A pair of nodes, and the link to the server and the link back.
+fn pair() -> (Link, [testing::Link; 2]) {
+    let link = Link::simulated(service(Config::default()), Config::default());
+    let directions = [link.to_server(), link.to_client()];
+    (link, directions)
 }
 
 /// Whatever arrives must be right, and an end without an error must be the whole.
@@ -36,39 +30,36 @@ async fn checked_stream(link: &Link) -> Result<(), Failure> {
     Ok(())
 }
 
-async fn clean_lengths() -> [usize; 2] {
-    let (link, relay) = relayed();
+/// Each byte of an exchange without faults, by its direction and its offset.
+async fn every_byte() -> Vec<(usize, u64)> {
+    let (link, directions) = pair();
     checked_stream(&link).await.unwrap();
-    [ToListener, ToCaller].map(|direction| relay.bytes(direction))
+    let offsets = |direction: usize| 0..directions[direction].carried_bytes();
+    (0..2).flat_map(|direction| offsets(direction).map(move |at| (direction, at))).collect()
 }
 
 #[tokio::test(start_paused = true)]
 async fn c1_a_cut_at_any_byte_is_an_error_and_never_a_shorter_result() {
-    for (direction, length) in [ToListener, ToCaller].into_iter().zip(clean_lengths().await) {
-        for at in 0..length {
-            let (link, relay) = relayed();
-            relay.arm(direction, at, Fault::Cut);
-            assert_eq!(
-                checked_stream(&link).await.unwrap_err().code(),
-                Code::CONNECTION_LOST,
-                "at {at}"
-            );
-            checked_stream(&link).await.unwrap();
-            link.finish().await;
-        }
+    for (direction, at) in every_byte().await {
+        let (link, directions) = pair();
+        directions[direction].cut_after(at);
+        let failure = checked_stream(&link).await.unwrap_err();
+        assert_eq!(failure.code(), Code::CONNECTION_LOST, "at {at}");
+        checked_stream(&link).await.unwrap();
+        link.finish().await;
     }
 }
 
 /// FRM-2
 #[tokio::test(start_paused = true)]
 async fn c2_any_single_flipped_bit_is_detected() {
-    for (direction, length) in [ToListener, ToCaller].into_iter().zip(clean_lengths().await) {
-        for (at, bit) in (0..length).flat_map(|at| (0..8).map(move |bit| (at, bit))) {
-            let (link, relay) = relayed();
-            relay.arm(direction, at, Fault::Flip(bit));
+    for (direction, at) in every_byte().await {
+        for bit in 0..8 {
+            let (link, directions) = pair();
+            directions[direction].corrupt_after(at, bit);
             match checked_stream(&link).await {
                 // The listener said that the damaged request never ran, so it was sent again.
-                Ok(()) => assert_eq!((direction, relay.connections()), (ToListener, 2)),
+                Ok(()) => assert_eq!((direction, link.network.connections_total()), (0, 2)),
                 Err(failure) => {
                     assert!(at < 8 || failure.code() == Code::CORRUPT, "{at}: {failure:?}")
                 }
@@ -80,15 +71,16 @@ async fn c2_any_single_flipped_bit_is_detected() {
 
 #[tokio::test(start_paused = true)]
 async fn c5_a_silent_link_is_noticed_by_ping_and_the_next_call_dials_again() {
-    let (link, relay) = relayed();
+    let (link, directions) = pair();
     link.node.call(BYTES, 1).await.unwrap();
-    relay.arm(ToCaller, 0, Fault::Silence);
+    directions.iter().for_each(testing::Link::stall);
     let started = Instant::now();
     let failure = link.node.call(BYTES, 1).await.unwrap_err();
     assert!(failure.code() == Code::CONNECTION_LOST && !failure.never_ran(), "{failure:?}");
     assert_eq!(started.elapsed(), Duration::from_secs(20));
+    directions.iter().for_each(testing::Link::resume);
     link.node.call(BYTES, 1).await.unwrap();
-    assert_eq!(relay.connections(), 2);
+    assert_eq!(link.network.connections_total(), 2);
     link.finish().await;
 }
 

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt};
 use shardwire::frame::Kind;
-use shardwire::inspect::Direction::{ToCaller, ToListener};
 use shardwire::search::{
     Blocking, BlockingEngine, DataNode, Search, SearchError, Shard, ShardQuery, ShardResult, Total,
     Wanted,
@@ -13,28 +12,27 @@ use shardwire::search::{
 use shardwire::{Bytes, Code, Config, Failure, Server};
 
 use crate::support::cluster::{Cluster, Numbers, all, number, pinned, read, run};
-use crate::support::relay::Fault;
 use crate::support::*;
 
 /// FET-2
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn s10_a_result_that_fits_one_chunk_is_one_request_and_one_reply() {
-    let cluster = Cluster::tcp(&[3], Config::default()).await;
+    let cluster = Cluster::simulated(&[3], Config::default()).await;
     let results = cluster.search(100).await.unwrap();
-    assert_eq!(cluster.relay.take_kinds(), [Kind::Request, Kind::Reply]);
+    assert_eq!(cluster.recorder.take_kinds(), [Kind::Request, Kind::Reply]);
     assert_eq!(read(results.fetch(vec![KIB]), &[KIB]).await.unwrap(), all(100));
-    assert_eq!(cluster.relay.take_kinds(), [Kind::Request, Kind::Reply]);
+    assert_eq!(cluster.recorder.take_kinds(), [Kind::Request, Kind::Reply]);
     drop(results);
     cluster.finish().await;
 }
 
 /// FET-1, FET-2
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_larger_result_is_start_hits_and_final_and_a_large_hit_travels_alone() {
-    let cluster = Cluster::tcp(&[3], Config::default().chunk_bytes(10_000)).await;
+    let cluster = Cluster::simulated(&[3], Config::default().chunk_bytes(10_000)).await;
     let sizes = [4000, 4000, 4000, 50_000, 10, 10];
     assert_eq!(run(cluster.search(6), &sizes).await.unwrap(), all(6));
-    let records = cluster.relay.take_records();
+    let records = cluster.recorder.take_records();
     let parts: Vec<_> = records
         .iter()
         .filter_map(|record| Some((record.fetch_part()?, record.bytes() / 1000)))
@@ -47,15 +45,18 @@ async fn a_larger_result_is_start_hits_and_final_and_a_large_hit_travels_alone()
 #[tokio::test(start_paused = true)]
 async fn s11_a_slow_consumer_has_no_more_in_flight_than_the_window_or_one_message() {
     for hit_bytes in [20 * KIB, 700 * KIB] {
-        let cluster =
-            Cluster::piped(&[3], Config::default().chunk_bytes(32 * KIB).window_bytes(256 * KIB))
-                .await;
+        let cluster = Cluster::simulated(
+            &[3],
+            Config::default().chunk_bytes(32 * KIB).window_bytes(256 * KIB),
+        )
+        .await;
         let mut fetch = cluster.search(40).await.unwrap().fetch(vec![hit_bytes]);
-        let (before, mut most) = (cluster.relay.bytes(ToCaller), 0);
+        let received = || cluster.answers_of_first_node().carried_bytes() as usize;
+        let (before, mut most) = (received(), 0);
         for read in 1..=40 {
             fetch.next().await.unwrap().unwrap();
             settle().await;
-            most = most.max(cluster.relay.bytes(ToCaller) - before - read * hit_bytes);
+            most = most.max(received() - before - read * hit_bytes);
         }
         assert!(most <= (256 * KIB).max(hit_bytes), "{most}");
         assert!(hit_bytes > 256 * KIB || most > 128 * KIB, "the window is used");
@@ -92,24 +93,26 @@ async fn s8_an_engine_that_fails_in_mid_fetch_stops_and_the_coordinator_hears_wh
 }
 
 /// FET-6
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn s9_after_a_cut_or_a_flipped_bit_the_fetch_goes_on_from_the_next_hit() {
     for version in [2, 3] {
-        let faults = [
-            (ToCaller, 13),
-            (ToCaller, 700_001),
-            (ToCaller, 2_900_000),
-            (ToListener, 50),
-            (ToListener, 1900),
-        ];
-        for (fault, (direction, at)) in
-            [Fault::Cut, Fault::Flip(3)].into_iter().flat_map(|fault| faults.map(|at| (fault, at)))
+        let places = [(true, 13), (true, 700_001), (true, 1_400_000), (false, 50), (false, 900)];
+        for (is_cut, (in_answers, at)) in
+            [true, false].into_iter().flat_map(|is_cut| places.map(|place| (is_cut, place)))
         {
-            let cluster = Cluster::tcp(&[version; 2], Config::default()).await;
+            let cluster = Cluster::simulated(&[version; 2], Config::default()).await;
             let results = cluster.search(300).await.unwrap();
-            cluster.relay.arm(direction, at, fault);
+            let link = match in_answers {
+                true => cluster.answers_of_first_node(),
+                false => cluster.requests_to_first_node(),
+            };
+            if is_cut {
+                link.cut_after(at)
+            } else {
+                link.corrupt_after(at, 3)
+            }
             assert_eq!(read(results.fetch(vec![10_000]), &[10_000]).await.unwrap(), all(300));
-            assert!(cluster.relay.has_struck(), "{direction:?} {at}");
+            assert!(!link.has_fault_ahead(), "byte {at} was never sent");
             drop(results);
             cluster.finish().await;
         }
@@ -119,16 +122,16 @@ async fn s9_after_a_cut_or_a_flipped_bit_the_fetch_goes_on_from_the_next_hit() {
 /// FET-5
 #[tokio::test(start_paused = true)]
 async fn a_fetch_with_a_context_dials_a_bounded_number_of_times_and_never_another_copy() {
-    let cluster = Cluster::piped(&[3, 3], Config::default()).await;
+    let cluster = Cluster::simulated(&[3, 3], Config::default()).await;
     let results =
         cluster.search_for(Numbers { documents: 8, ..Numbers::default() }, 2).await.unwrap();
     cluster.nodes[0].server.abort().await;
     let error = read(results.fetch(vec![1]), &[1]).await.unwrap_err();
     assert!(matches!(&error, SearchError::Fetch { node, .. } if node == "0"), "{error}");
-    assert!((2 + 5..=2 + 6).contains(&cluster.relay.connections()));
+    assert!((2 + 5..=2 + 6).contains(&cluster.network.connections_total()));
 
     // The other node's contexts go behind the search's back.
-    let search = cluster.relay.take_records()[0].fields()["body"]["search"]["id"]
+    let search = cluster.recorder.take_records()[0].fields()["body"]["search"]["id"]
         .as_str()
         .unwrap()
         .to_owned();
@@ -204,7 +207,7 @@ async fn a_list_of_ids_that_a_node_could_never_admit_goes_in_parts() {
 /// FET-7
 #[tokio::test(start_paused = true)]
 async fn a_page_that_is_refused_for_now_is_asked_for_again() {
-    let cluster = Cluster::piped(&[2], with_budget(4 * MIB)).await;
+    let cluster = Cluster::simulated(&[2], with_budget(4 * MIB)).await;
     let fetch = cluster.search(3).await.unwrap().fetch(vec![2 * MIB]);
     let in_the_way = cluster.client.budget().try_reserve(3 * MIB).unwrap();
     let make_room = async {
@@ -217,7 +220,7 @@ async fn a_page_that_is_refused_for_now_is_asked_for_again() {
 
 #[tokio::test(start_paused = true)]
 async fn a_reader_that_gives_up_and_comes_back_late_is_not_timed_out() {
-    let cluster = Cluster::piped(&[3], Config::default()).await;
+    let cluster = Cluster::simulated(&[3], Config::default()).await;
     let mut fetch = cluster.search(3).await.unwrap().fetch(vec![MIB]);
     assert!(futures_util::FutureExt::now_or_never(fetch.next()).is_none());
     tokio::time::sleep(Duration::from_secs(200)).await;
@@ -227,7 +230,7 @@ async fn a_reader_that_gives_up_and_comes_back_late_is_not_timed_out() {
 
 #[tokio::test(start_paused = true)]
 async fn a_fetch_that_began_in_a_crowd_gets_whole_chunks_once_the_crowd_has_gone() {
-    let cluster = Cluster::piped(&[3, 3], with_budget(16 * MIB)).await;
+    let cluster = Cluster::simulated(&[3, 3], with_budget(16 * MIB)).await;
     let results = cluster.search(3000).await.unwrap();
     let mut crowd = Vec::new();
     for _ in 0..40 {
@@ -235,7 +238,7 @@ async fn a_fetch_that_began_in_a_crowd_gets_whole_chunks_once_the_crowd_has_gone
         crowd.last_mut().unwrap().next().await.unwrap().unwrap();
     }
     let chunk_sizes = || {
-        let records = cluster.relay.take_records().into_iter();
+        let records = cluster.recorder.take_records().into_iter();
         Vec::from_iter(records.filter_map(|record| record.fetch_part().map(|_| record.bytes())))
     };
     let mut fetch = results.fetch(vec![KIB]);
@@ -285,8 +288,8 @@ async fn ids_of_any_length_reach_the_engine_with_their_shard_however_many_shards
     }
 
     let server = DataNode::new(Blocking::new(Echo)).register(Server::builder(Config::default()));
-    let link = Link::piped(server, Config::default());
-    let shards = (0..300).map(|shard| Shard::new(shard, ["pipe"]));
+    let link = Link::simulated(server, Config::default());
+    let shards = (0..300).map(|shard| Shard::new(shard, ["server"]));
     let results = Search::new(&link.client, Numbers::default(), shards).size(600).await.unwrap();
     let all = results.fetch(Vec::new()).collect().await.unwrap();
     assert_eq!(all.len(), 600);
@@ -300,7 +303,8 @@ async fn ids_of_any_length_reach_the_engine_with_their_shard_however_many_shards
 
 #[tokio::test(start_paused = true)]
 async fn a_node_that_is_asked_for_tiny_chunks_does_not_build_thousands_at_once() {
-    let cluster = Cluster::piped(&[3], Config::default().chunk_bytes(16).window_bytes(KIB)).await;
+    let cluster =
+        Cluster::simulated(&[3], Config::default().chunk_bytes(16).window_bytes(KIB)).await;
     let mut fetch = cluster.search(5000).await.unwrap().fetch(vec![0]);
     for _ in 0..20 {
         fetch.next().await.unwrap().unwrap();

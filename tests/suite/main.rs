@@ -13,6 +13,7 @@ mod framing;
 mod fuzz_targets;
 mod fuzzing;
 mod memory;
+mod network;
 mod partitions;
 mod pool;
 mod query;

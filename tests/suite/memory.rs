@@ -53,7 +53,7 @@ async fn m3_a_kept_slice_keeps_its_whole_chunk_charged() {
 async fn m4_a_call_that_ends_in_any_way_at_any_point_leaves_nothing_reserved() {
     for way in ["drop", "deadline", "abort", "drain", "close"] {
         for turns in 0..60 {
-            let link = Link::piped(service(Config::default()), with_budget(2 * MIB));
+            let link = Link::simulated(service(Config::default()), with_budget(2 * MIB));
             let node = link.node.clone();
             let timeout = Duration::from_secs(if way == "deadline" { 1 } else { 1000 });
             let work = tokio::spawn(async move {
@@ -82,7 +82,7 @@ async fn m4_a_call_that_ends_in_any_way_at_any_point_leaves_nothing_reserved() {
 #[tokio::test(start_paused = true)]
 async fn m5_two_collectors_that_cannot_both_fit_do_not_hang() {
     for version in [2, 3] {
-        let cluster = Cluster::piped(&[version; 2], with_budget(8 * MIB)).await;
+        let cluster = Cluster::simulated(&[version; 2], with_budget(8 * MIB)).await;
         let collect = || async {
             cluster.search(500).await?.fetch(vec![10_000]).collect().await.map(|all| all.len())
         };
@@ -148,7 +148,7 @@ async fn a_message_over_its_receivers_limit_is_not_sent() {
 /// CALL-9
 #[tokio::test(start_paused = true)]
 async fn m8_control_frames_and_releases_pass_at_a_full_budget() {
-    let cluster = Cluster::piped(&[3], with_budget(8 * MIB)).await;
+    let cluster = Cluster::simulated(&[3], with_budget(8 * MIB)).await;
     let (results, unread) =
         (cluster.search(100).await.unwrap(), cluster.search(100).await.unwrap());
     let (mut fetch, mut cancelled) = (results.fetch(vec![50 * KIB]), unread.fetch(vec![50 * KIB]));
@@ -170,14 +170,14 @@ async fn m8_control_frames_and_releases_pass_at_a_full_budget() {
     let both_full = (fill(node.server.budget()), fill(cluster.client.budget()));
     drop(results);
     cluster.assert_no_contexts().await;
-    assert_eq!(cluster.relay.connections(), 1);
+    assert_eq!(cluster.network.connections_total(), 1);
     drop((full, both_full));
     cluster.finish().await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn m9_streams_that_nobody_reads_hold_nobody_up() {
-    let link = Link::piped(service(Config::default()), with_budget(8 * MIB));
+    let link = Link::simulated(service(Config::default()), with_budget(8 * MIB));
     let unread =
         join_all((0..50).map(|_| link.node.stream(CHUNKS, vec![100 * KIB; 100]).into_future()))
             .await;
@@ -206,7 +206,7 @@ async fn m10_a_small_request_that_would_decode_to_much_more_is_refused() {
 
 #[tokio::test(start_paused = true)]
 async fn m12_peers_that_stall_are_bounded_and_timed_out_while_others_are_served() {
-    let link = Link::piped(service(with_budget(16 * MIB)), Config::default());
+    let link = Link::simulated(service(with_budget(16 * MIB)), Config::default());
     let mut stalled = Vec::new();
     for remaining in (0..300).map(|index| (1 << 20) >> (index / 30)) {
         let mut pipe = link.server.pipe().await.unwrap();
@@ -267,7 +267,7 @@ async fn handlers_wait_while_many_large_replies_are_unwritten() {
 
 #[tokio::test(start_paused = true)]
 async fn m14_a_read_that_is_dropped_while_waiting_for_memory_loses_nothing() {
-    let link = Link::piped(service(Config::default()), with_budget(4 * MIB));
+    let link = Link::simulated(service(Config::default()), with_budget(4 * MIB));
     let mut stream = link.node.stream(CHUNKS, vec![64 * KIB, 2 * MIB]).await.unwrap();
     assert_eq!(*stream.next().await.unwrap().unwrap(), bytes(64 * KIB));
     let in_the_way = link.client.budget().try_reserve(2 * MIB).unwrap();
@@ -287,13 +287,13 @@ async fn m14_a_read_that_is_dropped_while_waiting_for_memory_loses_nothing() {
 #[tokio::test(start_paused = true)]
 async fn m15_wide_searches_read_in_rank_order_do_not_trip() {
     for version in [2, 3] {
-        let cluster = Cluster::piped(&[version; 50], with_budget(16 * MIB)).await;
+        let cluster = Cluster::simulated(&[version; 50], with_budget(16 * MIB)).await;
         for numbers in join_all((0..20).map(|_| run(cluster.search(1000), &[4 * KIB]))).await {
             assert_eq!(numbers.unwrap(), all(1000));
         }
         cluster.finish().await;
         for hit_bytes in [MIB, 4 * MIB] {
-            let cluster = Cluster::piped(&[version; 14], with_budget(16 * MIB)).await;
+            let cluster = Cluster::simulated(&[version; 14], with_budget(16 * MIB)).await;
             assert_eq!(run(cluster.search(40), &[hit_bytes]).await.unwrap(), all(40));
             cluster.finish().await;
         }
@@ -348,7 +348,7 @@ async fn thousands_of_idle_sockets_stay_within_the_budget_and_keep_nobody_out() 
 
 #[tokio::test(start_paused = true)]
 async fn peers_that_say_goodbye_and_stay_do_not_hold_up_new_connections() {
-    let link = Link::piped(service(with_budget(MIB)), Config::default());
+    let link = Link::simulated(service(with_budget(MIB)), Config::default());
     let (started, mut lingering) = (Instant::now(), Vec::new());
     for _ in 0..100 {
         let mut pipe = link.server.pipe().await.unwrap();

@@ -35,7 +35,7 @@ async fn dials_back_off_and_ask_for_the_address_anew_each_time() {
         async { pipe.ok_or(io::ErrorKind::ConnectionRefused)?.await }
     };
     let client = Client::builder(Config::default()).dialer(dial).build().unwrap();
-    let link = Link { server, node: client.remote("node-1:7700"), client };
+    let link = Link::new(server, client, "node-1:7700");
     for _ in 0..10 {
         let failure = link.node.call(BYTES, 1).await.unwrap_err();
         assert!(
@@ -84,7 +84,7 @@ async fn a_client_finds_a_node_that_has_restarted_on_the_same_address() {
 
 #[tokio::test]
 async fn dropping_the_client_closes_its_connections_and_a_closed_one_makes_none() {
-    let Link { server, client, node } =
+    let Link { server, client, node, .. } =
         Link::tcp(service(Config::default()), Config::default()).await;
     node.call(BYTES, 1).await.unwrap();
     let (address, budget) = (node.address().to_owned(), client.budget().clone());
@@ -105,7 +105,7 @@ async fn a_unix_socket_carries_calls_and_streams() {
         (folder.path().join("node.sock"), service(Config::default()).build().unwrap());
     server.listen_unix(&path).unwrap();
     let client = Client::new(Config::default()).unwrap();
-    let link = Link { server, node: client.remote(format!("unix:{}", path.display())), client };
+    let link = Link::new(server, client, format!("unix:{}", path.display()));
     assert_eq!(*link.node.call(ECHO, bytes(MIB)).await.unwrap(), bytes(MIB));
     assert_eq!(*link.node.stream(CHUNKS, vec![MIB; 3]).await.unwrap().reply().await.unwrap(), 3);
     link.finish().await;

@@ -48,7 +48,7 @@ async fn assert_fails_once_after_the_late_node(
 async fn s1_two_reduction_failures_fail_the_search_once_after_the_last_node_has_answered() {
     for coordinator in 1..=3 {
         for version in 1..=3 {
-            let cluster = Cluster::piped(&[version; 3], cluster::pinned(coordinator)).await;
+            let cluster = Cluster::simulated(&[version; 3], cluster::pinned(coordinator)).await;
             let search = two_fail_and_one_is_late(&cluster);
             assert!(assert_fails_once_after_the_late_node(cluster, search).await.is_some());
         }
@@ -59,7 +59,7 @@ async fn s1_two_reduction_failures_fail_the_search_once_after_the_last_node_has_
 #[tokio::test(start_paused = true)]
 async fn s3_failing_fast_does_not_wait_and_cancels_the_rest() {
     for version in 1..=3 {
-        let cluster = Cluster::piped(&[version; 3], Config::default()).await;
+        let cluster = Cluster::simulated(&[version; 3], Config::default()).await;
         let error = two_fail_and_one_is_late(&cluster).fail_fast(true).await.unwrap_err();
         assert!(matches!(error, SearchError::Reduction { .. }));
         let late = &cluster.nodes[2].server;
@@ -74,7 +74,7 @@ async fn s3_failing_fast_does_not_wait_and_cancels_the_rest() {
 #[tokio::test(start_paused = true)]
 async fn s15_the_coordinators_own_reducer_fails_like_a_nodes() {
     for query in [numbers(3), Numbers { fails_at_the_end: true, ..numbers(0) }] {
-        let cluster = Cluster::piped(&[1, 2, 3], Config::default()).await;
+        let cluster = Cluster::simulated(&[1, 2, 3], Config::default()).await;
         cluster.nodes[2].toy().is_held.send_replace(true);
         let search = cluster.search_for(query, 2).allow_partial(true);
         assert_eq!(assert_fails_once_after_the_late_node(cluster, search).await, None);
@@ -125,7 +125,7 @@ async fn s7_a_search_in_which_every_shard_fails_is_an_error_even_if_partial_resu
 
 #[tokio::test(start_paused = true)]
 async fn a_node_that_does_not_answer_in_time_counts_as_failed() {
-    let cluster = Cluster::piped(&[3, 3], Config::default()).await;
+    let cluster = Cluster::simulated(&[3, 3], Config::default()).await;
     cluster.nodes[1].toy().is_held.send_replace(true);
     let results =
         cluster.search(8).timeout(Duration::from_secs(2)).allow_partial(true).await.unwrap();
@@ -141,7 +141,7 @@ async fn a_node_that_does_not_answer_in_time_counts_as_failed() {
 #[tokio::test(start_paused = true)]
 async fn a_ranking_that_outgrows_the_budget_fails_at_once_and_is_not_tried_elsewhere() {
     for version in [2, 3] {
-        let cluster = Cluster::piped(&[version; 3], with_budget(MIB)).await;
+        let cluster = Cluster::simulated(&[version; 3], with_budget(MIB)).await;
         let started = tokio::time::Instant::now();
         let error = cluster
             .search_for(Numbers { documents: 90_000, ..numbers(0) }, 2)
@@ -203,9 +203,9 @@ async fn an_answer_that_is_wrong_is_not_merged_at_all() {
 }
 
 /// QRY-1
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn each_node_gets_one_request_with_its_shards_in_order() {
-    let cluster = Cluster::tcp(&[3], Config::default()).await;
+    let cluster = Cluster::simulated(&[3], Config::default()).await;
     let shards = [2, 0, 1].map(|shard| Shard::new(shard, [0]).params(format!("p{shard}")));
     let search = Search::new(&cluster.client, Numbers { shards: 3, ..numbers(0) }, shards.clone());
     let results = search.size(3).count_up_to(50).header("trace", "t-1").await.unwrap();
@@ -218,7 +218,10 @@ async fn each_node_gets_one_request_with_its_shards_in_order() {
         (Total::at_least(50), 1)
     );
     assert!(results.statistics().map(|(_, reported)| reported).eq([b"t-1"; 3]));
-    assert!(cluster.relay.take_records()[0].credit().is_some(), "the answer travels under credit");
+    assert!(
+        cluster.recorder.take_records()[0].credit().is_some(),
+        "the answer travels under credit"
+    );
     drop(results);
 
     let twice = Search::new(&cluster.client, numbers(0), [shards[0].clone(), shards[0].clone()]);

@@ -13,7 +13,7 @@ use crate::support::*;
 const WAIT: Duration = Breaker::DEFAULT_WAIT;
 
 fn link(limit: usize) -> Link {
-    Link::piped(service(Config::default()), with_budget(limit))
+    Link::simulated(service(Config::default()), with_budget(limit))
 }
 
 async fn open(link: &Link, sizes: &[usize]) -> Streaming<Bytes, usize> {
@@ -221,7 +221,8 @@ async fn a_reply_that_waits_for_room_is_delayed_and_not_refused() {
 #[tokio::test(start_paused = true)]
 async fn a_wait_without_end_holds_others_up_no_longer_than_the_default_one() {
     let budget = Breaker::with_wait(8 * MIB, Duration::MAX);
-    let link = Link::piped(service(Config::default()), Config::default().budget(budget.clone()));
+    let link =
+        Link::simulated(service(Config::default()), Config::default().budget(budget.clone()));
     let in_the_way = budget.try_reserve(3 * MIB).unwrap();
     let small = async {
         settle().await;

@@ -27,7 +27,7 @@ fn gate(shards: &[(PrimaryState, Checkpoint)]) -> (Link, Gate, Copies) {
             .0
             .clone()))
     });
-    let link = Link::piped(server, Config::default());
+    let link = Link::simulated(server, Config::default());
     let gate = Gate::new(move |shard| {
         std::future::ready(Ok(replicas.lock().unwrap()[shard.to_u32().unwrap() as usize].1.clone()))
     });

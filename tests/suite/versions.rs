@@ -8,11 +8,11 @@ use crate::support::cluster::{Cluster, Numbers, pinned, read};
 use crate::support::*;
 
 /// CON-2, QRY-4, FET-7
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn s2_every_pair_of_versions_gives_the_same_results_and_the_same_failure() {
     for coordinator in 1..=3 {
         for nodes in [[1; 3], [2; 3], [3; 3], [1, 2, 3]] {
-            let cluster = Cluster::tcp(&nodes, pinned(coordinator)).await;
+            let cluster = Cluster::simulated(&nodes, pinned(coordinator)).await;
             let results = cluster.search(1000).skip(17).size(900).await.unwrap();
             assert_eq!(results.total(), Total::exact(1000));
             assert!(results.aggregation().values().eq(&[167, 167, 167, 167, 166, 166]));
@@ -28,7 +28,7 @@ async fn s2_every_pair_of_versions_gives_the_same_results_and_the_same_failure()
             }
             cluster.assert_no_contexts().await;
 
-            cluster.relay.take_records();
+            cluster.recorder.take_records();
             let query = Numbers { documents: 1000, max_buckets: 1, ..Numbers::default() };
             let error = cluster.search_for(query, 2).allow_partial(true).await.unwrap_err();
             let SearchError::Reduction { node: Some(_), failure, .. } = error else {
@@ -38,7 +38,7 @@ async fn s2_every_pair_of_versions_gives_the_same_results_and_the_same_failure()
                 (failure.code(), failure.message()),
                 (Code::REDUCTION_FAILED, "too many buckets")
             );
-            let records = cluster.relay.take_records();
+            let records = cluster.recorder.take_records();
             let carried =
                 records.iter().filter(|record| record.fields()["reduction"]["Failed"].is_object());
             assert_eq!(

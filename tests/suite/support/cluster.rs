@@ -1,7 +1,6 @@
 //! Data nodes over a small engine whose every answer can be worked out, and made to go wrong.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
@@ -10,12 +9,13 @@ use shardwire::search::{
     DataNode, Engine, Fetch, FetchWindow, Fetched, Order, Query, Reducer, Search, SearchError,
     Shard, ShardQuery, ShardResult, SortKey, Sources, Stage, Total,
 };
+use shardwire::testing::{self, Network};
 use shardwire::wire::Version;
 use shardwire::{Bytes, Client, Code, Config, Failure, Server, message};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 
-use super::relay::Relay;
+use super::recorder::Recorder;
 use super::{assert_idle, bytes, until};
 
 message! {
@@ -193,11 +193,14 @@ impl Node {
     }
 }
 
-/// Nodes whose addresses are their indexes, and a coordinator that reaches them through a relay.
+/// Nodes whose addresses are their indexes, and a coordinator that reaches them over TCP or a
+/// simulated network.
 pub struct Cluster {
     pub nodes: Vec<Arc<Node>>,
     pub client: Client,
-    pub relay: Relay,
+    /// These two see nothing over TCP.
+    pub network: Network,
+    pub recorder: Recorder,
 }
 
 pub fn pinned(version: u32) -> Config {
@@ -209,7 +212,7 @@ impl Cluster {
         Self::start(versions.iter().copied().map(pinned).collect(), coordinator, true).await
     }
 
-    pub async fn piped(versions: &[u32], coordinator: Config) -> Self {
+    pub async fn simulated(versions: &[u32], coordinator: Config) -> Self {
         Self::start(versions.iter().copied().map(pinned).collect(), coordinator, false).await
     }
 
@@ -218,23 +221,36 @@ impl Cluster {
         for config in configs {
             nodes.push(Arc::new(Node::start(config, is_tcp).await));
         }
-        let (known, relay) = (nodes.clone(), Relay::default());
-        let relaying = relay.clone();
-        let dial = move |address: String| {
-            let (node, relay) =
-                (known[address.parse::<usize>().unwrap()].clone(), relaying.clone());
-            async move {
-                io::Result::Ok(match &node.address {
-                    Some(address) => {
-                        let stream = TcpStream::connect(address).await?;
-                        stream.set_nodelay(true)?;
-                        relay.before(stream)
-                    }
-                    None => relay.before(node.server.pipe().await?),
-                })
+        let network = Network::default();
+        let client = if is_tcp {
+            let known = nodes.clone();
+            Client::builder(coordinator).dialer(move |index: String| {
+                let address = known[index.parse::<usize>().unwrap()].address.clone().unwrap();
+                async move {
+                    let stream = TcpStream::connect(address).await?;
+                    stream.set_nodelay(true).map(|()| stream)
+                }
+            })
+        } else {
+            for (index, node) in nodes.iter().enumerate() {
+                network.node(&index.to_string()).serve(&node.server);
             }
+            network.node("coordinator").client(coordinator)
         };
-        Self { nodes, client: Client::builder(coordinator).dialer(dial).build().unwrap(), relay }
+        Self {
+            nodes,
+            client: client.build().unwrap(),
+            recorder: Recorder::watch(&network),
+            network,
+        }
+    }
+
+    pub fn requests_to_first_node(&self) -> testing::Link {
+        self.network.link("coordinator", "0")
+    }
+
+    pub fn answers_of_first_node(&self) -> testing::Link {
+        self.network.link("0", "coordinator")
     }
 
     /// A search for all `documents`, over two shards on each node, with one copy of each.

@@ -1,12 +1,13 @@
-//! What the tests share: a small service, a cluster, a relay, and a scripted peer.
+//! What the tests share: a small service, a cluster, a recorder, and a scripted peer.
 
 pub mod cluster;
-pub mod relay;
+pub mod recorder;
 pub mod script;
 
 use std::time::Duration;
 
 use shardwire::breaker::Breaker;
+use shardwire::testing::{self, Network, Shape};
 use shardwire::{Action, Bytes, Client, Config, Remote, Server, ServerBuilder, StreamAction};
 use tokio::sync::mpsc;
 
@@ -49,22 +50,40 @@ pub struct Link {
     pub server: Server,
     pub client: Client,
     pub node: Remote,
+    /// Unused over TCP.
+    pub network: Network,
 }
 
 impl Link {
+    pub fn new(server: Server, client: Client, address: impl ToString) -> Self {
+        Self { server, node: client.remote(address), client, network: Network::default() }
+    }
+
     pub async fn tcp(server: ServerBuilder, client: Config) -> Self {
         let server = server.build().unwrap();
         let address = server.listen("127.0.0.1:0").await.unwrap();
         let client = Client::new(client).unwrap();
-        Self { server, node: client.remote(address), client }
+        Self::new(server, client, address)
     }
 
     /// For tests under a paused clock, which a socket would race.
-    pub fn piped(server: ServerBuilder, client: Config) -> Self {
-        let server = server.build().unwrap();
-        let far = server.clone();
-        let client = Client::builder(client).dialer(move |_| far.pipe()).build().unwrap();
-        Self { server, node: client.remote("pipe"), client }
+    pub fn simulated(server: ServerBuilder, client: Config) -> Self {
+        Self::shaped(server, client, Shape::default())
+    }
+
+    pub fn shaped(server: ServerBuilder, client: Config, shape: Shape) -> Self {
+        let (server, network) = (server.build().unwrap(), Network::new(shape));
+        network.node("server").serve(&server);
+        let client = network.node("client").client(client).build().unwrap();
+        Self { network, ..Self::new(server, client, "server") }
+    }
+
+    pub fn to_server(&self) -> testing::Link {
+        self.network.link("client", "server")
+    }
+
+    pub fn to_client(&self) -> testing::Link {
+        self.network.link("server", "client")
     }
 
     /// Closes the client, and shows that neither side holds anything.
