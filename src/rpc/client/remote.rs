@@ -5,7 +5,9 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
-use tokio::sync::watch;
+use futures_util::FutureExt;
+use futures_util::future::{self, BoxFuture};
+use tokio::task::AbortHandle;
 
 use super::outbound::Owner;
 use super::{Call, Client, Shared, dial};
@@ -17,7 +19,9 @@ use crate::wire::Versions;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 
-type Dialled = Option<Result<Arc<Owner>, Failure>>;
+/// A dial that is under way. Those who wait for it are woken in a fixed order, which tokio's
+/// channels do not promise, and a simulation needs.
+type Dialling = future::Shared<BoxFuture<'static, Result<Arc<Owner>, Failure>>>;
 
 /// The node at one address, as a [`Client`] reaches it. Cheap to clone.
 #[derive(Clone)]
@@ -86,18 +90,17 @@ impl Remote {
 
     /// The current connection, or the result of the one dial that all callers wait for.
     pub(super) async fn dial(&self) -> Result<Arc<Owner>, Failure> {
-        let mut dialling = {
+        let dialling = {
             let mut state = lock(&self.slot.state);
             if let Some(owner) = state.usable() {
                 return Ok(owner);
             }
-            // A closed channel without a result is a dial whose runtime has shut down.
-            state.dialling.take_if(|dialling| dialling.has_changed().is_err());
+            // A dial that has ended without taking itself out is one whose runtime has shut down.
+            state.dialling.take_if(|(_, task)| task.is_finished());
             let start = || self.slot.clone().start_dial(self.client.0.shared.clone());
-            state.dialling.get_or_insert_with(start).clone()
+            state.dialling.get_or_insert_with(start).0.clone()
         };
-        let dialled = dialling.wait_for(Option::is_some).await.ok().and_then(|done| done.clone());
-        dialled.unwrap_or_else(|| Err(lost("the runtime is shutting down").with_never_ran(true)))
+        dialling.await
     }
 }
 
@@ -115,7 +118,7 @@ pub(super) struct Slot {
 #[derive(Default)]
 struct State {
     current: Option<Arc<Owner>>,
-    dialling: Option<watch::Receiver<Dialled>>,
+    dialling: Option<(Dialling, AbortHandle)>,
     backoff: Option<ExponentialBackoff>,
     next_dial: Option<Instant>,
 }
@@ -140,9 +143,8 @@ impl Slot {
     }
 
     /// The dial is a task of its own, so that it survives the caller that started it.
-    fn start_dial(self: Arc<Self>, shared: Arc<Shared>) -> watch::Receiver<Dialled> {
-        let (sender, receiver) = watch::channel(None);
-        tokio::spawn(async move {
+    fn start_dial(self: Arc<Self>, shared: Arc<Shared>) -> (Dialling, AbortHandle) {
+        let task = tokio::spawn(async move {
             let next_dial = lock(&self.state).next_dial;
             if let Some(due) = next_dial {
                 tokio::time::sleep_until(due.into()).await;
@@ -157,10 +159,11 @@ impl Slot {
                 state.next_dial = backoff.next().map(|pause| after(now(), pause));
                 state.backoff = Some(backoff);
             }
-            drop(state);
-            sender.send_replace(Some(dialled));
+            dialled
         });
-        receiver
+        let handle = task.abort_handle();
+        let stopped = |_| Err(lost("the runtime is shutting down").with_never_ran(true));
+        (task.map(move |joined| joined.unwrap_or_else(stopped)).boxed().shared(), handle)
     }
 }
 
