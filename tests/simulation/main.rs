@@ -1,51 +1,88 @@
-//! Connections and budgets under a seeded scheduler and a simulated clock.
+//! Real clients and servers on a simulated network, under loads that a seed decides.
 //!
-//! `SEEDS=100000` runs that many, and `SEED=7` replays one.
+//! `SEEDS=20000` runs that many, `SEED_SECONDS=60` as many as fit, and `SEED=7` replays one.
 
-mod channel;
+mod fairness;
+mod faults;
+mod load;
+mod memory;
+mod node;
 mod plan;
+mod report;
 mod world;
 
 use std::env;
 use std::panic::catch_unwind;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
 
-use crate::world::{Tally, World};
+use crate::plan::Plan;
+use crate::report::{Report, Violation};
+
+const DEFAULT_SEEDS: u64 = 120;
+
+/// A simulation that no longer reaches one of these would pass for the wrong reason.
+const OUTCOMES: [&str; 8] = [
+    "answered",
+    "cancelled",
+    "failed as planned",
+    "CONNECTION_LOST",
+    "OVER_BUDGET",
+    "TIMED_OUT",
+    "waited for room to receive",
+    "was judged by its fair share",
+];
 
 #[test]
-fn every_seed_keeps_every_invariant() {
+fn every_seed_keeps_every_promise() {
     let number = |name| env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
-    let seeds = number("SEED").map_or(0..number("SEEDS").unwrap_or(300), |seed| seed..seed + 1);
-    let threads = std::thread::available_parallelism().map_or(1, usize::from);
-    let run = |first| {
-        let mut tally = Tally::default();
-        for seed in seeds.clone().skip(first).step_by(threads) {
-            let ran = catch_unwind(|| World::new(seed).run());
-            tally.add(&ran.unwrap_or_else(|_| {
-                panic!("replay this with SEED={seed} cargo test --test simulation")
-            }));
-        }
-        tally
-    };
-    let mut tally = Tally::default();
-    std::thread::scope(|scope| {
-        let workers: Vec<_> = (0..threads).map(|first| scope.spawn(move || run(first))).collect();
-        workers.into_iter().for_each(|worker| tally.add(&worker.join().unwrap()));
-    });
-    println!("{} seeds: {:?}", seeds.end - seeds.start, tally.0);
-    if seeds.end - seeds.start >= 300 {
-        // A simulation that no longer reaches these would pass for the wrong reason.
-        for outcome in [
-            "replied",
-            "waited",
-            "tripped",
-            "cancelled",
-            "CORRUPT",
-            "CONNECTION_LOST",
-            "TIMED_OUT",
-            "OVER_BUDGET",
-            "TOO_LARGE",
-        ] {
-            assert!(tally.0.contains_key(outcome), "no call {outcome}");
-        }
+    if let Some(seed) = number("SEED") {
+        println!("{:#?}", Plan::new(seed));
+        return run(seed).assert_clean();
     }
+    let (started, seconds) = (Instant::now(), number("SEED_SECONDS"));
+    let seeds = number("SEEDS").unwrap_or(if seconds.is_some() { u64::MAX } else { DEFAULT_SEEDS });
+    let (next_seed, total) = (AtomicU64::new(0), Mutex::new(Report::default()));
+    let work = || {
+        while seconds.is_none_or(|seconds| started.elapsed().as_secs() < seconds) {
+            let seed = next_seed.fetch_add(1, Relaxed);
+            if seed >= seeds {
+                break;
+            }
+            let report = run(seed);
+            total.lock().unwrap().add(report);
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(work);
+        }
+    });
+    let total = total.into_inner().unwrap();
+    total.assert_clean();
+    for outcome in OUTCOMES.iter().filter(|_| total.seeds >= DEFAULT_SEEDS) {
+        assert!(total.outcomes.contains_key(*outcome), "no call had the outcome {outcome:?}");
+    }
+}
+
+#[test]
+fn a_seed_does_the_same_each_time() {
+    for seed in 0..12 {
+        assert_eq!(run(seed), run(seed), "seed {seed}");
+    }
+}
+
+fn run(seed: u64) -> Report {
+    let ran = catch_unwind(|| {
+        // The jitter of the client's back-off comes from this thread's generator.
+        fastrand::seed(seed);
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        runtime.enable_time().start_paused(true).build().unwrap().block_on(world::run(seed))
+    });
+    ran.unwrap_or_else(|_| {
+        let mut report = Report::for_seed(seed);
+        report.violate(Violation::Panic, || "see above".to_owned());
+        report
+    })
 }

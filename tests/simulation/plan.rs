@@ -1,27 +1,81 @@
-//! What one seed sets out to do.
+//! What one seed sets out to do: its nodes, the links between them, and the flows of calls.
 
-use std::sync::LazyLock;
 use std::time::Duration;
 
-use bytes::Bytes;
 use fastrand::Rng;
-use shardwire::breaker::Breaker;
+use shardwire::wire::Version;
 
-pub const WAIT: Duration = Breaker::DEFAULT_WAIT;
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+pub const MAX_FLOWS: usize = 6;
 
-/// One call, from both ends.
+/// Keeps a seed quick, whatever its load.
+const MAX_CALLS: usize = 4000;
+
+#[derive(Debug)]
 pub struct Plan {
-    pub connection: usize,
-    pub starts_after: Duration,
+    /// How long the loads go on.
+    pub duration: Duration,
+    /// What the flows offer together, as a multiple of what the slowest link carries.
+    pub load: f64,
+    pub has_faults: bool,
+    pub nodes: Vec<NodePlan>,
+    /// By the node that it leaves, and the node that it reaches.
+    pub links: Vec<Vec<LinkPlan>>,
+    pub flows: Vec<Flow>,
+}
+
+#[derive(Debug)]
+pub struct NodePlan {
+    pub budget_bytes: usize,
+    pub version: Version,
+    pub max_frame_bytes: usize,
+    pub max_unfinished: usize,
+    pub max_calls: usize,
+    pub send_queue_bytes: usize,
+}
+
+#[derive(Debug)]
+pub struct LinkPlan {
+    pub rate: f64,
+    pub delay: Duration,
+    pub buffer_bytes: usize,
+}
+
+/// Calls of one action, all alike, from one node to another.
+#[derive(Debug)]
+pub struct Flow {
+    pub caller: usize,
+    pub listener: usize,
+    /// The longest request and answer. Each call's are up to a quarter shorter.
     pub request_bytes: usize,
-    /// The window and the largest chunk, for a stream.
-    pub stream: Option<(usize, usize)>,
-    /// The chunks' sizes, and last the reply's.
-    pub answers: Vec<usize>,
-    /// How long the consumer holds each message.
-    pub pause: Duration,
+    pub answer_bytes: usize,
+    pub kind: Kind,
+    pub arrivals: Arrivals,
+    pub most_calls: usize,
+    /// How long the handler waits before each answer, and how long the reader keeps each.
+    pub handler_wait: Duration,
+    pub reader_pause: Duration,
     pub in_child_budget: bool,
+    /// What becomes of every fourth call.
     pub mischief: Mischief,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Reply,
+    ReplyThatWaitsForRoom,
+    Stream { chunks: usize, window_bytes: usize },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Arrivals {
+    /// At random times, however many calls are waiting already.
+    Open { mean_gap: Duration },
+    /// Each caller makes its next call when its last one has ended.
+    Closed { callers: usize },
+    /// All at once, part of the way through the run.
+    Burst { after: Duration },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,68 +83,139 @@ pub enum Mischief {
     None,
     CancelsAfter(Duration),
     Deadline(Duration),
-    /// The handler fails instead of sending this message.
-    FailsAt(usize),
-    /// The consumer goes away for a long time the first time that it would wait for room.
-    Wanders,
-    KeepsEverything,
-}
-
-/// A size up to `most`, as likely to be near 100 as near 100,000.
-pub fn size(random: &mut Rng, most: usize) -> usize {
-    let bits = random.u32(..=most.ilog2());
-    random.usize(..=(2 << bits).min(most))
-}
-
-/// The bytes of one message, which differ for each call and each place in it.
-pub fn content(call: usize, message: usize, length: usize) -> Bytes {
-    static NOISE: LazyLock<Bytes> = LazyLock::new(|| {
-        let mut noise = vec![0; 4 << 20];
-        Rng::with_seed(0).fill(&mut noise);
-        noise.into()
-    });
-    let start = (call * 977 + message * 31) % (1 << 20);
-    NOISE.slice(start..start + length)
+    HandlerFails,
+    /// The reader of a stream keeps every chunk.
+    Collects,
 }
 
 impl Plan {
-    /// In a `calm` run each message fits its share, and consumers read in time and keep nothing.
-    pub fn new(
-        random: &mut Rng,
-        calm: bool,
-        connection: usize,
-        has_streams: bool,
-        limit: usize,
-    ) -> Self {
-        let in_child_budget = random.u8(..4) == 0;
-        let share = if in_child_budget { limit / 2 } else { limit };
-        let most = if calm { share / 3 } else { share + share / 8 };
-        let stream = (has_streams && random.u8(..4) > 0)
-            .then(|| (256 + size(random, share), size(random, share / 4)));
-        let count = if stream.is_some() { random.usize(1..7) } else { 1 };
-        let mut time = |most: Duration| most.mul_f64(random.f64().powi(3));
-        let (starts_after, pause, soon) = (time(WAIT / 2), time(WAIT / 4), time(WAIT));
-        let mischief = match random.u8(..if calm { 16 } else { 8 }) {
-            0 => Mischief::CancelsAfter(soon),
-            1 => Mischief::Deadline(soon),
-            2 => Mischief::FailsAt(random.usize(..count)),
-            3 if !calm => Mischief::Wanders,
-            4 if !calm => Mischief::KeepsEverything,
-            _ => Mischief::None,
+    pub fn new(seed: u64) -> Self {
+        let random = &mut Rng::with_seed(seed);
+        let count = [2, 2, 3, 4][random.usize(..4)];
+        // The slowest links are where the clocks go wrong, so they come up more often.
+        let fastest = if random.u8(..3) == 0 { 200_000 } else { 1_250_000_000 };
+        let rate = between(random, 50_000, fastest) as f64;
+        let link = |random: &mut Rng| LinkPlan {
+            rate: (rate * [1.0, 1.0, 1.5, 4.0][random.usize(..4)]).min(1.25e9),
+            delay: Duration::from_micros(between(random, 10, 20_000) as u64),
+            buffer_bytes: between(random, 16 * KIB, 128 * KIB),
         };
-        let is_heavy = random.u8(..4) == 0;
-        let answers = (0..count)
-            .map(|_| if is_heavy { random.usize(..=most) } else { size(random, most) })
-            .collect();
+        let links = (0..count).map(|_| (0..count).map(|_| link(random)).collect()).collect();
+        let mut plan = Self {
+            duration: Duration::from_secs_f64(between(random, 3 * MIB, 24 * MIB) as f64 / rate),
+            load: [0.5, 1.0, 10.0][random.usize(..3)],
+            has_faults: random.u8(..4) == 0,
+            nodes: (0..count).map(|_| NodePlan::new(random)).collect(),
+            links,
+            flows: Vec::new(),
+        };
+        let flows = random.usize(1..=MAX_FLOWS);
+        plan.flows = (0..flows).map(|_| Flow::new(random, &plan, rate, flows)).collect();
+        if plan.load > 1.0 && random.u8(..3) == 0 {
+            plan.flows[0].make_relentless(random);
+        }
+        plan
+    }
+}
+
+impl NodePlan {
+    fn new(random: &mut Rng) -> Self {
         Self {
-            connection,
-            starts_after,
-            request_bytes: size(random, most),
-            stream,
-            answers,
-            pause,
-            in_child_budget,
-            mischief,
+            budget_bytes: between(random, MIB, 256 * MIB),
+            version: Version::new(random.u32(1..20)).unwrap_or(Version::LATEST),
+            max_frame_bytes: (4 * KIB) << random.u8(..16).min(6),
+            max_unfinished: random.usize(1..10).min(4),
+            max_calls: if random.u8(..8) == 0 { between(random, 4, 500) } else { 16_384 },
+            send_queue_bytes: between(random, 256 * KIB, 32 * MIB),
         }
     }
+}
+
+impl Flow {
+    fn new(random: &mut Rng, plan: &Plan, rate: f64, flows: usize) -> Self {
+        // Most flows meet on one connection.
+        let nodes = plan.nodes.len();
+        let (caller, listener) = if random.u8(..3) > 0 {
+            (0, 1)
+        } else {
+            let caller = random.usize(..nodes);
+            (caller, (caller + random.usize(1..nodes)) % nodes)
+        };
+        let size = |random: &mut Rng| match random.u8(..4) {
+            0 => between(random, 1, 4000),
+            1 => between(random, 2000, 4000),
+            2 => between(random, 4 * KIB, 128 * KIB),
+            _ => between(random, 16 * KIB, 2 * MIB),
+        };
+        let (request_bytes, answer_bytes) = match random.u8(..6) {
+            0 => (size(random), 8),
+            1 => (size(random), size(random)),
+            _ => (8, size(random)),
+        };
+        let has_streams =
+            [caller, listener].map(|node| plan.nodes[node].version >= Version::STREAMS);
+        let kind = match random.u8(..6) {
+            0 | 1 if has_streams == [true; 2] => Kind::Stream {
+                chunks: between(random, 1, 400),
+                window_bytes: between(random, 4 * KIB, 4 * MIB),
+            },
+            2 => Kind::ReplyThatWaitsForRoom,
+            _ => Kind::Reply,
+        };
+
+        let answers = if let Kind::Stream { chunks, .. } = kind { chunks } else { 1 };
+        let call_bytes = request_bytes.max(answer_bytes * answers) + 64;
+        let calls_per_second = plan.load * rate / flows as f64 / call_bytes as f64;
+        let most_calls = MAX_CALLS / flows / answers.div_ceil(20);
+        let mean_gap = Duration::from_secs_f64(1.0 / calls_per_second);
+        let arrivals = match random.u8(..5) {
+            0 if plan.load > 1.0 => {
+                Arrivals::Burst { after: plan.duration.mul_f64(random.f64() / 2.0) }
+            }
+            1 | 2 if plan.load >= 1.0 => Arrivals::Closed { callers: between(random, 1, 100) },
+            _ => Arrivals::Open { mean_gap: mean_gap.max(plan.duration / most_calls as u32) },
+        };
+        let time = |random: &mut Rng| plan.duration.mul_f64(0.3 * random.f64().powi(4));
+        let sometimes =
+            |random: &mut Rng| if random.bool() { time(random) } else { Duration::ZERO };
+        Self {
+            caller,
+            listener,
+            request_bytes,
+            answer_bytes,
+            kind,
+            arrivals,
+            most_calls,
+            handler_wait: sometimes(random),
+            reader_pause: sometimes(random),
+            in_child_budget: random.u8(..5) == 0,
+            mischief: match random.u8(..10) {
+                0 => Mischief::CancelsAfter(time(random)),
+                1 if answers == 1 => Mischief::Deadline(time(random)),
+                2 => Mischief::HandlerFails,
+                3 => Mischief::Collects,
+                _ => Mischief::None,
+            },
+        }
+    }
+
+    /// Has many callers keep answers of a modest size queued for the whole run. Their fair shares
+    /// are then far shorter than the run, so that a call which is passed over stands out.
+    fn make_relentless(&mut self, random: &mut Rng) {
+        let answer_bytes = between(random, 3 * KIB, 24 * KIB);
+        let callers = between(random, 300 * KIB, 2 * MIB) / answer_bytes;
+        (self.kind, self.arrivals) = (Kind::Reply, Arrivals::Closed { callers });
+        (self.request_bytes, self.answer_bytes, self.most_calls) = (8, answer_bytes, MAX_CALLS);
+        self.handler_wait = self.handler_wait.min(Duration::from_millis(100));
+        self.reader_pause = Duration::ZERO;
+    }
+
+    pub fn mischief_of(&self, call: u64) -> Mischief {
+        if call % 4 == 3 { self.mischief } else { Mischief::None }
+    }
+}
+
+/// A number that is as likely to be near 100 as near 100,000, if both are in the range.
+pub fn between(random: &mut Rng, least: usize, most: usize) -> usize {
+    (least as f64 * (most as f64 / least as f64).powf(random.f64())) as usize
 }

@@ -1,0 +1,98 @@
+//! How long a call may wait for its next message.
+//!
+//! If `n` calls share a link evenly, a message of `s` bytes has crossed it when `n × s` have. A
+//! long message queues behind other long ones, so it counts as the longest that it may queue behind.
+
+use std::time::Duration;
+
+use crate::plan::{Flow, KIB, Plan};
+
+/// How many times its fair share a call may take before it counts as starved.
+const TOLERANCE: f64 = 3.0;
+
+/// Messages up to this size take turns as equals.
+const SMALL_BYTES: usize = 4 * KIB;
+
+/// The calls in flight on one connection, and the most that there were since any earlier moment.
+#[derive(Default)]
+pub struct Crowd {
+    now: usize,
+    moment: u64,
+    /// Each count that no later one has reached, with its moment.
+    peaks: Vec<(u64, usize)>,
+}
+
+impl Crowd {
+    pub fn join(&mut self) {
+        self.now += 1;
+        self.moment();
+    }
+
+    pub fn leave(&mut self) {
+        self.now -= 1;
+    }
+
+    /// Marks this moment, for [`Crowd::most_since`].
+    pub fn moment(&mut self) -> u64 {
+        self.moment += 1;
+        while self.peaks.pop_if(|(_, count)| *count <= self.now).is_some() {}
+        self.peaks.push((self.moment, self.now));
+        self.moment
+    }
+
+    pub fn most_since(&self, moment: u64) -> usize {
+        self.peaks[self.peaks.partition_point(|(at, _)| *at < moment)].1
+    }
+}
+
+/// The longest wait that sharing a connection with `crowd` calls explains.
+pub fn fair_wait(plan: &Plan, flow: &Flow, crowd: usize) -> Duration {
+    let [there, back] =
+        [&plan.links[flow.caller][flow.listener], &plan.links[flow.listener][flow.caller]];
+    // The connection that the listener has dialled uses the same links.
+    let is_shared = plan
+        .flows
+        .iter()
+        .any(|other| (other.listener, other.caller) == (flow.caller, flow.listener));
+    let rate = there.rate.min(back.rate) / if is_shared { 3.0 } else { 1.0 };
+    let ends = [&plan.nodes[flow.caller], &plan.nodes[flow.listener]];
+    let frame_bytes = ends[0].max_frame_bytes.min(ends[1].max_frame_bytes);
+    // On a slow link frames shrink, and there may be one place for long messages.
+    let short_bytes = frame_bytes.min((rate / 100.0) as usize).max(SMALL_BYTES);
+    let keeps_a_place = ends.iter().all(|end| end.max_unfinished > 1) && rate > 100_000.0;
+
+    let neighbours = || {
+        plan.flows
+            .iter()
+            .filter(|other| (other.caller, other.listener) == (flow.caller, flow.listener))
+    };
+    let counts_as = |size: fn(&Flow) -> usize| match size(flow) + 32 {
+        bytes if bytes <= SMALL_BYTES => SMALL_BYTES,
+        bytes if bytes <= short_bytes => 2 * bytes,
+        bytes => {
+            let is_few = |bytes: usize| keeps_a_place && bytes <= 4 * frame_bytes;
+            let ahead =
+                neighbours().map(size).filter(|other| !is_few(bytes) || is_few(other / 4 * 3));
+            ahead.fold(bytes, usize::max)
+        }
+    };
+    let shared_bytes =
+        crowd * (counts_as(|flow| flow.request_bytes) + counts_as(|flow| flow.answer_bytes));
+    // The request, a wish for credit, the credit and the answer each wait for a buffer and a batch.
+    let largest = neighbours().map(|other| other.request_bytes.max(other.answer_bytes)).max();
+    let batch_bytes = 192 * KIB + largest.unwrap_or(0).min(frame_bytes);
+    let queued_bytes = 2 * (there.buffer_bytes + back.buffer_bytes + batch_bytes);
+    let ticks = Duration::from_millis(20);
+    Duration::from_secs_f64((TOLERANCE * shared_bytes as f64 + queued_bytes as f64) / rate)
+        + 4 * (there.delay + back.delay)
+        + ticks
+        + 2 * flow.handler_wait
+}
+
+/// The longest wait for a call that has queued for a budget. Any call in the cluster may hold that
+/// room, and at worst they all go one after the other.
+pub fn wait_for_a_budget(plan: &Plan, crowd: usize) -> Duration {
+    let one_call = |flow| fair_wait(plan, flow, 1) + flow.reader_pause;
+    let slowest = plan.flows.iter().map(one_call).max().unwrap_or_default();
+    slowest * crowd as u32 + Duration::from_secs(3)
+}
