@@ -7,10 +7,10 @@
 use bytes::Bytes;
 
 use crate::breaker::Breaker;
-pub use crate::breaker::waiter::{QueueTimer, Waiter};
+pub use crate::breaker::class::Admission;
 pub use crate::connection::{
-    Answerer, AnswererEvent, CONNECTION_BYTES, CallOptions, Caller, Connection, Incoming, Key,
-    MESSAGE_BYTES, Received, Side, Transmit,
+    Actions, Answerer, AnswererEvent, CONNECTION_BYTES, CallOptions, Caller, Connection, Incoming,
+    Key, MESSAGE_BYTES, Received, Side, StreamOptions, Transmit,
 };
 pub use crate::failure::CODES;
 pub use crate::inspect::json::{Style, whole as to_json};

@@ -1,54 +1,16 @@
-//! The arithmetic of a tree of budgets: who holds what, and how far each kind of traffic may go.
+//! The counters of a tree of budgets: who holds what.
 
+use std::collections::BTreeMap;
 use std::iter;
-use std::ops::{Index, IndexMut};
+use std::ops::Index;
 use std::sync::Arc;
 
 use slab::Slab;
 
+use super::class::{Class, Pool, Usage};
 use super::{BudgetStats, Trip};
 
 pub(super) type AccountId = usize;
-
-/// A kind of traffic. Each may fill a budget up to its own mark, so that the kinds further down
-/// this list still find room when those above have taken all that they can.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Class {
-    /// Credit that no consumer is waiting for yet: up to a quarter.
-    ReadAhead,
-    /// The message that a stream's consumer is waiting for: up to three quarters.
-    Stream,
-    /// A request or single reply that has yet to arrive in full.
-    Unfinished,
-    /// A connection's own state. Connections together get a quarter.
-    Connection,
-    /// A small request or single reply that has yet to arrive in full.
-    SmallUnfinished,
-    /// A call's own state, a message that is already here, and what decoding builds.
-    Call,
-    /// A connection for which nothing else can make way. It may carry an essential call.
-    LastConnection,
-    /// What lets a full node empty again.
-    Essential,
-}
-
-impl Class {
-    pub(super) fn is_connection(self) -> bool {
-        matches!(self, Self::Connection | Self::LastConnection)
-    }
-
-    /// What this kind leaves free at the top of a budget, in 128ths.
-    fn margin(self) -> usize {
-        match self {
-            Self::ReadAhead | Self::Stream | Self::Unfinished => 6,
-            Self::Connection => 4,
-            Self::SmallUnfinished => 3,
-            Self::Call => 2,
-            Self::LastConnection => 1,
-            Self::Essential => 0,
-        }
-    }
-}
 
 #[derive(Default)]
 pub(super) struct Account {
@@ -56,48 +18,28 @@ pub(super) struct Account {
     /// `None` for a tally, which has no limit of its own and is not listed.
     name: Option<Arc<str>>,
     limit: usize,
-    pub used: usize,
+    usage: Usage,
     pub peak: usize,
-    /// The part of `used` that connections hold. It does not count against the streams' marks.
-    connections: usize,
     trips: u64,
-    /// Waiters in line, at or below this account.
-    pub waiters: usize,
-    /// Whether a waiter has first claim on the room that comes free here.
-    pub held_up: bool,
-    /// What the collectors that wait at or below this account keep.
-    pub kept_by_waiters: usize,
-    /// How much of the fetch allowance is taken, and in how many shares.
-    pub shared_bytes: usize,
-    pub shares: usize,
 }
 
 impl Account {
-    /// How many more bytes `class` may reserve here, when all but connections hold `traffic`.
-    fn room(&self, class: Class, traffic: usize) -> usize {
-        if self.name.is_none() {
-            return usize::MAX;
-        }
-        let quarter = self.limit / 4;
-        let own_mark = match class {
-            Class::ReadAhead if self.held_up => 0,
-            Class::ReadAhead => quarter.saturating_sub(traffic),
-            Class::Stream => (3 * quarter).saturating_sub(traffic),
-            Class::Connection | Class::LastConnection => quarter.saturating_sub(self.connections),
-            Class::Unfinished | Class::SmallUnfinished | Class::Call | Class::Essential => {
-                usize::MAX
-            }
-        };
-        let top = self.limit - self.limit / 128 * class.margin();
-        own_mark.min(top.saturating_sub(traffic + self.connections))
-    }
-
-    fn room_now(&self, class: Class) -> usize {
-        self.room(class, self.used - self.connections)
+    pub(super) fn used(&self) -> usize {
+        self.usage.total
     }
 
     pub(super) fn room_when_idle(&self, class: Class) -> usize {
-        self.room(class, 0)
+        self.room(class, &self.usage.when_idle())
+    }
+
+    #[inline]
+    fn room_now(&self, class: Class) -> usize {
+        self.room(class, &self.usage)
+    }
+
+    #[inline]
+    fn room(&self, class: Class, usage: &Usage) -> usize {
+        if self.name.is_some() { class.room(self.limit, usage) } else { usize::MAX }
     }
 }
 
@@ -125,10 +67,10 @@ impl Ledger {
         iter::successors(Some(id), |&id| self[id].parent)
     }
 
-    pub(super) fn update_path(&mut self, id: AccountId, mut update: impl FnMut(&mut Account)) {
+    fn update_path(&mut self, id: AccountId, mut update: impl FnMut(&mut Account)) {
         let mut next = Some(id);
         while let Some(id) = next {
-            update(&mut self[id]);
+            update(&mut self.accounts[id]);
             next = self[id].parent;
         }
     }
@@ -157,25 +99,21 @@ impl Ledger {
         match self.lacking(id, class, bytes) {
             Some(lacking) => Err(self.trip(lacking, class, bytes, held)),
             None => {
-                self.add(id, bytes, class.is_connection());
+                self.add(id, class.pool(), bytes);
                 Ok(())
             }
         }
     }
 
-    pub(super) fn add(&mut self, id: AccountId, bytes: usize, connection: bool) {
+    pub(super) fn add(&mut self, id: AccountId, pool: Pool, bytes: usize) {
         self.update_path(id, |account| {
-            account.used += bytes;
-            account.peak = account.peak.max(account.used);
-            account.connections += if connection { bytes } else { 0 };
+            account.usage.add(pool, bytes);
+            account.peak = account.peak.max(account.used());
         });
     }
 
-    pub(super) fn remove(&mut self, id: AccountId, bytes: usize, connection: bool) {
-        self.update_path(id, |account| {
-            account.used -= bytes;
-            account.connections -= if connection { bytes } else { 0 };
-        });
+    pub(super) fn remove(&mut self, id: AccountId, pool: Pool, bytes: usize) {
+        self.update_path(id, |account| account.usage.remove(pool, bytes));
     }
 
     /// Counts and describes a refusal by the account `lacking`.
@@ -188,14 +126,14 @@ impl Ledger {
     ) -> Trip {
         self.update_path(lacking, |account| account.trips += 1);
         let whole = bytes.saturating_add(held);
-        let hopeless = self
-            .path(lacking)
-            .find(|&id| !class.is_connection() && self[id].room_when_idle(class) < whole);
+        let hopeless = self.path(lacking).find(|&id| {
+            class.pool() != Pool::Connections && self[id].room_when_idle(class) < whole
+        });
         let account = &self[hopeless.unwrap_or(lacking)];
         Trip {
             budget: account.name.clone().unwrap_or_default(),
             wanted: if hopeless.is_some() { whole } else { bytes },
-            used: account.used,
+            used: account.used(),
             limit: account.limit,
             room: match hopeless {
                 Some(_) => account.room_when_idle(class),
@@ -205,7 +143,7 @@ impl Ledger {
         }
     }
 
-    pub(super) fn stats(&self, top: AccountId) -> Vec<BudgetStats> {
+    pub(super) fn stats(&self, top: AccountId, waiters: &Sums) -> Vec<BudgetStats> {
         let listed = self.accounts.iter().filter(|&(id, account)| {
             account.name.is_some() && self.path(id).any(|above| above == top)
         });
@@ -217,9 +155,9 @@ impl Ledger {
                 BudgetStats {
                     path: names.join("/"),
                     limit_bytes: account.limit,
-                    used_bytes: account.used,
+                    used_bytes: account.used(),
                     peak_bytes: account.peak,
-                    waiters: account.waiters,
+                    waiters: waiters.at(id),
                     trips: account.trips,
                 }
             })
@@ -237,8 +175,28 @@ impl Index<AccountId> for Ledger {
     }
 }
 
-impl IndexMut<AccountId> for Ledger {
-    fn index_mut(&mut self, id: AccountId) -> &mut Account {
-        &mut self.accounts[id]
+/// For each account, the sum of some number over itself and its descendants.
+#[derive(Default)]
+pub(super) struct Sums(BTreeMap<AccountId, usize>);
+
+impl Sums {
+    pub(super) fn at(&self, id: AccountId) -> usize {
+        self.0.get(&id).copied().unwrap_or(0)
+    }
+
+    pub(super) fn add(&mut self, ledger: &Ledger, id: AccountId, amount: usize) {
+        for id in ledger.path(id).filter(|_| amount > 0) {
+            *self.0.entry(id).or_default() += amount;
+        }
+    }
+
+    /// Sums of zero are forgotten, since their accounts may close.
+    pub(super) fn subtract(&mut self, ledger: &Ledger, id: AccountId, amount: usize) {
+        for id in ledger.path(id) {
+            match self.at(id) - amount {
+                0 => self.0.remove(&id),
+                rest => self.0.insert(id, rest),
+            };
+        }
     }
 }

@@ -16,6 +16,7 @@
 //! # Ok::<(), shardwire::breaker::Trip>(())
 //! ```
 
+pub(crate) mod class;
 mod ledger;
 mod queue;
 mod reservation;
@@ -27,10 +28,11 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-pub(crate) use self::ledger::Class;
+pub(crate) use self::class::{Admission, Class};
 use self::ledger::{AccountId, Ledger};
 use self::queue::Queue;
 pub use self::reservation::{Charged, Reservation};
+use self::share::Allowances;
 pub(crate) use self::share::Share;
 pub use self::trip::Trip;
 use crate::util::lock;
@@ -53,7 +55,8 @@ impl Breaker {
     pub fn with_wait(limit_bytes: usize, wait: Duration) -> Self {
         let mut ledger = Ledger::default();
         let id = ledger.open(None, Some("node".into()), limit_bytes);
-        let tree = Arc::new(Mutex::new(Tree { ledger, queue: Queue::new(wait) }));
+        let tree = Tree { ledger, queue: Queue::new(wait), allowances: Allowances::default() };
+        let tree = Arc::new(Mutex::new(tree));
         Self(Arc::new(Handle { tree, id, limit_bytes, parent: None }))
     }
 
@@ -71,7 +74,7 @@ impl Breaker {
     /// If a budget lacks the room. The last 1/64 of each limit is kept for control frames and
     /// essential calls, so that a full node can still be told to let go of something.
     pub fn try_reserve(&self, bytes: usize) -> Result<Reservation, Trip> {
-        self.reserve(Class::Call, bytes, 0)
+        self.reserve_beside(bytes, 0)
     }
 
     /// The limit, in bytes.
@@ -81,7 +84,7 @@ impl Breaker {
 
     /// The bytes reserved now, children included.
     pub fn used(&self) -> usize {
-        self.tree().ledger[self.0.id].used
+        self.tree().ledger[self.0.id].used()
     }
 
     /// The most that was ever reserved at once, children included.
@@ -96,12 +99,18 @@ impl Breaker {
 
     /// The counters of this budget, followed by those of its descendants.
     pub fn stats(&self) -> Vec<BudgetStats> {
-        self.tree().ledger.stats(self.0.id)
+        let tree = self.tree();
+        tree.ledger.stats(self.0.id, tree.queue.waiters())
     }
 
     /// A child for one job, with no name or limit of its own. [`Breaker::stats`] does not list it.
     pub fn tally(&self) -> Tally {
         Tally(self.open_child(None, self.limit()))
+    }
+
+    /// Like [`Breaker::try_reserve`], for a job that has `held` already and cannot do without it.
+    pub(crate) fn reserve_beside(&self, bytes: usize, held: usize) -> Result<Reservation, Trip> {
+        self.reserve(Class::Call, bytes, held)
     }
 
     /// Reserves for one kind of traffic. `held` is what the same job has already and cannot do
@@ -113,16 +122,20 @@ impl Breaker {
         held: usize,
     ) -> Result<Reservation, Trip> {
         self.tree().ledger.try_add(self.0.id, class, bytes, held)?;
-        Ok(Reservation::adopt(self.clone(), bytes, class.is_connection()))
+        Ok(Reservation::adopt(self.clone(), class.pool(), bytes))
     }
 
     /// Reserves as much of `most` as read-ahead may have, if that is at least `least`.
     pub(crate) fn read_ahead(&self, least: usize, most: usize) -> Option<Reservation> {
         let mut tree = self.tree();
-        let bytes = tree.ledger.room(self.0.id, Class::ReadAhead).min(most);
+        let room = match tree.queue.is_held_up(&tree.ledger, self.0.id) {
+            true => 0,
+            false => tree.ledger.room(self.0.id, Class::ReadAhead),
+        };
+        let (pool, bytes) = (Class::ReadAhead.pool(), room.min(most));
         (bytes >= least).then(|| {
-            tree.ledger.add(self.0.id, bytes, false);
-            Reservation::adopt(self.clone(), bytes, false)
+            tree.ledger.add(self.0.id, pool, bytes);
+            Reservation::adopt(self.clone(), pool, bytes)
         })
     }
 
@@ -200,4 +213,5 @@ impl Drop for Handle {
 struct Tree {
     ledger: Ledger,
     queue: Queue,
+    allowances: Allowances,
 }

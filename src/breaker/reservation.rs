@@ -3,6 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::{fmt, mem};
 
+use super::class::Pool;
 use super::{Breaker, Class, Trip};
 
 /// Bytes held against a budget, and given back on drop.
@@ -10,7 +11,7 @@ use super::{Breaker, Class, Trip};
 pub struct Reservation {
     budget: Breaker,
     bytes: usize,
-    connection: bool,
+    pool: Pool,
 }
 
 impl Reservation {
@@ -20,12 +21,12 @@ impl Reservation {
     }
 
     pub(crate) fn empty(budget: &Breaker) -> Self {
-        Self::adopt(budget.clone(), 0, false)
+        Self::adopt(budget.clone(), Pool::Received, 0)
     }
 
     /// Takes ownership of bytes that the ledger has already counted.
-    pub(super) fn adopt(budget: Breaker, bytes: usize, connection: bool) -> Self {
-        Self { budget, bytes, connection }
+    pub(super) fn adopt(budget: Breaker, pool: Pool, bytes: usize) -> Self {
+        Self { budget, bytes, pool }
     }
 
     pub(crate) fn budget(&self) -> &Breaker {
@@ -34,6 +35,7 @@ impl Reservation {
 
     /// Adds `bytes`. See [`Breaker::reserve`] for `held`, to which what is here already is added.
     pub(crate) fn grow(&mut self, class: Class, bytes: usize, held: usize) -> Result<(), Trip> {
+        debug_assert_eq!(class.pool(), self.pool);
         let held = held.saturating_add(self.bytes);
         self.budget.tree().ledger.try_add(self.budget.0.id, class, bytes, held)?;
         self.bytes += bytes;
@@ -44,7 +46,7 @@ impl Reservation {
     pub(crate) fn split(&mut self, bytes: usize) -> Self {
         let bytes = bytes.min(self.bytes);
         self.bytes -= bytes;
-        Self::adopt(self.budget.clone(), bytes, self.connection)
+        Self::adopt(self.budget.clone(), self.pool, bytes)
     }
 
     pub(crate) fn shrink_to(&mut self, bytes: usize) {
@@ -55,6 +57,7 @@ impl Reservation {
     pub(crate) fn merge(&mut self, mut other: Self) {
         debug_assert!(self.budget.shares_tree_with(&other.budget));
         debug_assert_eq!(self.budget.0.id, other.budget.0.id);
+        debug_assert_eq!(self.pool, other.pool);
         self.bytes += mem::take(&mut other.bytes);
     }
 
@@ -63,9 +66,9 @@ impl Reservation {
         debug_assert!(self.budget.shares_tree_with(target));
         let (from, bytes) = (self.budget.0.id, self.bytes);
         let mut tree = target.tree();
-        tree.ledger.remove(from, bytes, false);
+        tree.ledger.remove(from, self.pool, bytes);
         if let Err(trip) = tree.ledger.try_add(target.0.id, Class::Call, bytes, held) {
-            tree.ledger.add(from, bytes, false);
+            tree.ledger.add(from, self.pool, bytes);
             return Err(trip);
         }
         drop(tree);
@@ -80,7 +83,7 @@ impl Drop for Reservation {
             return;
         }
         let mut tree = self.budget.tree();
-        tree.ledger.remove(self.budget.0.id, self.bytes, self.connection);
+        tree.ledger.remove(self.budget.0.id, self.pool, self.bytes);
         let timer = tree.queue.room_came_free();
         drop(tree);
         if let Some(timer) = timer {

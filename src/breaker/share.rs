@@ -4,8 +4,20 @@
 //! chunks keep many fetches from filling the budget with those. A share is a plan, not a
 //! reservation: the chunks are charged when they arrive.
 
+use std::collections::BTreeMap;
+
 use super::Breaker;
-use super::ledger::Account;
+use super::ledger::AccountId;
+
+/// The allowances of which some share is out, by their budget.
+#[derive(Default)]
+pub(super) struct Allowances(BTreeMap<AccountId, Allowance>);
+
+#[derive(Default)]
+struct Allowance {
+    shared_bytes: usize,
+    shares: usize,
+}
 
 /// A part of a quarter of the budget, given back on drop.
 #[derive(Debug)]
@@ -22,9 +34,9 @@ impl Share {
     pub(crate) fn take(budget: &Breaker, wanted: usize) -> Self {
         let mut share =
             Self { budget: budget.clone(), bytes: 0, most_bytes: wanted.min(budget.limit() / 8) };
-        share.add(|account, remaining| {
-            account.shares += 1;
-            remaining / (account.shares + 1)
+        share.add(|allowance, remaining| {
+            allowance.shares += 1;
+            remaining / (allowance.shares + 1)
         });
         share
     }
@@ -41,19 +53,19 @@ impl Share {
     /// Grows towards an equal part of three quarters of the allowance. The rest is for newcomers.
     pub(crate) fn grow(&mut self) {
         let (bytes, newcomers_bytes) = (self.bytes, self.budget.limit() / 16);
-        self.add(|account, remaining| {
-            let equal_part = 3 * newcomers_bytes / account.shares;
+        self.add(|allowance, remaining| {
+            let equal_part = 3 * newcomers_bytes / allowance.shares;
             equal_part.saturating_sub(bytes).min(remaining.saturating_sub(newcomers_bytes))
         });
     }
 
-    fn add(&mut self, more: impl FnOnce(&mut Account, usize) -> usize) {
+    fn add(&mut self, more: impl FnOnce(&mut Allowance, usize) -> usize) {
         let mut tree = self.budget.tree();
         let id = tree.ledger.limited(self.budget.0.id);
-        let account = &mut tree.ledger[id];
-        let remaining = self.budget.limit() / 4 - account.shared_bytes;
-        let more = more(account, remaining).min(self.most_bytes - self.bytes);
-        account.shared_bytes += more;
+        let allowance = tree.allowances.0.entry(id).or_default();
+        let remaining = self.budget.limit() / 4 - allowance.shared_bytes;
+        let more = more(allowance, remaining).min(self.most_bytes - self.bytes);
+        allowance.shared_bytes += more;
         self.bytes += more;
     }
 }
@@ -62,7 +74,11 @@ impl Drop for Share {
     fn drop(&mut self) {
         let mut tree = self.budget.tree();
         let id = tree.ledger.limited(self.budget.0.id);
-        tree.ledger[id].shared_bytes -= self.bytes;
-        tree.ledger[id].shares -= 1;
+        let allowance = tree.allowances.0.entry(id).or_default();
+        allowance.shared_bytes -= self.bytes;
+        allowance.shares -= 1;
+        if allowance.shares == 0 {
+            tree.allowances.0.remove(&id);
+        }
     }
 }

@@ -3,12 +3,13 @@
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
+use super::class::Pool;
 use super::queue::{Ticket, Want};
 use super::{Breaker, Reservation, Tree, Trip};
 
 /// A stream's wish for one whole message. Dropping it gives up its place.
 #[derive(Debug)]
-pub struct Waiter {
+pub(crate) struct Waiter {
     budget: Breaker,
     bytes: usize,
     keeps: Option<Breaker>,
@@ -17,16 +18,16 @@ pub struct Waiter {
 
 impl Waiter {
     /// A collector passes the budget, of the same tree, that holds what it `keeps`.
-    pub fn new(budget: &Breaker, bytes: usize, keeps: Option<&Breaker>) -> Self {
+    pub(crate) fn new(budget: &Breaker, bytes: usize, keeps: Option<&Breaker>) -> Self {
         debug_assert!(keeps.is_none_or(|keeps| keeps.shares_tree_with(budget)));
         Self { budget: budget.clone(), bytes, keeps: keeps.cloned(), ticket: None }
     }
 
     /// Takes the bytes if it is this waiter's turn. While this is pending, a [`QueueTimer`] must run.
-    pub fn poll(&mut self, now: Instant, waker: &Waker) -> Poll<Result<Reservation, Trip>> {
+    pub(crate) fn poll(&mut self, now: Instant, waker: &Waker) -> Poll<Result<Reservation, Trip>> {
         let keeps = self.keeps.as_ref().map(|keeps| keeps.0.id);
         let want = Want { account: self.budget.0.id, bytes: self.bytes, keeps };
-        let taken = with_tree(&self.budget, |Tree { ledger, queue }, wake| {
+        let taken = with_tree(&self.budget, |Tree { ledger, queue, .. }, wake| {
             let ticket = match self.ticket.take() {
                 Some(ticket) => ticket,
                 None if queue.try_skip(ledger, want) => return Poll::Ready(Ok(())),
@@ -36,11 +37,11 @@ impl Waiter {
             self.ticket = taken.is_pending().then_some(ticket);
             taken
         });
-        taken.map_ok(|()| Reservation::adopt(self.budget.clone(), self.bytes, false))
+        taken.map_ok(|()| Reservation::adopt(self.budget.clone(), Pool::Received, self.bytes))
     }
 
     /// The queue's timer, unless someone is running it already.
-    pub fn timer(&self) -> Option<QueueTimer> {
+    pub(crate) fn timer(&self) -> Option<QueueTimer> {
         let running = std::mem::replace(&mut self.budget.tree().queue.timer.running, true);
         (!running).then(|| QueueTimer { budget: self.budget.clone(), finished: false })
     }
@@ -56,15 +57,15 @@ impl Drop for Waiter {
 
 /// The duty to serve one tree's queue for as long as anyone is in line.
 #[derive(Debug)]
-pub struct QueueTimer {
+pub(crate) struct QueueTimer {
     budget: Breaker,
     finished: bool,
 }
 
 impl QueueTimer {
     /// Serves the queue. Call again at the returned time or when woken; `None` ends the duty.
-    pub fn poll(&mut self, now: Instant, waker: &Waker) -> Option<Instant> {
-        with_tree(&self.budget, |Tree { ledger, queue }, wake| {
+    pub(crate) fn poll(&mut self, now: Instant, waker: &Waker) -> Option<Instant> {
+        with_tree(&self.budget, |Tree { ledger, queue, .. }, wake| {
             let deadline = queue.serve(ledger, now, wake);
             self.finished = deadline.is_none();
             queue.timer.running = !self.finished;

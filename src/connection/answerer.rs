@@ -1,23 +1,26 @@
-//! The side that listened: it admits or refuses requests, and sends answers within their credit.
+//! The side that listened: it admits or refuses requests, and sends their answers.
 
-use std::mem;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
+use std::{fmt, mem};
 
 use byteorder::{BigEndian, ByteOrder};
 use bytes::Bytes;
 
-use super::inbound::Buffer;
-use super::link::{Link, Phase, encode_control};
-use super::outbox::{LANE_ROOM_BYTES, Outgoing};
+use super::control::encode_control;
+use super::deframer::Buffer;
+use super::framer::Outgoing;
+use super::link::{Link, Phase};
+use super::receive_half::ReceiveHalf;
+use super::send_half::SendHalf;
 use super::{
-    Config, Connection, IdMap, Key, MESSAGE_BYTES, Side, check_length, handshake, is_essential,
-    violation, whole_message_class,
+    CallId, Cause, Config, Connection, IdMap, Key, MESSAGE_BYTES, Side, Transmit, check_length,
+    handshake, violation,
 };
-use crate::breaker::{Charged, Class, Reservation};
+use crate::breaker::{Admission, Charged, Reservation};
 use crate::failure::{Code, Failure};
 use crate::frame::{Flags, Goodbye, Header, Kind, RequestHead};
-use crate::util::after;
+use crate::util::{after, lock};
 use crate::wire::{Payload, Reader};
 
 /// What a call costs until its answer is written: its state here, and a small answer.
@@ -26,73 +29,80 @@ const ANSWER_BYTES: usize = 1024;
 /// What a call costs until its handler has ended: the task, its context, and a small future.
 pub const HANDLER_BYTES: usize = 1536;
 
-/// Something that whoever runs the handlers must act on.
-#[derive(Debug)]
-#[expect(clippy::large_enum_variant, reason = "the large one is the usual one")]
-pub enum AnswererEvent {
-    /// Start a handler, and call [`Connection::handler_ended`] when it has really ended.
-    Request(Incoming),
-    /// Nobody wants this call's answer any more.
-    Cancelled(u64),
-    /// This call [has room](Connection::has_room) again.
-    Room(u64),
+/// What a listener must know of its actions to admit their calls. This runs under its lock.
+pub trait Actions: fmt::Debug + Send + Sync {
+    /// The terms that the listener gives an action, if it has one of that name.
+    fn admission_of(&self, action: &[u8]) -> Option<Admission>;
+
+    /// Whether calls may move to other budgets, and so need an [`Incoming::buffer_charge`].
+    fn moves_charges(&self) -> bool;
 }
 
-/// A request that was admitted and has arrived.
+/// Something that a running handler must hear of.
+#[derive(Debug, PartialEq)]
+pub enum AnswererEvent {
+    /// Nobody wants this call's answer any more.
+    Cancelled(Key),
+    /// This call [has room](Connection::has_room) again.
+    Room(Key),
+}
+
+/// A request that was admitted and has arrived. Start a handler for it, and call
+/// [`Connection::handler_ended`] when that has really ended.
 #[derive(Debug)]
 pub struct Incoming {
-    pub call: u64,
+    pub call: Key,
     pub head: Charged<RequestHead>,
     pub body: Bytes,
     /// The charge for the buffer that the head and the body are slices of, if it may have to move.
     pub buffer_charge: Option<Arc<Mutex<Reservation>>>,
     pub deadline: Option<Instant>,
-    /// If its caller holds it to be essential, what would have become of an ordinary call.
-    pub essential: Option<Result<(), Failure>>,
+    pub admission: Admission,
     /// The handler's part of the call's cost.
     pub charge: Reservation,
     /// All that the call holds before its body is decoded.
     pub held_bytes: usize,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Answerer {
-    /// From the first header until the last message is queued.
-    calls: IdMap<Call>,
-    last_seen: u64,
-    last_started: u64,
+    actions: Arc<dyn Actions>,
+    /// From the first header until the last frame is in a batch. A call's key is its id.
+    calls: IdMap<Key, Box<Call>>,
+    /// Those of them whose last message is yet to be queued.
+    open: usize,
     /// Handlers that have not ended, cancelled ones included.
     running: usize,
+    last_seen: CallId,
+    last_started: CallId,
     draining: bool,
-    moves_charges: bool,
+    requests: Vec<Incoming>,
     events: Vec<AnswererEvent>,
 }
 
 #[derive(Debug)]
 struct Call {
+    receiving: ReceiveHalf,
+    sending: SendHalf,
     charge: Reservation,
-    started: bool,
     deadline: Option<Instant>,
     timer: Option<Instant>,
-    credit: Option<Box<Credit>>,
-}
-
-#[derive(Debug)]
-struct Credit {
-    sent: u64,
-    limit: u64,
-    /// The message for which NEED went out.
-    blocked: Option<(Kind, Payload)>,
 }
 
 impl Connection<Answerer> {
-    pub fn listen(config: Arc<Config>, now: Instant) -> Self {
-        Self::new(config, now, Answerer::default())
-    }
-
-    /// Gives every request a [`Incoming::buffer_charge`]. Otherwise only essential ones have it.
-    pub fn let_charges_move(&mut self) {
-        self.side.moves_charges = true;
+    pub fn listen(config: Arc<Config>, actions: Arc<dyn Actions>, now: Instant) -> Self {
+        let side = Answerer {
+            actions,
+            calls: IdMap::default(),
+            open: 0,
+            running: 0,
+            last_seen: CallId(0),
+            last_started: CallId(0),
+            draining: false,
+            requests: Vec::new(),
+            events: Vec::new(),
+        };
+        Self::new(config, now, side)
     }
 
     /// Whether the peer's HELLO is agreeable, and waits for [`Connection::accept`] or a close.
@@ -102,8 +112,7 @@ impl Connection<Answerer> {
 
     pub fn accept(&mut self) {
         if self.awaits_accept() {
-            let hello = handshake::hello(&self.link.config);
-            self.link.say(Kind::Hello, &hello);
+            self.link.control.say(Kind::Hello, &handshake::hello(&self.link.config));
             self.link.phase = Phase::Open;
         }
     }
@@ -112,71 +121,69 @@ impl Connection<Answerer> {
     pub fn drain(&mut self) {
         let reason = Failure::temporary(Code::DRAINING, "the node is shutting down; use another");
         if !matches!(self.link.phase, Phase::Open) {
-            self.close(reason);
+            self.finish(Cause::Drained.with(reason), true);
         } else if !mem::replace(&mut self.side.draining, true) {
-            self.link.say(Kind::Goodbye, &Goodbye { last_call: self.side.last_seen, reason });
+            let goodbye = Goodbye { last_call: self.side.last_seen.0, reason };
+            self.link.control.say(Kind::Goodbye, &goodbye);
         }
     }
 
-    /// Whether closing would interrupt nothing.
-    pub fn is_idle(&self) -> bool {
-        self.side.calls.is_empty() && !self.link.outbox.has_messages() && !self.link.is_writing
+    pub fn has_requests(&self) -> bool {
+        !self.side.requests.is_empty()
+    }
+
+    /// Only input brings these. Take them before the events, which may be about them.
+    pub fn take_requests(&mut self) -> Vec<Incoming> {
+        mem::take(&mut self.side.requests)
     }
 
     pub fn has_events(&self) -> bool {
-        !(self.side.events.is_empty() && self.link.outbox.relieved.is_empty())
+        !self.side.events.is_empty()
     }
 
     pub fn take_events(&mut self) -> Vec<AnswererEvent> {
-        for call in mem::take(&mut self.link.outbox.relieved) {
-            self.side.events.push(AnswererEvent::Room(call));
-        }
         mem::take(&mut self.side.events)
     }
 
     /// Whether the call may [send](Connection::send), or `None` if it has ended.
-    pub fn has_room(&self, call: u64) -> Option<bool> {
-        let Some(credit) = &self.side.calls.get(call)?.credit else { return Some(true) };
-        Some(credit.blocked.is_none() && self.link.outbox.lane_bytes(call) <= LANE_ROOM_BYTES)
+    pub fn has_room(&self, key: Key) -> Option<bool> {
+        let sending = &self.side.calls.get(key)?.sending;
+        sending.is_open().then(|| sending.has_room())
     }
 
     /// Whether so many replies wait to be written that no handler should start.
     pub fn is_send_queue_full(&self) -> bool {
-        self.link.outbox.weight >= self.link.config.send_queue_bytes
+        self.link.scheduler.weight >= self.link.config.send_queue_bytes
     }
 
     /// Sends a CHUNK or the REPLY of a call that has room, now or when its credit covers it.
-    pub fn send(&mut self, now: Instant, id: u64, kind: Kind, payload: Payload) {
+    pub fn send(&mut self, now: Instant, key: Key, kind: Kind, payload: Payload) {
         let (link, side) = (&mut self.link, &mut self.side);
         if let Err(failure) =
             check_length("an answer", payload.len(), link.peer_max_message_bytes())
         {
-            side.cancelled(id);
-            return self.fail(id, &failure, false);
+            side.tell_handler(key);
+            return self.fail(key, &failure, Flags::NONE);
         }
-        let Some(call) = side.calls.get_mut(id) else { return };
-        match &mut call.credit {
-            Some(credit) if credit.offset_after(&payload) > credit.limit => {
-                let mut need = Payload::default();
-                need.put_slice(&credit.offset_after(&payload).to_be_bytes());
-                link.send(id, Outgoing::new(Kind::Need, Flags::NONE, need));
-                credit.blocked = Some((kind, payload));
-                let due = after(now, link.config.credit_timeout);
-                link.timers.set(
-                    id,
-                    &mut call.timer,
-                    Some(call.deadline.map_or(due, |d| d.min(due))),
-                );
-            }
-            _ => side.queue(link, id, Outgoing::new(kind, Flags::NONE, payload)),
+        let mut message = Outgoing::new(kind, Flags::NONE, payload);
+        if kind == Kind::Reply {
+            message.weight = message.whole_bytes.min(link.config.send_queue_bytes.div_ceil(8));
         }
+        side.change_sending(link, now, key, |sending, link| {
+            sending.send(&mut link.scheduler, key, message);
+        });
     }
 
-    /// Ends a call with a failure, behind the chunks that are queued. It needs no credit.
-    pub fn fail(&mut self, id: u64, failure: &Failure, never_ran: bool) {
-        let flags = Flags::NEVER_RAN.when(never_ran);
+    /// Ends a call with a failure, behind the chunks that are queued.
+    pub fn fail(&mut self, key: Key, failure: &Failure, flags: Flags) {
+        let (link, side) = (&mut self.link, &mut self.side);
+        let Some(call) = side.calls.get_mut(key).filter(|call| call.sending.is_open()) else {
+            return;
+        };
         let message = Outgoing::new(Kind::Failure, flags, encode_control(failure));
-        self.side.queue(&mut self.link, id, message);
+        call.sending.fail(&mut link.scheduler, key, message);
+        link.timers.set(key, &mut call.timer, None);
+        side.open -= 1;
     }
 
     pub fn handler_ended(&mut self) {
@@ -184,44 +191,45 @@ impl Connection<Answerer> {
     }
 }
 
-impl Credit {
-    fn offset_after(&self, payload: &Payload) -> u64 {
-        self.sent.saturating_add((payload.len() + MESSAGE_BYTES) as u64)
-    }
-}
-
 impl Answerer {
-    /// Hands a message to the outbox. The last one takes the call's charge with it.
-    fn queue(&mut self, link: &mut Link, id: u64, mut message: Outgoing) {
-        if message.kind == Kind::Chunk {
-            let Some(credit) = self.calls.get_mut(id).and_then(|call| call.credit.as_mut()) else {
-                return;
-            };
-            credit.sent = credit.offset_after(&message.payload);
-        } else {
-            let Some(mut call) = self.calls.remove(id) else { return };
-            link.timers.set(id, &mut call.timer, None);
-            message.charge = Some(call.charge);
-            message.weight = message.payload.len().min(link.config.send_queue_bytes.div_ceil(8));
+    /// Changes the sending half of an open call, and keeps the call's timer and the count of open
+    /// calls in step with it.
+    #[inline]
+    fn change_sending<T>(
+        &mut self,
+        link: &mut Link,
+        now: Instant,
+        key: Key,
+        change: impl FnOnce(&mut SendHalf, &mut Link) -> T,
+    ) -> Option<T> {
+        let call = self.calls.get_mut(key).filter(|call| call.sending.is_open())?;
+        let was_blocked = call.sending.is_blocked();
+        let result = change(&mut call.sending, link);
+        if !call.sending.is_open() {
+            link.timers.set(key, &mut call.timer, None);
+            self.open -= 1;
+        } else if was_blocked != call.sending.is_blocked() {
+            let gives_up = (!was_blocked).then(|| after(now, link.config.credit_timeout));
+            link.timers.set(key, &mut call.timer, call.deadline.into_iter().chain(gives_up).min());
         }
-        link.send(id, message);
+        Some(result)
     }
 
-    /// Tells the handler, if the call has one.
-    fn cancelled(&mut self, id: u64) {
-        if self.calls.get(id).is_some_and(|call| call.started) {
-            self.events.push(AnswererEvent::Cancelled(id));
+    /// Cancels the call's handler, if it has one.
+    fn tell_handler(&mut self, key: Key) {
+        if self.calls.get(key).is_some_and(|call| call.has_handler()) {
+            self.events.push(AnswererEvent::Cancelled(key));
         }
     }
 
     /// Drops a call with all that it was receiving or sending.
-    fn abandon(&mut self, link: &mut Link, id: u64) {
-        self.cancelled(id);
-        if let Some(mut call) = self.calls.remove(id) {
-            link.timers.set(id, &mut call.timer, None);
-        }
-        link.inbound.discard(id);
-        link.outbox.abandon(id);
+    fn abandon(&mut self, link: &mut Link, key: Key) {
+        self.tell_handler(key);
+        let Some(mut call) = self.calls.remove(key) else { return };
+        self.open -= usize::from(call.sending.is_open());
+        call.sending.abandon(&mut link.scheduler);
+        link.timers.set(key, &mut call.timer, None);
+        link.deframer.discard(CallId(key.0));
     }
 
     fn try_admit(
@@ -230,15 +238,14 @@ impl Answerer {
         header: Header,
         arrived: bool,
     ) -> Result<Reservation, Failure> {
-        let config = &link.config;
-        let bytes = header.message_bytes();
+        let (config, bytes, claimed) = (&link.config, header.message_bytes(), claim_of(header));
         check_length("the request", bytes, config.max_message_bytes)?;
-        let class = whole_message_class(header, is_essential(header), arrived);
-        if class != Class::Essential {
-            self.check_capacity(link, self.calls.len())?;
+        if claimed == Admission::Ordinary {
+            self.check_capacity(link, self.open)?;
         }
         let cost = bytes + MESSAGE_BYTES + ANSWER_BYTES + HANDLER_BYTES;
-        config.budget.reserve(class, cost, 0).map_err(|trip| Failure::tripped("the request", &trip))
+        let reserved = config.budget.reserve(claimed.class_of_message(bytes, arrived), cost, 0);
+        reserved.map_err(|trip| Failure::tripped("the request", &trip))
     }
 
     /// Whether the connection takes an ordinary call, beside `open` others.
@@ -258,22 +265,65 @@ impl Answerer {
         Ok(())
     }
 
-    fn acknowledge(&mut self, link: &mut Link, id: u64, offset: u64) -> Result<(), Failure> {
-        let Some(call) = self.calls.get_mut(id) else { return Ok(()) };
-        let Some(credit) = call.credit.as_mut().filter(|credit| offset >= credit.limit) else {
-            return Err(violation("it sent an ACK that goes back, or for a call without credit"));
-        };
-        credit.limit = offset;
-        let covered =
-            matches!(&credit.blocked, Some((_, payload)) if credit.offset_after(payload) <= offset);
-        if let Some((kind, payload)) = credit.blocked.take_if(|_| covered) {
-            link.timers.set(id, &mut call.timer, call.deadline);
-            self.queue(link, id, Outgoing::new(kind, Flags::NONE, payload));
-            if link.outbox.lane_bytes(id) <= LANE_ROOM_BYTES {
-                self.events.push(AnswererEvent::Room(id));
+    /// Reads the head of a request that has arrived, and settles the call's admission.
+    fn start(
+        &mut self,
+        link: &mut Link,
+        now: Instant,
+        header: Header,
+        buffer: Buffer,
+    ) -> Result<(), Failure> {
+        let (key, config, claimed) = (Key(header.call), &link.config, claim_of(header));
+        let (bytes, buffer_charge) = match claimed {
+            Admission::Ordinary if !self.actions.moves_charges() => {
+                (Bytes::from_owner(buffer), None)
             }
+            _ => buffer.into_movable(),
+        };
+        let held_bytes = bytes.len() + MESSAGE_BYTES + ANSWER_BYTES + HANDLER_BYTES;
+        let (head, body) = Reader::new(&bytes, link.versions(), Some(&config.budget))
+            .received(config.max_depth, claimed, held_bytes)
+            .split::<RequestHead>()
+            .map_err(|error| Failure::undecodable("the request's head", &error))?;
+        let admission = match claimed {
+            Admission::Ordinary => claimed,
+            Admission::Essential => {
+                self.actions.admission_of(head.action.as_bytes()).unwrap_or(claimed)
+            }
+        };
+        if let Some(buffer_charge) = buffer_charge.as_ref().filter(|_| admission != claimed) {
+            // Only its caller holds the call to be essential, so it must fit as any other does.
+            self.check_capacity(link, self.open - 1)?;
+            let moved = lock(buffer_charge).move_to(&config.budget, ANSWER_BYTES + HANDLER_BYTES);
+            moved.map_err(|trip| Failure::tripped("the request", &trip))?;
         }
+
+        let Some(call) = self.calls.get_mut(key) else { return Ok(()) };
+        call.receiving.hand_over();
+        call.deadline = head.timeout_ms.map(|ms| after(now, Duration::from_millis(ms)));
+        link.timers.set(key, &mut call.timer, call.deadline);
+        if let Some(terms) = head.stream {
+            call.sending.limit_to(terms.credit);
+        }
+        self.running += 1;
+        self.last_started = self.last_started.max(CallId(header.call));
+        self.requests.push(Incoming {
+            call: key,
+            head,
+            body,
+            buffer_charge,
+            deadline: call.deadline,
+            admission,
+            charge: call.charge.split(HANDLER_BYTES),
+            held_bytes,
+        });
         Ok(())
+    }
+}
+
+impl Call {
+    fn has_handler(&self) -> bool {
+        !self.receiving.is_open() && self.sending.is_open()
     }
 }
 
@@ -286,95 +336,79 @@ impl Side for Answerer {
         header: Header,
         arrived: bool,
     ) -> Result<Option<Reservation>, Failure> {
-        if header.call <= self.last_seen {
+        let id = CallId(header.call);
+        if id <= self.last_seen {
             return Err(violation("its call ids do not rise"));
         }
-        self.last_seen = header.call;
+        self.last_seen = id;
         if self.draining {
             // GOODBYE has told the caller that this one never runs.
             return Ok(None);
         }
         match self.try_admit(link, header, arrived) {
             Ok(mut whole) => {
-                let charge = whole.split(ANSWER_BYTES + HANDLER_BYTES);
-                let call =
-                    Call { charge, started: false, deadline: None, timer: None, credit: None };
-                self.calls.insert(header.call, call);
+                let call = Call {
+                    receiving: ReceiveHalf::new(None),
+                    sending: SendHalf::default(),
+                    charge: whole.split(ANSWER_BYTES + HANDLER_BYTES),
+                    deadline: None,
+                    timer: None,
+                };
+                self.calls.insert(Key(id.0), Box::new(call));
+                self.open += 1;
                 Ok(Some(whole))
             }
             Err(refusal) => {
-                fail_at_once(link, header.call, &refusal, Flags::NEVER_RAN);
+                fail_at_once(link, id, &refusal, Flags::NEVER_RAN);
                 Ok(None)
             }
         }
     }
 
     fn message(&mut self, link: &mut Link, now: Instant, header: Header, buffer: Buffer) {
-        let (bytes, buffer_charge) = if self.moves_charges || is_essential(header) {
-            let (bytes, charge) = buffer.into_movable();
-            (bytes, Some(charge))
-        } else {
-            (Bytes::from_owner(buffer), None)
-        };
-        let id = header.call;
-        let class = whole_message_class(header, is_essential(header), true);
-        let essential = (class == Class::Essential)
-            .then(|| self.check_capacity(link, self.calls.len().saturating_sub(1)));
-        let Some(call) = self.calls.get_mut(id) else { return };
-        let held_bytes = bytes.len() + MESSAGE_BYTES + call.charge.bytes();
-        let config = &link.config;
-        let reader = Reader::new(&bytes, link.versions(), Some(&config.budget));
-        let (head, body) = match reader.received(config.max_depth, class, held_bytes).split() {
-            Ok(parts) => parts,
-            Err(error) => {
-                self.abandon(link, id);
-                let failure = Failure::undecodable("the request's head", &error);
-                return fail_at_once(link, id, &failure, Flags::NEVER_RAN);
-            }
-        };
-        let RequestHead { timeout_ms, stream, .. } = *head;
-        let deadline = timeout_ms.map(|ms| after(now, Duration::from_millis(ms)));
-        link.timers.set(id, &mut call.timer, deadline);
-        call.deadline = deadline;
-        call.started = true;
-        call.credit =
-            stream.map(|terms| Box::new(Credit { sent: 0, limit: terms.credit, blocked: None }));
-        self.running += 1;
-        self.last_started = self.last_started.max(id);
-        self.events.push(AnswererEvent::Request(Incoming {
-            call: id,
-            head,
-            body,
-            buffer_charge,
-            deadline,
-            essential,
-            charge: call.charge.split(HANDLER_BYTES),
-            held_bytes,
-        }));
+        if let Err(refusal) = self.start(link, now, header, buffer) {
+            self.abandon(link, Key(header.call));
+            fail_at_once(link, CallId(header.call), &refusal, Flags::NEVER_RAN);
+        }
     }
 
-    fn control(&mut self, link: &mut Link, header: Header, body: &[u8]) -> Result<(), Failure> {
-        self.is_open(header.call)?;
-        if header.kind == Kind::Ack {
-            return self.acknowledge(link, header.call, BigEndian::read_u64(body));
+    fn control(
+        &mut self,
+        link: &mut Link,
+        now: Instant,
+        header: Header,
+        body: &[u8],
+    ) -> Result<(), Failure> {
+        self.is_open(CallId(header.call))?;
+        let key = Key(header.call);
+        if header.kind == Kind::Cancel {
+            self.abandon(link, key);
+            return Ok(());
         }
-        self.abandon(link, header.call);
+        let got_room = self.change_sending(link, now, key, |sending, link| {
+            let unblocked =
+                sending.acknowledge(&mut link.scheduler, key, BigEndian::read_u64(body))?;
+            Ok::<_, Failure>(unblocked && sending.has_room())
+        });
+        if got_room.transpose()? == Some(true) {
+            self.events.push(AnswererEvent::Room(key));
+        }
         Ok(())
     }
 
-    fn is_open(&self, call: u64) -> Result<bool, Failure> {
-        if call > self.last_seen {
+    fn is_open(&self, id: CallId) -> Result<bool, Failure> {
+        if id > self.last_seen {
             return Err(violation("it sent a frame for a call that it never opened"));
         }
-        Ok(self.calls.get(call).is_some())
+        Ok(self.calls.get(Key(id.0)).is_some_and(|call| call.sending.is_open()))
     }
 
     fn goodbye(&mut self, _: &mut Link, _: &Goodbye) -> bool {
         false
     }
 
-    fn expired(&mut self, link: &mut Link, now: Instant, id: Key) {
-        let Some(call) = self.calls.get(id) else { return };
+    fn expired(&mut self, link: &mut Link, now: Instant, key: Key) {
+        let Some(call) = self.calls.get(key) else { return };
         let message = match call.deadline {
             Some(deadline) if deadline <= now => {
                 "the call timed out on the node; allow it more time".to_owned()
@@ -385,26 +419,55 @@ impl Side for Answerer {
                 link.config.credit_timeout
             ),
         };
-        self.abandon(link, id);
-        fail_at_once(link, id, &Failure::temporary(Code::TIMED_OUT, message), Flags::NONE);
+        self.abandon(link, key);
+        fail_at_once(
+            link,
+            CallId(key.0),
+            &Failure::temporary(Code::TIMED_OUT, message),
+            Flags::NONE,
+        );
     }
 
-    fn closed(&mut self, _: &mut Link, _: &Failure) -> u64 {
+    fn closed(&mut self, _: &mut Link, _: &Failure) -> CallId {
         let calls = mem::take(&mut self.calls);
-        let started = calls.iter().filter(|(_, call)| call.started);
-        self.events.extend(started.map(|(id, _)| AnswererEvent::Cancelled(id)));
+        let started = calls.iter().filter(|(_, call)| call.has_handler());
+        self.events.extend(started.map(|(key, _)| AnswererEvent::Cancelled(key)));
+        self.open = 0;
         self.last_started
     }
 
-    fn call_id(&mut self, key: Key) -> u64 {
-        key
+    fn write_frame(&mut self, link: &mut Link, key: Key, batch: &mut Transmit) {
+        let call = self.calls.get_mut(key).expect("a call leaves the scheduler when it is dropped");
+        let had_room = call.sending.has_room();
+        call.sending.write_frame(&mut link.scheduler, (key, CallId(key.0)), batch);
+        if !had_room && call.sending.has_room() {
+            self.events.push(AnswererEvent::Room(key));
+        } else if call.sending.is_done()
+            && let Some(call) = self.calls.remove(key)
+        {
+            batch.keep(call.charge);
+        }
     }
 
-    fn is_drained(&self, link: &Link) -> bool {
-        self.draining && self.calls.is_empty() && !link.outbox.has_messages()
+    fn has_calls(&self) -> bool {
+        debug_assert!(self.open <= self.calls.len());
+        !self.calls.is_empty()
+    }
+
+    fn is_draining(&self) -> bool {
+        self.draining
     }
 }
 
-fn fail_at_once(link: &mut Link, id: u64, failure: &Failure, flags: Flags) {
-    link.outbox.push_control(Kind::Failure, flags, id, &encode_control(failure).into_bytes());
+/// The terms that a request asks for. Whether it gets them is known only once its head is read.
+fn claim_of(header: Header) -> Admission {
+    match header.flags.contains(Flags::ESSENTIAL) {
+        true => Admission::Essential.for_message(header.message_bytes()),
+        false => Admission::Ordinary,
+    }
+}
+
+/// Ends a call ahead of all messages, and so at once for any that is unfinished.
+fn fail_at_once(link: &mut Link, id: CallId, failure: &Failure, flags: Flags) {
+    link.control.push(Kind::Failure, flags, id, &encode_control(failure).into_bytes());
 }

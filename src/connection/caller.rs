@@ -1,6 +1,5 @@
 //! The side that dialled: it opens calls, grants credit, and holds answers until they are read.
 
-use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 use std::time::Instant;
@@ -8,15 +7,17 @@ use std::time::Instant;
 use byteorder::{BigEndian, ByteOrder};
 use bytes::Bytes;
 
-use super::inbound::Buffer;
+use super::deframer::Buffer;
+use super::framer::Outgoing;
 use super::link::{Link, Phase};
-use super::outbox::Outgoing;
+use super::receive_half::{ReceiveHalf, Received};
+use super::send_half::SendHalf;
 use super::window::Window;
 use super::{
-    Config, Connection, IdMap, Key, MESSAGE_BYTES, Side, check_length, control_body, handshake,
-    violation, whole_message_class,
+    CallId, Config, Connection, IdMap, Key, MESSAGE_BYTES, Side, Transmit, check_length,
+    control_body, handshake, violation,
 };
-use crate::breaker::{Breaker, Class, Reservation};
+use crate::breaker::{Admission, Breaker, Class, Reservation};
 use crate::failure::{Code, Failure};
 use crate::frame::{Flags, Goodbye, Header, Kind, Name, RequestHead, StreamTerms};
 use crate::util::millis;
@@ -32,60 +33,53 @@ const FREE_FAILURE_BYTES: usize = 320;
 #[derive(Clone, Debug)]
 pub struct CallOptions {
     pub action: &'static str,
-    pub essential: bool,
+    pub admission: Admission,
     pub deadline: Option<Instant>,
     pub headers: Vec<(Name, Bytes)>,
     pub budget: Breaker,
     /// For a collector, the budget that holds what it keeps.
     pub keeps: Option<Breaker>,
-    /// The window and the largest chunk, if the answer travels under credit.
-    pub stream: Option<(usize, usize)>,
+    /// Present if the answer travels under credit.
+    pub stream: Option<StreamOptions>,
 }
 
-/// What a call has for its consumer. A reply or a failure is its last.
-#[derive(Debug)]
-pub enum Received {
-    Chunk(Bytes),
-    Reply(Bytes),
-    Failed(Failure),
-    /// Nothing, until the call's key is among [`Connection::take_ready`].
-    Pending,
-    /// The sender is blocked. Queue for this many bytes, then [`Connection::grant`] them.
-    Wants(usize),
+#[derive(Clone, Copy, Debug)]
+pub struct StreamOptions {
+    pub window_bytes: usize,
+    pub chunk_bytes: usize,
 }
 
 #[derive(Debug, Default)]
 pub struct Caller {
-    calls: IdMap<Box<Call>>,
-    /// The calls that the peer knows of and that have not ended, by their id.
-    open: IdMap<Key>,
+    /// Until the reader has had the call's end.
+    calls: IdMap<Key, Box<Call>>,
+    /// The calls that the peer knows of and that have not ended.
+    on_the_wire: IdMap<CallId, Key>,
     last_key: Key,
-    last_id: u64,
+    last_id: CallId,
     /// Calls that have not ended, whether or not their request was written.
-    live: usize,
+    open: usize,
     ready: Vec<Key>,
     draining: Option<Failure>,
 }
 
 #[derive(Debug)]
 struct Call {
-    /// Given when the first frame is written, so that ids rise even when requests overtake.
-    id: Option<u64>,
+    sending: SendHalf,
+    receiving: ReceiveHalf,
+    id: Option<CallId>,
     action: &'static str,
-    essential: bool,
+    admission: Admission,
     timer: Option<Instant>,
     charge: Reservation,
     keeps: Option<Breaker>,
-    window: Option<Window>,
-    chunks: VecDeque<Bytes>,
-    end: Option<Result<Bytes, Failure>>,
 }
 
 impl Connection<Caller> {
     pub fn dial(config: Arc<Config>, now: Instant) -> Self {
         let mut connection = Self::new(config, now, Caller::default());
         let hello = handshake::hello(&connection.link.config);
-        connection.link.say(Kind::Hello, &hello);
+        connection.link.control.say(Kind::Hello, &hello);
         connection
     }
 
@@ -99,7 +93,8 @@ impl Connection<Caller> {
         let PreparedCall { mut call, payload, deadline } = request;
         let (link, side) = (&mut self.link, &mut self.side);
         match (&link.phase, &side.draining) {
-            (Phase::Closed(reason), _) | (_, Some(reason)) => Err(reason.clone()),
+            (Phase::Closed(close), _) => Err(close.failure.clone()),
+            (_, Some(reason)) => Err(reason.clone()),
             _ if deadline.is_some_and(|deadline| deadline <= now) => Err(timed_out(call.action)),
             _ => {
                 let what = format_args!("the request for {:?}", call.action);
@@ -108,51 +103,40 @@ impl Connection<Caller> {
         }
         .map_err(|failure| failure.with_never_ran(true))?;
 
-        side.last_key += 1;
-        side.live += 1;
+        side.last_key.0 += 1;
+        side.open += 1;
         let key = side.last_key;
-        let flags = Flags::ESSENTIAL.when(call.essential);
-        link.send(key, Outgoing::new(Kind::Request, flags, payload));
+        let flags = Flags::ESSENTIAL.when(call.admission == Admission::Essential);
+        call.sending.send(&mut link.scheduler, key, Outgoing::new(Kind::Request, flags, payload));
         link.timers.set(key, &mut call.timer, deadline);
         side.calls.insert(key, call);
         Ok(key)
     }
 
-    /// Takes a call's next message. Asking is what tells the connection that its consumer waits.
+    /// Takes a call's next message. Asking is what tells the connection that its reader waits.
     pub fn read(&mut self, key: Key) -> Received {
-        let Some(call) = self.side.calls.get_mut(key) else {
-            return Received::Failed(Failure::permanent(Code::CANCELLED, "the call has ended"));
-        };
-        if let Some(chunk) = call.chunks.pop_front() {
-            if call.chunks.is_empty() {
-                call.chunks.shrink_to(4);
-            }
-            if let (Some(window), Some(id)) = (&mut call.window, call.id)
-                && window.consume(chunk.len() + MESSAGE_BYTES)
-            {
-                self.link.outbox.push_ack(id, window.granted());
-            }
-            return Received::Chunk(chunk);
+        let Some(call) = self.side.calls.get_mut(key) else { return Received::after_the_end() };
+        let (received, ack) = call.receiving.read();
+        if let (Some(id), Some(offset)) = (call.id, ack) {
+            self.link.control.push_ack(id, offset);
         }
-        if let Some(end) = call.end.take() {
+        if matches!(received, Received::Reply(_) | Received::Failed(_)) {
             self.side.calls.remove(key);
-            return end.map_or_else(Received::Failed, Received::Reply);
         }
-        call.window.as_mut().and_then(Window::starve).map_or(Received::Pending, Received::Wants)
+        received
     }
 
     /// Hands over what [`Received::Wants`] asked for.
     pub fn grant(&mut self, key: Key, whole_message: Reservation) {
         let Some(call) = self.side.calls.get_mut(key) else { return };
-        if let (Some(window), Some(id)) = (&mut call.window, call.id) {
-            window.grant(whole_message);
-            self.link.outbox.push_ack(id, window.granted());
+        if let (Some(id), Some(offset)) = (call.id, call.receiving.grant(whole_message)) {
+            self.link.control.push_ack(id, offset);
         }
     }
 
     /// Forgets a call, and stops the work behind it.
     pub fn cancel(&mut self, key: Key) {
-        self.side.detach(&mut self.link, key, true);
+        self.side.detach(&mut self.link, key, EndedBy::Caller);
         self.side.calls.remove(key);
     }
 
@@ -192,7 +176,7 @@ impl CallOptions {
         versions: Versions,
         request: &(impl Encode + ?Sized),
     ) -> Result<PreparedCall, Failure> {
-        let Self { action, essential, deadline, .. } = *self;
+        let Self { action, admission, deadline, .. } = *self;
         if self.stream.is_some() && versions.transport() < Version::STREAMS {
             let message = format_args!(
                 "{action:?} is a stream, which needs transport version {}, but the connection \
@@ -202,66 +186,74 @@ impl CallOptions {
             );
             return Err(Failure::permanent(Code::UNSUPPORTED, message));
         }
-        let class = if essential { Class::Essential } else { Class::Call };
-        let charge = self.budget.reserve(class, CALLER_BYTES, 0);
+        let charge = self.budget.reserve(admission.class(), CALLER_BYTES, 0);
         let charge =
             charge.map_err(|trip| Failure::tripped(format_args!("calling {action:?}"), &trip))?;
-        let window = self.stream.map(|(window, chunk)| Window::open(&self.budget, window, chunk));
+        let window = self
+            .stream
+            .map(|stream| Window::open(&self.budget, stream.window_bytes, stream.chunk_bytes));
         let head = RequestHead {
             action: action.into(),
             timeout_ms: deadline.map(|deadline| millis(deadline.saturating_duration_since(now))),
             headers: self.headers.clone(),
-            stream: window.as_ref().zip(self.stream).map(|(window, (_, chunk))| StreamTerms {
+            stream: window.as_ref().zip(self.stream).map(|(window, stream)| StreamTerms {
                 credit: window.granted(),
-                chunk_bytes: u32::try_from(chunk).unwrap_or(u32::MAX),
+                chunk_bytes: u32::try_from(stream.chunk_bytes).unwrap_or(u32::MAX),
             }),
         };
         let mut writer = Writer::new(versions);
         head.encode(&mut writer)?;
         request.encode(&mut writer)?;
         let call = Box::new(Call {
+            sending: SendHalf::default(),
+            receiving: ReceiveHalf::new(window),
             id: None,
             action,
-            essential,
+            admission,
             timer: None,
             charge,
             keeps: self.keeps.clone(),
-            window,
-            chunks: VecDeque::new(),
-            end: None,
         });
         Ok(PreparedCall { call, payload: writer.finish(), deadline })
     }
 }
 
+/// Who has ended a call. If the caller has, it must tell the listener.
+#[derive(Clone, Copy, PartialEq)]
+enum EndedBy {
+    Caller,
+    Listener,
+}
+
 impl Caller {
-    /// The call with this id, unless it has ended.
-    fn find(&mut self, id: u64) -> Result<Option<(Key, &mut Call)>, Failure> {
-        let Some(&key) = self.open.get(id) else { return self.is_open(id).map(|_| None) };
+    /// The call that a frame is for, unless it has ended.
+    fn find(&mut self, header: Header) -> Result<Option<(Key, &mut Call)>, Failure> {
+        let id = CallId(header.call);
+        let Some(&key) = self.on_the_wire.get(id) else { return self.is_open(id).map(|_| None) };
         Ok(self.calls.get_mut(key).map(|call| (key, &mut **call)))
     }
 
-    /// Ends a call, unless it has ended. Its consumer still gets the chunks that came before.
-    fn end(&mut self, link: &mut Link, key: Key, end: Result<Bytes, Failure>, cancel: bool) {
-        if let Some(call) = self.detach(link, key, cancel) {
-            call.end = Some(end.map_err(|failure| call.keep_failure(failure)));
+    /// Ends a call, unless it has ended.
+    fn end(&mut self, link: &mut Link, key: Key, end: Result<Bytes, Failure>, by: EndedBy) {
+        if let Some(call) = self.detach(link, key, by) {
+            let end = end.map_err(|failure| call.keep_failure(failure));
+            call.receiving.end(end);
             self.ready.push(key);
         }
     }
 
     /// Takes a call off the wire and returns it, unless it has ended.
-    fn detach(&mut self, link: &mut Link, key: Key, cancel: bool) -> Option<&mut Call> {
-        let call = self.calls.get_mut(key).filter(|call| call.end.is_none())?;
-        self.live -= 1;
-        call.window = None;
+    fn detach(&mut self, link: &mut Link, key: Key, by: EndedBy) -> Option<&mut Call> {
+        let call = self.calls.get_mut(key).filter(|call| call.receiving.is_open())?;
+        self.open -= 1;
         link.timers.set(key, &mut call.timer, None);
-        link.outbox.abandon(key);
+        call.sending.abandon(&mut link.scheduler);
         if let Some(id) = call.id {
-            self.open.remove(id);
-            link.inbound.discard(id);
-            link.outbox.forget_ack(id);
-            if cancel {
-                link.outbox.push_control(Kind::Cancel, Flags::NONE, id, &[]);
+            self.on_the_wire.remove(id);
+            link.deframer.discard(id);
+            link.control.forget_ack(id);
+            if by == EndedBy::Caller {
+                link.control.push(Kind::Cancel, Flags::NONE, id, &[]);
             }
         }
         Some(call)
@@ -272,11 +264,11 @@ impl Caller {
         &mut self,
         link: &mut Link,
         reason: &Failure,
-        affected: impl Fn(Option<u64>) -> bool,
+        affected: impl Fn(Option<CallId>) -> bool,
     ) {
         let calls = self.calls.iter().filter(|(_, call)| affected(call.id));
         for key in calls.map(|(key, _)| key).collect::<Vec<_>>() {
-            self.end(link, key, Err(reason.clone()), false);
+            self.end(link, key, Err(reason.clone()), EndedBy::Listener);
         }
     }
 }
@@ -293,7 +285,7 @@ impl Call {
     }
 
     fn admit_whole(&self, header: Header, arrived: bool) -> Result<Reservation, Failure> {
-        let class = whole_message_class(header, self.essential, arrived);
+        let class = self.admission.class_of_message(header.message_bytes(), arrived);
         let cost = header.message_bytes().saturating_add(MESSAGE_BYTES);
         let held = self.keeps.as_ref().map_or(0, Breaker::used).max(self.charge.bytes());
         let charge = self.charge.budget().reserve(class, cost, held);
@@ -316,89 +308,87 @@ impl Side for Caller {
         header: Header,
         arrived: bool,
     ) -> Result<Option<Reservation>, Failure> {
-        let Some((key, call)) = self.find(header.call)? else { return Ok(None) };
-        let allowed = call.check_length(link, header.message_bytes());
-        let admitted = match &mut call.window {
-            Some(window) => {
-                let charge = window.admit(header.message_bytes().saturating_add(MESSAGE_BYTES))?;
-                allowed.map(|()| charge)
-            }
-            None if header.kind == Kind::Chunk => {
-                return Err(violation("it sent a CHUNK for a call that is not a stream"));
-            }
-            None => allowed.and_then(|()| call.admit_whole(header, arrived)),
-        };
-        Ok(admitted.map_err(|refusal| self.end(link, key, Err(refusal), true)).ok())
+        let Some((key, call)) = self.find(header)? else { return Ok(None) };
+        let credit = call.receiving.admit(header)?;
+        let admitted = call
+            .check_length(link, header.message_bytes())
+            .and_then(|()| credit.map_or_else(|| call.admit_whole(header, arrived), Ok));
+        Ok(admitted.map_err(|refusal| self.end(link, key, Err(refusal), EndedBy::Caller)).ok())
     }
 
     fn message(&mut self, link: &mut Link, _: Instant, header: Header, body: Buffer) {
         let body = Bytes::from_owner(body);
-        let Ok(Some((key, call))) = self.find(header.call) else { return };
+        let Ok(Some((key, call))) = self.find(header) else { return };
         if header.kind == Kind::Reply {
-            return self.end(link, key, Ok(body), false);
-        }
-        call.chunks.push_back(body);
-        if call.chunks.len() == 1 {
+            self.end(link, key, Ok(body), EndedBy::Listener);
+        } else if call.receiving.push_chunk(body) {
             self.ready.push(key);
         }
     }
 
-    fn control(&mut self, link: &mut Link, header: Header, body: &[u8]) -> Result<(), Failure> {
-        let Some((key, call)) = self.find(header.call)? else { return Ok(()) };
+    fn control(
+        &mut self,
+        link: &mut Link,
+        _: Instant,
+        header: Header,
+        body: &[u8],
+    ) -> Result<(), Failure> {
+        let Some((key, call)) = self.find(header)? else { return Ok(()) };
         if header.kind == Kind::Failure {
             let failure: Failure = control_body(header, body)?;
             let never_ran = header.flags.contains(Flags::NEVER_RAN);
-            self.end(link, key, Err(failure.with_never_ran(never_ran)), false);
-            return Ok(());
-        }
-        let Some(window) = &mut call.window else {
-            return Err(violation("it sent NEED for a call that is not a stream"));
-        };
-        if let Some(cost) = window.note_need(BigEndian::read_u64(body))? {
-            match call.check_length(link, cost.saturating_sub(MESSAGE_BYTES)) {
+            self.end(link, key, Err(failure.with_never_ran(never_ran)), EndedBy::Listener);
+        } else if let Some(length) = call.receiving.note_need(BigEndian::read_u64(body))? {
+            match call.check_length(link, length) {
                 Ok(()) => self.ready.push(key),
-                Err(refusal) => self.end(link, key, Err(refusal), true),
+                Err(refusal) => self.end(link, key, Err(refusal), EndedBy::Caller),
             }
         }
         Ok(())
     }
 
-    fn is_open(&self, call: u64) -> Result<bool, Failure> {
-        if call > self.last_id {
+    fn is_open(&self, id: CallId) -> Result<bool, Failure> {
+        if id > self.last_id {
             return Err(violation("it answered a call that was never made"));
         }
-        Ok(self.open.get(call).is_some())
+        Ok(self.on_the_wire.get(id).is_some())
     }
 
     fn goodbye(&mut self, link: &mut Link, goodbye: &Goodbye) -> bool {
         let never_ran = goodbye.reason.clone().with_never_ran(true);
-        self.fail_all(link, &never_ran, |id| id.is_none_or(|id| id > goodbye.last_call));
+        self.fail_all(link, &never_ran, |id| id.is_none_or(|id| id.0 > goodbye.last_call));
         self.draining = Some(goodbye.reason.clone());
         goodbye.reason.code() == Code::DRAINING && matches!(link.phase, Phase::Open)
     }
 
     fn expired(&mut self, link: &mut Link, _: Instant, key: Key) {
         if let Some(call) = self.calls.get(key) {
-            self.end(link, key, Err(timed_out(call.action)), true);
+            self.end(link, key, Err(timed_out(call.action)), EndedBy::Caller);
         }
     }
 
-    fn closed(&mut self, link: &mut Link, reason: &Failure) -> u64 {
+    fn closed(&mut self, link: &mut Link, reason: &Failure) -> CallId {
         self.fail_all(link, reason, |_| true);
-        0
+        CallId(0)
     }
 
-    fn call_id(&mut self, key: Key) -> u64 {
-        let call = self.calls.get_mut(key).expect("a call's frames are dropped when it is");
-        *call.id.get_or_insert_with(|| {
-            self.last_id += 1;
-            self.open.insert(self.last_id, key);
+    fn write_frame(&mut self, link: &mut Link, key: Key, batch: &mut Transmit) {
+        let call = self.calls.get_mut(key).expect("a call leaves the scheduler when it is dropped");
+        let id = *call.id.get_or_insert_with(|| {
+            self.last_id.0 += 1;
+            self.on_the_wire.insert(self.last_id, key);
             self.last_id
-        })
+        });
+        call.sending.write_frame(&mut link.scheduler, (key, id), batch);
     }
 
-    fn is_drained(&self, _: &Link) -> bool {
-        self.draining.is_some() && self.live == 0
+    fn has_calls(&self) -> bool {
+        debug_assert!(self.on_the_wire.len() <= self.open);
+        self.open > 0
+    }
+
+    fn is_draining(&self) -> bool {
+        self.draining.is_some()
     }
 }
 

@@ -9,21 +9,32 @@ use std::collections::VecDeque;
 /// What a map may keep for reuse, however empty it is.
 const SPARE_BYTES: usize = 768;
 
+/// An id that is a number.
+pub(crate) trait Id: Copy + Ord {
+    fn number(self) -> u64;
+}
+
+impl Id for u64 {
+    fn number(self) -> u64 {
+        self
+    }
+}
+
 #[derive(Debug)]
-pub(crate) struct IdMap<V> {
+pub(crate) struct IdMap<K, V> {
     /// The first is never a gap.
-    slots: VecDeque<(u64, Option<V>)>,
+    slots: VecDeque<(K, Option<V>)>,
     len: usize,
 }
 
-impl<V> Default for IdMap<V> {
+impl<K, V> Default for IdMap<K, V> {
     fn default() -> Self {
         Self { slots: VecDeque::new(), len: 0 }
     }
 }
 
-impl<V> IdMap<V> {
-    const SPARE_SLOTS: usize = SPARE_BYTES / size_of::<(u64, Option<V>)>();
+impl<K: Id, V> IdMap<K, V> {
+    const SPARE_SLOTS: usize = SPARE_BYTES / size_of::<(K, Option<V>)>();
 
     pub(crate) fn len(&self) -> usize {
         self.len
@@ -33,26 +44,26 @@ impl<V> IdMap<V> {
         self.len == 0
     }
 
-    pub(crate) fn get(&self, id: u64) -> Option<&V> {
+    pub(crate) fn get(&self, id: K) -> Option<&V> {
         self.slots[self.position(id).ok()?].1.as_ref()
     }
 
-    pub(crate) fn get_mut(&mut self, id: u64) -> Option<&mut V> {
+    pub(crate) fn get_mut(&mut self, id: K) -> Option<&mut V> {
         let index = self.position(id).ok()?;
         self.slots[index].1.as_mut()
     }
 
-    pub(crate) fn first(&self) -> Option<(u64, &V)> {
+    pub(crate) fn first(&self) -> Option<(K, &V)> {
         self.slots.front().and_then(|(id, value)| Some((*id, value.as_ref()?)))
     }
 
     /// In the order of the ids.
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (u64, &V)> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (K, &V)> {
         self.slots.iter().filter_map(|(id, value)| Some((*id, value.as_ref()?)))
     }
 
     /// An id that is not the highest so far moves other entries, so that must be rare.
-    pub(crate) fn insert(&mut self, id: u64, value: V) {
+    pub(crate) fn insert(&mut self, id: K, value: V) {
         self.len += 1;
         if self.slots.back().is_none_or(|&(last, _)| last < id) {
             return self.slots.push_back((id, Some(value)));
@@ -64,7 +75,7 @@ impl<V> IdMap<V> {
     }
 
     #[inline]
-    pub(crate) fn remove(&mut self, id: u64) -> Option<V> {
+    pub(crate) fn remove(&mut self, id: K) -> Option<V> {
         let index = self.position(id).ok()?;
         let value = self.slots[index].1.take()?;
         self.len -= 1;
@@ -73,14 +84,17 @@ impl<V> IdMap<V> {
     }
 
     #[inline]
-    pub(crate) fn pop_first(&mut self) -> Option<V> {
-        self.remove(self.slots.front()?.0)
+    pub(crate) fn pop_first(&mut self) -> Option<(K, V)> {
+        let (id, value) = self.slots.pop_front()?;
+        self.len -= 1;
+        self.tidy();
+        Some((id, value?))
     }
 
     #[inline]
-    fn position(&self, id: u64) -> Result<usize, usize> {
+    fn position(&self, id: K) -> Result<usize, usize> {
         let first = self.slots.front().ok_or(0_usize)?.0;
-        let guess = id.checked_sub(first).ok_or(0_usize)? as usize;
+        let guess = id.number().checked_sub(first.number()).ok_or(0_usize)? as usize;
         match self.slots.get(guess) {
             Some(&(found, _)) if found == id => Ok(guess),
             _ => self.bisect(id),
@@ -88,7 +102,7 @@ impl<V> IdMap<V> {
     }
 
     #[inline(never)]
-    fn bisect(&self, id: u64) -> Result<usize, usize> {
+    fn bisect(&self, id: K) -> Result<usize, usize> {
         self.slots.binary_search_by_key(&id, |&(id, _)| id)
     }
 
@@ -131,7 +145,7 @@ mod tests {
                 }
                 assert_eq!((map.get(old), map.len()), (model.get(&old), model.len()));
                 assert_eq!(map.first(), model.first_key_value().map(|(&id, value)| (id, value)));
-                assert!(map.slots.capacity() <= 4 * map.len() + IdMap::<u64>::SPARE_SLOTS);
+                assert!(map.slots.capacity() <= 4 * map.len() + IdMap::<u64, u64>::SPARE_SLOTS);
             }
             assert!(map.iter().eq(model.iter().map(|(&id, value)| (id, value))), "seed {seed}");
         }

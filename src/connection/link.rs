@@ -3,16 +3,17 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::inbound::Inbound;
+use super::control::Control;
+use super::deframer::Deframer;
 use super::liveness::Liveness;
-use super::outbox::{Outbox, Outgoing};
+use super::scheduler::Scheduler;
 use super::timers::Timers;
-use super::{Config, Key, Terms, Transmit};
+use super::{CallId, Close, Config, Terms, Transmit};
 use crate::breaker::{Class, Reservation, Trip};
 use crate::failure::{Code, Failure};
-use crate::frame::{Flags, Kind, PREAMBLE};
+use crate::frame::{Flags, Kind};
 use crate::util::{after, size};
-use crate::wire::{self, Encode, Payload, Versions};
+use crate::wire::Versions;
 
 /// Unwritten control frames up to this size are part of the connection's fixed cost.
 const FREE_BACKLOG_BYTES: usize = 1024;
@@ -27,7 +28,7 @@ pub(super) enum Phase {
         due: Instant,
     },
     Open,
-    Closed(Failure),
+    Closed(Close),
 }
 
 #[derive(Debug)]
@@ -35,13 +36,13 @@ pub struct Link {
     pub(super) config: Arc<Config>,
     pub(super) phase: Phase,
     pub(super) terms: Option<Terms>,
-    pub(super) inbound: Inbound,
-    pub(super) outbox: Outbox,
+    pub(super) deframer: Deframer,
+    pub(super) control: Control,
+    pub(super) scheduler: Scheduler,
     pub(super) liveness: Liveness,
     pub(super) timers: Timers,
-    /// Whether a batch has left the outbox, and is not yet written.
+    /// Whether a batch was made, and is not yet written.
     pub(super) is_writing: bool,
-    preamble_sent: bool,
     blocked: Option<Blocked>,
 }
 
@@ -60,12 +61,12 @@ impl Link {
             config,
             phase,
             terms: None,
-            inbound: Inbound::new(),
-            outbox: Outbox::default(),
+            deframer: Deframer::new(),
+            control: Control::default(),
+            scheduler: Scheduler::default(),
             liveness: Liveness::new(now),
             timers: Timers::default(),
             is_writing: false,
-            preamble_sent: false,
             blocked: None,
         }
     }
@@ -78,21 +79,6 @@ impl Link {
         self.terms.as_ref().map_or(0, |terms| terms.max_message_bytes)
     }
 
-    /// Queues a HELLO or a GOODBYE.
-    pub(super) fn say(&mut self, kind: Kind, body: &impl Encode) {
-        if !self.preamble_sent {
-            self.outbox.push_raw(&PREAMBLE);
-            self.preamble_sent = true;
-        }
-        self.outbox.push_control(kind, Flags::NONE, 0, &encode_control(body).into_bytes());
-    }
-
-    pub(super) fn send(&mut self, key: Key, message: Outgoing) {
-        if let Some(terms) = &self.terms {
-            self.outbox.push(terms, key, message);
-        }
-    }
-
     pub(super) fn block(&mut self, now: Instant, batch: &Transmit) -> Result<(), Trip> {
         let blocked = self.blocked.get_or_insert_with(|| Blocked {
             since: now,
@@ -101,7 +87,7 @@ impl Link {
         });
         blocked.is_refusing = now >= after(blocked.since, self.config.write_timeout / 10);
         // A growing buffer may be twice as large as its contents.
-        let backlog = 2 * (batch.control_bytes + self.outbox.control_bytes());
+        let backlog = 2 * (batch.control_bytes + self.control.backlog_bytes());
         match backlog.saturating_sub(2 * FREE_BACKLOG_BYTES + blocked.backlog.bytes()) {
             0 => Ok(()),
             more => blocked.backlog.grow(Class::Essential, more, 0),
@@ -114,8 +100,8 @@ impl Link {
 
     pub(super) fn is_backed_up(&self) -> bool {
         self.blocked.is_some()
-            && (self.outbox.control_bytes() > FREE_BACKLOG_BYTES
-                || self.outbox.quick_messages() > MAX_BLOCKED_ANSWERS)
+            && (self.control.backlog_bytes() > FREE_BACKLOG_BYTES
+                || self.scheduler.small_messages() > MAX_BLOCKED_ANSWERS)
     }
 
     /// Whether the peer has left a write unread for so long that it gets no new work.
@@ -139,7 +125,7 @@ impl Link {
             _ if passed(self.write_deadline()) => {
                 format!("a peer left what was sent to it unread for {:?}", config.write_timeout)
             }
-            _ if passed(self.inbound.deadline()) => format!(
+            _ if passed(self.deframer.deadline()) => format!(
                 "less than {} of a message arrived in {:?}; check the link, or lower \
                  min_arrival_bytes",
                 size(config.min_arrival_bytes),
@@ -147,7 +133,7 @@ impl Link {
             ),
             _ if self.liveness.deadline(config) > now => return Ok(()),
             _ if self.liveness.expire(now) => {
-                self.outbox.push_control(Kind::Ping, Flags::NONE, 0, &[0; 8]);
+                self.control.push(Kind::Ping, Flags::NONE, CallId(0), &[0; 8]);
                 return Ok(());
             }
             _ => format!(
@@ -160,12 +146,9 @@ impl Link {
 
     /// Lets go of all that the calls held.
     pub(super) fn clear(&mut self) {
-        self.inbound.discard_all();
-        self.outbox.abandon_all();
+        self.deframer.discard_all();
+        self.scheduler.clear();
+        self.control.close();
         self.timers = Timers::default();
     }
-}
-
-pub(super) fn encode_control(body: &impl Encode) -> Payload {
-    wire::to_payload(body, Versions::ANY).expect("control bodies are the same in every version")
 }

@@ -2,17 +2,31 @@
 //!
 //! `handle_*` feeds it, `poll_*` drains it, and time is an argument. This file has what both ends
 //! do alike: the handshake, frames in and out, timers and closing. [`Caller`] and [`Answerer`] are
-//! what each end knows about calls.
+//! what each end knows about calls, and each of their calls is a sending and a receiving half.
+//!
+//! ```text
+//!   input ─▶ Deframer ─▶ Side ─▶ ReceiveHalf ─▶ reader
+//!                          │
+//!  output ◀─ Transmit ◀─ Scheduler ◀─ SendHalf ◀─ writer
+//!               ▲
+//!            Control
+//! ```
 
 mod answerer;
 mod caller;
+mod close;
 mod config;
+mod control;
+mod deframer;
+mod framer;
 pub(crate) mod handshake;
 mod id_map;
-mod inbound;
+mod ids;
 mod link;
 mod liveness;
-mod outbox;
+mod receive_half;
+mod scheduler;
+mod send_half;
 mod timers;
 mod window;
 
@@ -22,18 +36,21 @@ use std::time::Instant;
 
 use byteorder::{BigEndian, ByteOrder};
 
-pub use self::answerer::{Answerer, AnswererEvent, Incoming};
+pub use self::answerer::{Actions, Answerer, AnswererEvent, Incoming};
 pub(crate) use self::caller::timed_out;
-pub use self::caller::{CallOptions, Caller, PreparedCall, Received};
+pub use self::caller::{CallOptions, Caller, PreparedCall, StreamOptions};
+pub use self::close::{Cause, Close};
 pub use self::config::{Config, ConfigError};
+use self::deframer::{Buffer, Lent, Step};
+pub use self::framer::Transmit;
 use self::handshake::Terms;
 pub(crate) use self::id_map::IdMap;
-use self::inbound::{Buffer, Lent, Step};
+pub use self::ids::{CallId, Key};
 use self::link::{Link, Phase};
-pub use self::outbox::{Key, Transmit};
-use crate::breaker::{Class, Reservation};
+pub use self::receive_half::Received;
+use crate::breaker::Reservation;
 use crate::failure::{Code, Failure};
-use crate::frame::{Flags, Goodbye, HEADER_BYTES, Header, Kind, MAX_CONTROL_BYTES, decode_control};
+use crate::frame::{Goodbye, HEADER_BYTES, Header, Kind, decode_control};
 use crate::util::{after, size};
 use crate::wire::{Decode, Version};
 
@@ -59,10 +76,16 @@ pub trait Side {
     fn message(&mut self, link: &mut Link, now: Instant, header: Header, body: Buffer);
 
     /// A FAILURE, CANCEL, ACK or NEED.
-    fn control(&mut self, link: &mut Link, header: Header, body: &[u8]) -> Result<(), Failure>;
+    fn control(
+        &mut self,
+        link: &mut Link,
+        now: Instant,
+        header: Header,
+        body: &[u8],
+    ) -> Result<(), Failure>;
 
     /// Whether a call goes on. Fails for one that was never opened.
-    fn is_open(&self, call: u64) -> Result<bool, Failure>;
+    fn is_open(&self, id: CallId) -> Result<bool, Failure>;
 
     /// Returns whether the connection goes on.
     fn goodbye(&mut self, link: &mut Link, goodbye: &Goodbye) -> bool;
@@ -70,12 +93,15 @@ pub trait Side {
     fn expired(&mut self, link: &mut Link, now: Instant, key: Key);
 
     /// Ends every call, and returns the last one that may have run.
-    fn closed(&mut self, link: &mut Link, reason: &Failure) -> u64;
+    fn closed(&mut self, link: &mut Link, reason: &Failure) -> CallId;
 
-    fn call_id(&mut self, key: Key) -> u64;
+    /// It is this call's turn to add a frame to the batch.
+    fn write_frame(&mut self, link: &mut Link, key: Key, batch: &mut Transmit);
 
-    /// Whether it is draining, and has nothing left to do.
-    fn is_drained(&self, link: &Link) -> bool;
+    /// Whether any call has something left to send or to receive.
+    fn has_calls(&self) -> bool;
+
+    fn is_draining(&self) -> bool;
 }
 
 /// One end of a connection.
@@ -96,9 +122,9 @@ impl<S: Side> Connection<S> {
     }
 
     /// Why the connection ended. It may still have a GOODBYE to transmit.
-    pub fn close_reason(&self) -> Option<&Failure> {
+    pub fn closed(&self) -> Option<&Close> {
         match &self.link.phase {
-            Phase::Closed(reason) => Some(reason),
+            Phase::Closed(close) => Some(close),
             _ => None,
         }
     }
@@ -109,22 +135,24 @@ impl<S: Side> Connection<S> {
         if !input.is_empty() {
             self.link.liveness.heard(now);
         }
-        while self.close_reason().is_none() {
-            let handled = match self.link.inbound.next(&self.link.config, now, &mut input) {
+        while self.closed().is_none() {
+            let handled = match self.link.deframer.next(&self.link.config, now, &mut input) {
                 Ok(None) => break,
                 Ok(Some(Step::Header(header))) => self
                     .handle_header(now, header, &mut input)
                     .map(|whole| messages += usize::from(whole)),
-                Ok(Some(Step::Control(header, body))) => self.handle_control(header, &body),
+                Ok(Some(Step::Control(header, body))) => {
+                    self.handle_control(now, header, &body).map_err(Close::from)
+                }
                 Ok(Some(Step::Message(header, body))) => {
                     self.side.message(&mut self.link, now, header, body);
                     messages += 1;
                     Ok(())
                 }
-                Err(failure) => Err(failure),
+                Err(close) => Err(close),
             };
-            if let Err(failure) = handled {
-                self.close(failure);
+            if let Err(close) = handled {
+                self.close(close);
             }
         }
         messages
@@ -132,7 +160,7 @@ impl<S: Side> Connection<S> {
 
     /// The buffer that a large body is due in. Give it back before any other input.
     pub fn lend(&mut self) -> Option<Lent> {
-        self.link.inbound.lend()
+        self.link.deframer.lend()
     }
 
     /// Takes in what was read into a lent buffer, if `anything` was.
@@ -141,7 +169,7 @@ impl<S: Side> Connection<S> {
             self.link.liveness.heard(now);
         }
         let mut spill = [0; HEADER_BYTES];
-        let spill = self.link.inbound.give_back(&self.link.config, now, lent, &mut spill);
+        let spill = self.link.deframer.give_back(&self.link.config, now, lent, &mut spill);
         self.handle_input(now, spill);
     }
 
@@ -153,22 +181,32 @@ impl<S: Side> Connection<S> {
 
     /// Whether [`Connection::poll_transmit`] has work.
     pub fn has_output(&self) -> bool {
-        !self.link.outbox.is_empty() || self.side.is_drained(&self.link)
+        !(self.link.scheduler.is_empty() && self.link.control.is_empty()) || self.is_drained()
+    }
+
+    /// Whether closing would interrupt nothing.
+    pub fn is_idle(&self) -> bool {
+        !self.side.has_calls() && !self.link.is_writing
     }
 
     /// The next batch of frames. Call it only when the last one is written.
     pub fn poll_transmit(&mut self, now: Instant) -> Option<Transmit> {
         self.handle_written();
-        if self.close_reason().is_none() && self.side.is_drained(&self.link) {
-            self.finish(Failure::temporary(Code::DRAINING, "the connection was drained"), S::DIALS);
+        if self.is_drained() {
+            let reason = Failure::temporary(Code::DRAINING, "the connection was drained");
+            self.finish(Cause::Drained.with(reason), S::DIALS);
         }
-        if self.link.outbox.is_empty() {
+        if !self.has_output() {
             return None;
         }
-        self.link.liveness.sent(now);
-        self.link.is_writing = true;
-        let Link { outbox, terms, .. } = &mut self.link;
-        Some(outbox.next_batch(terms.as_ref(), |key| self.side.call_id(key)))
+        let link = &mut self.link;
+        link.liveness.sent(now);
+        link.is_writing = true;
+        let mut batch = link.control.begin_batch(256);
+        while let Some(key) = link.scheduler.next_turn(batch.bytes.len()) {
+            self.side.write_frame(link, key, &mut batch);
+        }
+        Some(batch)
     }
 
     /// The last batch is written. [`Connection::poll_transmit`] says so too.
@@ -193,7 +231,7 @@ impl<S: Side> Connection<S> {
         };
         let earlier =
             |due: Instant, other: Option<Instant>| other.map_or(due, |other| other.min(due));
-        let transfers = earlier(earlier(own, link.write_deadline()), link.inbound.deadline());
+        let transfers = earlier(earlier(own, link.write_deadline()), link.deframer.deadline());
         Some(earlier(transfers, self.first_call_timeout()))
     }
 
@@ -213,13 +251,14 @@ impl<S: Side> Connection<S> {
 
     /// The byte stream has ended or failed.
     pub fn handle_lost(&mut self, reason: Failure) {
-        self.finish(reason, false);
+        self.finish(Cause::Lost.with(reason), false);
     }
 
-    /// Ends every call, and tells the peer why.
-    pub fn close(&mut self, reason: Failure) {
-        let is_stranger = reason.detail("stranger").is_some();
-        self.finish(reason, !is_stranger);
+    /// Ends every call, and tells the peer why, unless it is a stranger.
+    pub fn close(&mut self, close: impl Into<Close>) {
+        let close = close.into();
+        let says_goodbye = !matches!(close.cause, Cause::Stranger(_));
+        self.finish(close, says_goodbye);
     }
 
     fn new(config: Arc<Config>, now: Instant, side: S) -> Self {
@@ -227,16 +266,22 @@ impl<S: Side> Connection<S> {
         Self { link: Link::new(config, now, Phase::Greeting { due }), side }
     }
 
-    fn finish(&mut self, reason: Failure, say_goodbye: bool) {
-        if self.close_reason().is_some() {
+    fn is_drained(&self) -> bool {
+        self.side.is_draining() && !self.side.has_calls() && self.closed().is_none()
+    }
+
+    fn finish(&mut self, close: Close, says_goodbye: bool) {
+        if self.closed().is_some() {
             return;
         }
-        let last_call = self.side.closed(&mut self.link, &reason);
+        let last_call = self.side.closed(&mut self.link, &close.failure).0;
         self.link.clear();
-        if say_goodbye {
-            self.link.say(Kind::Goodbye, &Goodbye { last_call, reason: reason.clone() });
+        if says_goodbye {
+            self.link
+                .control
+                .say(Kind::Goodbye, &Goodbye { last_call, reason: close.failure.clone() });
         }
-        self.link.phase = Phase::Closed(reason);
+        self.link.phase = Phase::Closed(close);
     }
 
     /// Returns whether it took the whole message from `input` too.
@@ -245,7 +290,7 @@ impl<S: Side> Connection<S> {
         now: Instant,
         header: Header,
         input: &mut &[u8],
-    ) -> Result<bool, Failure> {
+    ) -> Result<bool, Close> {
         let link = &mut self.link;
         let is_open = matches!(link.phase, Phase::Open);
         let has_streams = link.versions().transport() >= Version::STREAMS;
@@ -260,33 +305,37 @@ impl<S: Side> Connection<S> {
             Kind::Chunk | Kind::Need => S::DIALS && has_streams,
         };
         if !allowed {
-            return Err(violation(format_args!("it may not send {} here", header.kind)));
+            return Err(violation(format_args!("it may not send {} here", header.kind)).into());
         }
         if header.kind == Kind::More {
-            if self.side.is_open(header.call)? && !link.inbound.is_receiving(header.call) {
-                return Err(violation("it continued a message that it had not begun"));
+            if self.side.is_open(CallId(header.call))?
+                && !link.deframer.is_receiving(CallId(header.call))
+            {
+                return Err(violation("it continued a message that it had not begun").into());
             }
         } else if header.kind.carries_message() {
             let arrived = header.remaining == 0 && header.length as usize <= input.len();
             match self.side.admit(link, header, arrived)? {
                 Some(charge) if arrived => {
-                    let body = link.inbound.accept_whole(header, charge, input)?;
+                    let body = link.deframer.accept_whole(header, charge, input)?;
                     self.side.message(link, now, header, body);
                     return Ok(true);
                 }
-                Some(charge) => link.inbound.accept(&link.config, now, header, charge),
+                Some(charge) => link.deframer.accept(&link.config, now, header, charge),
                 None => {}
             }
         }
         Ok(false)
     }
 
-    fn handle_control(&mut self, header: Header, body: &[u8]) -> Result<(), Failure> {
+    fn handle_control(&mut self, now: Instant, header: Header, body: &[u8]) -> Result<(), Failure> {
         let link = &mut self.link;
         match header.kind {
             Kind::Hello => {
                 let hello = control_body(header, body)?;
-                link.terms = Some(handshake::agree(&link.config, &hello, S::DIALS)?);
+                let terms = handshake::agree(&link.config, &hello, S::DIALS)?;
+                link.scheduler.set_terms(&terms);
+                link.terms = Some(terms);
                 if S::DIALS {
                     link.phase = Phase::Open;
                 }
@@ -294,12 +343,12 @@ impl<S: Side> Connection<S> {
             Kind::Goodbye => {
                 let goodbye: Goodbye = control_body(header, body)?;
                 if !self.side.goodbye(link, &goodbye) {
-                    self.finish(goodbye.reason, false);
+                    self.finish(Cause::PeerLeft.with(goodbye.reason), false);
                 }
             }
-            Kind::Ping => link.outbox.pong = Some(BigEndian::read_u64(body)),
+            Kind::Ping => link.control.push_pong(BigEndian::read_u64(body)),
             Kind::Pong => {}
-            _ => self.side.control(link, header, body)?,
+            _ => self.side.control(link, now, header, body)?,
         }
         Ok(())
     }
@@ -315,17 +364,6 @@ fn control_body<T: Decode>(header: Header, body: &[u8]) -> Result<T, Failure> {
         .map_err(|error| violation(format_args!("its {} does not decode: {error}", header.kind)))
 }
 
-/// The kind of traffic that a request or a single reply is.
-fn whole_message_class(header: Header, essential: bool, arrived: bool) -> Class {
-    match header.message_bytes() {
-        bytes if essential && bytes <= MAX_CONTROL_BYTES => Class::Essential,
-        // A small call is not refused for the bad luck of straddling two reads.
-        bytes if arrived || bytes <= 1024 => Class::Call,
-        bytes if bytes <= 32 << 10 => Class::SmallUnfinished,
-        _ => Class::Unfinished,
-    }
-}
-
 fn check_length(what: impl fmt::Display, bytes: usize, limit: usize) -> Result<(), Failure> {
     if bytes <= limit {
         return Ok(());
@@ -338,8 +376,4 @@ fn check_length(what: impl fmt::Display, bytes: usize, limit: usize) -> Result<(
     );
     let failure = Failure::permanent(Code::TOO_LARGE, message);
     Err(failure.with_detail("wanted", bytes).with_detail("allowed", limit))
-}
-
-fn is_essential(header: Header) -> bool {
-    header.flags.contains(Flags::ESSENTIAL)
 }

@@ -8,7 +8,7 @@ use super::{IdMap, Key};
 #[derive(Debug, Default)]
 pub(super) struct Timers {
     /// Calls with the same timeout are due in the order of their keys, and need no tree.
-    in_order: IdMap<Instant>,
+    in_order: IdMap<Key, Instant>,
     /// The last that was put among those.
     latest: Option<(Key, Instant)>,
     others: BTreeSet<(Instant, Key)>,
@@ -67,10 +67,10 @@ mod tests {
             for step in 0..60 {
                 let key = if step < calls.len() { step } else { random.usize(..calls.len()) };
                 let due = start + Duration::from_secs(step as u64 + random.u64(..=seed % 40));
-                timers.set(key as Key, &mut calls[key], (random.u8(..5) > 0).then_some(due));
+                timers.set(Key(key as u64), &mut calls[key], (random.u8(..5) > 0).then_some(due));
             }
             let mut expected: Vec<_> =
-                calls.iter().zip(0..).filter_map(|(due, key)| Some(((*due)?, key))).collect();
+                calls.iter().zip(0..).filter_map(|(due, key)| Some(((*due)?, Key(key)))).collect();
             expected.sort();
             for (due, key) in expected {
                 assert_eq!(timers.pop(due - Duration::from_nanos(1)), None, "seed {seed}");

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
+use crate::breaker::Admission;
 use crate::wire::{Decode, Encode};
 
 /// A type that can be a request, a chunk or a reply: anything from [`message!`](crate::message),
@@ -11,6 +12,14 @@ use crate::wire::{Decode, Encode};
 pub trait Message: Encode + Decode + Send + Sync + 'static {}
 
 impl<T: Encode + Decode + Send + Sync + 'static> Message for T {}
+
+/// All that an action says of itself, but for its types.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Declaration {
+    pub name: &'static str,
+    pub admission: Admission,
+    pub is_stream: bool,
+}
 
 /// A call with a single reply.
 ///
@@ -21,15 +30,15 @@ impl<T: Encode + Decode + Send + Sync + 'static> Message for T {}
 /// const LENGTH: shardwire::Action<String, u64> = shardwire::Action::new("text/length");
 /// ```
 pub struct Action<Request, Reply> {
-    name: &'static str,
-    essential: bool,
+    declaration: Declaration,
     types: PhantomData<fn(Request) -> Reply>,
 }
 
 impl<Request, Reply> Action<Request, Reply> {
     /// The action with this name.
     pub const fn new(name: &'static str) -> Self {
-        Self { name, essential: false, types: PhantomData }
+        let declaration = Declaration { name, admission: Admission::Ordinary, is_stream: false };
+        Self { declaration, types: PhantomData }
     }
 
     /// Lets the action pass at a full budget, if its request and reply have at most 4 KiB each.
@@ -37,17 +46,17 @@ impl<Request, Reply> Action<Request, Reply> {
     /// The allowance for this is small. Keep it for quick calls that free memory or report on it.
     #[must_use]
     pub const fn essential(mut self) -> Self {
-        self.essential = true;
+        self.declaration.admission = Admission::Essential;
         self
     }
 
     /// The name on the wire.
     pub const fn name(&self) -> &'static str {
-        self.name
+        self.declaration.name
     }
 
-    pub(crate) fn is_essential(&self) -> bool {
-        self.essential
+    pub(crate) fn declaration(&self) -> Declaration {
+        self.declaration
     }
 }
 
@@ -70,7 +79,11 @@ impl<Request, Chunk, Reply> StreamAction<Request, Chunk, Reply> {
 
     /// The name on the wire.
     pub const fn name(&self) -> &'static str {
-        self.action.name
+        self.action.name()
+    }
+
+    pub(crate) fn declaration(&self) -> Declaration {
+        Declaration { is_stream: true, ..self.action.declaration }
     }
 }
 

@@ -12,10 +12,10 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::time::{Sleep, sleep_until, timeout};
 use tokio_util::io::{poll_read_buf, poll_write_buf};
 
+use super::io::{Io, lost};
 use super::now;
 use super::stats::Counters;
-use crate::connection::{Connection, Side, Transmit};
-use crate::failure::{Code, Failure};
+use crate::connection::{Cause, Close, Connection, Side, Transmit};
 
 const SCRATCH_BYTES: usize = 32 << 10;
 const MIN_READ_BYTES: usize = 2 << 10;
@@ -36,10 +36,6 @@ thread_local! {
     static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
 }
 
-pub(super) trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
-
-impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}
-
 /// A state machine behind its lock.
 pub(super) trait Endpoint {
     type Side: Side;
@@ -53,15 +49,10 @@ pub(super) trait Endpoint {
     ) -> T;
 
     fn counters(&self) -> &Counters;
-
-    /// Whether the socket is wanted back at once.
-    fn is_evicted(&self) -> bool {
-        false
-    }
 }
 
 /// Runs a connection to its end, and returns why it ended.
-pub(super) async fn run<E: Endpoint>(endpoint: &E, io: Box<dyn Io>) -> Failure {
+pub(super) async fn run<E: Endpoint>(endpoint: &E, io: Box<dyn Io>) -> Close {
     let timer = Box::pin(sleep_until(now().into()));
     let mut driver = Driver {
         endpoint,
@@ -80,16 +71,12 @@ pub(super) async fn run<E: Endpoint>(endpoint: &E, io: Box<dyn Io>) -> Failure {
                 timeout(FAREWELL, driver.read_last_words()).await.ok();
                 driver.fail(&error);
             }
-            Turn::Closed(reason) => {
-                driver.part(&reason).await;
-                return reason;
+            Turn::Closed(close) => {
+                driver.part(close.cause).await;
+                return close;
             }
         }
     }
-}
-
-pub(super) fn lost(error: impl std::fmt::Display) -> Failure {
-    Failure::temporary(Code::CONNECTION_LOST, format_args!("the connection was lost: {error}"))
 }
 
 struct Driver<'a, E> {
@@ -107,7 +94,7 @@ struct Driver<'a, E> {
 enum Turn {
     Yield,
     Unwritable(io::Error),
-    Closed(Failure),
+    Closed(Close),
 }
 
 impl<E: Endpoint> Driver<'_, E> {
@@ -136,7 +123,7 @@ impl<E: Endpoint> Driver<'_, E> {
             }
             // A call may have queued something since the last write.
             let woke = expired || (self.batch.is_none() && connection.has_output());
-            (connection.close_reason().cloned(), connection.poll_timeout(), woke)
+            (connection.closed().cloned(), connection.poll_timeout(), woke)
         });
         match closed {
             Some(reason) => Poll::Ready(Turn::Closed(reason)),
@@ -174,8 +161,7 @@ impl<E: Endpoint> Driver<'_, E> {
     fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
         let endpoint = self.endpoint;
         let wanted = endpoint.drive(None, |connection| {
-            (connection.wants_input() && connection.close_reason().is_none())
-                .then(|| connection.lend())
+            (connection.wants_input() && connection.closed().is_none()).then(|| connection.lend())
         });
         // Input is only unwanted behind a blocked write, whose progress wakes this task.
         let Some(lent) = wanted else { return Poll::Pending };
@@ -239,8 +225,7 @@ impl<E: Endpoint> Driver<'_, E> {
         let mut turn = |cx: &mut Context<'_>| {
             self.messages = 0;
             let has_more = self.read_turn(cx);
-            let is_open =
-                self.endpoint.drive(None, |connection| connection.close_reason().is_none());
+            let is_open = self.endpoint.drive(None, |connection| connection.closed().is_none());
             match has_more {
                 _ if !(is_open && E::Side::DIALS) => Poll::Ready(false),
                 true => Poll::Ready(true),
@@ -265,16 +250,16 @@ impl<E: Endpoint> Driver<'_, E> {
 
     /// Writes what is left, and waits for the peer to close. Closing with unread input would reset
     /// the connection, and a reset discards what the peer has not read yet.
-    async fn part(mut self, reason: &Failure) {
+    async fn part(mut self, cause: Cause) {
         let (last, config) = self.endpoint.drive(None, |connection| {
             (connection.poll_transmit(now()), connection.config().clone())
         });
-        if self.broken || reason.detail("stranger").is_some() {
+        if self.broken || matches!(cause, Cause::Stranger(_)) {
             return;
         }
-        let patience = match reason.code() {
-            _ if self.endpoint.is_evicted() => Duration::ZERO,
-            Code::DRAINING if !E::Side::DIALS && !reason.is_remote() => config.write_timeout,
+        let patience = match cause {
+            Cause::Evicted => Duration::ZERO,
+            Cause::Drained if !E::Side::DIALS => config.write_timeout,
             _ => FAREWELL,
         };
         let parting = async {

@@ -4,10 +4,19 @@
 //! Nothing holds that lock during I/O or while a user's code runs, and wakers are called after it
 //! is released. The exception is the `Drop` of a user's [`Bytes`](bytes::Bytes) owner, when a message
 //! is thrown away unsent.
+//!
+//! Locks are taken in this order, and never against it:
+//!
+//! 1. a client's map of addresses, and then one address's state; or a server's registry
+//! 2. a connection
+//! 3. a call's charges, or a connection's list of handlers that have ended
+//! 4. a tree of budgets
 
 mod action;
 mod client;
 mod driver;
+mod io;
+mod peer;
 mod server;
 mod stats;
 #[cfg(feature = "tls")]
@@ -17,7 +26,8 @@ use std::time::Instant;
 
 pub use self::action::{Action, Message, StreamAction};
 pub use self::client::{Call, Client, ClientBuilder, Collected, Remote, Streaming};
-pub use self::server::{CallContext, ChunkSender, Peer, Server, ServerBuilder};
+pub use self::peer::Peer;
+pub use self::server::{CallContext, ChunkSender, Server, ServerBuilder};
 pub use self::stats::Stats;
 use crate::connection::CONNECTION_BYTES;
 

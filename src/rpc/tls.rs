@@ -8,7 +8,8 @@ pub(super) use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
 pub(super) use tokio_rustls::rustls::{ClientConfig, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use super::driver::{Io, lost};
+use super::io::{Io, lost};
+use crate::connection::Close;
 use crate::failure::{Code, Failure};
 use crate::frame::{FrameError, PREAMBLE, Stranger};
 
@@ -39,13 +40,13 @@ impl Connector {
 pub(super) async fn accept(
     config: Arc<ServerConfig>,
     mut io: Box<dyn Io>,
-) -> Result<(Box<dyn Io>, Vec<CertificateDer<'static>>), Failure> {
+) -> Result<(Box<dyn Io>, Vec<CertificateDer<'static>>), Close> {
     // The first bytes say what a stranger is, which rustls would not.
     let mut first = [0; 16];
     let length = io.read(&mut first).await.map_err(lost)?;
     let mut first = &first[..length];
     match Stranger::guess(first) {
-        _ if first.is_empty() => return Err(lost("the peer closed it")),
+        _ if first.is_empty() => return Err(lost("the peer closed it").into()),
         Stranger::Tls => {}
         // rustls answers this with an alert, from which that node learns what is wrong.
         _ if first[0] == PREAMBLE[0] => {}

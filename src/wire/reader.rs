@@ -5,7 +5,7 @@ use std::mem;
 use bytes::Bytes;
 
 use super::{Decode, DecodeError, DecodeErrorKind, Versions};
-use crate::breaker::{Breaker, Charged, Class, Reservation};
+use crate::breaker::{Admission, Breaker, Charged, Reservation};
 use crate::util::saturating_usize;
 
 pub(crate) const DEFAULT_MAX_DEPTH: usize = 128;
@@ -22,7 +22,7 @@ pub struct Reader<'a> {
     depth_left: usize,
     /// `None` for the few messages whose size has a small fixed limit.
     budget: Option<&'a Breaker>,
-    class: Class,
+    admission: Admission,
     /// What the message holds apart from `charge`.
     held_bytes: usize,
     charge: Option<Reservation>,
@@ -42,7 +42,9 @@ impl<'a> Reader<'a> {
         let Some(budget) = self.budget.filter(|_| bytes > 0) else { return Ok(()) };
         let charge = self.charge.get_or_insert_with(|| Reservation::empty(budget));
         let bytes = bytes.saturating_add(ALLOCATION_OVERHEAD_BYTES);
-        charge.grow(self.class, bytes, self.held_bytes).map_err(DecodeError::over_budget)
+        charge
+            .grow(self.admission.class(), bytes, self.held_bytes)
+            .map_err(DecodeError::over_budget)
     }
 
     /// Runs `read` one level deeper. A hand-written decoder that calls itself does so through this.
@@ -71,15 +73,20 @@ impl<'a> Reader<'a> {
             versions,
             depth_left: DEFAULT_MAX_DEPTH,
             budget,
-            class: Class::Call,
+            admission: Admission::Ordinary,
             held_bytes: source.len(),
             charge: None,
         }
     }
 
     /// For a message from a connection, which holds `held_bytes` before anything is decoded.
-    pub(crate) fn received(self, max_depth: usize, class: Class, held_bytes: usize) -> Self {
-        Self { depth_left: max_depth, class, held_bytes, ..self }
+    pub(crate) fn received(
+        self,
+        max_depth: usize,
+        admission: Admission,
+        held_bytes: usize,
+    ) -> Self {
+        Self { depth_left: max_depth, admission, held_bytes, ..self }
     }
 
     /// Reads a value that must be all that is left.

@@ -5,14 +5,30 @@ use std::time::{Duration, Instant};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use shardwire::breaker::Breaker;
-use shardwire::frame::{FrameCodec, Kind, PREAMBLE};
-use shardwire::internals::{AnswererEvent, CallOptions, Connection, Received, Side};
+use shardwire::frame::{Flags, FrameCodec, Kind, PREAMBLE};
+use shardwire::internals::{
+    Actions, Admission, CallOptions, Connection, Key, Received, Side, StreamOptions,
+};
 use shardwire::{Code, Config, Failure};
 use tokio_util::codec::Decoder;
 
 use super::{Choices, encode, frame};
 
 const FRAME_BYTES: usize = 16 << 10;
+
+/// A listener that knows no action, and so takes a caller's word for what is essential.
+#[derive(Debug)]
+pub struct NoActions;
+
+impl Actions for NoActions {
+    fn admission_of(&self, _: &[u8]) -> Option<Admission> {
+        None
+    }
+
+    fn moves_charges(&self) -> bool {
+        false
+    }
+}
 
 pub fn run(input: &[u8]) {
     let mut choices = Choices(input);
@@ -31,11 +47,14 @@ pub fn run(input: &[u8]) {
 }
 
 fn listener(config: Config, choices: &mut Choices<'_>) {
-    let mut peer = Peer::greet(Connection::listen(Arc::new(config), Instant::now()), choices);
+    let mut peer = Peer::greet(
+        Connection::listen(Arc::new(config), Arc::new(NoActions), Instant::now()),
+        choices,
+    );
     peer.end.accept();
     let mut handlers = Vec::new();
     while !choices.0.is_empty() {
-        let call = 1 + choices.below(8) as u64;
+        let call = Key(1 + choices.below(8) as u64);
         let is_running =
             handlers.iter().any(|(id, _)| *id == call) && peer.end.has_room(call) == Some(true);
         match choices.below(12) {
@@ -44,18 +63,17 @@ fn listener(config: Config, choices: &mut Choices<'_>) {
                 peer.end.send(peer.now, call, [Kind::Chunk, Kind::Reply][action], body.into());
             }
             2 if is_running => {
-                peer.end.fail(call, &Failure::permanent(Code::INTERNAL, "broken"), false)
+                peer.end.fail(call, &Failure::permanent(Code::INTERNAL, "broken"), Flags::NONE)
             }
             3 if handlers.pop().is_some() => peer.end.handler_ended(),
-            4 if call == 8 => peer.end.drain(),
-            _ => peer.step(call, choices),
+            4 if call == Key(8) => peer.end.drain(),
+            _ => peer.step(call.0, choices),
         }
-        for event in peer.end.take_events() {
-            if let AnswererEvent::Request(request) = event {
-                assert!(handlers.iter().all(|(id, _)| *id != request.call), "a call started twice");
-                handlers.push((request.call, request));
-            }
+        for request in peer.end.take_requests() {
+            assert!(handlers.iter().all(|(id, _)| *id != request.call), "a call started twice");
+            handlers.push((request.call, request));
         }
+        peer.end.take_events();
     }
     peer.finish();
 }
@@ -69,13 +87,15 @@ fn caller(config: Config, budget: &Breaker, choices: &mut Choices<'_>) {
             (0 | 1, _) if peer.end.is_usable() => {
                 let options = CallOptions {
                     action: "a",
-                    essential: call == 7,
+                    admission: if call == 7 { Admission::Essential } else { Admission::Ordinary },
                     deadline: (call == 6).then(|| peer.now + Duration::from_secs(3)),
                     headers: Vec::new(),
                     budget: budget.clone(),
                     keeps: None,
-                    stream: (choices.below(3) > 0)
-                        .then(|| (choices.number() as usize, choices.number() as usize)),
+                    stream: (choices.below(3) > 0).then(|| StreamOptions {
+                        window_bytes: choices.number() as usize,
+                        chunk_bytes: choices.number() as usize,
+                    }),
                 };
                 let body = Bytes::from(vec![0; choices.number() as usize % 40_000]);
                 let prepared = options.prepare(peer.now, peer.end.terms().unwrap().versions, &body);

@@ -1,7 +1,7 @@
 //! The credit rules, frame by frame.
 
-use shardwire::frame::Kind;
-use shardwire::internals::Received;
+use shardwire::frame::{Flags, Kind};
+use shardwire::internals::{Key, Received};
 use shardwire::{Code, Config, Failure};
 
 use crate::support::script::{Script, data, offset, request};
@@ -18,7 +18,7 @@ fn a_sender_without_credit_asks_once_and_waits() {
     assert_eq!(script.sent(), [data(Kind::Chunk, 1, 1000), offset(Kind::Need, 1, 1512)]);
 
     script.send([offset(Kind::Ack, 1, 1511)]);
-    assert_eq!((script.sent(), script.end.has_room(1)), (vec![], Some(false)));
+    assert_eq!((script.sent(), script.end.has_room(Key(1))), (vec![], Some(false)));
     script.send([offset(Kind::Ack, 1, 1512)]);
     assert_eq!(script.sent(), [data(Kind::Reply, 1, 0)]);
     script.assert_nothing_reserved();
@@ -32,7 +32,7 @@ fn a_failure_needs_no_credit_and_stays_behind_the_chunks() {
     drop(script.requests());
     script.answer(1, Kind::Chunk, 0);
     script.answer(1, Kind::Chunk, 0);
-    script.end.fail(1, &Failure::permanent(Code::INTERNAL, "broken"), false);
+    script.end.fail(Key(1), &Failure::permanent(Code::INTERNAL, "broken"), Flags::NONE);
     assert_eq!(script.sent_kinds(), [(Kind::Chunk, 1), (Kind::Need, 1), (Kind::Failure, 1)]);
     script.assert_nothing_reserved();
 }
@@ -47,7 +47,10 @@ fn a_sender_does_not_wait_for_credit_forever() {
     script.answer(1, Kind::Chunk, 0);
     script.sent();
     script.advance(3);
-    assert_eq!((script.sent_kinds(), script.end.has_room(1)), (vec![(Kind::Failure, 1)], None));
+    assert_eq!(
+        (script.sent_kinds(), script.end.has_room(Key(1))),
+        (vec![(Kind::Failure, 1)], None)
+    );
     script.assert_nothing_reserved();
 }
 

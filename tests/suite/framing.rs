@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use shardwire::frame::{Flags, Frame, Kind};
-use shardwire::internals::{AnswererEvent, Received};
+use shardwire::internals::{AnswererEvent, Key, Received};
 use shardwire::{Code, Config};
 
 use crate::support::script::{Script, data, goodbye, hello, hello_with, offset, opening, request};
@@ -85,10 +85,8 @@ fn frames_of_an_ended_call_are_skipped_and_still_checked() {
         data(Kind::More, 1, 1),
         offset(Kind::Need, 1, 9),
     ]);
-    assert_eq!(
-        (script.budget.peak(), script.budget.used(), script.end.close_reason()),
-        (peak, 0, None)
-    );
+    assert_eq!((script.budget.peak(), script.budget.used()), (peak, 0));
+    script.assert_open();
 
     let mut damaged = opening([data(Kind::Reply, 1, 100)]).split_off(8);
     damaged[50] ^= 1;
@@ -115,7 +113,7 @@ fn m10_endless_empty_chunks_run_out_of_credit() {
     script.open(0, Some((MIB, 768)));
     script.sent();
     script.send((0..4).map(|_| data(Kind::Chunk, 1, 0)));
-    assert_eq!(script.end.close_reason(), None);
+    script.assert_open();
     script.send([data(Kind::Chunk, 1, 0)]);
     script.assert_closed(Code::PROTOCOL, "credit");
 }
@@ -148,7 +146,7 @@ fn m12_a_message_must_keep_arriving_however_lively_its_connection_is() {
             offset(Kind::Ping, 0, 0),
         ]);
     }
-    assert_eq!(script.end.close_reason(), None);
+    script.assert_open();
     script.advance(1);
     script.assert_closed(Code::CONNECTION_LOST, "min_arrival_bytes");
     assert_eq!(script.budget.used(), 0);
@@ -201,10 +199,10 @@ fn a_draining_listener_finishes_what_it_has_and_takes_no_more() {
     script.end.drain();
     assert_eq!(script.sent()[0].body()[0], 1, "the last call");
     script.send([request(2, "late", None, &()), data(Kind::More, 1, 10)]);
-    assert_eq!(script.requests().iter().map(|request| request.call).collect::<Vec<_>>(), [1]);
+    assert_eq!(script.requests().iter().map(|request| request.call.0).collect::<Vec<_>>(), [1]);
     script.answer(1, Kind::Reply, 0);
     assert_eq!(script.sent_kinds(), [(Kind::Reply, 1)]);
-    assert_eq!(script.end.close_reason().unwrap().code(), Code::DRAINING);
+    assert_eq!(script.end.closed().unwrap().failure.code(), Code::DRAINING);
     assert_eq!(script.budget.used(), 0);
 }
 
@@ -234,7 +232,7 @@ fn c4_a_listener_counts_the_timeout_from_the_arrival_of_the_request() {
     script.advance(1);
     assert!(script.end.take_events().is_empty());
     script.advance(1);
-    assert!(matches!(script.end.take_events()[..], [AnswererEvent::Cancelled(1)]));
+    assert!(matches!(script.end.take_events()[..], [AnswererEvent::Cancelled(Key(1))]));
     assert!(script.sent_kinds().contains(&(Kind::Failure, 1)));
     script.assert_nothing_reserved();
 }

@@ -60,6 +60,8 @@ async fn s1_two_reduction_failures_fail_the_search_once_after_the_last_node_has_
 async fn s3_failing_fast_does_not_wait_and_cancels_the_rest() {
     for version in 1..=3 {
         let cluster = Cluster::simulated(&[version; 3], Config::default()).await;
+        // Otherwise the search may have failed before the late query is sent.
+        cluster.client.remote(2).connect().await.unwrap();
         let error = two_fail_and_one_is_late(&cluster).fail_fast(true).await.unwrap_err();
         assert!(matches!(error, SearchError::Reduction { .. }));
         let late = &cluster.nodes[2].server;

@@ -9,11 +9,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::TryStreamExt;
 
-use super::exchange::{Answer, Plan};
+use super::exchange::{Answer, Exchange, Plan};
 use super::{Collected, Remote, Streaming};
-use crate::breaker::{Breaker, Charged, Class, Reservation, Tally};
-use crate::connection::{CallOptions, MESSAGE_BYTES};
+use crate::breaker::{Admission, Breaker, Charged, Reservation, Tally};
+use crate::connection::{CallOptions, MESSAGE_BYTES, StreamOptions};
 use crate::failure::{Code, Failure};
+use crate::rpc::action::Declaration;
 use crate::rpc::{Action, Message, StreamAction, now};
 use crate::util::after;
 
@@ -63,24 +64,19 @@ impl<A, Request> Call<A, Request> {
         self
     }
 
-    pub(super) fn new(
-        remote: Remote,
-        action: &'static str,
-        essential: bool,
-        request: Request,
-    ) -> Self {
+    pub(super) fn new(remote: Remote, action: Declaration, request: Request) -> Self {
         let config = remote.client.config();
         let (window_bytes, chunk_bytes) = (config.window_bytes, config.chunk_bytes);
         let options = CallOptions {
-            action,
-            essential,
+            action: action.name,
+            admission: action.admission,
             deadline: None,
             headers: Vec::new(),
             budget: config.budget.clone(),
             keeps: None,
             stream: None,
         };
-        let plan = Plan { remote, options, credit_is_optional: false, resends: 0 };
+        let plan = Plan { remote, options, credit_is_optional: false };
         Self { plan, timeout: None, window_bytes, chunk_bytes, request, action: PhantomData }
     }
 }
@@ -91,8 +87,10 @@ impl<Request: Message, Reply: Message> Call<Action<Request, Reply>, Request> {
     ///
     /// Below [`Version::STREAMS`](crate::wire::Version::STREAMS) this does nothing.
     pub fn wait_for_room(mut self, expected_bytes: usize) -> Self {
-        self.plan.options.stream =
-            Some((expected_bytes.saturating_add(MESSAGE_BYTES), expected_bytes));
+        self.plan.options.stream = Some(StreamOptions {
+            window_bytes: expected_bytes.saturating_add(MESSAGE_BYTES),
+            chunk_bytes: expected_bytes,
+        });
         self.plan.credit_is_optional = true;
         self
     }
@@ -106,19 +104,15 @@ impl<Request: Message, Reply: Message> IntoFuture for Call<Action<Request, Reply
         let Self { mut plan, timeout, request, .. } = self;
         let timeout = timeout.unwrap_or(plan.remote.client.config().call_timeout);
         plan.options.deadline = Some(after(now(), timeout));
+        let mut exchange = Exchange::new(plan);
         Box::pin(async move {
-            loop {
-                let mut exchange = plan.open(&request).await?;
-                match poll_fn(|cx| exchange.poll_answer(cx, &plan.options)).await {
-                    Ok(Answer::Reply(reply)) => return exchange.decode(&plan, &reply),
-                    Ok(Answer::Chunk(_)) => {
-                        let action = plan.options.action;
-                        let message =
-                            format_args!("{action:?} is a stream on that node; call it as one");
-                        return Err(Failure::permanent(Code::BAD_MESSAGE, message));
-                    }
-                    Err(failure) if plan.should_resend(&exchange.owner, &failure) => {}
-                    Err(failure) => return Err(failure),
+            match poll_fn(|cx| exchange.poll_answer(cx, Some(&request))).await? {
+                Answer::Reply(reply) => exchange.decode(&reply),
+                Answer::Chunk(_) => {
+                    let action = exchange.plan.options.action;
+                    let message =
+                        format_args!("{action:?} is a stream on that node; call it as one");
+                    Err(Failure::permanent(Code::BAD_MESSAGE, message))
                 }
             }
         })
@@ -155,7 +149,11 @@ impl<Request: Message, Chunk: Message, Reply: Message>
         while let Some(chunk) = stream.try_next().await? {
             if chunks.len() == chunks.capacity() {
                 let more = chunks.len().max(4);
-                charge.grow(Class::Call, more * size_of::<Charged<Chunk>>(), kept.used())?;
+                charge.grow(
+                    Admission::Ordinary.class(),
+                    more * size_of::<Charged<Chunk>>(),
+                    kept.used(),
+                )?;
                 chunks.reserve_exact(more);
             }
             chunks.push(chunk);
@@ -175,8 +173,8 @@ impl<Request: Message, Chunk: Message, Reply: Message> IntoFuture
         let Self { mut plan, timeout, window_bytes, chunk_bytes, request, .. } = self;
         let chunk_bytes = chunk_bytes.min(window_bytes.saturating_sub(MESSAGE_BYTES));
         plan.options.deadline = timeout.map(|timeout| after(now(), timeout));
-        plan.options.stream = Some((window_bytes, chunk_bytes));
-        Box::pin(Streaming::open(Box::new(plan), Box::new(request)))
+        plan.options.stream = Some(StreamOptions { window_bytes, chunk_bytes });
+        Box::pin(Streaming::open(Box::new(Exchange::new(plan)), Box::new(request)))
     }
 }
 

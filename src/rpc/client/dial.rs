@@ -13,7 +13,8 @@ use super::{Shared, client_closed};
 use crate::breaker::{Class, Reservation};
 use crate::failure::{Code, Failure};
 use crate::rpc::connection_bytes;
-use crate::rpc::driver::{self, Endpoint, Io, lost};
+use crate::rpc::driver::{self, Endpoint};
+use crate::rpc::io::{Io, lost};
 use crate::util::lock;
 
 type Dial = Box<dyn Fn(String) -> BoxFuture<'static, io::Result<Box<dyn Io>>> + Send + Sync>;
@@ -118,7 +119,7 @@ struct Running {
 
 impl Running {
     async fn run(self, io: Box<dyn Io>) {
-        let reason = driver::run(&*self.outbound, io).await;
+        let reason = driver::run(&*self.outbound, io).await.failure;
         match reason.code() {
             Code::CORRUPT | Code::PROTOCOL => tracing::warn!(%reason, "connection closed"),
             _ => tracing::debug!(%reason, "connection closed"),

@@ -1,33 +1,43 @@
-//! One attempt at a call on one connection, in bytes. Dropping it cancels the call.
+//! One call from its first attempt to its end, in bytes. Dropping it cancels the call.
+//!
+//! ```text
+//!              there is a connection
+//!    Unsent ──────────────────────────▶ Open ──▶ Ended
+//!     ▲  │                               ▲ │
+//!     │  └──▶ Dialling ──────────────────┘ │ it never ran, because its connection was going away
+//!     └────────────────────────────────────┘
+//! ```
 
 use std::future::poll_fn;
+use std::mem;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use tokio::time::{sleep_until, timeout_at};
 
 use super::Remote;
 use super::outbound::Owner;
 use crate::breaker::waiter::{QueueTimer, Waiter};
-use crate::breaker::{Breaker, Charged, Class};
+use crate::breaker::{Breaker, Charged};
 use crate::connection::{CallOptions, Key, MESSAGE_BYTES, Received, timed_out};
 use crate::failure::{Code, Failure};
 use crate::rpc::driver::Endpoint;
 use crate::rpc::now;
-use crate::wire::{Decode, Encode, Reader, Version};
+use crate::wire::{Decode, Encode, Reader, Version, Versions};
 
 /// How often a request that never ran, because its connection went away, is sent on a new one.
 const MAX_RESENDS: u8 = 2;
 
-/// A call, with all that it takes to send it again.
+/// Where a call goes, and how.
 pub(super) struct Plan {
     pub remote: Remote,
     pub options: CallOptions,
     /// Whether to do without credit where the peer has none.
     pub credit_is_optional: bool,
-    pub resends: u8,
 }
 
 pub(super) enum Answer {
@@ -36,126 +46,207 @@ pub(super) enum Answer {
 }
 
 pub(super) struct Exchange {
-    pub owner: Arc<Owner>,
+    pub plan: Plan,
+    stage: Stage,
+    resends: u8,
+    /// Those of the last attempt.
+    versions: Versions,
+}
+
+enum Stage {
+    Unsent,
+    Dialling(BoxFuture<'static, Result<Arc<Owner>, Failure>>),
+    Open(Attempt),
+    Ended,
+}
+
+/// The call on one connection.
+struct Attempt {
+    owner: Arc<Owner>,
     key: Key,
-    waiter: Option<Waiter>,
+    /// Its place in the budget's queue, while its next message waits for room.
+    waiter: Option<Box<Waiter>>,
     is_stream: bool,
     has_ended: bool,
 }
 
-impl Plan {
-    /// Picks the connection, and only then encodes the request, for that peer's versions.
-    pub(super) async fn open(
-        &mut self,
-        request: &(impl Encode + Sync + ?Sized),
-    ) -> Result<Exchange, Failure> {
-        let is_foreign = |budget: &Breaker| !budget.is_within(self.remote.client.budget());
-        if is_foreign(&self.options.budget) || self.options.keeps.as_ref().is_some_and(is_foreign) {
-            let message = "a call's budget and tally must be its client's, or children of that";
-            return Err(Failure::permanent(Code::INVALID_REQUEST, message).with_never_ran(true));
-        }
-        loop {
-            let owner = match self.remote.current() {
-                Some(owner) => owner,
-                // Boxed, so that the rare dial does not make every call's future larger.
-                None => Box::pin(self.dial()).await?,
-            };
-            if self.credit_is_optional && owner.versions.transport() < Version::STREAMS {
-                self.options.stream = None;
-            }
-            let now = now();
-            let prepared = self.options.prepare(now, owner.versions, request)?;
-            match owner.outbound.open(now, prepared) {
-                Ok(key) => {
-                    let is_stream = self.options.stream.is_some();
-                    owner.outbound.counters().call_began(is_stream);
-                    return Ok(Exchange { owner, key, waiter: None, is_stream, has_ended: false });
-                }
-                Err(failure) if self.should_resend(&owner, &failure) => {}
-                Err(failure) => return Err(failure),
-            }
-        }
-    }
-
-    async fn dial(&self) -> Result<Arc<Owner>, Failure> {
-        let Some(deadline) = self.options.deadline else { return self.remote.dial().await };
-        timeout_at(deadline.into(), self.remote.dial()).await.unwrap_or_else(|_| {
-            let context = format!("while connecting to {}", self.remote.address());
-            Err(timed_out(self.options.action).with_context(context).with_never_ran(true))
-        })
-    }
-
-    pub(super) fn should_resend(&mut self, owner: &Owner, failure: &Failure) -> bool {
-        self.resends += 1;
-        failure.never_ran()
-            && failure.is_temporary()
-            && !owner.outbound.is_usable()
-            && self.resends <= MAX_RESENDS
-    }
-}
-
 impl Exchange {
+    pub(super) fn new(plan: Plan) -> Self {
+        Self { plan, stage: Stage::Unsent, resends: 0, versions: Versions::ANY }
+    }
+
+    /// Picks the connection, and only then encodes the request, for that peer's versions.
+    pub(super) fn poll_open(
+        &mut self,
+        cx: &mut Context<'_>,
+        request: &dyn Encode,
+    ) -> Poll<Result<(), Failure>> {
+        loop {
+            let owner = match &mut self.stage {
+                Stage::Open(_) | Stage::Ended => return Poll::Ready(Ok(())),
+                Stage::Dialling(dialling) => ready!(dialling.poll_unpin(cx)),
+                Stage::Unsent => {
+                    match self.plan.check_budgets().map(|()| self.plan.remote.current()) {
+                        Ok(Some(owner)) => Ok(owner),
+                        Ok(None) => {
+                            self.stage = Stage::Dialling(self.plan.dial());
+                            continue;
+                        }
+                        Err(failure) => Err(failure),
+                    }
+                }
+            };
+            self.stage = Stage::Ended;
+            let owner = owner?;
+            self.versions = owner.versions;
+            match self.plan.send(&owner, request) {
+                Ok(key) => self.stage = Stage::Open(Attempt::new(owner, key, &self.plan.options)),
+                Err(failure) => self.resend_or_fail(&owner, failure)?,
+            }
+        }
+    }
+
+    /// The call's next message. Without its `request`, it cannot be sent again.
     pub(super) fn poll_answer(
         &mut self,
         cx: &mut Context<'_>,
-        options: &CallOptions,
+        request: Option<&dyn Encode>,
     ) -> Poll<Result<Answer, Failure>> {
-        let outbound = &self.owner.outbound;
-        let ended = loop {
-            let bytes = match outbound.read(self.key, cx.waker()) {
-                Received::Pending => return Poll::Pending,
-                Received::Chunk(chunk) => return Poll::Ready(Ok(Answer::Chunk(chunk))),
-                Received::Reply(reply) => break Ok(Answer::Reply(reply)),
-                Received::Failed(failure) => break Err(failure),
-                Received::Wants(bytes) => bytes,
+        loop {
+            if let Some(request) = request {
+                ready!(self.poll_open(cx, request))?;
+            }
+            let Stage::Open(attempt) = &mut self.stage else {
+                return Poll::Ready(Err(Failure::permanent(Code::CANCELLED, "the call has ended")));
             };
-            let new_waiter = || Waiter::new(&options.budget, bytes, options.keeps.as_ref());
-            let waiter = self.waiter.get_or_insert_with(new_waiter);
-            let reserved = waiter.poll(now(), cx.waker());
-            if reserved.is_pending()
-                && let Some(timer) = waiter.timer()
-            {
-                tokio::spawn(serve_queue(timer));
+            let failure = match ready!(attempt.poll_answer(cx, &self.plan.options)) {
+                Err(failure) if request.is_some() => failure,
+                answer => return Poll::Ready(answer),
+            };
+            if let Stage::Open(attempt) = mem::replace(&mut self.stage, Stage::Ended) {
+                self.resend_or_fail(&attempt.owner, failure)?;
             }
-            match ready!(reserved) {
-                Ok(message) => outbound.update(|connection| connection.grant(self.key, message)),
-                Err(trip) => {
-                    outbound.cancel(self.key);
-                    let what =
-                        if options.keeps.is_some() { "keeping all of" } else { "a message of" };
-                    break Err(Failure::tripped(
-                        format_args!("{what} {:?}", options.action),
-                        &trip,
-                    ));
-                }
-            }
-            self.waiter = None;
-        };
-        (self.waiter, self.has_ended) = (None, true);
-        if let Err(failure) = &ended {
-            tracing::debug!(action = options.action, %failure, "call failed");
-            outbound.counters().calls_failed_total.add(1);
         }
-        Poll::Ready(ended)
     }
 
-    pub(super) fn decode<T: Decode>(
-        &self,
-        plan: &Plan,
-        bytes: &Bytes,
-    ) -> Result<Charged<T>, Failure> {
-        let Plan { remote, options, .. } = plan;
-        let class = if options.essential { Class::Essential } else { Class::Call };
-        Reader::new(bytes, self.owner.versions, Some(&options.budget))
-            .received(remote.client.config().max_depth, class, bytes.len() + MESSAGE_BYTES)
+    pub(super) fn decode<T: Decode>(&self, bytes: &Bytes) -> Result<Charged<T>, Failure> {
+        let Plan { remote, options, .. } = &self.plan;
+        Reader::new(bytes, self.versions, Some(&options.budget))
+            .received(
+                remote.client.config().max_depth,
+                options.admission,
+                bytes.len() + MESSAGE_BYTES,
+            )
             .finish()
             .map_err(|error| {
                 Failure::undecodable(format_args!("the answer to {:?}", options.action), &error)
             })
     }
+
+    /// The one place that decides whether a request goes out again.
+    fn resend_or_fail(&mut self, owner: &Owner, failure: Failure) -> Result<(), Failure> {
+        let is_going_away =
+            failure.never_ran() && failure.is_temporary() && !owner.outbound.is_usable();
+        if !is_going_away || self.resends == MAX_RESENDS {
+            return Err(failure);
+        }
+        self.resends += 1;
+        self.stage = Stage::Unsent;
+        Ok(())
+    }
 }
 
-impl Drop for Exchange {
+impl Plan {
+    fn check_budgets(&self) -> Result<(), Failure> {
+        let is_foreign = |budget: &Breaker| !budget.is_within(self.remote.client.budget());
+        if is_foreign(&self.options.budget) || self.options.keeps.as_ref().is_some_and(is_foreign) {
+            let message = "a call's budget and tally must be its client's, or children of that";
+            return Err(Failure::permanent(Code::INVALID_REQUEST, message).with_never_ran(true));
+        }
+        Ok(())
+    }
+
+    fn dial(&self) -> BoxFuture<'static, Result<Arc<Owner>, Failure>> {
+        let (remote, CallOptions { action, deadline, .. }) = (self.remote.clone(), &self.options);
+        let (action, deadline) = (*action, *deadline);
+        Box::pin(async move {
+            let Some(deadline) = deadline else { return remote.dial().await };
+            timeout_at(deadline.into(), remote.dial()).await.unwrap_or_else(|_| {
+                let context = format!("while connecting to {}", remote.address());
+                Err(timed_out(action).with_context(context).with_never_ran(true))
+            })
+        })
+    }
+
+    fn send(&mut self, owner: &Owner, request: &dyn Encode) -> Result<Key, Failure> {
+        if self.credit_is_optional && owner.versions.transport() < Version::STREAMS {
+            self.options.stream = None;
+        }
+        let now = now();
+        owner.outbound.open(now, self.options.prepare(now, owner.versions, request)?)
+    }
+}
+
+impl Attempt {
+    fn new(owner: Arc<Owner>, key: Key, options: &CallOptions) -> Self {
+        let is_stream = options.stream.is_some();
+        owner.outbound.counters().call_began(is_stream);
+        Self { owner, key, waiter: None, is_stream, has_ended: false }
+    }
+
+    fn poll_answer(
+        &mut self,
+        cx: &mut Context<'_>,
+        options: &CallOptions,
+    ) -> Poll<Result<Answer, Failure>> {
+        let ended = loop {
+            match self.owner.outbound.read(self.key, cx.waker()) {
+                Received::Pending => return Poll::Pending,
+                Received::Chunk(chunk) => return Poll::Ready(Ok(Answer::Chunk(chunk))),
+                Received::Reply(reply) => break Ok(Answer::Reply(reply)),
+                Received::Failed(failure) => break Err(failure),
+                Received::Wants(bytes) => {
+                    if let Err(failure) = ready!(self.poll_grant(cx, options, bytes)) {
+                        self.owner.outbound.cancel(self.key);
+                        break Err(failure);
+                    }
+                }
+            }
+        };
+        (self.waiter, self.has_ended) = (None, true);
+        if let Err(failure) = &ended {
+            tracing::debug!(action = options.action, %failure, "call failed");
+            self.owner.outbound.counters().calls_failed_total.add(1);
+        }
+        Poll::Ready(ended)
+    }
+
+    /// Queues for room for the message that the sender is blocked on, and grants it as credit.
+    fn poll_grant(
+        &mut self,
+        cx: &mut Context<'_>,
+        options: &CallOptions,
+        bytes: usize,
+    ) -> Poll<Result<(), Failure>> {
+        let new_waiter = || Box::new(Waiter::new(&options.budget, bytes, options.keeps.as_ref()));
+        let waiter = self.waiter.get_or_insert_with(new_waiter);
+        let reserved = waiter.poll(now(), cx.waker());
+        if reserved.is_pending()
+            && let Some(timer) = waiter.timer()
+        {
+            tokio::spawn(serve_queue(timer));
+        }
+        let room = ready!(reserved).map_err(|trip| {
+            let what = if options.keeps.is_some() { "keeping all of" } else { "a message of" };
+            Failure::tripped(format_args!("{what} {:?}", options.action), &trip)
+        })?;
+        self.waiter = None;
+        self.owner.outbound.update(|connection| connection.grant(self.key, room));
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl Drop for Attempt {
     fn drop(&mut self) {
         let outbound = &self.owner.outbound;
         outbound.counters().call_ended(self.is_stream);

@@ -23,7 +23,7 @@ use self::outbound::Outbound;
 pub use self::remote::Remote;
 use self::remote::Slot;
 pub use self::streaming::{Collected, Streaming};
-use super::driver::Io;
+use super::io::Io;
 use super::stats::{Counters, Stats};
 use crate::breaker::Breaker;
 use crate::connection::{Config, ConfigError};

@@ -22,15 +22,23 @@ pub(super) struct Outbound {
 struct State {
     connection: Connection<Caller>,
     /// An entry for each call that has not been read to its end.
-    consumers: IdMap<Option<Waker>>,
-    dialler: Option<Waker>,
+    readers: IdMap<Key, Option<Waker>>,
+    awaits_hello: Option<Waker>,
     driver: Option<Waker>,
+}
+
+/// Who takes the lock. The driver need not be woken for the work that it makes itself.
+#[derive(PartialEq)]
+enum User {
+    Driver,
+    Call,
 }
 
 impl Outbound {
     pub(super) fn new(config: Arc<Config>, counters: Arc<Counters>) -> Self {
         let connection = Connection::dial(config, now());
-        let state = State { connection, consumers: IdMap::default(), dialler: None, driver: None };
+        let state =
+            State { connection, readers: IdMap::default(), awaits_hello: None, driver: None };
         Self { state: Mutex::new(state), counters }
     }
 
@@ -40,24 +48,24 @@ impl Outbound {
 
     /// Like [`Endpoint::drive`], for everyone but the driver.
     pub(super) fn update<T>(&self, work: impl FnOnce(&mut Connection<Caller>) -> T) -> T {
-        self.with_state(true, |state| work(&mut state.connection))
+        self.with_state(User::Call, |state| work(&mut state.connection))
     }
 
     pub(super) fn open(&self, now: Instant, call: PreparedCall) -> Result<Key, Failure> {
-        self.with_state(true, |state| {
-            state.connection.open(now, call).inspect(|&key| state.consumers.insert(key, None))
+        self.with_state(User::Call, |state| {
+            state.connection.open(now, call).inspect(|&key| state.readers.insert(key, None))
         })
     }
 
     pub(super) fn read(&self, key: Key, waker: &Waker) -> Received {
-        self.with_state(true, |state| {
+        self.with_state(User::Call, |state| {
             let received = state.connection.read(key);
             match received {
                 Received::Chunk(_) => {}
-                Received::Reply(_) | Received::Failed(_) => drop(state.consumers.remove(key)),
+                Received::Reply(_) | Received::Failed(_) => drop(state.readers.remove(key)),
                 Received::Pending | Received::Wants(_) => {
-                    if let Some(consumer) = state.consumers.get_mut(key) {
-                        register(consumer, Some(waker));
+                    if let Some(reader) = state.readers.get_mut(key) {
+                        register(reader, Some(waker));
                     }
                 }
             }
@@ -66,9 +74,9 @@ impl Outbound {
     }
 
     pub(super) fn cancel(&self, key: Key) {
-        self.with_state(true, |state| {
+        self.with_state(User::Call, |state| {
             state.connection.cancel(key);
-            state.consumers.remove(key)
+            state.readers.remove(key)
         });
     }
 
@@ -76,20 +84,20 @@ impl Outbound {
         self.update(|connection| connection.close(client_closed()));
     }
 
-    fn with_state<T>(&self, wake_driver: bool, work: impl FnOnce(&mut State) -> T) -> T {
+    fn with_state<T>(&self, user: User, work: impl FnOnce(&mut State) -> T) -> T {
         let mut guard = lock(&self.state);
         let state = &mut *guard;
         let result = work(state);
-        let consumers = state.connection.has_ready().then(|| state.take_consumers());
+        let readers = state.connection.has_ready().then(|| state.take_readers());
         let connection = &state.connection;
-        let dialler = state.dialler.take_if(|_| greeting(connection).is_ready());
-        let driver = state.driver.take_if(|_| wake_driver && connection.has_output());
+        let awaits_hello = state.awaits_hello.take_if(|_| greeting(connection).is_ready());
+        let driver = state.driver.take_if(|_| user == User::Call && connection.has_output());
         drop(guard);
-        if let Some(consumers) = consumers {
-            consumers.into_iter().for_each(Waker::wake);
+        if let Some(readers) = readers {
+            readers.into_iter().for_each(Waker::wake);
         }
-        if let Some(dialler) = dialler {
-            dialler.wake();
+        if let Some(awaits_hello) = awaits_hello {
+            awaits_hello.wake();
         }
         if let Some(driver) = driver {
             driver.wake();
@@ -99,10 +107,10 @@ impl Outbound {
 }
 
 impl State {
-    fn take_consumers(&mut self) -> Vec<Waker> {
+    fn take_readers(&mut self) -> Vec<Waker> {
         let ready = self.connection.take_ready();
         let mut wakers = Vec::with_capacity(ready.len());
-        wakers.extend(ready.into_iter().filter_map(|key| self.consumers.get_mut(key)?.take()));
+        wakers.extend(ready.into_iter().filter_map(|key| self.readers.get_mut(key)?.take()));
         wakers
     }
 }
@@ -115,7 +123,7 @@ impl Endpoint for Outbound {
         driver: Option<&Waker>,
         work: impl FnOnce(&mut Connection<Caller>) -> T,
     ) -> T {
-        self.with_state(false, |state| {
+        self.with_state(User::Driver, |state| {
             register(&mut state.driver, driver);
             work(&mut state.connection)
         })
@@ -127,9 +135,9 @@ impl Endpoint for Outbound {
 }
 
 fn greeting(connection: &Connection<Caller>) -> Poll<Result<(Versions, String), Failure>> {
-    match (connection.terms(), connection.close_reason()) {
+    match (connection.terms(), connection.closed()) {
         (Some(terms), _) => Poll::Ready(Ok((terms.versions, terms.peer_node.clone()))),
-        (_, Some(reason)) => Poll::Ready(Err(reason.clone())),
+        (_, Some(close)) => Poll::Ready(Err(close.failure.clone())),
         _ => Poll::Pending,
     }
 }
@@ -147,7 +155,7 @@ impl Owner {
         let mut owner = Self { outbound, versions: Versions::ANY, peer_node: String::new() };
         (owner.versions, owner.peer_node) = poll_fn(|cx| {
             let mut state = lock(&owner.outbound.state);
-            register(&mut state.dialler, Some(cx.waker()));
+            register(&mut state.awaits_hello, Some(cx.waker()));
             greeting(&state.connection)
         })
         .await?;

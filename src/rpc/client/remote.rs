@@ -12,7 +12,7 @@ use tokio::task::AbortHandle;
 use super::outbound::Owner;
 use super::{Call, Client, Shared, dial};
 use crate::failure::Failure;
-use crate::rpc::driver::lost;
+use crate::rpc::io::lost;
 use crate::rpc::{Action, Message, Peer, StreamAction, now};
 use crate::util::{after, lock};
 use crate::wire::Versions;
@@ -37,7 +37,7 @@ impl Remote {
         action: Action<Request, Reply>,
         request: Request,
     ) -> Call<Action<Request, Reply>, Request> {
-        Call::new(self.clone(), action.name(), action.is_essential(), request)
+        Call::new(self.clone(), action.declaration(), request)
     }
 
     /// A call that is answered by a stream. Await it to open the stream.
@@ -49,7 +49,7 @@ impl Remote {
         action: StreamAction<Request, Chunk, Reply>,
         request: Request,
     ) -> Call<StreamAction<Request, Chunk, Reply>, Request> {
-        Call::new(self.clone(), action.name(), false, request)
+        Call::new(self.clone(), action.declaration(), request)
     }
 
     /// Dials now, unless there is a connection, and says who answered. Calls do this by themselves.

@@ -1,17 +1,16 @@
 //! The caller's end of a stream.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::marker::PhantomData;
-use std::mem;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use futures_util::future::BoxFuture;
 use futures_util::{Stream, StreamExt};
 
-use super::exchange::{Answer, Exchange, Plan};
+use super::exchange::{Answer, Exchange};
 use crate::breaker::Charged;
-use crate::failure::{Code, Failure};
+use crate::failure::Failure;
 use crate::rpc::Message;
 use crate::wire::Encode;
 
@@ -24,15 +23,14 @@ type Request = Box<dyn Encode + Send + Sync>;
 /// is cancel safe: a read that is given up loses nothing.
 #[must_use = "dropping a stream cancels it"]
 pub struct Streaming<Chunk, Reply = ()> {
-    state: State<Chunk, Reply>,
+    state: State<Reply>,
     chunk: PhantomData<fn() -> Chunk>,
 }
 
-enum State<Chunk, Reply> {
+enum State<Reply> {
     /// The request is kept until an answer shows that it will not be sent again.
-    Open(Box<Plan>, Exchange, Option<Request>),
-    Reopening(BoxFuture<'static, Result<Streaming<Chunk, Reply>, Failure>>),
-    Ended(Option<Result<Charged<Reply>, Failure>>),
+    Open(Box<Exchange>, Option<Request>),
+    Ended(Result<Charged<Reply>, Failure>),
 }
 
 impl<Chunk: Message, Reply: Message> Streaming<Chunk, Reply> {
@@ -42,16 +40,20 @@ impl<Chunk: Message, Reply: Message> Streaming<Chunk, Reply> {
     /// # Errors
     /// If the call failed, even if the stream has yielded that failure already.
     pub async fn reply(mut self) -> Result<Charged<Reply>, Failure> {
-        while self.next().await.is_some() {}
-        match self.state {
-            State::Ended(Some(end)) => end,
-            _ => Err(Failure::permanent(Code::INTERNAL, "the stream panicked when it was read")),
+        loop {
+            if let State::Ended(end) = self.state {
+                return end;
+            }
+            self.next().await;
         }
     }
 
-    pub(super) async fn open(mut plan: Box<Plan>, request: Request) -> Result<Self, Failure> {
-        let exchange = plan.open(&*request).await?;
-        Ok(Self { state: State::Open(plan, exchange, Some(request)), chunk: PhantomData })
+    pub(super) async fn open(
+        mut exchange: Box<Exchange>,
+        request: Request,
+    ) -> Result<Self, Failure> {
+        poll_fn(|cx| exchange.poll_open(cx, &*request)).await?;
+        Ok(Self { state: State::Open(exchange, Some(request)), chunk: PhantomData })
     }
 
     /// `Ok(None)` is the end.
@@ -59,31 +61,17 @@ impl<Chunk: Message, Reply: Message> Streaming<Chunk, Reply> {
         &mut self,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Option<Charged<Chunk>>, Failure>> {
-        loop {
-            let (plan, exchange, request) = match &mut self.state {
-                State::Open(plan, exchange, request) => (plan, exchange, request),
-                State::Reopening(opening) => {
-                    *self = ready!(opening.as_mut().poll(cx))?;
-                    continue;
-                }
-                State::Ended(_) => return Poll::Ready(Ok(None)),
-            };
-            match (ready!(exchange.poll_answer(cx, &plan.options)), request.take()) {
-                (Ok(Answer::Chunk(chunk)), _) => {
-                    return Poll::Ready(exchange.decode(plan, &chunk).map(Some));
-                }
-                (Ok(Answer::Reply(reply)), _) => {
-                    self.state = State::Ended(Some(Ok(exchange.decode(plan, &reply)?)));
-                }
-                (Err(failure), Some(request)) if plan.should_resend(&exchange.owner, &failure) => {
-                    if let State::Open(plan, ..) = mem::replace(&mut self.state, State::Ended(None))
-                    {
-                        self.state = State::Reopening(Box::pin(Self::open(plan, request)));
-                    }
-                }
-                (Err(failure), _) => return Poll::Ready(Err(failure)),
+        let State::Open(exchange, request) = &mut self.state else { return Poll::Ready(Ok(None)) };
+        let answer =
+            ready!(exchange.poll_answer(cx, request.as_deref().map(|request| request as _)))?;
+        *request = None;
+        Poll::Ready(match answer {
+            Answer::Chunk(chunk) => exchange.decode(&chunk).map(Some),
+            Answer::Reply(reply) => {
+                self.state = State::Ended(Ok(exchange.decode(&reply)?));
+                Ok(None)
             }
-        }
+        })
     }
 }
 
@@ -93,7 +81,7 @@ impl<Chunk: Message, Reply: Message> Stream for Streaming<Chunk, Reply> {
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let next = ready!(self.poll_chunk(cx));
         if let Err(failure) = &next {
-            self.state = State::Ended(Some(Err(failure.clone())));
+            self.state = State::Ended(Err(failure.clone()));
         }
         Poll::Ready(next.transpose())
     }

@@ -4,28 +4,15 @@ use std::fmt;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
 
-use super::route::{Route, Routes};
-use super::{CallContext, ChunkSender, Peer, Server, Shared};
+use super::route::Route;
+use super::setup::Setup;
+use super::shared::Shared;
+use super::{CallContext, ChunkSender, Server};
 use crate::breaker::Breaker;
 use crate::connection::{Config, ConfigError};
 use crate::failure::Failure;
-use crate::rpc::{Action, Message, StreamAction};
-
-type Admit = Box<dyn Fn(&Peer) -> Result<(), Failure> + Send + Sync>;
-type ChooseBudget = Box<dyn Fn(&CallContext) -> Option<Breaker> + Send + Sync>;
-type Hook = Box<dyn Fn() -> BoxFuture<'static, ()> + Send + Sync>;
-
-#[derive(Default)]
-pub(super) struct Setup {
-    pub routes: Routes,
-    pub admit: Option<Admit>,
-    pub choose_budget: Option<ChooseBudget>,
-    pub before_drain: Vec<Hook>,
-    #[cfg(feature = "tls")]
-    pub tls: Option<Arc<crate::rpc::tls::ServerConfig>>,
-}
+use crate::rpc::{Action, Message, Peer, StreamAction};
 
 /// Makes a [`Server`].
 #[must_use]
@@ -49,9 +36,7 @@ impl ServerBuilder {
         Reply: Message,
         F: Future<Output = Result<Reply, Failure>> + Send + 'static,
     {
-        let mut route = Route::new(action.name(), false, handler);
-        route.is_essential = action.is_essential();
-        self.route(route)
+        self.route(Route::new(action.declaration(), handler))
     }
 
     /// Answers `action` with a `handler` that sends chunks and then returns the reply.
@@ -69,7 +54,7 @@ impl ServerBuilder {
         let handler = move |request, call: CallContext| {
             handler(request, ChunkSender::new(call.clone()), call)
         };
-        self.route(Route::new(action.name(), true, handler))
+        self.route(Route::new(action.declaration(), handler))
     }
 
     /// Asks `admit` about each peer at its handshake. A peer that it fails gets that failure and
@@ -125,15 +110,7 @@ impl ServerBuilder {
             };
             return Err(ConfigError(format!("action {name:?} has two handlers; {advice}")));
         }
-        Ok(Server(Arc::new(Shared {
-            setup: self.setup,
-            config: Arc::new(self.config),
-            counters: Default::default(),
-            registry: Default::default(),
-            warnings: Default::default(),
-            stopping: Default::default(),
-            tasks: Default::default(),
-        })))
+        Ok(Server(Arc::new(Shared::new(self.config, self.setup))))
     }
 
     pub(super) fn new(config: Config) -> Self {
@@ -141,7 +118,7 @@ impl ServerBuilder {
     }
 
     fn route(mut self, route: Route) -> Self {
-        let name = route.name;
+        let name = route.action.name;
         if !self.setup.routes.add(route) {
             self.duplicate = Some(name);
         }
@@ -153,7 +130,7 @@ impl fmt::Debug for ServerBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ServerBuilder")
             .field("config", &self.config)
-            .field("actions", &Vec::from_iter(self.setup.routes.0.iter().map(|route| route.name)))
+            .field("actions", &self.setup)
             .finish_non_exhaustive()
     }
 }

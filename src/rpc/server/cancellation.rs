@@ -10,6 +10,11 @@ use std::task::{Poll, Waker};
 use futures_util::task::AtomicWaker;
 use tokio::sync::Notify;
 
+/// A call, as its connection sees it.
+pub(super) trait Cancellable: Send + Sync {
+    fn cancellation(&self) -> &Cancellation;
+}
+
 #[derive(Default)]
 pub(super) struct Cancellation {
     is_set: AtomicBool,

@@ -13,13 +13,13 @@ use futures_util::future::{Either, select};
 use futures_util::{Stream, StreamExt};
 use tokio::task::yield_now;
 
-use super::Peer;
-use super::cancellation::Cancellation;
+use super::cancellation::{Cancellable, Cancellation};
 use super::inbound::Inbound;
 use crate::breaker::{Breaker, Charged, Reservation};
+use crate::connection::Key;
 use crate::failure::{Code, Failure};
 use crate::frame::{Kind, Name};
-use crate::rpc::{Message, now};
+use crate::rpc::{Message, Peer, now};
 use crate::util::lock;
 use crate::wire::{self, Payload};
 
@@ -32,7 +32,7 @@ pub struct CallContext(pub(super) Arc<CallState>);
 
 pub(super) struct CallState {
     pub inbound: Arc<Inbound>,
-    pub id: u64,
+    pub key: Key,
     pub action: &'static str,
     pub headers: Charged<Vec<(Name, Bytes)>>,
     pub deadline: Option<Instant>,
@@ -92,7 +92,7 @@ impl CallContext {
         cx: &task::Context<'_>,
         message: &mut Option<(Kind, Payload)>,
     ) -> Poll<bool> {
-        self.0.inbound.poll_send(cx.waker(), &self.0, message)
+        self.0.inbound.poll_send(cx.waker(), self.0.key, &self.0.cancellation, message)
     }
 
     /// A sender may have been moved to a task that outlives its handler, so this ends with the call.
@@ -103,10 +103,16 @@ impl CallContext {
     }
 }
 
+impl Cancellable for CallState {
+    fn cancellation(&self) -> &Cancellation {
+        &self.cancellation
+    }
+}
+
 impl Drop for CallState {
     fn drop(&mut self) {
-        self.inbound.server.counters.call_ended(self.chunk_bytes.is_some());
-        self.inbound.handler_ended(self.id);
+        self.inbound.counters.call_ended(self.chunk_bytes.is_some());
+        self.inbound.handler_ended(self.key);
     }
 }
 

@@ -15,11 +15,12 @@ use tracing::Instrument;
 
 use super::context::{CallContext, CallState};
 use super::inbound::Inbound;
-use super::route::{Body, Running};
-use crate::breaker::{Breaker, Charged, Class, Reservation};
+use super::route::{Body, Route, Running};
+use super::setup::Setup;
+use crate::breaker::{Admission, Breaker, Charged, Reservation};
 use crate::connection::Incoming;
 use crate::failure::{Code, Failure};
-use crate::frame::Kind;
+use crate::frame::{Flags, Kind};
 use crate::util::lock;
 use crate::wire::Payload;
 
@@ -38,11 +39,10 @@ enum Stage {
 }
 
 struct Request {
-    route: Result<usize, Failure>,
+    route: Result<Arc<Route>, Failure>,
     body: Body,
-    buffer_charge: Option<Arc<Mutex<Reservation>>>,
-    /// Whether only its caller holds it to be essential.
-    is_pretender: bool,
+    /// Present if the application chooses the call's budget.
+    movable: Option<(Arc<Setup>, Arc<Mutex<Reservation>>)>,
 }
 
 enum Outcome {
@@ -52,36 +52,42 @@ enum Outcome {
 
 impl Task {
     /// Runs none of the user's code, so the connection's lock may be held.
-    pub(super) fn new(inbound: &Arc<Inbound>, incoming: Incoming) -> Self {
-        let routes = &inbound.server.setup.routes;
-        let route = routes.find(&incoming.head);
-        let known = route.as_ref().ok().map(|&index| &routes.0[index]);
-        let (route, class, is_pretender) = match incoming.essential {
-            None => (route, Class::Call, false),
-            Some(_) if known.is_none_or(|route| route.is_essential) => {
-                (route, Class::Essential, false)
-            }
-            Some(as_ordinary) => (as_ordinary.and(route), Class::Call, true),
-        };
-        let chunk_bytes = incoming.head.stream.map(|terms| terms.chunk_bytes as usize);
-        inbound.server.counters.call_began(chunk_bytes.is_some());
+    pub(super) fn new(setup: &Arc<Setup>, inbound: &Arc<Inbound>, incoming: Incoming) -> Self {
+        let Incoming {
+            call: key,
+            head,
+            body,
+            buffer_charge,
+            deadline,
+            admission,
+            charge,
+            held_bytes,
+        } = incoming;
+        let route = setup.routes.find(&head).cloned();
+        let chunk_bytes = head.stream.map(|terms| terms.chunk_bytes as usize);
+        inbound.counters.call_began(chunk_bytes.is_some());
         let call = CallContext(Arc::new(CallState {
             inbound: inbound.clone(),
-            id: incoming.call,
-            action: known.map_or("", |route| route.name),
-            headers: Charged::map(incoming.head, |head| head.headers),
-            deadline: incoming.deadline,
+            key,
+            action: route.as_ref().map_or("", |route| route.action.name),
+            headers: Charged::map(head, |head| head.headers),
+            deadline,
             chunk_bytes,
             cancellation: Default::default(),
-            charge: Mutex::new(incoming.charge),
+            charge: Mutex::new(charge),
         }));
-        let body = Body { bytes: incoming.body, class, held_bytes: incoming.held_bytes };
-        let request = Request { route, body, buffer_charge: incoming.buffer_charge, is_pretender };
+        let movable = buffer_charge.filter(|_| admission == Admission::Ordinary);
+        let request = Request {
+            route,
+            body: Body { bytes: body, admission, held_bytes },
+            movable: movable.map(|charge| (setup.clone(), charge)),
+        };
         Self { stage: Stage::New(request, None), call }
     }
 
     pub(super) fn spawn(self) {
-        let span = tracing::debug_span!("call", action = self.call.action(), id = self.call.0.id);
+        let span =
+            tracing::debug_span!("call", action = self.call.action(), id = self.call.0.key.0);
         if span.is_disabled() {
             tokio::spawn(self);
         } else {
@@ -92,13 +98,8 @@ impl Task {
     fn poll_handler(&mut self, cx: &mut task::Context<'_>) -> Poll<Outcome> {
         if let Stage::New(request, room) = &mut self.stage {
             let inbound = &self.call.0.inbound;
-            let takes_turns = request.route.is_ok() && request.body.class != Class::Essential;
-            // A call that only its caller holds to be essential must fit as any other does.
-            if mem::take(&mut request.is_pretender)
-                && let Err(failure) = charge_to(&self.call, request, &inbound.server.config.budget)
-            {
-                return Poll::Ready(Outcome::Refused(failure));
-            }
+            let takes_turns =
+                request.route.is_ok() && request.body.admission == Admission::Ordinary;
             if takes_turns && room.is_none() && inbound.is_send_queue_full() {
                 *room = Some(inbound.clone().send_queue_room().boxed());
             }
@@ -114,11 +115,11 @@ impl Task {
         running.poll_unpin(cx).map(Outcome::Ran)
     }
 
-    fn fail(&self, failure: &Failure, never_ran: bool) {
+    fn fail(&self, failure: &Failure, flags: Flags) {
         tracing::debug!(%failure, "call failed");
-        let CallState { inbound, id, .. } = &*self.call.0;
-        inbound.server.counters.calls_failed_total.add(1);
-        inbound.fail(*id, failure, never_ran);
+        let CallState { inbound, key, .. } = &*self.call.0;
+        inbound.counters.calls_failed_total.add(1);
+        inbound.update(|connection| connection.fail(*key, failure, flags));
     }
 }
 
@@ -159,35 +160,36 @@ impl Future for Task {
                     return Poll::Pending;
                 }
             }
-            Outcome::Ran(Err(failure)) => this.fail(&failure, false),
-            Outcome::Refused(failure) => this.fail(&failure, true),
+            Outcome::Ran(Err(failure)) => this.fail(&failure, Flags::NONE),
+            Outcome::Refused(failure) => this.fail(&failure, Flags::NEVER_RAN),
         }
         Poll::Ready(())
     }
 }
 
+/// The steps before a handler runs. An error means that it never does.
 fn start(call: &CallContext, request: &Request) -> Result<Running, Failure> {
-    let server = &call.0.inbound.server;
-    let route = &server.setup.routes.0[request.route.clone()?];
-    let is_essential = request.body.class == Class::Essential;
-    let choose = server.setup.choose_budget.as_ref().filter(|_| !is_essential);
-    if let Some(budget) = choose.and_then(|choose| choose(call)) {
-        if !budget.is_within(&server.config.budget) {
-            let message = "charge_to chose a budget that is not the server's or a child of it";
-            return Err(Failure::permanent(Code::INTERNAL, message));
-        }
-        charge_to(call, request, &budget)?;
+    let route = request.route.as_ref().map_err(Failure::clone)?;
+    if let Some((setup, buffer_charge)) = &request.movable
+        && let Some(budget) = setup.choose_budget.as_ref().and_then(|choose| choose(call))
+    {
+        charge_to(call, buffer_charge, &budget)?;
     }
-    (route.start)(call, &request.body)
+    route.start(call, &request.body)
 }
 
-/// Moves all that the call holds to `budget`, as an ordinary call's.
-fn charge_to(call: &CallContext, request: &Request, budget: &Breaker) -> Result<(), Failure> {
+/// Moves all that the call holds to `budget`.
+fn charge_to(
+    call: &CallContext,
+    buffer_charge: &Mutex<Reservation>,
+    budget: &Breaker,
+) -> Result<(), Failure> {
+    if !budget.is_within(&call.0.inbound.config.budget) {
+        let message = "charge_to chose a budget that is not the server's or a child of it";
+        return Err(Failure::permanent(Code::INTERNAL, message));
+    }
     let refused = |trip| Failure::tripped("the request", &trip);
     let mut charge = lock(&call.0.charge);
     charge.move_to(budget, 0).map_err(refused)?;
-    if let Some(buffer_charge) = &request.buffer_charge {
-        lock(buffer_charge).move_to(budget, charge.bytes()).map_err(refused)?;
-    }
-    Ok(())
+    lock(buffer_charge).move_to(budget, charge.bytes()).map_err(refused)
 }

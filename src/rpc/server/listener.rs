@@ -8,8 +8,9 @@ use tokio::net::{TcpListener, ToSocketAddrs};
 use tokio::time::sleep;
 
 use super::registry::Spare;
-use super::{Shared, session};
-use crate::rpc::driver::Io;
+use super::session;
+use super::shared::Shared;
+use crate::rpc::io::Io;
 
 /// How long a listener rests after an error that closing an idle connection cannot mend.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);

@@ -1,16 +1,28 @@
 //! The server: its listeners, and how it stops.
 
-mod builder;
+// Each imports only from those before it.
 mod cancellation;
-mod context;
-mod handler;
+
 mod inbound;
-mod listener;
-mod peer;
-mod registry;
+
+mod context;
+
 mod route;
-mod session;
+
+mod setup;
+
+mod handler;
+
+mod registry;
 mod warnings;
+
+mod shared;
+
+mod session;
+
+mod listener;
+
+mod builder;
 
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -22,18 +34,13 @@ use futures_util::future::join_all;
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream};
 use tokio::net::ToSocketAddrs;
 use tokio::time::{timeout, timeout_at};
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 
 pub use self::builder::ServerBuilder;
-use self::builder::Setup;
 pub use self::context::{CallContext, ChunkSender};
 use self::listener::{Listener, accept_forever};
-pub use self::peer::Peer;
-use self::registry::Registry;
-use self::warnings::Warnings;
+use self::shared::Shared;
 use super::now;
-use super::stats::{Counters, Stats};
+use super::stats::Stats;
 use crate::breaker::Breaker;
 use crate::connection::Config;
 use crate::util::after;
@@ -45,18 +52,6 @@ const PIPE_BYTES: usize = 256 << 10;
 /// It runs until [`Server::drain`] or [`Server::abort`], whether or not a handle is kept.
 #[derive(Clone)]
 pub struct Server(Arc<Shared>);
-
-struct Shared {
-    setup: Setup,
-    config: Arc<Config>,
-    counters: Counters,
-    registry: Registry,
-    warnings: Warnings,
-    /// Cancelled when no more connections are taken.
-    stopping: CancellationToken,
-    /// The listeners and the connections.
-    tasks: TaskTracker,
-}
 
 impl Server {
     /// Begins a server.
@@ -93,7 +88,7 @@ impl Server {
         Ok(())
     }
 
-    /// Serves one byte stream in the background. `address` is what [`Peer::address`] will say.
+    /// Serves one byte stream in the background. `address` is what [`Peer::address`](crate::Peer::address) will say.
     ///
     /// This returns once the budget has room for the connection, which may mean closing an idle
     /// one. If there is none, or the future is dropped first, the stream is closed.

@@ -7,6 +7,8 @@ use tokio::task::JoinHandle;
 
 use super::inbound::Inbound;
 use crate::breaker::Reservation;
+use crate::connection::{Cause, Connection};
+use crate::failure::{Code, Failure};
 use crate::util::lock;
 
 /// So few connections without a HELLO are more likely real callers in mid-handshake than a flood.
@@ -82,7 +84,7 @@ impl Registry {
             let spared = (spare == Spare::Latest).then_some(all.last_id);
             let mut candidates = all.established.iter().take_while(|_| are_few);
             let closed = candidates.find_map(|(&id, entry)| {
-                Some((id, (Some(id) != spared).then(|| entry.inbound.evict_if_idle())??))
+                Some((id, (Some(id) != spared).then(|| evict_if_idle(&entry.inbound))??))
             });
             match closed {
                 Some((id, was_open)) => (all.established.remove(&id)?, was_open),
@@ -103,7 +105,7 @@ impl Registry {
     pub(super) fn drain_all(&self) {
         let mut inbounds = Vec::new();
         self.close(|entry| inbounds.push(entry.inbound.clone()));
-        inbounds.iter().for_each(|inbound| inbound.drain());
+        inbounds.iter().for_each(|inbound| inbound.update(Connection::drain));
     }
 
     pub(super) fn abort_all(&self) {
@@ -115,4 +117,17 @@ impl Registry {
         all.is_closed = true;
         all.newcomers.values().chain(all.established.values()).for_each(visit);
     }
+}
+
+/// Closes a connection unless that would interrupt a call, and then returns whether there is a
+/// GOODBYE to write.
+fn evict_if_idle(inbound: &Inbound) -> Option<bool> {
+    inbound.update(|connection| {
+        connection.is_idle().then(|| {
+            let was_open = connection.closed().is_none();
+            let message = "the node closed an idle connection to make room";
+            connection.close(Cause::Evicted.with(Failure::temporary(Code::DRAINING, message)));
+            was_open
+        })
+    })
 }

@@ -1,16 +1,19 @@
-//! From an action's name to its handler, with the handler's types erased.
+//! From an action's name to its handler, and the steps from a request's bytes to its reply's.
+
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use super::CallContext;
-use crate::breaker::Class;
+use super::context::CallContext;
+use crate::breaker::Admission;
 use crate::failure::{Code, Failure};
 use crate::frame::RequestHead;
 use crate::rpc::Message;
+use crate::rpc::action::Declaration;
 use crate::util::{Escaped, lock};
-use crate::wire::{self, Payload, Reader};
+use crate::wire::{self, Payload, Reader, Versions};
 
 /// How large a handler's future may be within the call's fixed cost.
 const FREE_FUTURE_BYTES: usize = 256;
@@ -18,25 +21,24 @@ const FREE_FUTURE_BYTES: usize = 256;
 /// How much of an unknown action's name is quoted.
 const QUOTED_CHARS: usize = 255;
 
+/// A handler that has started, and the encoding of its reply.
 pub(super) type Running = BoxFuture<'static, Result<Payload, Failure>>;
+
 type Start = Box<dyn Fn(&CallContext, &Body) -> Result<Running, Failure> + Send + Sync>;
 
 /// Sorted by name.
 #[derive(Default)]
-pub(super) struct Routes(pub Vec<Route>);
+pub(super) struct Routes(Vec<Arc<Route>>);
 
 pub(super) struct Route {
-    pub name: &'static str,
-    pub is_essential: bool,
-    is_stream: bool,
-    /// Decodes the request and calls the handler. An error means that the handler never ran.
-    pub start: Start,
+    pub action: Declaration,
+    start: Start,
 }
 
 /// A request that has yet to be decoded.
 pub(super) struct Body {
     pub bytes: Bytes,
-    pub class: Class,
+    pub admission: Admission,
     /// All that the call holds so far.
     pub held_bytes: usize,
 }
@@ -44,13 +46,21 @@ pub(super) struct Body {
 impl Routes {
     /// Returns whether the name was free.
     pub(super) fn add(&mut self, route: Route) -> bool {
-        let free = self.position(route.name.as_bytes()).err();
-        free.map(|index| self.0.insert(index, route)).is_some()
+        let free = self.position(route.action.name.as_bytes()).err();
+        free.map(|index| self.0.insert(index, Arc::new(route))).is_some()
     }
 
-    /// The index of the route that can answer a request.
-    pub(super) fn find(&self, head: &RequestHead) -> Result<usize, Failure> {
-        let index = self.position(head.action.as_bytes()).map_err(|_| {
+    pub(super) fn names(&self) -> impl Iterator<Item = &'static str> {
+        self.0.iter().map(|route| route.action.name)
+    }
+
+    pub(super) fn named(&self, name: &[u8]) -> Option<&Arc<Route>> {
+        self.position(name).ok().map(|index| &self.0[index])
+    }
+
+    /// The route that can answer a request.
+    pub(super) fn find(&self, head: &RequestHead) -> Result<&Arc<Route>, Failure> {
+        let route = self.named(head.action.as_bytes()).ok_or_else(|| {
             let name: String = head.action.as_str().chars().take(QUOTED_CHARS).collect();
             let message = format!(
                 "the node has no handler for \"{}\"; check the name, and the node's release",
@@ -58,23 +68,22 @@ impl Routes {
             );
             Failure::permanent(Code::UNKNOWN_ACTION, message)
         })?;
-        let Route { name, is_stream, .. } = self.0[index];
+        let Declaration { name, is_stream, .. } = route.action;
         if is_stream && head.stream.is_none() {
             let message = format_args!("{name:?} is a stream on this node; call it as one");
             return Err(Failure::permanent(Code::BAD_MESSAGE, message));
         }
-        Ok(index)
+        Ok(route)
     }
 
     fn position(&self, name: &[u8]) -> Result<usize, usize> {
-        self.0.binary_search_by_key(&name, |route| route.name.as_bytes())
+        self.0.binary_search_by_key(&name, |route| route.action.name.as_bytes())
     }
 }
 
 impl Route {
     pub(super) fn new<Request, Reply, F>(
-        name: &'static str,
-        is_stream: bool,
+        action: Declaration,
         handler: impl Fn(Request, CallContext) -> F + Send + Sync + 'static,
     ) -> Self
     where
@@ -83,27 +92,42 @@ impl Route {
         F: Future<Output = Result<Reply, Failure>> + Send + 'static,
     {
         let start = move |call: &CallContext, body: &Body| {
-            let (versions, budget) = (call.peer().versions(), call.budget());
-            let max_depth = call.0.inbound.server.config.max_depth;
-            let reader = Reader::new(&body.bytes, versions, Some(&budget));
-            let decoded =
-                reader.received(max_depth, body.class, body.held_bytes).finish::<Request>();
-            let (request, decoding) = decoded
-                .map_err(|error| {
-                    Failure::undecodable(format_args!("the request for {name:?}"), &error)
-                })?
-                .into_parts();
-
-            if let Some(decoding) = decoding {
-                lock(&call.0.charge).merge(decoding);
-            }
-            if let Some(more) = size_of::<F>().checked_sub(FREE_FUTURE_BYTES) {
-                let grown = lock(&call.0.charge).grow(body.class, more, body.bytes.len());
-                grown.map_err(|trip| Failure::tripped("the request", &trip))?;
-            }
-            let encode = move |reply: Result<Reply, _>| Ok(wire::to_payload(&reply?, versions)?);
-            Ok(handler(request, call.clone()).map(encode).boxed())
+            let request = decode_request(call, body)?;
+            charge_for_future(call, body, size_of::<F>())?;
+            let (running, versions) = (handler(request, call.clone()), call.peer().versions());
+            Ok(running.map(move |reply| encode_reply(&reply?, versions)).boxed())
         };
-        Self { name, is_stream, is_essential: false, start: Box::new(start) }
+        Self { action, start: Box::new(start) }
     }
+
+    /// Decodes the request and calls the handler. An error means that the handler never ran.
+    pub(super) fn start(&self, call: &CallContext, body: &Body) -> Result<Running, Failure> {
+        (self.start)(call, body)
+    }
+}
+
+/// What decoding builds stays charged until the handler has ended.
+fn decode_request<Request: Message>(call: &CallContext, body: &Body) -> Result<Request, Failure> {
+    let budget = call.budget();
+    let decoded = Reader::new(&body.bytes, call.peer().versions(), Some(&budget))
+        .received(call.0.inbound.config.max_depth, body.admission, body.held_bytes)
+        .finish::<Request>();
+    let what = format_args!("the request for {:?}", call.action());
+    let (request, charge) =
+        decoded.map_err(|error| Failure::undecodable(what, &error))?.into_parts();
+    if let Some(charge) = charge {
+        lock(&call.0.charge).merge(charge);
+    }
+    Ok(request)
+}
+
+#[inline]
+fn charge_for_future(call: &CallContext, body: &Body, bytes: usize) -> Result<(), Failure> {
+    let Some(more) = bytes.checked_sub(FREE_FUTURE_BYTES) else { return Ok(()) };
+    let grown = lock(&call.0.charge).grow(body.admission.class(), more, body.bytes.len());
+    grown.map_err(|trip| Failure::tripped("the request", &trip))
+}
+
+fn encode_reply(reply: &impl Message, versions: Versions) -> Result<Payload, Failure> {
+    Ok(wire::to_payload(reply, versions)?)
 }

@@ -1,16 +1,21 @@
 //! The life of one accepted connection: finding room for it, its handshake, and its end.
 
 use std::sync::Arc;
+use std::task::Waker;
 
 use tracing::Instrument;
 
-use super::Shared;
+use super::handler::Task;
 use super::inbound::Inbound;
 use super::registry::Spare;
+use super::shared::Shared;
 use crate::breaker::{Class, Reservation, Trip};
+use crate::connection::{Answerer, Cause, Close, Connection};
 use crate::failure::{Code, Failure};
-use crate::rpc::connection_bytes;
-use crate::rpc::driver::{self, Endpoint, Io, lost};
+use crate::rpc::driver::{self, Endpoint};
+use crate::rpc::io::{Io, lost};
+use crate::rpc::stats::Counters;
+use crate::rpc::{Peer, connection_bytes};
 
 pub(super) async fn start(shared: &Arc<Shared>, io: Box<dyn Io>, address: String) {
     let charge = match find_room(shared).await {
@@ -22,20 +27,27 @@ pub(super) async fn start(shared: &Arc<Shared>, io: Box<dyn Io>, address: String
         }
     };
     let span = tracing::debug_span!(parent: None, "connection", from = address);
-    let inbound = Arc::new(Inbound::new(shared.clone(), address));
+    let inbound = Arc::new(Inbound::new(
+        shared.config.clone(),
+        shared.counters.clone(),
+        shared.setup.clone(),
+    ));
     let Some(id) = shared.registry.insert(inbound.clone(), charge) else { return };
-    inbound.set_id(id);
     shared.counters.connections.add(1);
     shared.counters.connections_total.add(1);
-    let task = shared.tasks.spawn(Session { inbound, id }.run(io).instrument(span));
-    shared.registry.set_task(id, task);
+    let session = Session {
+        server: shared.clone(),
+        inbound,
+        id,
+        address,
+        #[cfg(feature = "tls")]
+        certificates: Vec::new(),
+    };
+    shared.registry.set_task(id, shared.tasks.spawn(session.run(io).instrument(span)));
 }
 
 async fn find_room(shared: &Shared) -> Result<Reservation, Trip> {
-    #[cfg(feature = "tls")]
-    let bytes = connection_bytes(shared.setup.tls.is_some());
-    #[cfg(not(feature = "tls"))]
-    let bytes = connection_bytes(false);
+    let bytes = connection_bytes(shared.setup.has_tls());
     let budget = &shared.config.budget;
     if let Ok(charge) = budget.reserve(Class::Connection, bytes, 0) {
         return Ok(charge);
@@ -48,61 +60,108 @@ async fn find_room(shared: &Shared) -> Result<Reservation, Trip> {
 
 /// A connection's task. However it ends, the handlers are cancelled and the charge is freed.
 struct Session {
+    server: Arc<Shared>,
     inbound: Arc<Inbound>,
     id: u64,
+    address: String,
+    #[cfg(feature = "tls")]
+    certificates: Vec<crate::rpc::tls::CertificateDer<'static>>,
 }
 
 impl Session {
-    async fn run(self, io: Box<dyn Io>) {
-        let reason = match self.secure(io).await {
-            Ok(io) => driver::run(&self.inbound, io).await,
-            Err(failure) => failure,
+    async fn run(mut self, io: Box<dyn Io>) {
+        let Close { cause, failure } = match self.secure(io).await {
+            Ok(io) => driver::run(&self, io).await,
+            Err(close) => close,
         };
-        let address = &self.inbound.address;
-        let kind = match reason.code() {
-            _ if reason.is_remote() => None,
-            Code::INCOMPATIBLE => Some(reason.detail("stranger").unwrap_or("incompatible")),
-            Code::CORRUPT => Some("corrupt"),
-            Code::PROTOCOL => Some("protocol"),
-            Code::DENIED => Some("denied"),
+        let kind = match (cause, failure.code()) {
+            (Cause::PeerLeft, _) => None,
+            (Cause::Stranger(stranger), _) => Some(stranger.to_string()),
+            (_, code @ (Code::INCOMPATIBLE | Code::CORRUPT | Code::PROTOCOL | Code::DENIED)) => {
+                Some(code.to_string())
+            }
             _ => None,
         };
-        let message = format_args!("closed the connection from {address}: {reason}");
+        let message = format_args!("closed the connection from {}: {failure}", self.address);
         match kind {
-            Some(kind) => self.inbound.server.warnings.warn(kind, message),
+            Some(kind) => self.server.warnings.warn(&kind, message),
             None => tracing::debug!("{message}"),
         }
     }
 
     #[cfg(feature = "tls")]
-    async fn secure(&self, io: Box<dyn Io>) -> Result<Box<dyn Io>, Failure> {
-        let server = &self.inbound.server;
+    async fn secure(&mut self, io: Box<dyn Io>) -> Result<Box<dyn Io>, Close> {
+        let server = &self.server;
         let Some(config) = server.setup.tls.clone() else { return Ok(io) };
         let accepting = Box::pin(crate::rpc::tls::accept(config, io));
         let accepting = tokio::time::timeout(server.config.connect_timeout, accepting);
         let Some(Ok(accepted)) = Box::pin(server.stopping.run_until_cancelled(accepting)).await
         else {
-            return Err(lost("the TLS handshake did not finish in time"));
+            return Err(lost("the TLS handshake did not finish in time").into());
         };
         let (io, certificates) = accepted?;
-        self.inbound.certificates.get_or_init(|| certificates);
+        self.certificates = certificates;
         Ok(io)
     }
 
     #[cfg(not(feature = "tls"))]
-    async fn secure(&self, io: Box<dyn Io>) -> Result<Box<dyn Io>, Failure> {
+    async fn secure(&mut self, io: Box<dyn Io>) -> Result<Box<dyn Io>, Close> {
         Ok(io)
+    }
+
+    /// Lets the user's hook decide on a peer whose HELLO is agreeable.
+    fn greet(&self, peer: Peer) {
+        #[cfg(feature = "tls")]
+        let peer = peer.with_certificates(self.certificates.clone());
+        let verdict: Result<(), Failure> =
+            self.server.setup.admit.as_ref().map_or(Ok(()), |admit| admit(&peer));
+        if let Err(refusal) = verdict {
+            return self.inbound.update(|connection| connection.close(refusal));
+        }
+        tracing::debug!(node = ?peer.node(), versions = %peer.versions(), "connected");
+        self.inbound.peer.get_or_init(|| peer);
+        self.server.registry.establish(self.id);
+        self.inbound.update(Connection::accept);
+    }
+}
+
+impl Endpoint for Session {
+    type Side = Answerer;
+
+    fn drive<T>(
+        &self,
+        driver: Option<&Waker>,
+        work: impl FnOnce(&mut Connection<Answerer>) -> T,
+    ) -> T {
+        let work = |connection: &mut Connection<Answerer>| {
+            let result = work(connection);
+            let terms = connection.terms().filter(|_| connection.awaits_accept());
+            (result, terms.map(|terms| (terms.peer_node.clone(), terms.versions)))
+        };
+        let ((result, hello), tasks) = self.inbound.drive(driver, work, |incoming| {
+            let task = Task::new(&self.server.setup, &self.inbound, incoming);
+            (Arc::downgrade(&task.call.0) as _, task)
+        });
+        // Those that were cancelled meanwhile know it by now, as every later call must see.
+        tasks.into_iter().for_each(Task::spawn);
+        if let Some((node, versions)) = hello {
+            self.greet(Peer::new(self.address.clone(), node, versions));
+        }
+        result
+    }
+
+    fn counters(&self) -> &Counters {
+        &self.inbound.counters
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
-        self.inbound.drive(None, |connection| connection.handle_lost(lost("its task has ended")));
-        let server = &self.inbound.server;
+        self.inbound.update(|connection| connection.handle_lost(lost("its task has ended")));
         if self.inbound.peer.get().is_none() {
-            server.counters.handshakes_failed_total.add(1);
+            self.server.counters.handshakes_failed_total.add(1);
         }
-        server.counters.connections.decrement();
-        server.registry.remove(self.id);
+        self.server.counters.connections.decrement();
+        self.server.registry.remove(self.id);
     }
 }

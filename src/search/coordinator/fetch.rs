@@ -14,7 +14,7 @@ use super::assembly::Slice;
 use super::gather::Gather;
 use super::ranking::Ranking;
 use super::results::Session;
-use crate::breaker::{Charged, Class, Reservation};
+use crate::breaker::{Charged, Reservation};
 use crate::failure::Failure;
 use crate::search::{Query, SearchError};
 
@@ -53,7 +53,7 @@ impl<Q: Query> Fetch<Q> {
         if let State::Ready(gather) = &mut self.state {
             let (kept, count) = gather.keep_all();
             let reserved =
-                kept.reserve(Class::Call, count.saturating_mul(size_of::<Fetched>()), kept.used());
+                kept.reserve_beside(count.saturating_mul(size_of::<Fetched>()), kept.used());
             let too_many =
                 |trip| SearchError::coordinator(Failure::tripped("keeping every hit", &trip));
             charge = Some(reserved.map_err(too_many)?);

@@ -12,7 +12,7 @@ use super::Fetched;
 use super::ranking::SLACK_BYTES;
 use super::results::Session;
 use super::source::{Source, Terms};
-use crate::breaker::{Breaker, Charged, Class, Reservation, Share};
+use crate::breaker::{Breaker, Charged, Reservation, Share};
 use crate::connection::MESSAGE_BYTES;
 use crate::failure::{Code, Failure};
 use crate::rpc::{Message, Remote};
@@ -286,7 +286,7 @@ impl<O: Message> Gather<O> {
         let capacity =
             |&(hits, bytes): &(usize, usize)| if hits > 0 { bytes + SLACK_BYTES } else { 0 };
         let kept = kept.budget();
-        let charge = kept.reserve(Class::Call, owed.iter().map(capacity).sum(), kept.used());
+        let charge = kept.reserve_beside(owed.iter().map(capacity).sum(), kept.used());
         let charge = charge.map_err(|trip| {
             Failure::tripped(format_args!("fetching {} hits", self.count), &trip)
         })?;

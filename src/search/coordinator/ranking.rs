@@ -6,7 +6,7 @@ use std::{fmt, mem};
 
 use super::Shard;
 use crate::ShardId;
-use crate::breaker::{Breaker, Class, Reservation};
+use crate::breaker::{Breaker, Reservation};
 use crate::failure::{Code, Failure};
 use crate::search::merge::{Merged, merge};
 use crate::search::packed::{Cursor, Entry};
@@ -94,7 +94,7 @@ impl Ranker {
     }
 
     pub(super) fn reserve(&self, bytes: usize) -> Result<Reservation, Failure> {
-        let reserved = self.kept.reserve(Class::Call, bytes, self.kept.used());
+        let reserved = self.kept.reserve_beside(bytes, self.kept.used());
         reserved.map_err(|trip| {
             Failure::tripped(format_args!("ranking up to {} hits", self.top), &trip)
         })

@@ -7,11 +7,13 @@ use bytes::{Buf, Bytes, BytesMut};
 use shardwire::breaker::Breaker;
 use shardwire::frame::{Frame, FrameCodec, Kind};
 use shardwire::internals::{
-    Answerer, AnswererEvent, CallOptions, Caller, Connection, Incoming, Key, Side,
+    Admission, Answerer, CallOptions, Caller, Connection, Incoming, Key, Side, StreamOptions,
 };
 use shardwire::wire::{self, AppVersion, Encode, Version, Versions};
 use shardwire::{Code, Config, Failure};
 use tokio_util::codec::{Decoder, Encoder};
+
+use crate::fuzz_targets::connection::NoActions;
 
 pub const LATEST: Versions = Versions::new(Version::LATEST, AppVersion::FIRST);
 
@@ -94,15 +96,20 @@ impl<S: Side> Script<S> {
     }
 
     #[track_caller]
+    pub fn assert_open(&self) {
+        assert!(self.end.closed().is_none(), "{:?}", self.end.closed());
+    }
+
+    #[track_caller]
     pub fn assert_closed(&mut self, code: Code, words: &str) {
-        let reason = self.end.close_reason().expect("the connection is open").clone();
+        let reason = self.end.closed().expect("the connection is open").failure.clone();
         assert!(reason.code() == code && reason.message().contains(words), "{reason:?}");
         assert_eq!(self.sent_kinds().last(), Some(&(Kind::Goodbye, 0)));
     }
 
     #[track_caller]
     pub fn assert_nothing_reserved(self) {
-        assert_eq!(self.end.close_reason(), None);
+        self.assert_open();
         assert_eq!(self.budget.used(), 0);
     }
 
@@ -115,7 +122,7 @@ impl<S: Side> Script<S> {
 
 impl Script<Answerer> {
     pub fn listening(config: Config) -> Self {
-        Self::new(config, Connection::listen)
+        Self::new(config, |config, now| Connection::listen(config, Arc::new(NoActions), now))
     }
 
     pub fn listener(config: Config) -> Self {
@@ -127,17 +134,12 @@ impl Script<Answerer> {
     }
 
     pub fn requests(&mut self) -> Vec<Incoming> {
-        let events = self.end.take_events().into_iter();
-        events
-            .filter_map(|event| {
-                if let AnswererEvent::Request(request) = event { Some(request) } else { None }
-            })
-            .collect()
+        self.end.take_requests()
     }
 
     pub fn answer(&mut self, call: u64, kind: Kind, length: usize) {
-        assert_eq!(self.end.has_room(call), Some(true));
-        self.end.send(self.now, call, kind, super::bytes(length).into());
+        assert_eq!(self.end.has_room(Key(call)), Some(true));
+        self.end.send(self.now, Key(call), kind, super::bytes(length).into());
     }
 }
 
@@ -153,12 +155,13 @@ impl Script<Caller> {
     pub fn open(&mut self, length: usize, stream: Option<(usize, usize)>) -> Key {
         let options = CallOptions {
             action: "test",
-            essential: false,
+            admission: Admission::Ordinary,
             deadline: None,
             headers: Vec::new(),
             budget: self.budget.clone(),
             keeps: None,
-            stream,
+            stream: stream
+                .map(|(window_bytes, chunk_bytes)| StreamOptions { window_bytes, chunk_bytes }),
         };
         let prepared = options.prepare(self.now, LATEST, &super::bytes(length)).unwrap();
         self.end.open(self.now, prepared).unwrap()

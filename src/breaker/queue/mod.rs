@@ -1,17 +1,23 @@
-//! Who gets room next, when streams wait for it. `docs/memory.md` gives the reason for each rule.
+//! Who gets room next, when streams wait for it. This file keeps the line, and [`policy`] has
+//! the rules.
 //!
 //! A `Stream` cannot tell that its consumer has stopped waiting. So room is only *offered*: the
 //! bytes are set aside and the waiter is woken, and if it is not polled soon they go to the next
 //! one. Time is an argument, and wakers are handed back to be called outside the lock.
+
+mod collectors;
+mod policy;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::ledger::{AccountId, Ledger};
-use super::{Breaker, Class, Trip};
-use crate::util::after;
+use self::collectors::Collectors;
+use self::policy::{Policy, Standing, Verdict};
+use super::class::Pool;
+use super::ledger::{AccountId, Ledger, Sums};
+use super::{Class, Trip};
 
 /// A place in the queue. Lower tickets came first.
 pub(super) type Ticket = u64;
@@ -26,17 +32,17 @@ pub(super) struct Want {
 }
 
 pub(super) struct Queue {
-    wait: Duration,
-    /// What hold-ups and offers last a fraction of. They must end even if the wait never does.
-    pace: Duration,
+    policy: Policy,
     next_ticket: Ticket,
     entries: BTreeMap<Ticket, Entry>,
     /// The entries whose consumers are, as far as anyone knows, still waiting.
     line: BTreeSet<Ticket>,
     offers: BTreeSet<(Instant, Ticket)>,
-    held_up: Vec<AccountId>,
-    /// Waiting collectors, by the account of what they keep.
-    collectors: BTreeMap<AccountId, Collector>,
+    /// How many of the line wait at or below each account.
+    waiters: Sums,
+    /// The accounts in which a waiter has first claim on the room that comes free.
+    held_up: BTreeSet<AccountId>,
+    collectors: Collectors,
     last_trip: Option<Instant>,
     pub timer: Timer,
 }
@@ -58,6 +64,13 @@ struct Entry {
     missed_offers: u32,
 }
 
+/// ```text
+///            polled            there is room             polled in time
+///   Absent ────────▶ InLine ──────────────▶ Offered ──────────────────▶ (served)
+///     ▲                │ the wait ran out      │ not polled
+///     │                ▼                       ▼
+///     └─ polled late ─ Expired ─▶ (tripped)  Absent
+/// ```
 #[derive(Clone, Copy, PartialEq)]
 enum Place {
     InLine,
@@ -66,36 +79,40 @@ enum Place {
     Absent,
 }
 
-struct Collector {
-    waiters: usize,
-    kept_bytes: usize,
-}
-
 impl Queue {
     pub(super) fn new(wait: Duration) -> Self {
         Self {
-            wait,
-            pace: wait.min(Breaker::DEFAULT_WAIT),
+            policy: Policy::new(wait),
             next_ticket: 0,
             entries: BTreeMap::new(),
             line: BTreeSet::new(),
             offers: BTreeSet::new(),
-            held_up: Vec::new(),
-            collectors: BTreeMap::new(),
+            waiters: Sums::default(),
+            held_up: BTreeSet::new(),
+            collectors: Collectors::default(),
             last_trip: None,
             timer: Timer::default(),
         }
     }
 
     pub(super) fn wait(&self) -> Duration {
-        self.wait
+        self.policy.wait
+    }
+
+    pub(super) fn waiters(&self) -> &Sums {
+        &self.waiters
+    }
+
+    /// Whether a waiter has first claim on this account's room, or an ancestor's.
+    pub(super) fn is_held_up(&self, ledger: &Ledger, account: AccountId) -> bool {
+        !self.held_up.is_empty() && ledger.path(account).any(|id| self.held_up.contains(&id))
     }
 
     /// Takes the bytes at once if they fit and nobody is in line.
     pub(super) fn try_skip(&self, ledger: &mut Ledger, want: Want) -> bool {
         let free = self.line.is_empty() && lacking(ledger, want).is_none();
         if free {
-            ledger.add(want.account, want.bytes, false);
+            ledger.add(want.account, Pool::Received, want.bytes);
         }
         free
     }
@@ -107,12 +124,12 @@ impl Queue {
         now: Instant,
         want: Want,
     ) -> Result<Ticket, Trip> {
-        let kept_bytes = want.keeps.map_or(0, |account| ledger[account].used);
+        let kept_bytes = want.keeps.map_or(0, |account| ledger[account].used());
         if let Some(account) = want.keeps {
-            self.add_collector(ledger, account, kept_bytes);
+            self.collectors.add_waiter(ledger, account);
         }
         let hopeless = ledger.path(want.account).find(|&id| {
-            let beside = if want.keeps.is_some() { ledger[id].kept_by_waiters } else { 0 };
+            let beside = if want.keeps.is_some() { self.collectors.kept_at(id) } else { 0 };
             ledger[id].room_when_idle(Class::Stream) < want.bytes.saturating_add(beside)
         });
         if let Some(id) = hopeless {
@@ -145,7 +162,7 @@ impl Queue {
     ) -> Poll<Result<(), Trip>> {
         let Entry { want, place, .. } = self.entries[&ticket];
         match place {
-            Place::Expired { at } if now <= after(at, self.pace / 10) => {
+            Place::Expired { at } if self.policy.was_awaited(now, at) => {
                 if let Some(id) = lacking(ledger, want) {
                     self.leave(ledger, ticket, wake);
                     self.last_trip = Some(now);
@@ -176,10 +193,7 @@ impl Queue {
             self.remove_collector(ledger, entry.want);
         }
         // An account with nobody in line has nobody to hold room for, and may be about to close.
-        self.held_up.retain(|&id| {
-            ledger[id].held_up = ledger[id].waiters > 0;
-            ledger[id].held_up
-        });
+        self.held_up.retain(|&id| self.waiters.at(id) > 0);
         wake.extend(self.timer.waker.take());
     }
 
@@ -200,53 +214,57 @@ impl Queue {
         now: Instant,
         wake: &mut Vec<Waker>,
     ) -> Option<Instant> {
+        self.withdraw_missed_offers(ledger, now, wake);
+        self.held_up.clear();
+
+        let (mut deadline, mut restart, mut from) = (None, None, 0);
+        while let Some(&ticket) = self.line.range(from..).next() {
+            from = ticket + 1;
+            let standing = self.standing(ledger, ticket, &mut restart);
+            match self.policy.judge(now, standing) {
+                Verdict::Offer { until } => {
+                    self.set_place(ledger, ticket, Place::Offered { until }, wake);
+                    if self.policy.restarts_waits(now, standing.missed_offers, self.last_trip) {
+                        restart = Some(now);
+                    }
+                }
+                Verdict::Expire => self.set_place(ledger, ticket, Place::Expired { at: now }, wake),
+                Verdict::HoldUp { budget, until } => {
+                    deadline = earliest(deadline, until);
+                    self.held_up.insert(budget);
+                    if self.waiters.at(budget) == self.line.len() {
+                        // All the rest are held up too, so a long line costs nothing here.
+                        self.pass_restart(from, restart);
+                        break;
+                    }
+                }
+                Verdict::Wait { until: Some(until) } => deadline = earliest(deadline, until),
+                Verdict::Wait { until: None } => {}
+            }
+        }
+        self.offers.first().map_or(deadline, |&(until, _)| earliest(deadline, until))
+    }
+
+    fn withdraw_missed_offers(&mut self, ledger: &mut Ledger, now: Instant, wake: &mut Vec<Waker>) {
         while let Some(&(_, ticket)) = self.offers.first().filter(|(until, _)| *until <= now) {
             self.entry(ticket).missed_offers += 1;
             self.set_place(ledger, ticket, Place::Absent, wake);
         }
-        self.lift_hold_ups(ledger);
+    }
 
-        let Self { wait, pace, .. } = *self;
-        let trip_made_room = self.last_trip.is_some_and(|at| now <= after(at, pace / 100));
-        let mut deadline = None;
-        let mut restart = None;
-        let mut from = 0;
-        while let Some(&ticket) = self.line.range(from..).next() {
-            from = ticket + 1;
-            let entry = self.entry(ticket);
-            restart = restart.max(entry.restart.take());
-            entry.waiting_since = entry.waiting_since.max(restart.unwrap_or(entry.waiting_since));
-            let Entry { want, waiting_since, missed_offers, .. } = *entry;
-
-            let lacking = lacking(ledger, want);
-            let behind_another = ledger.path(want.account).any(|id| ledger[id].held_up);
-            let (holds_until, expires) =
-                (after(waiting_since, pace / 10), after(waiting_since, wait));
-            if lacking.is_none() && !behind_another {
-                // A consumer that looks in only now and then gets longer with each miss.
-                let claim = (pace / 1000 * 4u32.pow(missed_offers.min(4))).min(pace / 10);
-                let until = after(now, claim.max(Duration::from_millis(1)));
-                self.set_place(ledger, ticket, Place::Offered { until }, wake);
-                if missed_offers == 0 && !trip_made_room {
-                    restart = Some(now);
-                }
-            } else if expires <= now && lacking.is_some() {
-                self.set_place(ledger, ticket, Place::Expired { at: now }, wake);
-            } else if let Some(id) = lacking.filter(|_| now < holds_until) {
-                deadline = earliest(deadline, holds_until);
-                if !mem::replace(&mut ledger[id].held_up, true) {
-                    self.held_up.push(id);
-                }
-                if ledger[id].waiters == self.line.len() {
-                    // All the rest are held up too, so a long line costs nothing here.
-                    self.pass_restart(from, restart);
-                    break;
-                }
-            } else if now < expires {
-                deadline = earliest(deadline, expires);
-            }
-        }
-        self.offers.first().map_or(deadline, |&(until, _)| earliest(deadline, until))
+    /// Looks at a waiter. `restart` is the last time that one ahead of it was served.
+    fn standing(
+        &mut self,
+        ledger: &Ledger,
+        ticket: Ticket,
+        restart: &mut Option<Instant>,
+    ) -> Standing {
+        let entry = self.entry(ticket);
+        *restart = entry.restart.take().max(*restart);
+        entry.waiting_since = entry.waiting_since.max(restart.unwrap_or(entry.waiting_since));
+        let Entry { want, waiting_since, missed_offers, .. } = *entry;
+        let is_held_up = self.is_held_up(ledger, want.account);
+        Standing { lacking: lacking(ledger, want), is_held_up, waiting_since, missed_offers }
     }
 
     fn enter_line(
@@ -277,22 +295,22 @@ impl Queue {
             Place::InLine => {
                 self.line.remove(&ticket);
                 self.pass_restart(ticket, restart);
-                ledger.update_path(want.account, |account| account.waiters -= 1);
+                self.waiters.subtract(ledger, want.account, 1);
             }
             Place::Offered { until } => {
                 self.offers.remove(&(until, ticket));
-                ledger.remove(want.account, want.bytes, false);
+                ledger.remove(want.account, Pool::Received, want.bytes);
             }
             Place::Expired { .. } | Place::Absent => {}
         }
         match place {
             Place::InLine => {
                 self.line.insert(ticket);
-                ledger.update_path(want.account, |account| account.waiters += 1);
+                self.waiters.add(ledger, want.account, 1);
             }
             Place::Offered { until } => {
                 self.offers.insert((until, ticket));
-                ledger.add(want.account, want.bytes, false);
+                ledger.add(want.account, Pool::Received, want.bytes);
             }
             Place::Expired { .. } | Place::Absent => {}
         }
@@ -305,31 +323,9 @@ impl Queue {
         }
     }
 
-    fn lift_hold_ups(&mut self, ledger: &mut Ledger) {
-        for id in self.held_up.drain(..) {
-            ledger[id].held_up = false;
-        }
-    }
-
-    /// Counts what a collector keeps once, however many of its streams wait.
-    fn add_collector(&mut self, ledger: &mut Ledger, keeps: AccountId, kept_bytes: usize) {
-        let fresh = Collector { waiters: 0, kept_bytes: 0 };
-        let collector = self.collectors.entry(keeps).or_insert(fresh);
-        let before = mem::replace(&mut collector.kept_bytes, kept_bytes);
-        collector.waiters += 1;
-        ledger.update_path(keeps, |account| {
-            account.kept_by_waiters = account.kept_by_waiters - before + kept_bytes;
-        });
-    }
-
-    fn remove_collector(&mut self, ledger: &mut Ledger, want: Want) {
-        let Some(keeps) = want.keeps else { return };
-        let Some(collector) = self.collectors.get_mut(&keeps) else { return };
-        collector.waiters -= 1;
-        if collector.waiters == 0 {
-            let kept_bytes = collector.kept_bytes;
-            ledger.update_path(keeps, |account| account.kept_by_waiters -= kept_bytes);
-            self.collectors.remove(&keeps);
+    fn remove_collector(&mut self, ledger: &Ledger, want: Want) {
+        if let Some(keeps) = want.keeps {
+            self.collectors.remove_waiter(ledger, keeps);
         }
     }
 

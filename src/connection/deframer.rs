@@ -10,7 +10,7 @@ use std::time::Instant;
 use bytes::{BufMut, Bytes};
 use crc32fast::Hasher;
 
-use super::{Config, violation};
+use super::{CallId, Close, Config, violation};
 use crate::breaker::Reservation;
 use crate::failure::Failure;
 use crate::frame::{FrameError, HEADER_BYTES, Header, Kind, PREAMBLE, check_preamble};
@@ -25,7 +25,7 @@ const MAX_READ_BYTES: usize = 256 << 10;
 
 /// What the next bytes completed.
 pub(super) enum Step {
-    /// A header. If it begins a message, [accept](Inbound::accept) that, or it is skipped.
+    /// A header. If it begins a message, [accept](Deframer::accept) that, or it is skipped.
     Header(Header),
     Control(Header, Vec<u8>),
     /// A whole message, under the header of its first frame.
@@ -33,7 +33,7 @@ pub(super) enum Step {
 }
 
 #[derive(Debug)]
-pub(super) struct Inbound {
+pub(super) struct Deframer {
     state: State,
     /// The messages that were admitted and are not complete. There are only ever a few.
     partial: Vec<Partial>,
@@ -67,9 +67,9 @@ pub struct Buffer<Charge = Reservation> {
 
 impl Buffer {
     /// The message, and a handle by which its charge can be moved to another budget.
-    pub(super) fn into_movable(self) -> (Bytes, Arc<Mutex<Reservation>>) {
+    pub(super) fn into_movable(self) -> (Bytes, Option<Arc<Mutex<Reservation>>>) {
         let charge = Arc::new(Mutex::new(self.charge));
-        (Bytes::from_owner(Buffer { bytes: self.bytes, charge: charge.clone() }), charge)
+        (Bytes::from_owner(Buffer { bytes: self.bytes, charge: charge.clone() }), Some(charge))
     }
 }
 
@@ -96,7 +96,7 @@ impl Lent {
     }
 }
 
-impl Inbound {
+impl Deframer {
     const NO_HEADER: State = State::Header { bytes: [0; HEADER_BYTES], filled: 0 };
 
     pub(super) fn new() -> Self {
@@ -109,7 +109,7 @@ impl Inbound {
         config: &Config,
         now: Instant,
         input: &mut &[u8],
-    ) -> Result<Option<Step>, Failure> {
+    ) -> Result<Option<Step>, Close> {
         loop {
             match &mut self.state {
                 State::Body { left: 0, .. } => {
@@ -169,7 +169,7 @@ impl Inbound {
         });
     }
 
-    /// Like [`Inbound::accept`], for a message of one frame that is all at the front of `input`.
+    /// Like [`Deframer::accept`], for a message of one frame that is all at the front of `input`.
     pub(super) fn accept_whole(
         &mut self,
         header: Header,
@@ -184,14 +184,14 @@ impl Inbound {
         Ok(Buffer { bytes: body.to_vec(), charge })
     }
 
-    pub(super) fn is_receiving(&self, call: u64) -> bool {
-        self.partial.iter().any(|partial| partial.first.call == call)
+    pub(super) fn is_receiving(&self, call: CallId) -> bool {
+        self.partial.iter().any(|partial| partial.first.call == call.0)
     }
 
     /// Frees a call's unfinished message. What is left of it will be skipped.
-    pub(super) fn discard(&mut self, call: u64) {
+    pub(super) fn discard(&mut self, call: CallId) {
         if self.is_receiving(call) {
-            self.partial.retain(|partial| partial.first.call != call);
+            self.partial.retain(|partial| partial.first.call != call.0);
         }
     }
 

@@ -9,7 +9,7 @@ pub struct Peer {
     node: String,
     versions: Versions,
     #[cfg(feature = "tls")]
-    pub(super) certificates: Vec<crate::rpc::tls::CertificateDer<'static>>,
+    certificates: Vec<crate::rpc::tls::CertificateDer<'static>>,
 }
 
 impl Peer {
@@ -35,7 +35,15 @@ impl Peer {
         &self.certificates
     }
 
-    pub(in crate::rpc) fn new(address: String, node: String, versions: Versions) -> Self {
+    #[cfg(feature = "tls")]
+    pub(super) fn with_certificates(
+        self,
+        certificates: Vec<crate::rpc::tls::CertificateDer<'static>>,
+    ) -> Self {
+        Self { certificates, ..self }
+    }
+
+    pub(super) fn new(address: String, node: String, versions: Versions) -> Self {
         Self {
             address,
             node,

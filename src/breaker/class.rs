@@ -1,0 +1,143 @@
+//! The kinds of traffic, and how far each may fill a budget.
+
+/// The longest request or reply that can be essential.
+const MAX_ESSENTIAL_BYTES: usize = 4096;
+
+/// A message of up to this size is not refused for the bad luck of straddling two reads.
+const TINY_BYTES: usize = 1024;
+
+/// Up to this size an unfinished message has a mark of its own, so that peers that stall in the
+/// middle of long ones do not shut out small calls.
+const SMALL_BYTES: usize = 32 << 10;
+
+/// On what terms a call is let into a budget. It is decided once for each end of a call, and all
+/// that the call reserves there follows from it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admission {
+    /// It is refused when the budget is full.
+    Ordinary,
+    /// It may use the last of the budget, because it frees memory or reports on it.
+    Essential,
+}
+
+impl Admission {
+    /// The terms for one of the call's messages. A long one is never essential.
+    pub(crate) fn for_message(self, bytes: usize) -> Self {
+        if bytes <= MAX_ESSENTIAL_BYTES { self } else { Self::Ordinary }
+    }
+
+    /// The class of the call's own state, and of what decoding builds.
+    pub(crate) fn class(self) -> Class {
+        match self {
+            Self::Ordinary => Class::Call,
+            Self::Essential => Class::Essential,
+        }
+    }
+
+    /// The class of a request or a single reply, which has `arrived` in full or is yet to.
+    pub(crate) fn class_of_message(self, bytes: usize, arrived: bool) -> Class {
+        match self.for_message(bytes) {
+            Self::Essential => Class::Essential,
+            Self::Ordinary if arrived || bytes <= TINY_BYTES => Class::Call,
+            Self::Ordinary if bytes <= SMALL_BYTES => Class::SmallUnfinished,
+            Self::Ordinary => Class::Unfinished,
+        }
+    }
+}
+
+/// A kind of traffic. Each may fill a budget up to its own mark, so that the kinds further down
+/// this list still find room when those above have taken all that they can.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Class {
+    /// Credit that no consumer is waiting for yet: up to a quarter.
+    ReadAhead,
+    /// The message that a stream's consumer is waiting for: up to three quarters.
+    Stream,
+    /// A request or single reply that has yet to arrive in full.
+    Unfinished,
+    /// A connection's own state. Connections together get a quarter.
+    Connection,
+    /// A small request or single reply that has yet to arrive in full.
+    SmallUnfinished,
+    /// A call's own state, a message that is already here, and what decoding builds.
+    Call,
+    /// A connection for which nothing else can make way. It may carry an essential call.
+    LastConnection,
+    /// What lets a full node empty again.
+    Essential,
+}
+
+/// A part of a budget that is counted by itself, because some mark is about that part alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Pool {
+    Received,
+    Connections,
+}
+
+/// What one budget holds.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Usage {
+    pub total: usize,
+    by_pool: [usize; 2],
+}
+
+impl Class {
+    pub(super) fn pool(self) -> Pool {
+        match self {
+            Self::Connection | Self::LastConnection => Pool::Connections,
+            _ => Pool::Received,
+        }
+    }
+
+    /// How many more bytes this kind may reserve in a budget of `limit` that holds `usage`.
+    #[inline]
+    pub(super) fn room(self, limit: usize, usage: &Usage) -> usize {
+        let quarter = limit / 4;
+        let received = usage.of(Pool::Received);
+        let below_own_mark = match self {
+            Self::ReadAhead => quarter.saturating_sub(received),
+            Self::Stream => (3 * quarter).saturating_sub(received),
+            Self::Connection | Self::LastConnection => {
+                quarter.saturating_sub(usage.of(Pool::Connections))
+            }
+            _ => usize::MAX,
+        };
+        let top = limit - limit / 128 * self.margin();
+        below_own_mark.min(top.saturating_sub(usage.total))
+    }
+
+    /// What this kind leaves free at the top of a budget, in 128ths.
+    fn margin(self) -> usize {
+        match self {
+            Self::ReadAhead | Self::Stream | Self::Unfinished => 6,
+            Self::Connection => 4,
+            Self::SmallUnfinished => 3,
+            Self::Call => 2,
+            Self::LastConnection => 1,
+            Self::Essential => 0,
+        }
+    }
+}
+
+impl Usage {
+    pub(super) fn of(&self, pool: Pool) -> usize {
+        self.by_pool[pool as usize]
+    }
+
+    pub(super) fn add(&mut self, pool: Pool, bytes: usize) {
+        self.total += bytes;
+        self.by_pool[pool as usize] += bytes;
+    }
+
+    pub(super) fn remove(&mut self, pool: Pool, bytes: usize) {
+        self.total -= bytes;
+        self.by_pool[pool as usize] -= bytes;
+    }
+
+    /// What is left when all calls have ended.
+    pub(super) fn when_idle(&self) -> Self {
+        let mut idle = Self::default();
+        idle.add(Pool::Connections, self.of(Pool::Connections));
+        idle
+    }
+}

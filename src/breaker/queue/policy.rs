@@ -1,0 +1,146 @@
+//! The queue's rules, each as a question that needs no queue to answer. `docs/memory.md` says what
+//! goes wrong without each.
+
+use std::time::{Duration, Instant};
+
+use crate::breaker::Breaker;
+use crate::breaker::ledger::AccountId;
+use crate::util::after;
+
+/// After this many missed offers, an offer grows no longer.
+const MAX_OFFER_GROWTHS: u32 = 4;
+
+/// The step of tokio's clock. A shorter offer could end before its waiter is woken.
+const SHORTEST_OFFER: Duration = Duration::from_millis(1);
+
+#[derive(Clone, Copy)]
+pub(super) struct Policy {
+    /// How long a stream waits while the queue ahead of it stands still.
+    pub wait: Duration,
+    /// The base of the queue's short delays: the wait, capped at the default so that they end even
+    /// if the wait never does.
+    base: Duration,
+}
+
+/// How things stand for one waiter in the line.
+#[derive(Clone, Copy)]
+pub(super) struct Standing {
+    /// The lowest budget that has no room for it.
+    pub lacking: Option<AccountId>,
+    /// Whether an earlier waiter has first claim on one of its budgets.
+    pub is_held_up: bool,
+    pub waiting_since: Instant,
+    pub missed_offers: u32,
+}
+
+/// What becomes of a waiter for now.
+#[derive(Debug, PartialEq)]
+pub(super) enum Verdict {
+    /// The room is set aside until then, for it to take.
+    Offer { until: Instant },
+    /// Its wait has run out.
+    Expire,
+    /// Until then, it has first claim on what comes free in that budget.
+    HoldUp { budget: AccountId, until: Instant },
+    /// It waits on, and must be looked at again by then.
+    Wait { until: Option<Instant> },
+}
+
+impl Policy {
+    pub(super) fn new(wait: Duration) -> Self {
+        Self { wait, base: wait.min(Breaker::DEFAULT_WAIT) }
+    }
+
+    pub(super) fn judge(&self, now: Instant, standing: Standing) -> Verdict {
+        let expires = after(standing.waiting_since, self.wait);
+        let hold_up_ends = after(standing.waiting_since, self.base / 10);
+        match standing.lacking {
+            None if !standing.is_held_up => {
+                Verdict::Offer { until: after(now, self.offer_time(standing.missed_offers)) }
+            }
+            Some(_) if expires <= now => Verdict::Expire,
+            Some(budget) if now < hold_up_ends => Verdict::HoldUp { budget, until: hold_up_ends },
+            _ => Verdict::Wait { until: (now < expires).then_some(expires) },
+        }
+    }
+
+    /// Whether an offer shows that the queue moves, so that the waits behind it start anew. Room
+    /// that a trip has just made does not, and nor does room that is offered once more.
+    pub(super) fn restarts_waits(
+        &self,
+        now: Instant,
+        missed_offers: u32,
+        last_trip: Option<Instant>,
+    ) -> bool {
+        missed_offers == 0 && last_trip.is_none_or(|tripped| now > after(tripped, self.base / 100))
+    }
+
+    /// Whether a reader that looks in `now` was there when its wait ran out. If not, it has not
+    /// been kept waiting, and its wait starts anew.
+    pub(super) fn was_awaited(&self, now: Instant, expired: Instant) -> bool {
+        now <= after(expired, self.base / 10)
+    }
+
+    /// A reader that looks in only now and then gets four times as long with each miss.
+    fn offer_time(&self, missed_offers: u32) -> Duration {
+        let grown = self.base / 1000 * 4u32.pow(missed_offers.min(MAX_OFFER_GROWTHS));
+        grown.min(self.base / 10).max(SHORTEST_OFFER)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    fn standing(lacking: Option<AccountId>) -> (Policy, Standing, Instant) {
+        let start = Instant::now();
+        let standing =
+            Standing { lacking, is_held_up: false, waiting_since: start, missed_offers: 0 };
+        (Policy::new(10 * SECOND), standing, start)
+    }
+
+    #[test]
+    fn a_waiter_that_fits_is_offered_room_unless_an_earlier_one_holds_it_up() {
+        let (policy, fits, start) = standing(None);
+        assert_eq!(policy.judge(start, fits), Verdict::Offer { until: start + SECOND / 100 });
+        let held_up = Standing { is_held_up: true, ..fits };
+        assert_eq!(
+            policy.judge(start, held_up),
+            Verdict::Wait { until: Some(start + 10 * SECOND) }
+        );
+        assert_eq!(policy.judge(start + 10 * SECOND, held_up), Verdict::Wait { until: None });
+    }
+
+    #[test]
+    fn a_waiter_that_does_not_fit_holds_others_up_then_waits_and_then_expires() {
+        let (policy, lacks, start) = standing(Some(7));
+        let (holds, expires) = (start + SECOND, start + 10 * SECOND);
+        assert_eq!(policy.judge(start, lacks), Verdict::HoldUp { budget: 7, until: holds });
+        assert_eq!(policy.judge(holds, lacks), Verdict::Wait { until: Some(expires) });
+        assert_eq!(policy.judge(expires, lacks), Verdict::Expire);
+    }
+
+    #[test]
+    fn offers_grow_with_each_miss_and_end_even_if_the_wait_never_does() {
+        let times = [0, 1, 2, 3, 4, 99].map(|missed| Policy::new(Duration::MAX).offer_time(missed));
+        assert_eq!(times.map(|time| time.as_millis()), [10, 40, 160, 640, 1000, 1000]);
+    }
+
+    #[test]
+    fn only_a_first_offer_of_room_that_no_trip_made_restarts_the_waits_behind_it() {
+        let (policy, _, start) = standing(None);
+        assert!(policy.restarts_waits(start, 0, None));
+        assert!(!policy.restarts_waits(start, 1, None));
+        assert!(!policy.restarts_waits(start + SECOND / 10, 0, Some(start)));
+        assert!(policy.restarts_waits(start + SECOND, 0, Some(start)));
+    }
+
+    #[test]
+    fn a_reader_that_comes_back_late_was_not_kept_waiting() {
+        let (policy, _, expired) = standing(None);
+        assert!(policy.was_awaited(expired + SECOND, expired));
+        assert!(!policy.was_awaited(expired + 2 * SECOND, expired));
+    }
+}

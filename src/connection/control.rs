@@ -1,0 +1,76 @@
+//! The frames that go out ahead of all messages.
+
+use std::collections::BTreeMap;
+use std::mem;
+
+use super::{CallId, Transmit};
+use crate::frame::{Flags, Header, Kind, PREAMBLE};
+use crate::wire::{self, Encode, Payload, Versions};
+
+#[derive(Debug, Default)]
+pub(super) struct Control {
+    encoded: Vec<u8>,
+    /// Only the latest ACK of a call and the latest PONG matter, so neither can pile up.
+    acks: BTreeMap<CallId, u64>,
+    pong: Option<u64>,
+    preamble_sent: bool,
+}
+
+impl Control {
+    /// Queues a HELLO or a GOODBYE.
+    pub(super) fn say(&mut self, kind: Kind, body: &impl Encode) {
+        if !mem::replace(&mut self.preamble_sent, true) {
+            self.encoded.extend_from_slice(&PREAMBLE);
+        }
+        self.push(kind, Flags::NONE, CallId(0), &encode_control(body).into_bytes());
+    }
+
+    pub(super) fn push(&mut self, kind: Kind, flags: Flags, call: CallId, body: &[u8]) {
+        self.encoded.extend_from_slice(&Header::whole(kind, flags, call.0, body).to_bytes());
+        self.encoded.extend_from_slice(body);
+    }
+
+    pub(super) fn push_ack(&mut self, call: CallId, offset: u64) {
+        self.acks.insert(call, offset);
+    }
+
+    pub(super) fn forget_ack(&mut self, call: CallId) {
+        self.acks.remove(&call);
+    }
+
+    pub(super) fn push_pong(&mut self, token: u64) {
+        self.pong = Some(token);
+    }
+
+    /// Drops what only an open connection needs.
+    pub(super) fn close(&mut self) {
+        (self.acks, self.pong) = (BTreeMap::new(), None);
+    }
+
+    pub(super) fn backlog_bytes(&self) -> usize {
+        self.encoded.len()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.encoded.is_empty() && self.acks.is_empty() && self.pong.is_none()
+    }
+
+    /// Begins a batch with all that waits here, and with room for `more_bytes`.
+    pub(super) fn begin_batch(&mut self, more_bytes: usize) -> Transmit {
+        while let Some((call, offset)) = self.acks.pop_first() {
+            self.push(Kind::Ack, Flags::NONE, call, &offset.to_be_bytes());
+        }
+        if let Some(token) = self.pong.take() {
+            self.push(Kind::Pong, Flags::NONE, CallId(0), &token.to_be_bytes());
+        }
+        let encoded = mem::take(&mut self.encoded);
+        let mut batch = Transmit::with_capacity(encoded.len() + more_bytes);
+        batch.bytes.put_slice(&encoded);
+        batch.control_bytes = encoded.len();
+        batch
+    }
+}
+
+pub(super) fn encode_control(body: &impl Encode) -> Payload {
+    wire::to_payload(body, Versions::ANY).expect("control bodies are the same in every version")
+}

@@ -1,0 +1,79 @@
+//! Cuts messages into frames, and gathers frames into one write.
+
+use std::mem;
+
+use super::CallId;
+use crate::breaker::Reservation;
+use crate::frame::{Flags, Header, Kind};
+use crate::wire::Payload;
+
+/// What a call sends: a message, or a NEED or FAILURE that must stay behind the call's messages.
+#[derive(Debug)]
+pub(super) struct Outgoing {
+    /// The kind of the next frame, which is MORE once the message has begun.
+    pub kind: Kind,
+    flags: Flags,
+    /// What is not yet in a frame.
+    pub payload: Payload,
+    pub whole_bytes: usize,
+    /// What it counts for against the send queue's limit.
+    pub weight: usize,
+}
+
+impl Outgoing {
+    pub(super) fn new(kind: Kind, flags: Flags, payload: Payload) -> Self {
+        Self { kind, flags, whole_bytes: payload.len(), payload, weight: 0 }
+    }
+
+    pub(super) fn has_begun(&self) -> bool {
+        self.kind == Kind::More
+    }
+}
+
+/// Whole frames that are ready for one vectored write.
+#[derive(Debug, Default)]
+pub struct Transmit {
+    pub bytes: Payload,
+    pub(super) control_bytes: usize,
+    /// Pays for these frames until they are written.
+    charge: Option<Reservation>,
+}
+
+impl Transmit {
+    pub(super) fn with_capacity(bytes: usize) -> Self {
+        Self { bytes: Payload::with_capacity(bytes), ..Self::default() }
+    }
+
+    /// Takes a message's next frame, and returns the length of its body.
+    #[inline]
+    pub(super) fn push_frame(
+        &mut self,
+        call: CallId,
+        message: &mut Outgoing,
+        limit: usize,
+    ) -> usize {
+        let left = message.payload.len();
+        // Frames of equal size, so that a message just over the limit does not end in a sliver.
+        let length = if left <= limit { left } else { left.div_ceil(left.div_ceil(limit)) };
+        let header = Header {
+            kind: mem::replace(&mut message.kind, Kind::More),
+            flags: mem::take(&mut message.flags),
+            call: call.0,
+            // Both fit: no message longer than the peer's limit, a u32, gets here.
+            length: length as u32,
+            remaining: (left - length) as u32,
+            body_crc: message.payload.checksum(length),
+        };
+        self.bytes.put_slice(&header.to_bytes());
+        message.payload.move_to(length, &mut self.bytes);
+        length
+    }
+
+    /// Holds a reservation of the connection's budget until the batch is dropped.
+    pub(super) fn keep(&mut self, more: Reservation) {
+        match &mut self.charge {
+            Some(charge) => charge.merge(more),
+            None => self.charge = Some(more),
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! What a server's handles, listeners and connections share.
+
+use std::sync::Arc;
+
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::registry::Registry;
+use super::setup::Setup;
+use super::warnings::Warnings;
+use crate::connection::Config;
+use crate::rpc::stats::Counters;
+
+pub(super) struct Shared {
+    pub setup: Arc<Setup>,
+    pub config: Arc<Config>,
+    pub counters: Arc<Counters>,
+    pub registry: Registry,
+    pub warnings: Warnings,
+    /// Cancelled when no more connections are taken.
+    pub stopping: CancellationToken,
+    /// The listeners and the connections.
+    pub tasks: TaskTracker,
+}
+
+impl Shared {
+    pub(super) fn new(config: Config, setup: Setup) -> Self {
+        Self {
+            setup: Arc::new(setup),
+            config: Arc::new(config),
+            counters: Arc::default(),
+            registry: Registry::default(),
+            warnings: Warnings::default(),
+            stopping: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+        }
+    }
+}
