@@ -126,7 +126,8 @@ impl Failure {
         failure
             .with_detail("wanted", trip.wanted())
             .with_detail("used", trip.used())
-            .with_detail("allowed", trip.limit())
+            .with_detail("allowed", trip.allowed())
+            .with_detail("limit", trip.limit())
             .with_detail("budget", trip.budget())
     }
 

@@ -79,6 +79,8 @@ pub(super) enum Pool {
 pub(super) struct Usage {
     pub total: usize,
     by_pool: [usize; 2],
+    /// Each reservation in [`Pool::Connections`] is one.
+    connections: usize,
 }
 
 impl Class {
@@ -127,17 +129,19 @@ impl Usage {
     pub(super) fn add(&mut self, pool: Pool, bytes: usize) {
         self.total += bytes;
         self.by_pool[pool as usize] += bytes;
+        self.connections += usize::from(pool == Pool::Connections);
     }
 
     pub(super) fn remove(&mut self, pool: Pool, bytes: usize) {
         self.total -= bytes;
         self.by_pool[pool as usize] -= bytes;
+        self.connections -= usize::from(pool == Pool::Connections);
     }
 
-    /// What is left when all calls have ended.
+    /// What is left when all calls have ended, and all connections but the one that a message needs.
     pub(super) fn when_idle(&self) -> Self {
         let mut idle = Self::default();
-        idle.add(Pool::Connections, self.of(Pool::Connections));
+        idle.add(Pool::Connections, self.of(Pool::Connections) / self.connections.max(1));
         idle
     }
 }

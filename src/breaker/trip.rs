@@ -43,6 +43,13 @@ impl Trip {
         self.temporary
     }
 
+    /// What the refused bytes would have exceeded: the limit, or else the lower mark that holds for
+    /// their kind of traffic.
+    pub(crate) fn allowed(&self) -> usize {
+        let beside = if self.temporary { self.used } else { 0 };
+        if self.wanted.saturating_add(beside) > self.limit { self.limit } else { beside + self.room }
+    }
+
     /// Says what needed the bytes, what was there, and what to do.
     pub(crate) fn describe(&self, what: impl fmt::Display) -> String {
         let (budget, limit) = (&self.budget, size(self.limit));

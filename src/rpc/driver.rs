@@ -240,11 +240,15 @@ impl<E: Endpoint> Driver<'_, E> {
     /// Ends the connection. Returns that there is no more to do.
     fn fail(&mut self, error: &io::Error) -> bool {
         self.broken = true;
-        #[cfg(feature = "tls")]
-        let reason = super::tls::refusal(error).unwrap_or_else(|| lost(error));
-        #[cfg(not(feature = "tls"))]
-        let reason = lost(error);
-        self.endpoint.drive(None, |connection| connection.handle_lost(reason));
+        self.endpoint.drive(None, |connection| {
+            #[cfg(feature = "tls")]
+            if let Some(refusal) = super::tls::refusal(error)
+                && connection.terms().is_none()
+            {
+                return connection.handle_lost(refusal);
+            }
+            connection.handle_lost(lost(error));
+        });
         false
     }
 

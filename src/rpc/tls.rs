@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use tokio::io::AsyncReadExt;
 pub(super) use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
+use tokio_rustls::rustls::{AlertDescription, Error};
 pub(super) use tokio_rustls::rustls::{ClientConfig, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
@@ -63,19 +64,27 @@ pub(super) async fn accept(
     Ok((Box::new(stream), certificates))
 }
 
-/// A refusal of this side's certificate, which under TLS 1.3 comes with the first read.
+/// A refusal of this side's certificate, which under TLS 1.3 comes with the first read. Ask this
+/// only until the peer's HELLO has come: a later alert is about a damaged record.
 pub(super) fn refusal(error: &io::Error) -> Option<Failure> {
-    use tokio_rustls::rustls::{AlertDescription as Alert, Error};
-    let alert = error.get_ref()?.downcast_ref::<Error>()?;
-    matches!(alert, Error::AlertReceived(alert) if *alert != Alert::BadRecordMac)
-        .then(|| denied(alert))
+    let alert = cause(error).filter(|cause| matches!(cause, Error::AlertReceived(_)))?;
+    (!is_damage(alert)).then(|| denied(alert))
 }
 
 fn handshake_failed(error: io::Error) -> Failure {
     match error.kind() {
-        io::ErrorKind::InvalidData => denied(error),
+        io::ErrorKind::InvalidData if !cause(&error).is_some_and(is_damage) => denied(error),
         _ => lost(format_args!("{error}, in the TLS handshake; check that both ends have TLS on")),
     }
+}
+
+fn cause(error: &io::Error) -> Option<&Error> {
+    error.get_ref()?.downcast_ref()
+}
+
+/// Whether a record changed on its way, in either direction.
+fn is_damage(error: &Error) -> bool {
+    matches!(error, Error::DecryptError | Error::AlertReceived(AlertDescription::BadRecordMac))
 }
 
 fn denied(error: impl std::fmt::Display) -> Failure {
