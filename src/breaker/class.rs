@@ -49,6 +49,9 @@ impl Admission {
 /// this list still find room when those above have taken all that they can.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Class {
+    /// Read-ahead for a stream that may never send. It cannot be taken back, so all that is
+    /// unused gets half of the read-ahead.
+    FirstCredit,
     /// Credit that no consumer is waiting for yet: up to a quarter.
     ReadAhead,
     /// The message that a stream's consumer is waiting for: up to three quarters.
@@ -71,6 +74,7 @@ pub(crate) enum Class {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Pool {
     Received,
+    FirstCredit,
     Connections,
 }
 
@@ -78,7 +82,7 @@ pub(super) enum Pool {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Usage {
     pub total: usize,
-    by_pool: [usize; 2],
+    by_pool: [usize; 3],
     /// Each reservation in [`Pool::Connections`] is one.
     connections: usize,
 }
@@ -87,6 +91,7 @@ impl Class {
     pub(super) fn pool(self) -> Pool {
         match self {
             Self::Connection | Self::LastConnection => Pool::Connections,
+            Self::FirstCredit => Pool::FirstCredit,
             _ => Pool::Received,
         }
     }
@@ -95,8 +100,12 @@ impl Class {
     #[inline]
     pub(super) fn room(self, limit: usize, usage: &Usage) -> usize {
         let quarter = limit / 4;
-        let received = usage.of(Pool::Received);
+        let first_credit = usage.of(Pool::FirstCredit);
+        let received = usage.of(Pool::Received) + first_credit;
         let below_own_mark = match self {
+            Self::FirstCredit => {
+                quarter.saturating_sub(received).min((quarter / 2).saturating_sub(first_credit))
+            }
             Self::ReadAhead => quarter.saturating_sub(received),
             Self::Stream => (3 * quarter).saturating_sub(received),
             Self::Connection | Self::LastConnection => {
@@ -111,7 +120,7 @@ impl Class {
     /// What this kind leaves free at the top of a budget, in 128ths.
     fn margin(self) -> usize {
         match self {
-            Self::ReadAhead | Self::Stream | Self::Unfinished => 6,
+            Self::FirstCredit | Self::ReadAhead | Self::Stream | Self::Unfinished => 6,
             Self::Connection => 4,
             Self::SmallUnfinished => 3,
             Self::Call => 2,

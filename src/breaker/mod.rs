@@ -125,14 +125,14 @@ impl Breaker {
         Ok(Reservation::adopt(self.clone(), class.pool(), bytes))
     }
 
-    /// Reserves as much of `most` as read-ahead may have, if that is at least `least`.
-    pub(crate) fn read_ahead(&self, least: usize, most: usize) -> Option<Reservation> {
+    /// Reserves as much of `most` as a kind of read-ahead may have, if that is at least `least`.
+    pub(crate) fn read_ahead(&self, class: Class, least: usize, most: usize) -> Option<Reservation> {
         let mut tree = self.tree();
         let room = match tree.queue.is_held_up(&tree.ledger, self.0.id) {
             true => 0,
-            false => tree.ledger.room(self.0.id, Class::ReadAhead),
+            false => tree.ledger.room(self.0.id, class),
         };
-        let (pool, bytes) = (Class::ReadAhead.pool(), room.min(most));
+        let (pool, bytes) = (class.pool(), room.min(most));
         (bytes >= least).then(|| {
             tree.ledger.add(self.0.id, pool, bytes);
             Reservation::adopt(self.clone(), pool, bytes)

@@ -61,6 +61,17 @@ impl Reservation {
         self.bytes += mem::take(&mut other.bytes);
     }
 
+    /// Takes over up to `bytes` of a reservation of the same budget, but of another kind.
+    pub(crate) fn draw_from(&mut self, other: &mut Self, bytes: usize) {
+        debug_assert_eq!(self.budget.0.id, other.budget.0.id);
+        let bytes = bytes.min(other.bytes);
+        let mut tree = self.budget.tree();
+        tree.ledger.remove(self.budget.0.id, other.pool, bytes);
+        tree.ledger.add(self.budget.0.id, self.pool, bytes);
+        other.bytes -= bytes;
+        self.bytes += bytes;
+    }
+
     /// Charges the bytes to another budget of the tree. Ancestors that both have never count them twice.
     pub(crate) fn move_to(&mut self, target: &Breaker, held: usize) -> Result<(), Trip> {
         debug_assert!(self.budget.shares_tree_with(target));

@@ -4,9 +4,13 @@
 //! `consumed <= received <= granted` always holds.
 
 use super::{MESSAGE_BYTES, violation};
-use crate::breaker::{Breaker, Reservation};
+use crate::breaker::{Breaker, Class, Reservation};
 use crate::failure::Failure;
 use crate::util::saturating_usize;
+
+/// A stream is granted at most this many times what it has sent or asked to send, so that one
+/// which sends a little and falls silent does not keep a whole window.
+const GROWTH: u64 = 8;
 
 #[derive(Debug)]
 pub(super) struct Window {
@@ -16,7 +20,10 @@ pub(super) struct Window {
     consumed: u64,
     received: u64,
     granted: u64,
-    /// Backs `granted - received`, except while the stream queues.
+    /// The furthest that the sender has sent, or has asked to.
+    shown: u64,
+    /// These two back `granted - received`, except while the stream queues.
+    unused_first: Option<Reservation>,
     unused: Reservation,
     /// The offset that a blocked sender waits for.
     need: Option<u64>,
@@ -27,15 +34,16 @@ impl Window {
     /// Opens with one chunk of credit, or none if the budget has no room for read-ahead.
     pub(super) fn open(budget: &Breaker, window_bytes: usize, chunk_bytes: usize) -> Self {
         let chunk_cost = chunk_bytes.saturating_add(MESSAGE_BYTES).min(window_bytes);
-        let unused = budget.read_ahead(chunk_cost, chunk_cost);
-        let unused = unused.unwrap_or_else(|| Reservation::empty(budget));
+        let unused_first = budget.read_ahead(Class::FirstCredit, chunk_cost, chunk_cost);
         Self {
             window_bytes,
             chunk_cost,
             consumed: 0,
             received: 0,
-            granted: unused.bytes() as u64,
-            unused,
+            shown: 0,
+            granted: unused_first.as_ref().map_or(0, Reservation::bytes) as u64,
+            unused_first,
+            unused: Reservation::empty(budget),
             need: None,
             queueing: false,
         }
@@ -47,10 +55,15 @@ impl Window {
 
     /// Pays for a message out of the credit.
     pub(super) fn admit(&mut self, cost: usize) -> Result<Reservation, Failure> {
+        if let Some(first) = &mut self.unused_first {
+            self.unused.draw_from(first, cost);
+            self.unused_first.take_if(|first| first.bytes() == 0);
+        }
         if cost > self.unused.bytes() || self.need.is_some() {
             return Err(violation("it sent a message that its credit does not cover"));
         }
         self.received += cost as u64;
+        self.shown = self.shown.max(self.received);
         Ok(self.unused.split(cost))
     }
 
@@ -59,6 +72,7 @@ impl Window {
         if self.need.is_some() {
             return Err(violation("it sent a second NEED for one message"));
         }
+        self.shown = self.shown.max(offset);
         self.need = Some(offset).filter(|&offset| offset > self.granted);
         Ok(self.need.map(|offset| saturating_usize(offset - self.received)))
     }
@@ -74,6 +88,7 @@ impl Window {
     pub(super) fn starve(&mut self) -> Option<usize> {
         let need = self.need?;
         self.queueing = true;
+        self.unused_first = None;
         self.unused.shrink_to(0);
         Some(saturating_usize(need - self.received))
     }
@@ -88,15 +103,17 @@ impl Window {
 
     fn read_ahead(&mut self) -> bool {
         let in_flight = saturating_usize(self.granted - self.consumed);
-        let open = self.window_bytes.saturating_sub(in_flight);
+        let window_bytes = self.window_bytes.min(saturating_usize(self.shown.saturating_mul(GROWTH)));
+        let open = window_bytes.saturating_sub(in_flight);
         let least = match self.need {
             _ if self.queueing => return false,
             Some(need) => saturating_usize(need - self.granted),
             // Each ACK costs both sides a system call, so it waits until it is worth one.
-            None if open < self.window_bytes / 4 => return false,
+            None if open < window_bytes / 4 => return false,
             None => self.chunk_cost.min(open).max(1),
         };
-        let Some(more) = self.unused.budget().read_ahead(least, open) else { return false };
+        let more = self.unused.budget().read_ahead(Class::ReadAhead, least, open);
+        let Some(more) = more else { return false };
         self.granted += more.bytes() as u64;
         self.unused.merge(more);
         self.need = None;
