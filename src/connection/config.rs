@@ -39,6 +39,7 @@ pub struct Config {
     pub(crate) chunk_bytes: usize,
     pub(crate) window_bytes: usize,
     pub(crate) send_queue_bytes: usize,
+    pub(crate) unsent_socket_bytes: usize,
     pub(crate) min_arrival_bytes: usize,
     pub(crate) arrival_period: Duration,
     pub(crate) call_timeout: Duration,
@@ -67,6 +68,7 @@ impl Default for Config {
             chunk_bytes: 255 << 10,
             window_bytes: 1 << 20,
             send_queue_bytes: 32 << 20,
+            unsent_socket_bytes: 128 << 10,
             min_arrival_bytes: 64 << 10,
             arrival_period: Duration::from_secs(10),
             call_timeout: Duration::from_secs(60),
@@ -133,6 +135,9 @@ impl Config {
         /// How many bytes of replies may wait to be written to one connection before its
         /// next handlers wait too. One reply counts for an eighth at most. Default: 32 MiB.
         send_queue_bytes: usize,
+        /// How much a TCP socket takes beyond what it has sent (`TCP_NOTSENT_LOWAT`, on Linux). A
+        /// small call waits behind this much. Default: 128 KiB.
+        unsent_socket_bytes: usize,
         /// How much of an unfinished message must arrive in each
         /// [`arrival_period`](Self::arrival_period), or the connection is closed. Default: 64 KiB.
         min_arrival_bytes: usize,
@@ -165,6 +170,7 @@ impl Config {
             ("max_depth", self.max_depth),
             ("chunk_bytes", self.chunk_bytes),
             ("send_queue_bytes", self.send_queue_bytes),
+            ("unsent_socket_bytes", self.unsent_socket_bytes),
             ("min_arrival_bytes", self.min_arrival_bytes),
         ];
         let durations = [

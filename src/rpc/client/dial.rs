@@ -4,17 +4,17 @@ use std::io;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tracing::Instrument;
 
 use super::outbound::{Outbound, Owner};
-use super::{Shared, client_closed};
+use super::{Shared, client_closed, socket};
 use crate::breaker::{Class, Reservation};
+use crate::connection::Config;
 use crate::failure::{Code, Failure};
 use crate::rpc::connection_bytes;
 use crate::rpc::driver::{self, Endpoint};
-use crate::rpc::io::{Io, lost};
+use crate::rpc::io::{Io, lost, tune};
 use crate::util::lock;
 
 type Dial = Box<dyn Fn(String) -> BoxFuture<'static, io::Result<Box<dyn Io>>> + Send + Sync>;
@@ -27,10 +27,10 @@ pub(super) struct Dialer {
 }
 
 impl Dialer {
-    async fn open(&self, address: &str) -> Result<Box<dyn Io>, Failure> {
+    async fn open(&self, address: &str, config: &Config) -> Result<Box<dyn Io>, Failure> {
         let opened = match &self.custom {
             Some(dial) => dial(address.to_owned()).await,
-            None => open_socket(address).await,
+            None => socket::open(address).await,
         };
         let io = opened.map_err(|error| match error.kind() {
             io::ErrorKind::InvalidInput => Failure::permanent(
@@ -42,6 +42,7 @@ impl Dialer {
                 format_args!("{error}; check the address, and that the node is running"),
             ),
         })?;
+        tune(&*io, config);
         #[cfg(feature = "tls")]
         if let Some(tls) = &self.tls {
             return tls.connect(address, io).await;
@@ -55,18 +56,6 @@ impl Dialer {
         #[cfg(not(feature = "tls"))]
         false
     }
-}
-
-/// Names are resolved anew each time, so a node that moved is found.
-async fn open_socket(address: &str) -> io::Result<Box<dyn Io>> {
-    #[cfg(unix)]
-    if let Some(path) = address.strip_prefix("unix:") {
-        return Ok(Box::new(tokio::net::UnixStream::connect(path).await?));
-    }
-    let stream = TcpStream::connect(address).await?;
-    // Frames are batched already, and a small call must not wait for an acknowledgement.
-    stream.set_nodelay(true)?;
-    Ok(Box::new(stream))
 }
 
 /// Dials, starts the driver, and waits for the peer's HELLO.
@@ -96,7 +85,7 @@ async fn handshake(shared: &Arc<Shared>, address: &str) -> Result<Arc<Owner>, Fa
         0,
     );
     let charge = charge.map_err(|trip| Failure::tripped("a connection", &trip))?;
-    let io = shared.dialer.open(address).await?;
+    let io = shared.dialer.open(address, &shared.config).await?;
 
     let outbound = Arc::new(Outbound::new(shared.config.clone(), shared.counters.clone()));
     let key =

@@ -5,6 +5,7 @@ mod dial;
 mod exchange;
 mod outbound;
 mod remote;
+mod socket;
 mod streaming;
 
 use std::collections::HashMap;
@@ -149,7 +150,9 @@ pub struct ClientBuilder {
 impl ClientBuilder {
     /// Reaches addresses through `dial`, which may return any byte stream.
     ///
-    /// With [`Server::pipe`](crate::Server::pipe), a test needs no port.
+    /// With [`Server::pipe`](crate::Server::pipe), a test needs no port. A tokio `TcpStream` gets
+    /// the client's socket options. If you wrap one, set `TCP_NODELAY` on it first, or small calls
+    /// wait about 40 ms for Nagle's algorithm.
     pub fn dialer<F, S>(mut self, dial: impl Fn(String) -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = io::Result<S>> + Send + 'static,

@@ -10,13 +10,10 @@ use tokio::time::sleep;
 use super::registry::Spare;
 use super::session;
 use super::shared::Shared;
-use crate::rpc::io::Io;
+use crate::rpc::io::{Io, is_out_of_descriptors};
 
 /// How long a listener rests after an error that closing an idle connection cannot mend.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
-
-/// ENFILE and EMFILE on every Unix, and WSAEMFILE. `io::ErrorKind` has no name for them.
-const OUT_OF_DESCRIPTORS: &[i32] = if cfg!(windows) { &[10024] } else { &[23, 24] };
 
 pub(super) async fn bind(address: impl ToSocketAddrs) -> io::Result<TcpListener> {
     let listener = TcpListener::bind(address).await?;
@@ -36,8 +33,7 @@ pub(super) async fn accept_forever(shared: &Arc<Shared>, listener: impl Listener
                 if matches!(error.kind(), ConnectionAborted | ConnectionReset | Interrupted) => {}
             Err(error) => {
                 shared.warnings.warn("accept", format_args!("cannot accept a connection: {error}"));
-                let needs_descriptor =
-                    error.raw_os_error().is_some_and(|code| OUT_OF_DESCRIPTORS.contains(&code));
+                let needs_descriptor = is_out_of_descriptors(&error);
                 // Linux says so even when nobody is waiting, right after the last one was taken.
                 if !needs_descriptor || shared.registry.evict(Spare::Latest).await.is_none() {
                     sleep(ACCEPT_PAUSE).await;
@@ -54,8 +50,6 @@ pub(super) trait Listener: Send + Sync + 'static {
 impl Listener for TcpListener {
     async fn next(&self) -> io::Result<(Box<dyn Io>, String)> {
         let (stream, address) = self.accept().await?;
-        // This fails only for a socket that is dead already.
-        stream.set_nodelay(true).map_err(|_| io::ErrorKind::ConnectionAborted)?;
         Ok((Box::new(stream), address.to_string()))
     }
 }

@@ -92,6 +92,9 @@ impl Server {
     ///
     /// This returns once the budget has room for the connection, which may mean closing an idle
     /// one. If there is none, or the future is dropped first, the stream is closed.
+    ///
+    /// A tokio `TcpStream` gets the server's socket options. If you wrap one, set `TCP_NODELAY` on
+    /// it first, or small calls wait about 40 ms for Nagle's algorithm.
     pub async fn accept(
         &self,
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,

@@ -13,11 +13,12 @@ use crate::breaker::{Class, Reservation, Trip};
 use crate::connection::{Answerer, Cause, Close, Connection};
 use crate::failure::{Code, Failure};
 use crate::rpc::driver::{self, Endpoint};
-use crate::rpc::io::{Io, lost};
+use crate::rpc::io::{Io, lost, tune};
 use crate::rpc::stats::Counters;
 use crate::rpc::{Peer, connection_bytes};
 
 pub(super) async fn start(shared: &Arc<Shared>, io: Box<dyn Io>, address: String) {
+    tune(&*io, &shared.config);
     let charge = match find_room(shared).await {
         Ok(charge) => charge,
         Err(trip) => {
