@@ -58,6 +58,8 @@ pub(crate) enum Class {
     Stream,
     /// A request or single reply that has yet to arrive in full.
     Unfinished,
+    /// A call on a connection that has many already. It leaves room for other peers.
+    Crowded,
     /// A connection's own state. Connections together get a quarter.
     Connection,
     /// A small request or single reply that has yet to arrive in full.
@@ -120,7 +122,8 @@ impl Class {
     /// What this kind leaves free at the top of a budget, in 128ths.
     fn margin(self) -> usize {
         match self {
-            Self::FirstCredit | Self::ReadAhead | Self::Stream | Self::Unfinished => 6,
+            Self::FirstCredit | Self::ReadAhead | Self::Stream => 6,
+            Self::Unfinished | Self::Crowded => 6,
             Self::Connection => 4,
             Self::SmallUnfinished => 3,
             Self::Call => 2,

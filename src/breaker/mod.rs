@@ -126,7 +126,12 @@ impl Breaker {
     }
 
     /// Reserves as much of `most` as a kind of read-ahead may have, if that is at least `least`.
-    pub(crate) fn read_ahead(&self, class: Class, least: usize, most: usize) -> Option<Reservation> {
+    pub(crate) fn read_ahead(
+        &self,
+        class: Class,
+        least: usize,
+        most: usize,
+    ) -> Option<Reservation> {
         let mut tree = self.tree();
         let room = match tree.queue.is_held_up(&tree.ledger, self.0.id) {
             true => 0,
@@ -137,6 +142,11 @@ impl Breaker {
             tree.ledger.add(self.0.id, pool, bytes);
             Reservation::adopt(self.clone(), pool, bytes)
         })
+    }
+
+    /// How much one kind of traffic could reserve now.
+    pub(crate) fn room(&self, class: Class) -> usize {
+        self.tree().ledger.room(self.0.id, class)
     }
 
     /// Whether this is `other`, or a descendant of it.

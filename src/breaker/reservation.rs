@@ -42,6 +42,17 @@ impl Reservation {
         Ok(())
     }
 
+    /// Adds `bytes` if that keeps within the marks of `class`. Doing without is no trip.
+    pub(crate) fn grow_if_room(&mut self, class: Class, bytes: usize) -> bool {
+        let (mut tree, id) = (self.budget.tree(), self.budget.0.id);
+        let has_room = tree.ledger.lacking(id, class, bytes).is_none();
+        if has_room {
+            tree.ledger.add(id, self.pool, bytes);
+            self.bytes += bytes;
+        }
+        has_room
+    }
+
     /// Moves up to `bytes` into a reservation of their own.
     pub(crate) fn split(&mut self, bytes: usize) -> Self {
         let bytes = bytes.min(self.bytes);
@@ -59,6 +70,15 @@ impl Reservation {
         debug_assert_eq!(self.budget.0.id, other.budget.0.id);
         debug_assert_eq!(self.pool, other.pool);
         self.bytes += mem::take(&mut other.bytes);
+    }
+
+    /// Merges `more` into what `slot` has, if anything.
+    #[inline]
+    pub(crate) fn gather(slot: &mut Option<Self>, more: Self) {
+        match slot {
+            Some(held) => held.merge(more),
+            None => *slot = Some(more),
+        }
     }
 
     /// Takes over up to `bytes` of a reservation of the same budget, but of another kind.

@@ -47,7 +47,11 @@ impl Trip {
     /// their kind of traffic.
     pub(crate) fn allowed(&self) -> usize {
         let beside = if self.temporary { self.used } else { 0 };
-        if self.wanted.saturating_add(beside) > self.limit { self.limit } else { beside + self.room }
+        if self.wanted.saturating_add(beside) > self.limit {
+            self.limit
+        } else {
+            beside + self.room
+        }
     }
 
     /// Says what needed the bytes, what was there, and what to do.

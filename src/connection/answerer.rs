@@ -14,17 +14,17 @@ use super::link::{Link, Phase};
 use super::receive_half::ReceiveHalf;
 use super::send_half::SendHalf;
 use super::{
-    CallId, Cause, Config, Connection, IdMap, Key, MESSAGE_BYTES, Side, Transmit, check_length,
-    handshake, violation,
+    ANSWER_BYTES, CallId, Cause, Config, Connection, IdMap, Key, MESSAGE_BYTES, Side, Transmit,
+    check_length, handshake, violation,
 };
-use crate::breaker::{Admission, Charged, Reservation};
+use crate::breaker::{Admission, Charged, Class, Reservation};
 use crate::failure::{Code, Failure};
 use crate::frame::{Flags, Goodbye, Header, Kind, RequestHead};
 use crate::util::{after, lock};
 use crate::wire::{Payload, Reader};
 
-/// What a call costs until its answer is written: its state here, and a small answer.
-const ANSWER_BYTES: usize = 1024;
+/// A connection with more calls than this leaves the last of the budget to other peers.
+const CROWDED_CALLS: usize = 64;
 
 /// What a call costs until its handler has ended: the task, its context, and a small future.
 pub const HANDLER_BYTES: usize = 1536;
@@ -43,6 +43,8 @@ pub trait Actions: fmt::Debug + Send + Sync {
 pub enum AnswererEvent {
     /// Nobody wants this call's answer any more.
     Cancelled(Key),
+    /// This call has failed here, and its handler's answer would come too late.
+    Failed(Key),
     /// This call [has room](Connection::has_room) again.
     Room(Key),
 }
@@ -78,6 +80,8 @@ pub struct Answerer {
     draining: bool,
     requests: Vec<Incoming>,
     events: Vec<AnswererEvent>,
+    /// Calls that were refused since this was last taken.
+    refused: usize,
 }
 
 #[derive(Debug)]
@@ -101,6 +105,7 @@ impl Connection<Answerer> {
             draining: false,
             requests: Vec::new(),
             events: Vec::new(),
+            refused: 0,
         };
         Self::new(config, now, side)
     }
@@ -137,6 +142,11 @@ impl Connection<Answerer> {
         mem::take(&mut self.side.requests)
     }
 
+    /// How many calls were refused before they became requests.
+    pub fn take_refused(&mut self) -> usize {
+        mem::take(&mut self.side.refused)
+    }
+
     pub fn has_events(&self) -> bool {
         !self.side.events.is_empty()
     }
@@ -162,7 +172,7 @@ impl Connection<Answerer> {
         if let Err(failure) =
             check_length("an answer", payload.len(), link.peer_max_message_bytes())
         {
-            side.tell_handler(key);
+            side.tell_handler(AnswererEvent::Failed, key);
             return self.fail(key, &failure, Flags::NONE);
         }
         let mut message = Outgoing::new(kind, Flags::NONE, payload);
@@ -216,20 +226,25 @@ impl Answerer {
     }
 
     /// Cancels the call's handler, if it has one.
-    fn tell_handler(&mut self, key: Key) {
+    fn tell_handler(&mut self, event: fn(Key) -> AnswererEvent, key: Key) {
         if self.calls.get(key).is_some_and(|call| call.has_handler()) {
-            self.events.push(AnswererEvent::Cancelled(key));
+            self.events.push(event(key));
         }
     }
 
-    /// Drops a call with all that it was receiving or sending.
-    fn abandon(&mut self, link: &mut Link, key: Key) {
-        self.tell_handler(key);
-        let Some(mut call) = self.calls.remove(key) else { return };
+    /// Drops a call with all that it was receiving or sending, and returns its charge.
+    fn abandon(&mut self, link: &mut Link, key: Key) -> Option<Reservation> {
+        let mut call = self.calls.remove(key)?;
         self.open -= usize::from(call.sending.is_open());
         call.sending.abandon(&mut link.scheduler);
         link.timers.set(key, &mut call.timer, None);
         link.deframer.discard(CallId(key.0));
+        Some(call.charge)
+    }
+
+    fn refuse(&mut self, link: &mut Link, id: CallId, refusal: &Failure) -> Result<(), Failure> {
+        self.refused += 1;
+        link.refusals.push(&link.config.budget, id, refusal)
     }
 
     fn try_admit(
@@ -244,7 +259,12 @@ impl Answerer {
             self.check_capacity(link, self.open)?;
         }
         let cost = bytes + MESSAGE_BYTES + ANSWER_BYTES + HANDLER_BYTES;
-        let reserved = config.budget.reserve(claimed.class_of_message(bytes, arrived), cost, 0);
+        let class = match claimed.class_of_message(bytes, arrived) {
+            Class::Essential => Class::Essential,
+            _ if self.running.max(self.calls.len()) > CROWDED_CALLS => Class::Crowded,
+            class => class,
+        };
+        let reserved = config.budget.reserve(class, cost, 0);
         reserved.map_err(|trip| Failure::tripped("the request", &trip))
     }
 
@@ -258,7 +278,7 @@ impl Answerer {
             );
             return Err(Failure::temporary(Code::OVER_BUDGET, message));
         }
-        if link.peer_stopped_reading() {
+        if link.writing.peer_has_stopped() {
             let message = "the caller is not reading its answers; retry when it has caught up";
             return Err(Failure::temporary(Code::OVER_BUDGET, message));
         }
@@ -358,18 +378,21 @@ impl Side for Answerer {
                 self.open += 1;
                 Ok(Some(whole))
             }
-            Err(refusal) => {
-                fail_at_once(link, id, &refusal, Flags::NEVER_RAN);
-                Ok(None)
-            }
+            Err(refusal) => self.refuse(link, id, &refusal).map(|()| None),
         }
     }
 
-    fn message(&mut self, link: &mut Link, now: Instant, header: Header, buffer: Buffer) {
-        if let Err(refusal) = self.start(link, now, header, buffer) {
+    fn message(
+        &mut self,
+        link: &mut Link,
+        now: Instant,
+        header: Header,
+        buffer: Buffer,
+    ) -> Result<(), Failure> {
+        self.start(link, now, header, buffer).or_else(|refusal| {
             self.abandon(link, Key(header.call));
-            fail_at_once(link, CallId(header.call), &refusal, Flags::NEVER_RAN);
-        }
+            self.refuse(link, CallId(header.call), &refusal)
+        })
     }
 
     fn control(
@@ -382,6 +405,7 @@ impl Side for Answerer {
         self.is_open(CallId(header.call))?;
         let key = Key(header.call);
         if header.kind == Kind::Cancel {
+            self.tell_handler(AnswererEvent::Cancelled, key);
             self.abandon(link, key);
             return Ok(());
         }
@@ -419,13 +443,13 @@ impl Side for Answerer {
                 link.config.credit_timeout
             ),
         };
-        self.abandon(link, key);
-        fail_at_once(
-            link,
-            CallId(key.0),
-            &Failure::temporary(Code::TIMED_OUT, message),
-            Flags::NONE,
-        );
+        self.events.push(AnswererEvent::Failed(key));
+        // Ahead of all messages, and so at once for one that is unfinished.
+        let failure = encode_control(&Failure::temporary(Code::TIMED_OUT, message)).into_bytes();
+        link.control.push(Kind::Failure, Flags::NONE, CallId(key.0), &failure);
+        if let Some(charge) = self.abandon(link, key) {
+            link.control.keep(charge);
+        }
     }
 
     fn closed(&mut self, _: &mut Link, _: &Failure) -> CallId {
@@ -465,9 +489,4 @@ fn claim_of(header: Header) -> Admission {
         true => Admission::Essential.for_message(header.message_bytes()),
         false => Admission::Ordinary,
     }
-}
-
-/// Ends a call ahead of all messages, and so at once for any that is unfinished.
-fn fail_at_once(link: &mut Link, id: CallId, failure: &Failure, flags: Flags) {
-    link.control.push(Kind::Failure, flags, id, &encode_control(failure).into_bytes());
 }

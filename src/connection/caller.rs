@@ -316,14 +316,21 @@ impl Side for Caller {
         Ok(admitted.map_err(|refusal| self.end(link, key, Err(refusal), EndedBy::Caller)).ok())
     }
 
-    fn message(&mut self, link: &mut Link, _: Instant, header: Header, body: Buffer) {
+    fn message(
+        &mut self,
+        link: &mut Link,
+        _: Instant,
+        header: Header,
+        body: Buffer,
+    ) -> Result<(), Failure> {
         let body = Bytes::from_owner(body);
-        let Ok(Some((key, call))) = self.find(header) else { return };
+        let Some((key, call)) = self.find(header)? else { return Ok(()) };
         if header.kind == Kind::Reply {
             self.end(link, key, Ok(body), EndedBy::Listener);
         } else if call.receiving.push_chunk(body) {
             self.ready.push(key);
         }
+        Ok(())
     }
 
     fn control(

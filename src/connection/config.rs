@@ -155,8 +155,9 @@ impl Config {
         ping_interval: Duration,
         /// How long after a ping a silent connection is given up. Default: 15 s.
         ping_timeout: Duration,
-        /// How long a peer may leave one write unread before its connection is closed. After a
-        /// tenth of it, its new calls are refused. Default: 30 s.
+        /// How long a peer may take to read one write, or `min_arrival_bytes` of it, before its
+        /// connection is closed. While it has read nothing for a tenth of that, its new calls are
+        /// refused. Default: 30 s.
         write_timeout: Duration,
     }
 

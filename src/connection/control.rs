@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::mem;
 
 use super::{CallId, Transmit};
+use crate::breaker::Reservation;
 use crate::frame::{Flags, Header, Kind, PREAMBLE};
 use crate::wire::{self, Encode, Payload, Versions};
 
@@ -14,6 +15,8 @@ pub(super) struct Control {
     acks: BTreeMap<CallId, u64>,
     pong: Option<u64>,
     preamble_sent: bool,
+    /// What ended calls have left to pay for their last frames.
+    charge: Option<Reservation>,
 }
 
 impl Control {
@@ -30,6 +33,11 @@ impl Control {
         self.encoded.extend_from_slice(body);
     }
 
+    /// Holds a reservation of the connection's budget until all that waits here is written.
+    pub(super) fn keep(&mut self, more: Reservation) {
+        Reservation::gather(&mut self.charge, more);
+    }
+
     pub(super) fn push_ack(&mut self, call: CallId, offset: u64) {
         self.acks.insert(call, offset);
     }
@@ -44,11 +52,7 @@ impl Control {
 
     /// Drops what only an open connection needs.
     pub(super) fn close(&mut self) {
-        (self.acks, self.pong) = (BTreeMap::new(), None);
-    }
-
-    pub(super) fn backlog_bytes(&self) -> usize {
-        self.encoded.len()
+        (self.acks, self.pong, self.charge) = (BTreeMap::new(), None, None);
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -66,7 +70,7 @@ impl Control {
         let encoded = mem::take(&mut self.encoded);
         let mut batch = Transmit::with_capacity(encoded.len() + more_bytes);
         batch.bytes.put_slice(&encoded);
-        batch.control_bytes = encoded.len();
+        self.charge.take().into_iter().for_each(|charge| batch.keep(charge));
         batch
     }
 }

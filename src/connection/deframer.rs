@@ -23,6 +23,10 @@ const LEND_BYTES: usize = 8 << 10;
 /// task, after which a write to a socket with room would look blocked.
 const MAX_READ_BYTES: usize = 256 << 10;
 
+/// While an unfinished message waits for its turn, the bytes of others show that the link is alive.
+/// They count for it for this many rounds of turns, so that a peer cannot hold its memory for ever.
+const MAX_ROUNDS_PASSED_OVER: usize = 16;
+
 /// What the next bytes completed.
 pub(super) enum Step {
     /// A header. If it begins a message, [accept](Deframer::accept) that, or it is skipped.
@@ -56,6 +60,8 @@ struct Partial {
     /// By `due`, `owed_bytes` more must have come.
     due: Instant,
     owed_bytes: usize,
+    /// What the connection has carried since the message last brought what it owed.
+    passed_over_bytes: usize,
 }
 
 /// A message's memory and its charge, which live and die together.
@@ -88,6 +94,10 @@ pub struct Lent {
 }
 
 impl Lent {
+    pub(super) fn read_bytes(&self) -> usize {
+        self.buffer.bytes.len() - self.start
+    }
+
     /// Room for the rest of the frame and for the header after it, which saves a read.
     pub fn space(&mut self) -> impl BufMut {
         let end = self.start + self.body_bytes.min(MAX_READ_BYTES) + HEADER_BYTES;
@@ -166,6 +176,7 @@ impl Deframer {
             buffer: Some(Buffer { bytes, charge }),
             due: after(now, config.arrival_period),
             owed_bytes: config.min_arrival_bytes,
+            passed_over_bytes: 0,
         });
     }
 
@@ -202,6 +213,27 @@ impl Deframer {
     /// When the slowest unfinished message is overdue.
     pub(super) fn deadline(&self) -> Option<Instant> {
         self.partial.iter().map(|partial| partial.due).min()
+    }
+
+    /// The connection has carried `bytes` more, of whatever frames.
+    #[inline]
+    pub(super) fn carried(&mut self, config: &Config, now: Instant, bytes: usize) {
+        for partial in &mut self.partial {
+            let step = config.min_arrival_bytes;
+            let round = config.max_unfinished.saturating_mul(config.max_frame_bytes.max(step));
+            let before = partial.passed_over_bytes;
+            partial.passed_over_bytes = before.saturating_add(bytes);
+            let has_stepped = partial.passed_over_bytes / step > before / step;
+            if has_stepped && before / MAX_ROUNDS_PASSED_OVER < round {
+                partial.due = after(now, config.arrival_period);
+            }
+        }
+    }
+
+    pub(super) fn restart_clocks(&mut self, config: &Config, now: Instant) {
+        for partial in &mut self.partial {
+            partial.due = after(now, config.arrival_period);
+        }
     }
 
     pub(super) fn lend(&mut self) -> Option<Lent> {
@@ -288,7 +320,7 @@ impl Partial {
     fn arrived(&mut self, config: &Config, now: Instant, bytes: usize) {
         self.owed_bytes = self.owed_bytes.saturating_sub(bytes);
         if self.owed_bytes == 0 {
-            self.owed_bytes = config.min_arrival_bytes;
+            (self.owed_bytes, self.passed_over_bytes) = (config.min_arrival_bytes, 0);
             self.due = after(now, config.arrival_period);
         }
     }

@@ -34,7 +34,6 @@ impl Outgoing {
 #[derive(Debug, Default)]
 pub struct Transmit {
     pub bytes: Payload,
-    pub(super) control_bytes: usize,
     /// Pays for these frames until they are written.
     charge: Option<Reservation>,
 }
@@ -71,9 +70,6 @@ impl Transmit {
 
     /// Holds a reservation of the connection's budget until the batch is dropped.
     pub(super) fn keep(&mut self, more: Reservation) {
-        match &mut self.charge {
-            Some(charge) => charge.merge(more),
-            None => self.charge = Some(more),
-        }
+        Reservation::gather(&mut self.charge, more);
     }
 }

@@ -1,4 +1,7 @@
-//! The parts of a connection that both of its sides work with: queues, timers and the phase.
+//! The parts of a connection that both of its sides work with: queues, clocks and the phase.
+//!
+//! A clock that blames the peer runs only while the peer could have made progress. So those for
+//! its silence and for slow arrival stand still while this side does not read.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -6,20 +9,21 @@ use std::time::Instant;
 use super::control::Control;
 use super::deframer::Deframer;
 use super::liveness::Liveness;
-use super::scheduler::Scheduler;
+use super::refusals::Refusals;
+use super::scheduler::{Limits, Pace, Scheduler};
 use super::timers::Timers;
-use super::{CallId, Close, Config, Terms, Transmit};
-use crate::breaker::{Class, Reservation, Trip};
+use super::writing::Writing;
+use super::{ANSWER_BYTES, CallId, Close, Config, Terms};
+use crate::breaker::Class;
 use crate::failure::{Code, Failure};
 use crate::frame::{Flags, Kind};
-use crate::util::{after, size};
+use crate::util::size;
 use crate::wire::Versions;
 
-/// Unwritten control frames up to this size are part of the connection's fixed cost.
-const FREE_BACKLOG_BYTES: usize = 1024;
-
-/// A listener stops reading when this many small answers wait behind a blocked write.
+/// Small answers never wait for room, so a listener stops reading when they pile up behind a
+/// blocked write: once they are more than this many, and take more than this part of what is free.
 const MAX_BLOCKED_ANSWERS: usize = 64;
+const PARTS_OF_FREE_BUDGET: usize = 64;
 
 #[derive(Debug)]
 pub(super) enum Phase {
@@ -38,21 +42,15 @@ pub struct Link {
     pub(super) terms: Option<Terms>,
     pub(super) deframer: Deframer,
     pub(super) control: Control,
+    pub(super) refusals: Refusals,
     pub(super) scheduler: Scheduler,
+    pub(super) writing: Writing,
     pub(super) liveness: Liveness,
     pub(super) timers: Timers,
-    /// Whether a batch was made, and is not yet written.
-    pub(super) is_writing: bool,
-    blocked: Option<Blocked>,
-}
-
-/// A batch that the peer is slow to read.
-#[derive(Debug)]
-struct Blocked {
-    since: Instant,
-    /// Pays for the refusals that wait: their calls were never admitted, so nothing else does.
-    backlog: Reservation,
-    is_refusing: bool,
+    /// When a frame of a call was last made ready to be written.
+    pub(super) last_used: Option<Instant>,
+    pace: Pace,
+    is_reading: bool,
 }
 
 impl Link {
@@ -63,12 +61,20 @@ impl Link {
             terms: None,
             deframer: Deframer::new(),
             control: Control::default(),
+            refusals: Refusals::default(),
             scheduler: Scheduler::default(),
+            writing: Writing::Idle,
             liveness: Liveness::new(now),
             timers: Timers::default(),
-            is_writing: false,
-            blocked: None,
+            last_used: None,
+            pace: Pace::default(),
+            is_reading: true,
         }
+    }
+
+    pub(super) fn set_terms(&mut self, terms: Terms) {
+        self.scheduler.limits = Limits::new(&self.config, &terms, &self.pace);
+        self.terms = Some(terms);
     }
 
     pub(super) fn versions(&self) -> Versions {
@@ -79,53 +85,71 @@ impl Link {
         self.terms.as_ref().map_or(0, |terms| terms.max_message_bytes)
     }
 
-    pub(super) fn block(&mut self, now: Instant, batch: &Transmit) -> Result<(), Trip> {
-        let blocked = self.blocked.get_or_insert_with(|| Blocked {
-            since: now,
-            backlog: Reservation::empty(&self.config.budget),
-            is_refusing: false,
-        });
-        blocked.is_refusing = now >= after(blocked.since, self.config.write_timeout / 10);
-        // A growing buffer may be twice as large as its contents.
-        let backlog = 2 * (batch.control_bytes + self.control.backlog_bytes());
-        match backlog.saturating_sub(2 * FREE_BACKLOG_BYTES + blocked.backlog.bytes()) {
-            0 => Ok(()),
-            more => blocked.backlog.grow(Class::Essential, more, 0),
+    pub(super) fn has_output(&self) -> bool {
+        !(self.scheduler.is_empty() && self.control.is_empty() && self.refusals.is_empty())
+    }
+
+    /// The peer has sent `bytes` more.
+    #[inline]
+    pub(super) fn heard(&mut self, now: Instant, bytes: usize) {
+        self.liveness.heard(now);
+        self.deframer.carried(&self.config, now, bytes);
+    }
+
+    #[inline]
+    pub(super) fn written(&mut self, now: Instant) {
+        let Some((bytes, waited)) = self.writing.finish(now) else { return };
+        if self.pace.wrote(bytes, waited)
+            && let Some(terms) = &self.terms
+        {
+            self.scheduler.limits = Limits::new(&self.config, terms, &self.pace);
         }
+        self.set_reading(now, true);
     }
 
-    pub(super) fn written(&mut self) {
-        (self.is_writing, self.blocked) = (false, None);
+    pub(super) fn is_reading(&self) -> bool {
+        self.is_reading
     }
 
+    pub(super) fn set_reading(&mut self, now: Instant, is_reading: bool) {
+        if is_reading && !self.is_reading {
+            self.liveness.heard(now);
+            self.deframer.restart_clocks(&self.config, now);
+        }
+        self.is_reading = is_reading;
+    }
+
+    /// Whether so many answers wait that reading more requests would only add to them.
     pub(super) fn is_backed_up(&self) -> bool {
-        self.blocked.is_some()
-            && (self.control.backlog_bytes() > FREE_BACKLOG_BYTES
-                || self.scheduler.small_messages() > MAX_BLOCKED_ANSWERS)
+        let (answers, bytes) = self.scheduler.small_messages();
+        let allowed = || self.config.budget.room(Class::Call) / PARTS_OF_FREE_BUDGET;
+        self.refusals.is_backed_up()
+            || (answers > MAX_BLOCKED_ANSWERS && answers * ANSWER_BYTES + bytes > allowed())
     }
 
-    /// Whether the peer has left a write unread for so long that it gets no new work.
-    pub(super) fn peer_stopped_reading(&self) -> bool {
-        self.blocked.as_ref().is_some_and(|blocked| blocked.is_refusing)
-    }
-
-    pub(super) fn write_deadline(&self) -> Option<Instant> {
-        self.blocked.as_ref().map(|blocked| after(blocked.since, self.config.write_timeout))
+    /// When to call [`Link::check_timeouts`], once the connection is open.
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        let writing = self.writing.deadline(&self.config);
+        if !self.is_reading {
+            return writing;
+        }
+        let reading = [Some(self.liveness.deadline(&self.config)), self.deframer.deadline()];
+        reading.into_iter().chain([writing]).flatten().min()
     }
 
     pub(super) fn check_timeouts(&mut self, now: Instant) -> Result<(), Failure> {
         let config = &self.config;
-        let passed = |deadline: Option<Instant>| deadline.is_some_and(|due| due <= now);
         let reason = match self.phase {
             Phase::Greeting { due } if due <= now => format!(
                 "the peer sent no HELLO within {:?}; check that it is a shardwire node, and running",
                 config.connect_timeout
             ),
             Phase::Greeting { .. } | Phase::Closed(_) => return Ok(()),
-            _ if passed(self.write_deadline()) => {
+            _ if self.writing.has_timed_out(config, now) => {
                 format!("a peer left what was sent to it unread for {:?}", config.write_timeout)
             }
-            _ if passed(self.deframer.deadline()) => format!(
+            _ if !self.is_reading => return Ok(()),
+            _ if self.deframer.deadline().is_some_and(|due| due <= now) => format!(
                 "less than {} of a message arrived in {:?}; check the link, or lower \
                  min_arrival_bytes",
                 size(config.min_arrival_bytes),
@@ -147,8 +171,7 @@ impl Link {
     /// Lets go of all that the calls held.
     pub(super) fn clear(&mut self) {
         self.deframer.discard_all();
-        self.scheduler.clear();
         self.control.close();
-        self.timers = Timers::default();
+        (self.scheduler, self.refusals, self.timers) = Default::default();
     }
 }

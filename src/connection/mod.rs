@@ -25,10 +25,12 @@ mod ids;
 mod link;
 mod liveness;
 mod receive_half;
+mod refusals;
 mod scheduler;
 mod send_half;
 mod timers;
 mod window;
+mod writing;
 
 use std::fmt;
 use std::sync::Arc;
@@ -48,6 +50,7 @@ pub(crate) use self::id_map::IdMap;
 pub use self::ids::{CallId, Key};
 use self::link::{Link, Phase};
 pub use self::receive_half::Received;
+use self::writing::Writing;
 use crate::breaker::Reservation;
 use crate::failure::{Code, Failure};
 use crate::frame::{Goodbye, HEADER_BYTES, Header, Kind, decode_control};
@@ -56,6 +59,9 @@ use crate::wire::{Decode, Version};
 
 /// What a message costs beyond its length, in credit and in the budget.
 pub const MESSAGE_BYTES: usize = 256;
+
+/// What a call costs its listener until its answer is written: its state, and a small answer.
+const ANSWER_BYTES: usize = 1024;
 
 /// What a connection costs: its task, its state, and one control frame in each direction.
 pub const CONNECTION_BYTES: usize = 8 << 10;
@@ -73,7 +79,13 @@ pub trait Side {
         arrived: bool,
     ) -> Result<Option<Reservation>, Failure>;
 
-    fn message(&mut self, link: &mut Link, now: Instant, header: Header, body: Buffer);
+    fn message(
+        &mut self,
+        link: &mut Link,
+        now: Instant,
+        header: Header,
+        body: Buffer,
+    ) -> Result<(), Failure>;
 
     /// A FAILURE, CANCEL, ACK or NEED.
     fn control(
@@ -129,11 +141,11 @@ impl<S: Side> Connection<S> {
         }
     }
 
-    /// Takes in all of `input`, and returns how many messages it completed.
+    /// Takes in all of `input`, and returns how many messages it completed or refused.
     pub fn handle_input(&mut self, now: Instant, mut input: &[u8]) -> usize {
         let mut messages = 0;
         if !input.is_empty() {
-            self.link.liveness.heard(now);
+            self.link.heard(now, input.len());
         }
         while self.closed().is_none() {
             let handled = match self.link.deframer.next(&self.link.config, now, &mut input) {
@@ -145,15 +157,18 @@ impl<S: Side> Connection<S> {
                     self.handle_control(now, header, &body).map_err(Close::from)
                 }
                 Ok(Some(Step::Message(header, body))) => {
-                    self.side.message(&mut self.link, now, header, body);
                     messages += 1;
-                    Ok(())
+                    self.side.message(&mut self.link, now, header, body).map_err(Close::from)
                 }
                 Err(close) => Err(close),
             };
             if let Err(close) = handled {
                 self.close(close);
             }
+        }
+        if S::DIALS && messages > 0 {
+            // A listener may stop reading for as long as it has answers to send.
+            self.link.writing.restart_clock(&self.link.config, now);
         }
         messages
     }
@@ -163,10 +178,10 @@ impl<S: Side> Connection<S> {
         self.link.deframer.lend()
     }
 
-    /// Takes in what was read into a lent buffer, if `anything` was.
-    pub fn handle_lent(&mut self, now: Instant, lent: Lent, anything: bool) {
-        if anything {
-            self.link.liveness.heard(now);
+    /// Takes in what was read into a lent buffer, if anything.
+    pub fn handle_lent(&mut self, now: Instant, lent: Lent) {
+        if lent.read_bytes() > 0 {
+            self.link.heard(now, lent.read_bytes());
         }
         let mut spill = [0; HEADER_BYTES];
         let spill = self.link.deframer.give_back(&self.link.config, now, lent, &mut spill);
@@ -176,22 +191,22 @@ impl<S: Side> Connection<S> {
     /// Whether to read. A listener that cannot get its answers out takes no more questions. A
     /// caller always reads, so the two cannot wait for each other.
     pub fn wants_input(&self) -> bool {
-        S::DIALS || !self.link.is_backed_up()
+        self.link.is_reading()
     }
 
     /// Whether [`Connection::poll_transmit`] has work.
     pub fn has_output(&self) -> bool {
-        !(self.link.scheduler.is_empty() && self.link.control.is_empty()) || self.is_drained()
+        self.link.has_output() || self.is_drained()
     }
 
     /// Whether closing would interrupt nothing.
     pub fn is_idle(&self) -> bool {
-        !self.side.has_calls() && !self.link.is_writing
+        !self.has_calls() && self.link.writing.is_idle()
     }
 
     /// The next batch of frames. Call it only when the last one is written.
     pub fn poll_transmit(&mut self, now: Instant) -> Option<Transmit> {
-        self.handle_written();
+        self.handle_written(now);
         if self.is_drained() {
             let reason = Failure::temporary(Code::DRAINING, "the connection was drained");
             self.finish(Cause::Drained.with(reason), S::DIALS);
@@ -201,38 +216,43 @@ impl<S: Side> Connection<S> {
         }
         let link = &mut self.link;
         link.liveness.sent(now);
-        link.is_writing = true;
-        let mut batch = link.control.begin_batch(256);
-        while let Some(key) = link.scheduler.next_turn(batch.bytes.len()) {
-            self.side.write_frame(link, key, &mut batch);
+        let mut batch = link.control.begin_batch(link.scheduler.copied_bytes());
+        if !link.refusals.is_empty() {
+            link.refusals.write(
+                &link.config.budget,
+                link.scheduler.limits.batch_bytes / 4,
+                &mut batch,
+            );
         }
+        let control_bytes = batch.bytes.len();
+        while let Some(key) = link.scheduler.next_turn(batch.bytes.len() - control_bytes) {
+            self.side.write_frame(link, key, &mut batch);
+            link.last_used = Some(now);
+        }
+        link.writing = Writing::Busy { bytes: batch.bytes.len() };
         Some(batch)
     }
 
     /// The last batch is written. [`Connection::poll_transmit`] says so too.
-    pub fn handle_written(&mut self) {
-        self.link.written();
+    pub fn handle_written(&mut self, now: Instant) {
+        self.link.written(now);
     }
 
     /// The peer does not take all of `batch` for now.
     pub fn handle_blocked(&mut self, now: Instant, batch: &Transmit) {
-        if let Err(trip) = self.link.block(now, batch) {
-            self.handle_lost(Failure::tripped("a peer's unread refusals", &trip));
-        }
+        let link = &mut self.link;
+        link.writing.block(&link.config, now, batch.bytes.len());
+        link.set_reading(now, S::DIALS || !link.is_backed_up());
     }
 
     /// When to call [`Connection::handle_timeout`].
     pub fn poll_timeout(&self) -> Option<Instant> {
-        let link = &self.link;
-        let own = match link.phase {
+        let own = match self.link.phase {
             Phase::Closed(_) => return None,
-            Phase::Greeting { due } => due,
-            Phase::Open => link.liveness.deadline(&link.config),
+            Phase::Greeting { due } => Some(due),
+            Phase::Open => self.link.deadline(),
         };
-        let earlier =
-            |due: Instant, other: Option<Instant>| other.map_or(due, |other| other.min(due));
-        let transfers = earlier(earlier(own, link.write_deadline()), link.deframer.deadline());
-        Some(earlier(transfers, self.first_call_timeout()))
+        own.into_iter().chain(self.first_call_timeout()).min()
     }
 
     /// The earliest of the calls' own timeouts.
@@ -267,7 +287,11 @@ impl<S: Side> Connection<S> {
     }
 
     fn is_drained(&self) -> bool {
-        self.side.is_draining() && !self.side.has_calls() && self.closed().is_none()
+        self.side.is_draining() && !self.has_calls() && self.closed().is_none()
+    }
+
+    fn has_calls(&self) -> bool {
+        self.side.has_calls() || !self.link.refusals.is_empty()
     }
 
     fn finish(&mut self, close: Close, says_goodbye: bool) {
@@ -284,7 +308,7 @@ impl<S: Side> Connection<S> {
         self.link.phase = Phase::Closed(close);
     }
 
-    /// Returns whether it took the whole message from `input` too.
+    /// Returns whether it has dealt with a message: taken all of it from `input`, or refused it.
     fn handle_header(
         &mut self,
         now: Instant,
@@ -318,11 +342,11 @@ impl<S: Side> Connection<S> {
             match self.side.admit(link, header, arrived)? {
                 Some(charge) if arrived => {
                     let body = link.deframer.accept_whole(header, charge, input)?;
-                    self.side.message(link, now, header, body);
+                    self.side.message(link, now, header, body)?;
                     return Ok(true);
                 }
                 Some(charge) => link.deframer.accept(&link.config, now, header, charge),
-                None => {}
+                None => return Ok(true),
             }
         }
         Ok(false)
@@ -334,8 +358,7 @@ impl<S: Side> Connection<S> {
             Kind::Hello => {
                 let hello = control_body(header, body)?;
                 let terms = handshake::agree(&link.config, &hello, S::DIALS)?;
-                link.scheduler.set_terms(&terms);
-                link.terms = Some(terms);
+                link.set_terms(terms);
                 if S::DIALS {
                     link.phase = Phase::Open;
                 }

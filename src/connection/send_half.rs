@@ -151,7 +151,7 @@ impl SendHalf {
         batch: &mut Transmit,
     ) {
         let message = self.first.as_mut().expect("only a call with something queued has a turn");
-        let length = batch.push_frame(id, message, scheduler.frame_bytes());
+        let length = batch.push_frame(id, message, scheduler.limits.frame_bytes);
         scheduler.end_turn(length);
         self.queued_bytes -= length;
         if message.payload.is_empty() {

@@ -103,7 +103,8 @@ impl Window {
 
     fn read_ahead(&mut self) -> bool {
         let in_flight = saturating_usize(self.granted - self.consumed);
-        let window_bytes = self.window_bytes.min(saturating_usize(self.shown.saturating_mul(GROWTH)));
+        let window_bytes =
+            self.window_bytes.min(saturating_usize(self.shown.saturating_mul(GROWTH)));
         let open = window_bytes.saturating_sub(in_flight);
         let least = match self.need {
             _ if self.queueing => return false,

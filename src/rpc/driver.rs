@@ -61,6 +61,7 @@ pub(super) async fn run<E: Endpoint>(endpoint: &E, io: Box<dyn Io>) -> Close {
         timer,
         read_bytes: SCRATCH_BYTES,
         messages: 0,
+        is_paused: false,
         broken: false,
     };
     loop {
@@ -88,6 +89,8 @@ struct Driver<'a, E> {
     /// How much the next read may bring, and how many messages this turn's have.
     read_bytes: usize,
     messages: usize,
+    /// Whether the last read was left out, so that the stream will not wake this task.
+    is_paused: bool,
     broken: bool,
 }
 
@@ -107,27 +110,27 @@ impl<E: Endpoint> Driver<'_, E> {
         }
         // Reading comes before the clock, so that a process that was stalled does not blame its peer.
         let more_to_read = self.read_turn(cx);
-        let resumes_reading = match self.write_turn(cx) {
-            Ok(resumes_reading) => resumes_reading,
-            Err(error) => return Poll::Ready(Turn::Unwritable(error)),
-        };
+        if let Err(error) = self.write_turn(cx) {
+            return Poll::Ready(Turn::Unwritable(error));
+        }
 
         let now = now();
         let (closed, deadline, woke) = self.endpoint.drive(Some(cx.waker()), |connection| {
             if self.batch.is_none() {
-                connection.handle_written();
+                connection.handle_written(now);
             }
             let expired = connection.poll_timeout().is_some_and(|deadline| deadline <= now);
             if expired {
                 connection.handle_timeout(now);
             }
             // A call may have queued something since the last write.
-            let woke = expired || (self.batch.is_none() && connection.has_output());
+            let has_more = self.batch.is_none() && connection.has_output();
+            let woke = expired || has_more || (self.is_paused && connection.wants_input());
             (connection.closed().cloned(), connection.poll_timeout(), woke)
         });
         match closed {
             Some(reason) => Poll::Ready(Turn::Closed(reason)),
-            None if more_to_read || resumes_reading || woke => Poll::Ready(Turn::Yield),
+            None if more_to_read || woke => Poll::Ready(Turn::Yield),
             None => self.poll_timer(cx, now, deadline).map(|()| Turn::Yield),
         }
     }
@@ -164,12 +167,12 @@ impl<E: Endpoint> Driver<'_, E> {
             (connection.wants_input() && connection.closed().is_none()).then(|| connection.lend())
         });
         // Input is only unwanted behind a blocked write, whose progress wakes this task.
+        self.is_paused = wanted.is_none();
         let Some(lent) = wanted else { return Poll::Pending };
         let io = Pin::new(&mut self.io);
         if let Some(mut lent) = lent {
             let read = poll_read_buf(io, cx, &mut lent.space());
-            let anything = matches!(read, Poll::Ready(Ok(1..)));
-            endpoint.drive(None, |connection| connection.handle_lent(now(), lent, anything));
+            endpoint.drive(None, |connection| connection.handle_lent(now(), lent));
             return read;
         }
         let mut scratch = SCRATCH.take();
@@ -194,15 +197,12 @@ impl<E: Endpoint> Driver<'_, E> {
         read
     }
 
-    /// Returns whether reading was paused behind a write that has now ended.
-    fn write_turn(&mut self, cx: &mut Context<'_>) -> io::Result<bool> {
-        let (mut total, mut resumes_reading) = (0, false);
+    fn write_turn(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
+        let mut total = 0;
         while total < TURN_BYTES && !self.broken {
             if self.batch.is_none() {
-                self.batch = self.endpoint.drive(None, |connection| {
-                    resumes_reading |= !connection.wants_input();
-                    connection.poll_transmit(now())
-                });
+                self.batch =
+                    self.endpoint.drive(None, |connection| connection.poll_transmit(now()));
             }
             let Some(batch) = &mut self.batch else { break };
             let before = batch.bytes.len();
@@ -215,7 +215,7 @@ impl<E: Endpoint> Driver<'_, E> {
             self.batch = None;
         }
         self.endpoint.counters().sent_bytes_total.add(total);
-        Ok(resumes_reading)
+        Ok(())
     }
 
     /// A peer that has closed may have sent answers first, and said why. A write can fail before the

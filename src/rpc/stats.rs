@@ -47,9 +47,9 @@ counters! {
     handshakes_failed_total,
     /// Calls, streams included. On a server, a call counts until its handler has really ended.
     calls,
-    /// Calls that were opened, or on a server admitted.
+    /// Calls that were opened, or on a server admitted or refused.
     calls_total,
-    /// Those of them that ended in a failure.
+    /// Those of them that ended in a failure, refusals and timeouts included.
     calls_failed_total,
     /// Those of them that their caller gave up.
     calls_cancelled_total,
@@ -61,6 +61,8 @@ counters! {
     sent_bytes_total,
     /// Bytes read, after any decryption.
     received_bytes_total,
+    /// The failed calls that [never ran](crate::Failure::never_ran).
+    calls_refused_total,
 }
 
 impl Counters {
@@ -71,6 +73,21 @@ impl Counters {
             self.streams.add(1);
             self.streams_total.add(1);
         }
+    }
+
+    /// For calls that never began.
+    #[inline]
+    pub(super) fn calls_refused(&self, count: usize) {
+        if count > 0 {
+            self.calls_total.add(count);
+            self.calls_failed_total.add(count);
+            self.calls_refused_total.add(count);
+        }
+    }
+
+    pub(super) fn call_failed(&self, never_ran: bool) {
+        self.calls_failed_total.add(1);
+        self.calls_refused_total.add(never_ran.into());
     }
 
     pub(super) fn call_ended(&self, is_stream: bool) {

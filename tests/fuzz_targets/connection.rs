@@ -202,7 +202,7 @@ impl<S: Side> Peer<S> {
             lent.space().put_slice(
                 rest.split_off(..rest.len() / (1 + choices.below(2))).unwrap_or_default(),
             );
-            self.end.handle_lent(self.now, lent, true);
+            self.end.handle_lent(self.now, lent);
         }
         self.end.handle_input(self.now, rest);
     }

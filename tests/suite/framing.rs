@@ -102,7 +102,7 @@ fn m10_a_header_that_declares_a_huge_message_is_refused_before_anything_is_alloc
         script.send([unfinished(1, remaining)]);
         let refusal = script.sent().remove(0);
         assert_eq!((refusal.kind(), refusal.flags()), (Kind::Failure, Flags::NEVER_RAN));
-        assert_eq!(script.budget.peak(), 0);
+        assert!(script.budget.peak() < KIB, "only the refusal is charged");
         script.assert_nothing_reserved();
     }
 }
@@ -175,17 +175,17 @@ fn a_small_call_overtakes_large_ones_and_ids_still_rise() {
     let mut script = Script::caller(Config::default());
     let large: Vec<_> = (0..5).map(|_| script.open(MIB, None)).collect();
     let first = script.next_batch().unwrap();
-    assert!(first.iter().all(|frame| frame.call() <= 2), "the peer allows two unfinished messages");
+    assert!(first.iter().all(|frame| frame.call() == 1), "one of the peer's two places is kept");
 
     let small = script.open(10, None);
     script.end.cancel(large[0]);
     let next = script.next_batch().unwrap();
     assert_eq!((next[0].kind(), next[0].call()), (Kind::Cancel, 1));
-    assert_eq!((next[1].kind(), next[1].call(), next[1].remaining()), (Kind::Request, 3, 0));
+    assert_eq!((next[1].kind(), next[1].call(), next[1].remaining()), (Kind::Request, 2, 0));
     let later = next.into_iter().chain(script.sent()).filter(|frame| frame.kind() == Kind::Request);
-    assert_eq!(later.map(|frame| frame.call()).collect::<Vec<_>>(), [3, 4, 5, 6]);
+    assert_eq!(later.map(|frame| frame.call()).collect::<Vec<_>>(), [2, 3, 4, 5, 6]);
 
-    script.send([data(Kind::Reply, 3, 5)]);
+    script.send([data(Kind::Reply, 2, 5)]);
     assert!(matches!(script.end.read(small), Received::Reply(reply) if reply.len() == 5));
     large.into_iter().for_each(|key| script.end.cancel(key));
     script.assert_nothing_reserved();
@@ -232,7 +232,7 @@ fn c4_a_listener_counts_the_timeout_from_the_arrival_of_the_request() {
     script.advance(1);
     assert!(script.end.take_events().is_empty());
     script.advance(1);
-    assert!(matches!(script.end.take_events()[..], [AnswererEvent::Cancelled(Key(1))]));
+    assert!(matches!(script.end.take_events()[..], [AnswererEvent::Failed(Key(1))]));
     assert!(script.sent_kinds().contains(&(Kind::Failure, 1)));
     script.assert_nothing_reserved();
 }
@@ -250,8 +250,9 @@ fn m13_a_peer_that_does_not_read_gets_no_new_work_and_is_closed() {
     let mut calls = 0;
     while script.end.wants_input() {
         calls += 1;
-        assert!(calls < 100, "the listener reads on");
+        assert!(calls < 200, "the listener reads on");
         script.send([request(calls, "more", None, &())]);
+        script.end.handle_blocked(script.now, &stuck);
     }
     assert!(script.requests().is_empty());
     script.advance(27);

@@ -216,7 +216,7 @@ impl Attempt {
         (self.waiter, self.has_ended) = (None, true);
         if let Err(failure) = &ended {
             tracing::debug!(action = options.action, %failure, "call failed");
-            self.owner.outbound.counters().calls_failed_total.add(1);
+            self.owner.outbound.counters().call_failed(failure.never_ran());
         }
         Poll::Ready(ended)
     }

@@ -118,7 +118,7 @@ impl Task {
     fn fail(&self, failure: &Failure, flags: Flags) {
         tracing::debug!(%failure, "call failed");
         let CallState { inbound, key, .. } = &*self.call.0;
-        inbound.counters.calls_failed_total.add(1);
+        inbound.counters.call_failed(flags.contains(Flags::NEVER_RAN));
         inbound.update(|connection| connection.fail(*key, failure, flags));
     }
 }

@@ -75,6 +75,7 @@ impl Inbound {
         let mut state = self.lock();
         register(&mut state.driver, driver);
         let result = work(&mut state.connection);
+        self.counters.calls_refused(state.connection.take_refused());
         let mut calls = Vec::new();
         if state.connection.has_requests() {
             let requests = state.connection.take_requests();
@@ -192,16 +193,20 @@ impl Inbound {
         }
         let (mut cancelled, mut wakers) = (Vec::new(), Vec::new());
         for event in state.connection.take_events() {
-            let (AnswererEvent::Cancelled(key) | AnswererEvent::Room(key)) = event;
+            let (key, counter) = match event {
+                AnswererEvent::Room(key) => (key, None),
+                AnswererEvent::Cancelled(key) => (key, Some(&self.counters.calls_cancelled_total)),
+                AnswererEvent::Failed(key) => (key, Some(&self.counters.calls_failed_total)),
+            };
+            counter.inspect(|counter| counter.add(1));
             let Some(handler) = state.handlers.get_mut(key) else { continue };
             wakers.extend(handler.waiting_for_room.take());
-            if event == AnswererEvent::Cancelled(key) {
+            if counter.is_some() {
                 cancelled.extend(handler.call.upgrade());
             }
         }
         drop(state);
         for call in cancelled {
-            self.counters.calls_cancelled_total.add(1);
             call.cancellation().set();
         }
         wakers.into_iter().for_each(Waker::wake);

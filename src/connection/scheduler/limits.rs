@@ -1,0 +1,96 @@
+//! How quick the link is, and the sizes that follow from that.
+//!
+//! A receiver closes a connection on which an unfinished message arrives too slowly, and those of
+//! the first release count only that message's own bytes. So on a slow link frames shrink, fewer
+//! messages are unfinished, and those have a larger share. The receiver's clock is taken to be set
+//! as this node's is.
+
+use std::time::Duration;
+
+use crate::connection::{Config, Terms};
+
+/// A batch is closed once it has this much, so a frame that comes later waits for little.
+const MAX_BATCH_BYTES: usize = 192 << 10;
+
+/// A frame should have crossed the link in this time, unless that would make it too small.
+const FRAME_SECONDS: f64 = 0.05;
+
+/// Below this, headers and system calls cost more than a shorter wait is worth.
+const MIN_FRAME_BYTES: usize = 8 << 10;
+
+/// A message of up to this many full frames may have the place that is kept.
+const FEW_FRAMES: usize = 4;
+
+/// An unfinished message is sent this many times as quickly as its receiver demands.
+const ARRIVAL_MARGIN: f64 = 1.5;
+
+/// The pace is judged by about this many of the last bytes, or by the last second of waiting.
+const PACE_BYTES: f64 = (1 << 20) as f64;
+
+#[derive(Debug, Default)]
+pub(crate) struct Limits {
+    pub frame_bytes: usize,
+    pub batch_bytes: usize,
+    /// How many messages may be unfinished.
+    pub places: usize,
+    few_frames_bytes: usize,
+    /// The part of the link that one unfinished message needs.
+    arrival_share: f64,
+}
+
+impl Limits {
+    pub(crate) fn new(config: &Config, terms: &Terms, pace: &Pace) -> Self {
+        let rate = pace.bytes_per_second();
+        let demanded = config.min_arrival_bytes as f64 / config.arrival_period.as_secs_f64();
+        let arrival_share = ARRIVAL_MARGIN * demanded / rate;
+        let step_bytes = ((rate * FRAME_SECONDS) as usize).max(MIN_FRAME_BYTES);
+        Self {
+            frame_bytes: step_bytes.min(terms.max_frame_bytes),
+            batch_bytes: step_bytes.min(MAX_BATCH_BYTES),
+            // Together they should need no more than half the link.
+            places: ((0.5 / arrival_share) as usize).clamp(1, terms.max_unfinished),
+            few_frames_bytes: FEW_FRAMES.saturating_mul(terms.max_frame_bytes),
+            arrival_share,
+        }
+    }
+
+    pub(super) fn has_few_frames(&self, message_bytes: usize) -> bool {
+        message_bytes <= self.few_frames_bytes
+    }
+
+    /// The least part of the link for long messages. The pace is only an estimate, hence the floor,
+    /// and other calls must move too, hence the ceiling.
+    pub(super) fn least_share_of_long(&self, unfinished: usize) -> f64 {
+        (unfinished as f64 * self.arrival_share).clamp(1.0 / 8.0, 7.0 / 8.0)
+    }
+}
+
+/// The bytes that were lately written, and the time that was spent waiting to write them.
+#[derive(Debug, Default)]
+pub(crate) struct Pace {
+    bytes: f64,
+    seconds: f64,
+}
+
+impl Pace {
+    /// Returns whether the pace may have changed.
+    #[inline]
+    pub(crate) fn wrote(&mut self, bytes: usize, waited: Duration) -> bool {
+        if waited.is_zero() && self.seconds == 0.0 {
+            self.bytes = PACE_BYTES.min(self.bytes + bytes as f64);
+            return false;
+        }
+        let (bytes, seconds) = (bytes as f64, waited.as_secs_f64());
+        let kept = (-bytes / PACE_BYTES - seconds).exp();
+        (self.bytes, self.seconds) = (self.bytes * kept + bytes, self.seconds * kept + seconds);
+        if self.seconds < 1e-6 {
+            self.seconds = 0.0;
+        }
+        true
+    }
+
+    /// Infinite until a write has had to wait.
+    fn bytes_per_second(&self) -> f64 {
+        self.bytes.max(1.0) / self.seconds
+    }
+}
