@@ -190,6 +190,11 @@ impl Failure {
         self.message().len() + self.detail_bytes() + details
     }
 
+    /// About what it takes on the wire.
+    pub(crate) fn sent_bytes(&self) -> usize {
+        self.message().len() + self.detail_bytes()
+    }
+
     /// Keeps the start of the message and the facts that take no room.
     pub(crate) fn abridge(&mut self, bytes: usize) {
         self.0.sent.message = cut(self.message().to_owned(), bytes);

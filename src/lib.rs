@@ -55,6 +55,8 @@ mod util;
 
 pub mod breaker;
 
+mod send_budget;
+
 pub mod wire;
 
 mod failure;

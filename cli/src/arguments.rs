@@ -182,7 +182,7 @@ pub struct Tap {
 #[derive(Args)]
 #[command(next_help_heading = "Transport")]
 pub struct Transport {
-    /// The most memory to hold of what peers send
+    /// The most memory to hold of what peers send, and on a node also of its unsent answers
     #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = budget)]
     pub budget: usize,
     /// The newest transport version to speak

@@ -58,7 +58,7 @@ pub(crate) enum Class {
     Stream,
     /// A request or single reply that has yet to arrive in full.
     Unfinished,
-    /// A call on a connection that has many already. It leaves room for other peers.
+    /// A call on a connection that has many already, or a large answer. It leaves room for others.
     Crowded,
     /// A connection's own state. Connections together get a quarter.
     Connection,
@@ -78,13 +78,14 @@ pub(super) enum Pool {
     Received,
     FirstCredit,
     Connections,
+    Sending,
 }
 
 /// What one budget holds.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Usage {
     pub total: usize,
-    by_pool: [usize; 3],
+    by_pool: [usize; 4],
     /// Each reservation in [`Pool::Connections`] is one.
     connections: usize,
 }

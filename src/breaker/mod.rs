@@ -151,8 +151,17 @@ impl Breaker {
 
     /// Whether this is `other`, or a descendant of it.
     pub(crate) fn is_within(&self, other: &Self) -> bool {
-        let mut path = std::iter::successors(Some(self), |budget| budget.0.parent.as_ref());
-        path.any(|budget| Arc::ptr_eq(&budget.0, &other.0))
+        self.path().any(|budget| Arc::ptr_eq(&budget.0, &other.0))
+    }
+
+    /// The lowest limit that holds for this budget and `other` together, if any does.
+    pub(crate) fn common_limit(&self, other: &Self) -> Option<usize> {
+        self.path().find(|&above| other.is_within(above)).map(Self::limit)
+    }
+
+    /// This budget and its ancestors, lowest first.
+    fn path(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |budget| budget.0.parent.as_ref())
     }
 
     fn open_child(&self, name: Option<Arc<str>>, limit_bytes: usize) -> Self {
@@ -199,7 +208,7 @@ pub struct BudgetStats {
     pub used_bytes: usize,
     /// The most that was ever reserved at once.
     pub peak_bytes: usize,
-    /// Streams that are waiting for room now.
+    /// Streams that are waiting for room now, and in a send budget handlers too.
     pub waiters: usize,
     /// Reservations refused so far.
     pub trips: u64,

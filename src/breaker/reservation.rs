@@ -24,6 +24,11 @@ impl Reservation {
         Self::adopt(budget.clone(), Pool::Received, 0)
     }
 
+    /// An empty one for answers on their way out, which do not count against the streams' marks.
+    pub(crate) fn for_sending(budget: &Breaker) -> Self {
+        Self::adopt(budget.clone(), Pool::Sending, 0)
+    }
+
     /// Takes ownership of bytes that the ledger has already counted.
     pub(super) fn adopt(budget: Breaker, pool: Pool, bytes: usize) -> Self {
         Self { budget, bytes, pool }
@@ -93,12 +98,17 @@ impl Reservation {
     }
 
     /// Charges the bytes to another budget of the tree. Ancestors that both have never count them twice.
-    pub(crate) fn move_to(&mut self, target: &Breaker, held: usize) -> Result<(), Trip> {
+    pub(crate) fn move_to(
+        &mut self,
+        target: &Breaker,
+        class: Class,
+        held: usize,
+    ) -> Result<(), Trip> {
         debug_assert!(self.budget.shares_tree_with(target));
         let (from, bytes) = (self.budget.0.id, self.bytes);
         let mut tree = target.tree();
         tree.ledger.remove(from, self.pool, bytes);
-        if let Err(trip) = tree.ledger.try_add(target.0.id, Class::Call, bytes, held) {
+        if let Err(trip) = tree.ledger.try_add(target.0.id, class, bytes, held) {
             tree.ledger.add(from, self.pool, bytes);
             return Err(trip);
         }

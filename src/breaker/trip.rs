@@ -43,6 +43,17 @@ impl Trip {
         self.temporary
     }
 
+    /// A refusal by a limit that no [`Breaker`](super::Breaker) keeps.
+    pub(crate) fn temporary(
+        budget: &str,
+        wanted: usize,
+        used: usize,
+        limit: usize,
+        room: usize,
+    ) -> Self {
+        Self { budget: budget.into(), wanted, used, limit, room, temporary: true }
+    }
+
     /// What the refused bytes would have exceeded: the limit, or else the lower mark that holds for
     /// their kind of traffic.
     pub(crate) fn allowed(&self) -> usize {

@@ -20,6 +20,7 @@ use super::{
 use crate::breaker::{Admission, Charged, Class, Reservation};
 use crate::failure::{Code, Failure};
 use crate::frame::{Flags, Goodbye, Header, Kind, RequestHead};
+use crate::send_budget::Room;
 use crate::util::{after, lock};
 use crate::wire::{Payload, Reader};
 
@@ -45,7 +46,7 @@ pub enum AnswererEvent {
     Cancelled(Key),
     /// This call has failed here, and its handler's answer would come too late.
     Failed(Key),
-    /// This call [has room](Connection::has_room) again.
+    /// This call [has room](Connection::has_room) again, or more credit.
     Room(Key),
 }
 
@@ -161,39 +162,57 @@ impl Connection<Answerer> {
         sending.is_open().then(|| sending.has_room())
     }
 
-    /// Whether so many replies wait to be written that no handler should start.
-    pub fn is_send_queue_full(&self) -> bool {
-        self.link.scheduler.weight >= self.link.config.send_queue_bytes
+    /// Whether a message of this length could go without waiting for credit.
+    pub fn has_credit_for(&self, key: Key, bytes: usize) -> bool {
+        self.side.calls.get(key).is_some_and(|call| call.sending.has_credit_for(bytes))
+    }
+
+    /// Whether the peer has read nothing for so long that it gets no new work.
+    pub fn peer_has_stopped_reading(&self) -> bool {
+        self.link.writing.peer_has_stopped()
     }
 
     /// Sends a CHUNK or the REPLY of a call that has room, now or when its credit covers it.
-    pub fn send(&mut self, now: Instant, key: Key, kind: Kind, payload: Payload) {
+    pub fn send(
+        &mut self,
+        now: Instant,
+        key: Key,
+        kind: Kind,
+        payload: Payload,
+        room: Option<Room>,
+    ) {
         let (link, side) = (&mut self.link, &mut self.side);
         if let Err(failure) =
             check_length("an answer", payload.len(), link.peer_max_message_bytes())
         {
-            side.tell_handler(AnswererEvent::Failed, key);
-            return self.fail(key, &failure, Flags::NONE);
+            return self.interrupt(key, &failure);
         }
-        let mut message = Outgoing::new(kind, Flags::NONE, payload);
-        if kind == Kind::Reply {
-            message.weight = message.whole_bytes.min(link.config.send_queue_bytes.div_ceil(8));
-        }
+        let message = Outgoing::new(kind, Flags::NONE, payload).in_room(room);
         side.change_sending(link, now, key, |sending, link| {
             sending.send(&mut link.scheduler, key, message);
         });
     }
 
     /// Ends a call with a failure, behind the chunks that are queued.
-    pub fn fail(&mut self, key: Key, failure: &Failure, flags: Flags) {
+    pub fn fail(&mut self, key: Key, failure: &Failure, flags: Flags, room: Option<Room>) {
         let (link, side) = (&mut self.link, &mut self.side);
         let Some(call) = side.calls.get_mut(key).filter(|call| call.sending.is_open()) else {
             return;
         };
-        let message = Outgoing::new(Kind::Failure, flags, encode_control(failure));
+        let message = Outgoing::new(Kind::Failure, flags, encode_control(failure)).in_room(room);
         call.sending.fail(&mut link.scheduler, key, message);
         link.timers.set(key, &mut call.timer, None);
         side.open -= 1;
+    }
+
+    /// Like [`Connection::fail`], for a call whose handler may still be running.
+    pub fn interrupt(&mut self, key: Key, failure: &Failure) {
+        self.side.tell_handler(AnswererEvent::Failed, key);
+        self.fail(key, failure, Flags::NONE, None);
+    }
+
+    pub fn waits_for_credit(&self, key: Key) -> bool {
+        self.side.calls.get(key).is_some_and(|call| call.sending.is_blocked())
     }
 
     pub fn handler_ended(&mut self) {
@@ -259,13 +278,14 @@ impl Answerer {
             self.check_capacity(link, self.open)?;
         }
         let cost = bytes + MESSAGE_BYTES + ANSWER_BYTES + HANDLER_BYTES;
-        let class = match claimed.class_of_message(bytes, arrived) {
-            Class::Essential => Class::Essential,
-            _ if self.running.max(self.calls.len()) > CROWDED_CALLS => Class::Crowded,
-            class => class,
-        };
+        let class = self.unless_crowded(claimed.class_of_message(bytes, arrived));
         let reserved = config.budget.reserve(class, cost, 0);
         reserved.map_err(|trip| Failure::tripped("the request", &trip))
+    }
+
+    fn unless_crowded(&self, class: Class) -> Class {
+        let is_crowded = self.running.max(self.calls.len()) > CROWDED_CALLS;
+        if is_crowded && class != Class::Essential { Class::Crowded } else { class }
     }
 
     /// Whether the connection takes an ordinary call, beside `open` others.
@@ -314,7 +334,11 @@ impl Answerer {
         if let Some(buffer_charge) = buffer_charge.as_ref().filter(|_| admission != claimed) {
             // Only its caller holds the call to be essential, so it must fit as any other does.
             self.check_capacity(link, self.open - 1)?;
-            let moved = lock(buffer_charge).move_to(&config.budget, ANSWER_BYTES + HANDLER_BYTES);
+            let moved = lock(buffer_charge).move_to(
+                &config.budget,
+                self.unless_crowded(Class::Call),
+                ANSWER_BYTES + HANDLER_BYTES,
+            );
             moved.map_err(|trip| Failure::tripped("the request", &trip))?;
         }
 
@@ -410,9 +434,8 @@ impl Side for Answerer {
             return Ok(());
         }
         let got_room = self.change_sending(link, now, key, |sending, link| {
-            let unblocked =
-                sending.acknowledge(&mut link.scheduler, key, BigEndian::read_u64(body))?;
-            Ok::<_, Failure>(unblocked && sending.has_room())
+            sending.acknowledge(&mut link.scheduler, key, BigEndian::read_u64(body))?;
+            Ok::<_, Failure>(sending.has_room())
         });
         if got_room.transpose()? == Some(true) {
             self.events.push(AnswererEvent::Room(key));

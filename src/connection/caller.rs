@@ -26,8 +26,8 @@ use crate::wire::{Encode, Payload, Version, Versions, Writer};
 /// What an open call costs its caller.
 pub const CALLER_BYTES: usize = 1536;
 
-/// How much of a failure's text [`CALLER_BYTES`] pays for.
-const FREE_FAILURE_BYTES: usize = 320;
+/// How much of a failure's text [`CALLER_BYTES`] pays for: enough for a refusal with its numbers.
+const FREE_FAILURE_BYTES: usize = 512;
 
 /// How to make one call.
 #[derive(Clone, Debug)]

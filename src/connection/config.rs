@@ -11,6 +11,7 @@ use crate::wire::{AppVersion, DEFAULT_MAX_DEPTH, Version};
 
 const MAX_NAME_BYTES: usize = 255;
 const MIN_BUDGET_BYTES: usize = 512 << 10;
+const MIN_SEND_BUDGET_BYTES: usize = 128 << 10;
 
 /// A node's identity, budget and limits. The defaults serve without tuning.
 ///
@@ -26,6 +27,7 @@ const MIN_BUDGET_BYTES: usize = 512 << 10;
 #[must_use]
 pub struct Config {
     pub(crate) budget: Breaker,
+    pub(crate) send_budget: Option<Breaker>,
     pub(crate) cluster: String,
     pub(crate) node: String,
     pub(crate) app_versions: RangeInclusive<AppVersion>,
@@ -55,6 +57,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             budget: Breaker::new(256 << 20),
+            send_budget: None,
             cluster: "shardwire".to_owned(),
             node: String::new(),
             app_versions: AppVersion::FIRST..=AppVersion::FIRST,
@@ -105,8 +108,29 @@ impl Config {
         self
     }
 
+    /// Makes the bound on a server's unwritten answers hard, and charges them to `budget`.
+    ///
+    /// Handlers and producers wait for room either way. By default the send budget is as large as
+    /// [`budget`](Self::budget) or [`send_queue_bytes`](Self::send_queue_bytes), whichever is more,
+    /// and soft: an answer that does not fit is kept anyway. With a hard one it is dropped, and its
+    /// call fails with a temporary [`Code::OVER_BUDGET`](crate::Code::OVER_BUDGET). So does an answer
+    /// that nobody reads while others wait for its room.
+    ///
+    /// Give it the node's own budget, or a child of that, and one number bounds both directions.
+    ///
+    /// ```
+    /// use shardwire::{Config, breaker::Breaker};
+    ///
+    /// let budget = Breaker::new(64 << 20);
+    /// let config = Config::default().budget(budget.clone()).send_budget(budget);
+    /// ```
+    pub fn send_budget(mut self, budget: Breaker) -> Self {
+        self.send_budget = Some(budget);
+        self
+    }
+
     setters! {
-        /// What bounds the memory that peers can make this node hold. Default: 256 MiB.
+        /// What bounds the memory that this node holds of what it receives. Default: 256 MiB.
         budget: Breaker,
         /// The versions of the application's own messages that this node speaks. Default: 1 only.
         app_versions: RangeInclusive<AppVersion>,
@@ -132,8 +156,8 @@ impl Config {
         chunk_bytes: usize,
         /// How far a stream may run ahead of its consumer. Default: 1 MiB.
         window_bytes: usize,
-        /// How many bytes of replies may wait to be written to one connection before its
-        /// next handlers wait too. One reply counts for an eighth at most. Default: 32 MiB.
+        /// How many bytes of answers may wait to be written to one connection before its
+        /// next handlers and producers wait too. One answer counts for an eighth at most. Default: 32 MiB.
         send_queue_bytes: usize,
         /// How much a TCP socket takes beyond what it has sent (`TCP_NOTSENT_LOWAT`, on Linux). A
         /// small call waits behind this much. Default: 128 KiB.
@@ -164,6 +188,7 @@ impl Config {
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {
         let budget = self.budget.limit();
         let least_budget = MIN_BUDGET_BYTES.max(self.max_frame_bytes.saturating_mul(4));
+        let send_limit = self.send_budget.as_ref().map(Breaker::limit);
         let wire_limit = i32::MAX as usize;
         let counts = [
             ("max_unfinished", self.max_unfinished),
@@ -202,6 +227,9 @@ impl Config {
                 size(self.max_frame_bytes),
                 size(least_budget)
             )
+        } else if let Some(limit) = send_limit.filter(|&limit| limit < MIN_SEND_BUDGET_BYTES) {
+            let (limit, least) = (size(limit), size(MIN_SEND_BUDGET_BYTES));
+            format!("a send_budget of {limit} is too small; give it at least {least}")
         } else if self.chunk_bytes > (budget / 2).min(self.max_message_bytes) {
             format!(
                 "chunk_bytes is {}; it must be at most half the budget of {}, and at most \

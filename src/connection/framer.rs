@@ -1,10 +1,12 @@
 //! Cuts messages into frames, and gathers frames into one write.
 
 use std::mem;
+use std::sync::Arc;
 
 use super::CallId;
 use crate::breaker::Reservation;
 use crate::frame::{Flags, Header, Kind};
+use crate::send_budget::Room;
 use crate::wire::Payload;
 
 /// What a call sends: a message, or a NEED or FAILURE that must stay behind the call's messages.
@@ -16,13 +18,17 @@ pub(super) struct Outgoing {
     /// What is not yet in a frame.
     pub payload: Payload,
     pub whole_bytes: usize,
-    /// What it counts for against the send queue's limit.
-    pub weight: usize,
+    /// Each batch that has a slice of the message keeps all of it in memory, and so shares this.
+    pub room: Option<Arc<Room>>,
 }
 
 impl Outgoing {
     pub(super) fn new(kind: Kind, flags: Flags, payload: Payload) -> Self {
-        Self { kind, flags, whole_bytes: payload.len(), payload, weight: 0 }
+        Self { kind, flags, whole_bytes: payload.len(), payload, room: None }
+    }
+
+    pub(super) fn in_room(self, room: Option<Room>) -> Self {
+        Self { room: room.map(Arc::new), ..self }
     }
 
     pub(super) fn has_begun(&self) -> bool {
@@ -36,6 +42,7 @@ pub struct Transmit {
     pub bytes: Payload,
     /// Pays for these frames until they are written.
     charge: Option<Reservation>,
+    rooms: Vec<Arc<Room>>,
 }
 
 impl Transmit {
@@ -65,6 +72,9 @@ impl Transmit {
         };
         self.bytes.put_slice(&header.to_bytes());
         message.payload.move_to(length, &mut self.bytes);
+        if let Some(room) = &message.room {
+            self.rooms.push(room.clone());
+        }
         length
     }
 

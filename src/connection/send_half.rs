@@ -98,6 +98,7 @@ impl SendHalf {
                 let mut need = Payload::default();
                 need.put_slice(&credit.offset_after(message.whole_bytes).to_be_bytes());
                 self.push(scheduler, key, Outgoing::new(Kind::Need, Flags::NONE, need));
+                message.room.iter().for_each(|room| room.block(key.0));
                 self.state = State::Blocked(Box::new(message));
             }
             (State::Open, Some(credit)) => {
@@ -119,27 +120,25 @@ impl SendHalf {
         }
     }
 
-    /// Takes an ACK. Returns whether it let a blocked message go.
+    /// Takes an ACK.
     pub(super) fn acknowledge(
         &mut self,
         scheduler: &mut Scheduler,
         key: Key,
         offset: u64,
-    ) -> Result<bool, Failure> {
+    ) -> Result<(), Failure> {
         let Some(credit) = self.credit.as_mut().filter(|credit| offset >= credit.limit) else {
             return Err(violation("it sent an ACK that goes back, or for a call without credit"));
         };
         credit.limit = offset;
         match mem::take(&mut self.state) {
             State::Blocked(message) if self.has_credit_for(message.whole_bytes) => {
+                message.room.iter().for_each(|room| room.unblock());
                 self.send(scheduler, key, *message);
-                Ok(true)
             }
-            unchanged => {
-                self.state = unchanged;
-                Ok(false)
-            }
+            unchanged => self.state = unchanged,
         }
+        Ok(())
     }
 
     /// Takes the turn that the scheduler has just given this call.
@@ -156,7 +155,6 @@ impl SendHalf {
         self.queued_bytes -= length;
         if message.payload.is_empty() {
             self.queued_bytes -= MESSAGE_BYTES;
-            scheduler.weight -= message.weight;
             self.first = self.later.pop_front();
             if self.later.is_empty() {
                 self.later = VecDeque::new();
@@ -173,8 +171,6 @@ impl SendHalf {
     pub(super) fn abandon(&mut self, scheduler: &mut Scheduler) {
         if let Some(ticket) = self.ticket {
             scheduler.remove(ticket);
-            scheduler.weight -=
-                self.first.iter().chain(&self.later).map(|message| message.weight).sum::<usize>();
         }
         if !self.is_done() {
             *self = Self { state: State::Done, ..Self::default() };
@@ -187,7 +183,6 @@ impl SendHalf {
             self.state = State::Ending;
         }
         self.queued_bytes += message.whole_bytes + MESSAGE_BYTES;
-        scheduler.weight += message.weight;
         if self.first.is_some() {
             return self.later.push_back(message);
         }

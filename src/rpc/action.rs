@@ -19,6 +19,7 @@ pub(crate) struct Declaration {
     pub name: &'static str,
     pub admission: Admission,
     pub is_stream: bool,
+    pub answer_bytes: usize,
 }
 
 /// A call with a single reply.
@@ -37,7 +38,8 @@ pub struct Action<Request, Reply> {
 impl<Request, Reply> Action<Request, Reply> {
     /// The action with this name.
     pub const fn new(name: &'static str) -> Self {
-        let declaration = Declaration { name, admission: Admission::Ordinary, is_stream: false };
+        let declaration =
+            Declaration { name, admission: Admission::Ordinary, is_stream: false, answer_bytes: 0 };
         Self { declaration, types: PhantomData }
     }
 
@@ -47,6 +49,15 @@ impl<Request, Reply> Action<Request, Reply> {
     #[must_use]
     pub const fn essential(mut self) -> Self {
         self.declaration.admission = Admission::Essential;
+        self
+    }
+
+    /// Has each call wait, before its handler starts, until the server's send budget has room for a
+    /// reply of `bytes`. Without this, the server goes by the action's latest replies, and knows
+    /// nothing until the first has been made.
+    #[must_use]
+    pub const fn large_answers(mut self, bytes: usize) -> Self {
+        self.declaration.answer_bytes = bytes;
         self
     }
 
@@ -75,6 +86,12 @@ impl<Request, Chunk, Reply> StreamAction<Request, Chunk, Reply> {
     /// The action with this name.
     pub const fn new(name: &'static str) -> Self {
         Self { action: Action::new(name) }
+    }
+
+    /// Like [`Action::large_answers`], for each chunk.
+    #[must_use]
+    pub const fn large_answers(self, bytes: usize) -> Self {
+        Self { action: self.action.large_answers(bytes) }
     }
 
     /// The name on the wire.

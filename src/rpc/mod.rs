@@ -1,16 +1,17 @@
 //! Calls on tokio: the driver that joins a connection to a byte stream, the client and the server.
 //!
 //! Each connection's state machine sits behind one lock, which its driver task and its calls share.
-//! Nothing holds that lock during I/O or while a user's code runs, and wakers are called after it
-//! is released. The exception is the `Drop` of a user's [`Bytes`](bytes::Bytes) owner, when a message
-//! is thrown away unsent.
+//! Nothing holds that lock during I/O or while a user's code runs, and its calls are woken after it
+//! is released. A message that is thrown away unsent is the exception: that runs the `Drop` of a
+//! user's [`Bytes`](bytes::Bytes) owner, and wakes those who waited for its room.
 //!
 //! Locks are taken in this order, and never against it:
 //!
 //! 1. a client's map of addresses, and then one address's state; or a server's registry
 //! 2. a connection
 //! 3. a call's charges, or a connection's list of handlers that have ended
-//! 4. a tree of budgets
+//! 4. the send budget
+//! 5. a tree of budgets
 
 mod action;
 mod client;

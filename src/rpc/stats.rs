@@ -15,6 +15,8 @@ macro_rules! counters {
         pub struct Stats {
             /// The node's budget, followed by its descendants.
             pub budgets: Vec<BudgetStats>,
+            /// A server's unwritten answers, and the room that is claimed for those being made.
+            pub send_budget: Option<BudgetStats>,
             $($(#[$doc])+ pub $name: u64,)+
         }
 
@@ -31,8 +33,8 @@ macro_rules! counters {
         }
 
         impl Counters {
-            pub(super) fn snapshot(&self, budget: &Breaker) -> Stats {
-                Stats { budgets: budget.stats(), $($name: self.$name.0.load(Relaxed),)+ }
+            pub(super) fn snapshot(&self, budget: &Breaker, send: Option<BudgetStats>) -> Stats {
+                Stats { budgets: budget.stats(), send_budget: send, $($name: self.$name.0.load(Relaxed),)+ }
             }
         }
     };

@@ -73,6 +73,13 @@ impl Payload {
         self.sealed.push_back(piece);
     }
 
+    /// Gives back what a buffer that grew by doubling has to spare, so that the length is the cost.
+    pub(crate) fn trim(&mut self) {
+        if self.open.capacity() - self.open.len() > (self.len() / 32).max(512) {
+            self.open.shrink_to_fit();
+        }
+    }
+
     /// Moves the first `bytes` to the end of `target`.
     pub(crate) fn move_to(&mut self, mut bytes: usize, target: &mut Self) {
         if bytes >= Self::BY_REFERENCE_BYTES {

@@ -60,11 +60,20 @@ fn listener(config: Config, choices: &mut Choices<'_>) {
         match choices.below(12) {
             action @ 0..2 if is_running => {
                 let body = Bytes::from(vec![0; choices.number() as usize % 40_000]);
-                peer.end.send(peer.now, call, [Kind::Chunk, Kind::Reply][action], body.into());
+                peer.end.send(
+                    peer.now,
+                    call,
+                    [Kind::Chunk, Kind::Reply][action],
+                    body.into(),
+                    None,
+                );
             }
-            2 if is_running => {
-                peer.end.fail(call, &Failure::permanent(Code::INTERNAL, "broken"), Flags::NONE)
-            }
+            2 if is_running => peer.end.fail(
+                call,
+                &Failure::permanent(Code::INTERNAL, "broken"),
+                Flags::NONE,
+                None,
+            ),
             3 if handlers.pop().is_some() => peer.end.handler_ended(),
             4 if call == Key(8) => peer.end.drain(),
             _ => peer.step(call.0, choices),

@@ -32,7 +32,7 @@ fn a_failure_needs_no_credit_and_stays_behind_the_chunks() {
     drop(script.requests());
     script.answer(1, Kind::Chunk, 0);
     script.answer(1, Kind::Chunk, 0);
-    script.end.fail(Key(1), &Failure::permanent(Code::INTERNAL, "broken"), Flags::NONE);
+    script.end.fail(Key(1), &Failure::permanent(Code::INTERNAL, "broken"), Flags::NONE, None);
     assert_eq!(script.sent_kinds(), [(Kind::Chunk, 1), (Kind::Need, 1), (Kind::Failure, 1)]);
     script.assert_nothing_reserved();
 }

@@ -412,11 +412,11 @@ async fn calls_that_claim_to_be_essential_cannot_wait_in_the_room_of_those_that_
     let server = service(with_budget(16 * MIB).send_queue_bytes(MIB)).build().unwrap();
     let mut pipe = slow_reader(&server, 20, MIB).await;
     for call in 21..3000 {
-        let claim = request(call, "echo", None, &bytes(4000)).with_flags(Flags::ESSENTIAL);
+        let claim = request(call, "bytes", None, &bytes(4000)).with_flags(Flags::ESSENTIAL);
         timeout(Duration::from_millis(1), pipe.write_all(&opening([claim])[8..])).await.ok();
         settle().await;
     }
-    // Of the last 256 KiB, only the refusals that wait to be written take some.
+    // Of what a crowded connection leaves, only the refusals that wait to be written take some.
     let free_bytes = 16 * MIB - server.budget().used();
-    assert!((128 * KIB..264 * KIB).contains(&free_bytes), "{free_bytes}");
+    assert!((704 * KIB..776 * KIB).contains(&free_bytes), "{free_bytes}");
 }

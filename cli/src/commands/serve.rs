@@ -28,6 +28,8 @@ pub async fn run(serve: Serve) -> Result<()> {
     let names: Vec<_> = shards.iter().take(16).map(u32::to_string).collect();
     let config =
         serve.transport.config().node(format!("shards {} of {}", names.join(","), serve.of));
+    let budget = Breaker::new(serve.transport.budget);
+    let config = config.budget(budget.clone()).send_budget(budget);
     let server = tls::secure_server(Server::builder(config), &serve.transport)?;
 
     let node =
@@ -75,11 +77,14 @@ async fn store(
     call: shardwire::CallContext,
 ) -> Result<BulkResponse, Failure> {
     let storing = tokio::task::spawn_blocking(move || {
-        // Keeps the call charged until the work has really ended.
-        let _call = call;
-        node.engine().get_ref().store(&request)
+        // The call stays charged until the work has really ended.
+        (node.engine().get_ref().store(&request), call)
     });
-    storing.await.map_err(|error| Failure::permanent(Code::INTERNAL, error))
+    let (response, call) =
+        storing.await.map_err(|error| Failure::permanent(Code::INTERNAL, error))?;
+    // The page is stored, so its answer must not be dropped for want of room.
+    call.wait_for_room(shardwire::wire::to_bytes(&response, call.peer().versions())?.len()).await?;
+    Ok(response)
 }
 
 fn describe(served: &Served, budget: &Breaker) -> NodeInfo {

@@ -50,7 +50,6 @@ struct Waiting {
 #[derive(Debug, Default)]
 pub(super) struct Scheduler {
     pub limits: Limits,
-    pub weight: usize,
     last_ticket: u64,
     single_frames: [IdMap<Ticket, Waiting>; LONG],
     long: LongMessages,

@@ -98,7 +98,7 @@ impl Client {
 
     /// The client's counters.
     pub fn stats(&self) -> Stats {
-        self.0.shared.counters.snapshot(self.budget())
+        self.0.shared.counters.snapshot(self.budget(), None)
     }
 
     /// Spawns a task that [`Client::close`] waits for, such as one that owes other nodes a call.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 
+use super::estimate::Estimate;
 use super::route::Route;
 use super::setup::Setup;
 use super::shared::Shared;
@@ -26,6 +27,9 @@ impl ServerBuilder {
     /// Answers `action` with `handler`, which runs as a task of its own for each call.
     ///
     /// When the call is cancelled, the handler's future is dropped. A panic fails that call alone.
+    ///
+    /// A handler must not block. One that does can hold up calls of any connection for as long,
+    /// however many workers the runtime has. Use [`tokio::task::spawn_blocking`].
     pub fn handle<Request, Reply, F>(
         self,
         action: Action<Request, Reply>,
@@ -36,7 +40,8 @@ impl ServerBuilder {
         Reply: Message,
         F: Future<Output = Result<Reply, Failure>> + Send + 'static,
     {
-        self.route(Route::new(action.declaration(), handler))
+        let estimate = Arc::new(Estimate::new(action.declaration()));
+        self.route(Route::new(action.declaration(), estimate, handler))
     }
 
     /// Answers `action` with a `handler` that sends chunks and then returns the reply.
@@ -51,10 +56,12 @@ impl ServerBuilder {
         Reply: Message,
         F: Future<Output = Result<Reply, Failure>> + Send + 'static,
     {
+        let estimate = Arc::new(Estimate::new(action.declaration()));
+        let of_chunks = estimate.clone();
         let handler = move |request, call: CallContext| {
-            handler(request, ChunkSender::new(call.clone()), call)
+            handler(request, ChunkSender::new(call.clone(), of_chunks.clone()), call)
         };
-        self.route(Route::new(action.declaration(), handler))
+        self.route(Route::new(action.declaration(), estimate, handler))
     }
 
     /// Asks `admit` about each peer at its handshake. A peer that it fails gets that failure and

@@ -14,12 +14,14 @@ use futures_util::{Stream, StreamExt};
 use tokio::task::yield_now;
 
 use super::cancellation::{Cancellable, Cancellation};
-use super::inbound::Inbound;
+use super::estimate::Estimate;
+use super::inbound::{Answer, Answering, Inbound};
 use crate::breaker::{Breaker, Charged, Reservation};
-use crate::connection::Key;
+use crate::connection::MESSAGE_BYTES;
 use crate::failure::{Code, Failure};
 use crate::frame::{Kind, Name};
 use crate::rpc::{Message, Peer, now};
+use crate::send_budget::{SMALL_ANSWER_BYTES, Want};
 use crate::util::lock;
 use crate::wire::{self, Payload};
 
@@ -32,8 +34,7 @@ pub struct CallContext(pub(super) Arc<CallState>);
 
 pub(super) struct CallState {
     pub inbound: Arc<Inbound>,
-    pub key: Key,
-    pub action: &'static str,
+    pub answering: Answering,
     pub headers: Charged<Vec<(Name, Bytes)>>,
     pub deadline: Option<Instant>,
     /// The largest chunk that the caller wants, if it gave credit.
@@ -50,7 +51,7 @@ impl CallContext {
 
     /// The action's name.
     pub fn action(&self) -> &'static str {
-        self.0.action
+        self.0.answering.action
     }
 
     /// The first header with this name, if it is text.
@@ -86,20 +87,54 @@ impl CallContext {
         lock(&self.0.charge).budget().clone()
     }
 
-    /// Sends `message`, if any, once the call has room. Gives whether the call was still open.
+    /// Waits until the server's send budget has room for an answer of `bytes`, and keeps it for
+    /// this call's next chunk or reply.
+    ///
+    /// Ask before you build a large answer whose length you know. With a hard
+    /// [send budget](crate::Config::send_budget) it is then not dropped for want of room, unless it
+    /// takes over a second to build while others wait. Hold no lock that other handlers need.
+    /// Cancel safe.
+    ///
+    /// # Errors
+    /// If the call is cancelled.
+    pub async fn wait_for_room(&self, bytes: usize) -> Result<(), Failure> {
+        if bytes <= SMALL_ANSWER_BYTES {
+            return Ok(());
+        }
+        self.claim(bytes.saturating_add(MESSAGE_BYTES)).await
+    }
+
+    /// Sends `answer`, if any, once the call may. Gives whether the call was still open.
     pub(super) fn poll_send(
         &self,
         cx: &task::Context<'_>,
-        message: &mut Option<(Kind, Payload)>,
+        answer: &mut Option<Answer>,
     ) -> Poll<bool> {
-        self.0.inbound.poll_send(cx.waker(), self.0.key, &self.0.cancellation, message)
+        self.0.inbound.poll_send(cx.waker(), self.0.answering, &self.0.cancellation, answer)
     }
 
-    /// A sender may have been moved to a task that outlives its handler, so this ends with the call.
-    async fn send_chunk(&self, chunk: Option<Payload>) -> bool {
-        let mut message = chunk.map(|chunk| (Kind::Chunk, chunk));
-        let sending = poll_fn(|cx| self.poll_send(cx, &mut message));
-        matches!(select(sending, pin!(self.cancelled())).await, Either::Left((true, _)))
+    async fn claim(&self, bytes: usize) -> Result<(), Failure> {
+        let Answering { key, action, .. } = self.0.answering;
+        let mut want = Some(Want { action, bytes, unstarted_bytes: 0 });
+        self.while_open(|cx| {
+            self.0.inbound.poll_claim(cx.waker(), key, &mut want).map(|open| open == Ok(true))
+        })
+        .await
+    }
+
+    async fn send_chunk(&self, mut chunk: Option<Answer>) -> Result<(), Failure> {
+        self.while_open(|cx| self.poll_send(cx, &mut chunk)).await
+    }
+
+    /// A context or a sender may be in a task that outlives its handler, so a wait ends with the call.
+    async fn while_open(
+        &self,
+        poll: impl FnMut(&mut task::Context<'_>) -> Poll<bool> + Unpin,
+    ) -> Result<(), Failure> {
+        match select(poll_fn(poll), pin!(self.cancelled())).await {
+            Either::Left((true, _)) => Ok(()),
+            _ => Err(Failure::permanent(Code::CANCELLED, "the call was cancelled")),
+        }
     }
 }
 
@@ -112,7 +147,7 @@ impl Cancellable for CallState {
 impl Drop for CallState {
     fn drop(&mut self) {
         self.inbound.counters.call_ended(self.chunk_bytes.is_some());
-        self.inbound.handler_ended(self.key);
+        self.inbound.handler_ended(self.answering.key);
     }
 }
 
@@ -128,23 +163,31 @@ impl fmt::Debug for CallContext {
 /// Where a stream's handler sends its chunks.
 pub struct ChunkSender<Chunk> {
     call: CallContext,
+    /// How long this stream's chunks are, and those of all the action's streams.
+    estimate: Estimate,
+    action_estimate: Arc<Estimate>,
     chunk: PhantomData<fn(Chunk)>,
 }
 
 impl<Chunk: Message> ChunkSender<Chunk> {
-    /// Sends one chunk, and waits until the caller's credit and the connection have room for more.
+    /// Sends one chunk, and waits until the caller's credit, the connection and the server's send
+    /// budget have room for another of about its length.
     ///
     /// If the future is dropped, the chunk is sent whole or not at all.
     ///
     /// # Errors
-    /// If the call is cancelled, or the peer's versions cannot express the chunk.
+    /// If the call is cancelled, or the peer's versions cannot express the chunk. A hard
+    /// [send budget](crate::Config::send_budget) that has no room for the chunk ends the call too.
     pub async fn send(&mut self, chunk: Chunk) -> Result<(), Failure> {
         let payload = wire::to_payload(&chunk, self.call.peer().versions())?;
         drop(chunk);
         let is_large = payload.len() >= Payload::BY_REFERENCE_BYTES * 8;
-        if !(self.call.send_chunk(Some(payload)).await && self.call.send_chunk(None).await) {
-            return Err(Failure::permanent(Code::CANCELLED, "the stream was cancelled"));
-        }
+        let chunk = Answer::new(Kind::Chunk, payload);
+        self.action_estimate.learn(chunk.cost());
+        self.estimate.learn(chunk.cost());
+        self.call.send_chunk(Some(chunk)).await?;
+        self.call.send_chunk(None).await?;
+        self.call.claim(self.estimate.get().unwrap_or_default()).await?;
         if is_large {
             // A producer and a driver that wake each other in turn would keep the runtime from
             // looking at its sockets. The first pause lets it see anyone else's request, and the
@@ -177,8 +220,13 @@ impl<Chunk: Message> ChunkSender<Chunk> {
         self.call.0.chunk_bytes.unwrap_or_default()
     }
 
-    pub(super) fn new(call: CallContext) -> Self {
-        Self { call, chunk: PhantomData }
+    pub(super) fn new(call: CallContext, action_estimate: Arc<Estimate>) -> Self {
+        Self {
+            call,
+            estimate: action_estimate.without_history(),
+            action_estimate,
+            chunk: PhantomData,
+        }
     }
 }
 

@@ -10,19 +10,18 @@ use std::sync::{Arc, Mutex};
 use std::task::{self, Poll, ready};
 
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
 use tracing::Instrument;
 
 use super::context::{CallContext, CallState};
-use super::inbound::Inbound;
+use super::inbound::{Answer, Answering, Inbound};
 use super::route::{Body, Route, Running};
 use super::setup::Setup;
-use crate::breaker::{Admission, Breaker, Charged, Reservation};
+use crate::breaker::{Admission, Breaker, Charged, Class, Reservation};
 use crate::connection::Incoming;
 use crate::failure::{Code, Failure};
 use crate::frame::{Flags, Kind};
+use crate::send_budget::{SMALL_ANSWER_BYTES, Want};
 use crate::util::lock;
-use crate::wire::Payload;
 
 pub(super) struct Task {
     stage: Stage,
@@ -30,11 +29,12 @@ pub(super) struct Task {
 }
 
 enum Stage {
-    /// With the wait for room in the send queue, if there is one.
-    New(Request, Option<BoxFuture<'static, ()>>),
-    Running(Running),
+    New(Request),
+    /// It waits for room for its answer.
+    Claiming(Request),
+    Running(Running, Arc<Route>),
     /// The reply waits behind a chunk whose `send` was given up.
-    Replying(Box<Option<(Kind, Payload)>>),
+    Replying(Box<Option<Answer>>),
     Ended,
 }
 
@@ -46,7 +46,7 @@ struct Request {
 }
 
 enum Outcome {
-    Ran(Result<Payload, Failure>),
+    Ran(Result<Answer, Failure>),
     Refused(Failure),
 }
 
@@ -64,12 +64,12 @@ impl Task {
             held_bytes,
         } = incoming;
         let route = setup.routes.find(&head).cloned();
+        let action = route.as_ref().map_or("", |route| route.action.name);
         let chunk_bytes = head.stream.map(|terms| terms.chunk_bytes as usize);
         inbound.counters.call_began(chunk_bytes.is_some());
         let call = CallContext(Arc::new(CallState {
             inbound: inbound.clone(),
-            key,
-            action: route.as_ref().map_or("", |route| route.action.name),
+            answering: Answering { key, action, admission },
             headers: Charged::map(head, |head| head.headers),
             deadline,
             chunk_bytes,
@@ -82,12 +82,15 @@ impl Task {
             body: Body { bytes: body, admission, held_bytes },
             movable: movable.map(|charge| (setup.clone(), charge)),
         };
-        Self { stage: Stage::New(request, None), call }
+        Self { stage: Stage::New(request), call }
     }
 
     pub(super) fn spawn(self) {
-        let span =
-            tracing::debug_span!("call", action = self.call.action(), id = self.call.0.key.0);
+        let span = tracing::debug_span!(
+            "call",
+            action = self.call.action(),
+            id = self.call.0.answering.key.0
+        );
         if span.is_disabled() {
             tokio::spawn(self);
         } else {
@@ -96,30 +99,58 @@ impl Task {
     }
 
     fn poll_handler(&mut self, cx: &mut task::Context<'_>) -> Poll<Outcome> {
-        if let Stage::New(request, room) = &mut self.stage {
-            let inbound = &self.call.0.inbound;
-            let takes_turns =
-                request.route.is_ok() && request.body.admission == Admission::Ordinary;
-            if takes_turns && room.is_none() && inbound.is_send_queue_full() {
-                *room = Some(inbound.clone().send_queue_room().boxed());
-            }
-            if let Some(room) = room {
-                ready!(room.poll_unpin(cx));
-            }
-            match start(&self.call, request) {
-                Ok(running) => self.stage = Stage::Running(running),
-                Err(failure) => return Poll::Ready(Outcome::Refused(failure)),
-            }
+        if let Err(failure) = self.try_start(cx) {
+            return Poll::Ready(Outcome::Refused(failure));
         }
-        let Stage::Running(running) = &mut self.stage else { return Poll::Pending };
-        running.poll_unpin(cx).map(Outcome::Ran)
+        let Stage::Running(running, route) = &mut self.stage else { return Poll::Pending };
+        let reply = ready!(running.poll_unpin(cx)).map(|reply| Answer::new(Kind::Reply, reply));
+        // The short reply that ends a stream says nothing of its chunks.
+        let is_telling = |&bytes: &usize| !route.action.is_stream || bytes > SMALL_ANSWER_BYTES;
+        if let Some(bytes) = reply.as_ref().ok().map(Answer::cost).filter(is_telling) {
+            route.estimate.learn(bytes);
+        }
+        Poll::Ready(Outcome::Ran(reply))
     }
 
-    fn fail(&self, failure: &Failure, flags: Flags) {
+    /// Starts the handler if its answer is likely to find room. An error means that it never runs.
+    fn try_start(&mut self, cx: &mut task::Context<'_>) -> Result<(), Failure> {
+        let CallState { inbound, answering, .. } = &*self.call.0;
+        let (mut want, must_claim) = match &self.stage {
+            Stage::New(request) => request.want().map_or((None, false), |want| (Some(want), true)),
+            Stage::Claiming(_) => (None, true),
+            _ => return Ok(()),
+        };
+        let claimed = match must_claim {
+            true => inbound.poll_claim(cx.waker(), answering.key, &mut want),
+            false => Poll::Ready(Ok(true)),
+        };
+        let (Stage::New(request) | Stage::Claiming(request)) =
+            mem::replace(&mut self.stage, Stage::Ended)
+        else {
+            return Ok(());
+        };
+        match claimed.map_err(|trip| Failure::tripped("waiting for room to answer", &trip))? {
+            Poll::Ready(true) => self.stage = start(&self.call, request)?,
+            // If the call has ended, its cancellation ends this task.
+            Poll::Ready(false) | Poll::Pending => self.stage = Stage::Claiming(request),
+        }
+        Ok(())
+    }
+
+    fn fail(&self, failure: Failure, flags: Flags) {
         tracing::debug!(%failure, "call failed");
-        let CallState { inbound, key, .. } = &*self.call.0;
-        inbound.counters.call_failed(flags.contains(Flags::NEVER_RAN));
-        inbound.update(|connection| connection.fail(*key, failure, flags));
+        self.call.0.inbound.fail(self.call.0.answering, failure, flags);
+    }
+}
+
+impl Request {
+    /// The room to claim before the handler starts, if any.
+    #[inline]
+    fn want(&self) -> Option<Want> {
+        let route =
+            self.route.as_ref().ok().filter(|_| self.body.admission == Admission::Ordinary)?;
+        let (action, unstarted_bytes) = (route.action.name, self.body.held_bytes);
+        Some(Want { action, bytes: route.estimate.get()?, unstarted_bytes })
     }
 }
 
@@ -129,7 +160,9 @@ impl Future for Task {
     fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<()> {
         let this = &mut *self;
         match &mut this.stage {
-            Stage::New(..) if this.call.0.cancellation.is_set() => return Poll::Ready(()),
+            Stage::New(_) | Stage::Claiming(_) if this.call.0.cancellation.is_set() => {
+                return Poll::Ready(());
+            }
             Stage::Replying(reply) => return this.call.poll_send(cx, reply).map(drop),
             _ => {}
         }
@@ -154,28 +187,28 @@ impl Future for Task {
         }
         match outcome {
             Outcome::Ran(Ok(reply)) => {
-                let mut reply = Some((Kind::Reply, reply));
+                let mut reply = Some(reply);
                 if this.call.poll_send(cx, &mut reply).is_pending() {
                     this.stage = Stage::Replying(Box::new(reply));
                     return Poll::Pending;
                 }
             }
-            Outcome::Ran(Err(failure)) => this.fail(&failure, Flags::NONE),
-            Outcome::Refused(failure) => this.fail(&failure, Flags::NEVER_RAN),
+            Outcome::Ran(Err(failure)) => this.fail(failure, Flags::NONE),
+            Outcome::Refused(failure) => this.fail(failure, Flags::NEVER_RAN),
         }
         Poll::Ready(())
     }
 }
 
 /// The steps before a handler runs. An error means that it never does.
-fn start(call: &CallContext, request: &Request) -> Result<Running, Failure> {
-    let route = request.route.as_ref().map_err(Failure::clone)?;
+fn start(call: &CallContext, request: Request) -> Result<Stage, Failure> {
+    let route = request.route?;
     if let Some((setup, buffer_charge)) = &request.movable
         && let Some(budget) = setup.choose_budget.as_ref().and_then(|choose| choose(call))
     {
         charge_to(call, buffer_charge, &budget)?;
     }
-    route.start(call, &request.body)
+    Ok(Stage::Running(route.start(call, &request.body)?, route))
 }
 
 /// Moves all that the call holds to `budget`.
@@ -190,6 +223,6 @@ fn charge_to(
     }
     let refused = |trip| Failure::tripped("the request", &trip);
     let mut charge = lock(&call.0.charge);
-    charge.move_to(budget, 0).map_err(refused)?;
-    lock(buffer_charge).move_to(budget, charge.bytes()).map_err(refused)
+    charge.move_to(budget, Class::Call, 0).map_err(refused)?;
+    lock(buffer_charge).move_to(budget, Class::Call, charge.bytes()).map_err(refused)
 }

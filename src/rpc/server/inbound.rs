@@ -1,48 +1,86 @@
 //! An accepted connection behind its lock, with the means to reach the handlers that run on it.
 
 use std::mem;
-use std::pin::pin;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::task::{Poll, Waker};
 
-use tokio::sync::Notify;
-
 use super::cancellation::{Cancellable, Cancellation};
+use crate::breaker::{Admission, Trip};
 use crate::connection::{
-    Actions, Answerer, AnswererEvent, Config, Connection, IdMap, Incoming, Key,
+    Actions, Answerer, AnswererEvent, Cause, Config, Connection, IdMap, Incoming, Key,
+    MESSAGE_BYTES,
 };
-use crate::frame::Kind;
+use crate::failure::Failure;
+use crate::frame::{Flags, Kind};
 use crate::rpc::driver::register;
 use crate::rpc::stats::Counters;
 use crate::rpc::{Peer, now};
+use crate::send_budget::{Account, Clock, Owner, Room, SendBudget, TICK, Want};
 use crate::util::lock;
 use crate::wire::Payload;
+
+/// A reply or a failure of up to this length is paid for by its call, and needs no room.
+const FREE_ANSWER_BYTES: usize = 512;
 
 pub(super) struct Inbound {
     pub config: Arc<Config>,
     pub counters: Arc<Counters>,
     /// Set once the peer is admitted, which is before any call.
     pub peer: OnceLock<Peer>,
+    account: Account,
     state: Mutex<State>,
     /// Calls whose handlers ended while `state` was locked, and whether there may be any.
     ended: Mutex<Vec<Key>>,
     has_ended: AtomicBool,
-    /// A copy of what the state machine says, so that a handler can look without the lock.
-    send_queue_is_full: AtomicBool,
-    send_queue_has_room: Notify,
 }
 
 struct State {
     connection: Connection<Answerer>,
     handlers: IdMap<Key, Handler>,
     driver: Option<Waker>,
+    /// What the send budget was last told of the peer.
+    is_stalled: bool,
 }
 
 struct Handler {
     call: Weak<dyn Cancellable>,
-    waiting_for_room: Option<Waker>,
+    /// Who waits for the call's own queue or credit.
+    sender: Option<Waker>,
+    /// The room for the call's next answer.
+    claim: Option<Room>,
+}
+
+/// Which call is meant, and on what terms it answers.
+#[derive(Clone, Copy)]
+pub(super) struct Answering {
+    pub key: Key,
+    pub action: &'static str,
+    pub admission: Admission,
+}
+
+/// A chunk or a reply that has been made, and is not yet with the connection.
+pub(super) struct Answer {
+    kind: Kind,
+    payload: Payload,
+    room: Option<Room>,
+}
+
+impl Answer {
+    pub(super) fn new(kind: Kind, mut payload: Payload) -> Self {
+        payload.trim();
+        Self { kind, payload, room: None }
+    }
+
+    /// What it counts for in the send budget, and in an estimate.
+    pub(super) fn cost(&self) -> usize {
+        self.payload.len() + if self.kind == Kind::Chunk { MESSAGE_BYTES } else { 0 }
+    }
+
+    fn lacks_room(&self) -> bool {
+        self.room.is_none() && (self.kind == Kind::Chunk || self.cost() > FREE_ANSWER_BYTES)
+    }
 }
 
 impl Inbound {
@@ -50,18 +88,20 @@ impl Inbound {
         config: Arc<Config>,
         counters: Arc<Counters>,
         actions: Arc<dyn Actions>,
-    ) -> Self {
+        send_budget: &SendBudget,
+    ) -> Arc<Self> {
         let connection = Connection::listen(config.clone(), actions, now());
-        Self {
+        let state =
+            State { connection, handlers: IdMap::default(), driver: None, is_stalled: false };
+        Arc::new_cyclic(|this: &Weak<Self>| Self {
             config,
             counters,
             peer: OnceLock::new(),
-            state: Mutex::new(State { connection, handlers: IdMap::default(), driver: None }),
+            account: send_budget.open_account(this.clone()),
+            state: Mutex::new(state),
             ended: Mutex::default(),
             has_ended: AtomicBool::new(false),
-            send_queue_is_full: AtomicBool::new(false),
-            send_queue_has_room: Notify::new(),
-        }
+        })
     }
 
     /// Runs the driver's `work` under the lock. For each request that it brings, `prepare` makes the
@@ -83,7 +123,7 @@ impl Inbound {
             for incoming in requests {
                 let key = incoming.call;
                 let (call, prepared) = prepare(incoming);
-                state.handlers.insert(key, Handler { call, waiting_for_room: None });
+                state.handlers.insert(key, Handler { call, sender: None, claim: None });
                 calls.push(prepared);
             }
         }
@@ -96,48 +136,87 @@ impl Inbound {
         self.update_state(|state| work(&mut state.connection))
     }
 
-    /// Waits until the replies that are queued leave room for another handler's.
-    pub(super) async fn send_queue_room(self: Arc<Self>) {
-        while self.send_queue_is_full.load(SeqCst) {
-            let room = pin!(self.send_queue_has_room.notified());
-            if self.send_queue_is_full.load(SeqCst) {
-                room.await;
-            }
-        }
-    }
-
-    pub(super) fn is_send_queue_full(&self) -> bool {
-        self.send_queue_is_full.load(SeqCst)
-    }
-
-    /// Once the call has room, sends what is in `message`, if anything. Gives `false` if the call
-    /// has ended.
-    pub(super) fn poll_send(
+    /// Claims the room in `want`, if anything is there, and waits for the call's claim. Gives
+    /// `false` if the call has ended, and fails if it has not started and may not wait.
+    pub(super) fn poll_claim(
         &self,
         waker: &Waker,
         key: Key,
+        want: &mut Option<Want>,
+    ) -> Poll<Result<bool, Trip>> {
+        let claimed = self.update_state(|State { connection, handlers, .. }| {
+            let handler = handlers.get_mut(key).filter(|_| connection.has_room(key).is_some());
+            let Some(Handler { claim, .. }) = handler else { return Poll::Ready(Ok(false)) };
+            if let Some(want) = want.take() {
+                let has_credit = has_credit(connection, key, want.bytes);
+                *claim = Some(self.account.claim(claim.take(), want, has_credit)?);
+            }
+            claim.as_ref().map_or(Poll::Ready(()), |claim| claim.poll(waker)).map(|()| Ok(true))
+        });
+        if claimed.is_pending()
+            && let Some(clock) = self.account.clock()
+        {
+            tokio::spawn(run_clock(clock));
+        }
+        claimed
+    }
+
+    /// Once the call's own queue and credit allow, sends what is in `answer`, if anything. Gives
+    /// `false` if the call has ended, as it has if a hard send budget has no room for the answer.
+    pub(super) fn poll_send(
+        &self,
+        waker: &Waker,
+        Answering { key, action, admission }: Answering,
         cancellation: &Cancellation,
-        message: &mut Option<(Kind, Payload)>,
+        answer: &mut Option<Answer>,
     ) -> Poll<bool> {
-        let is_reply = matches!(message, Some((Kind::Reply, _)));
-        self.update_state(|state| {
+        let is_reply = matches!(answer, Some(Answer { kind: Kind::Reply, .. }));
+        self.update_state(|State { connection, handlers, .. }| {
             // Checked under the lock, so that a late chunk never takes the place of the reply's waker.
             let is_wanted = is_reply || !cancellation.is_set();
-            match state.connection.has_room(key).filter(|_| is_wanted) {
-                None => return Poll::Ready(false),
-                Some(false) => {}
-                Some(true) => {
-                    if let Some((kind, payload)) = message.take() {
-                        state.connection.send(now(), key, kind, payload);
+            let (Some(may_send), Some(handler)) =
+                (connection.has_room(key).filter(|_| is_wanted), handlers.get_mut(key))
+            else {
+                return Poll::Ready(false);
+            };
+            if let Some(answer) = answer {
+                let claim = handler.claim.take();
+                if answer.lacks_room() {
+                    match self.account.hold(claim, action, answer.cost(), admission) {
+                        Ok(room) => answer.room = Some(room),
+                        Err(trip) => {
+                            let what = format_args!("an answer to {action:?}");
+                            connection.interrupt(key, &Failure::tripped(what, &trip));
+                            return Poll::Ready(false);
+                        }
                     }
-                    return Poll::Ready(true);
                 }
             }
-            if let Some(handler) = state.handlers.get_mut(key) {
-                register(&mut handler.waiting_for_room, Some(waker));
+            if !may_send {
+                register(&mut handler.sender, Some(waker));
+                return Poll::Pending;
             }
-            Poll::Pending
+            if let Some(Answer { kind, payload, room }) = answer.take() {
+                connection.send(now(), key, kind, payload, room);
+            }
+            Poll::Ready(true)
         })
+    }
+
+    /// Ends a call with a failure. One that a hard send budget has no room for is cut short.
+    pub(super) fn fail(&self, call: Answering, mut failure: Failure, flags: Flags) {
+        self.update_state(|State { connection, handlers, .. }| {
+            let claim = handlers.get_mut(call.key).and_then(|handler| handler.claim.take());
+            if connection.has_room(call.key).is_none() {
+                return;
+            }
+            let bytes = failure.sent_bytes();
+            let room = (bytes > FREE_ANSWER_BYTES)
+                .then(|| self.account.hold(claim, call.action, bytes, call.admission))
+                .and_then(|room| room.inspect_err(|_| failure.abridge(FREE_ANSWER_BYTES)).ok());
+            self.counters.call_failed(flags.contains(Flags::NEVER_RAN));
+            connection.fail(call.key, &failure, flags, room);
+        });
     }
 
     /// The last handle to a call is gone.
@@ -183,26 +262,29 @@ impl Inbound {
 
     /// Releases the lock, and only then tells the handlers what has happened under it.
     fn unlock(&self, mut state: MutexGuard<'_, State>) {
-        let is_full = state.connection.is_send_queue_full();
-        if is_full != self.send_queue_is_full.load(Relaxed) {
-            self.send_queue_is_full.store(is_full, SeqCst);
-            self.send_queue_has_room.notify_waiters();
+        let is_stalled = state.connection.peer_has_stopped_reading();
+        if is_stalled != mem::replace(&mut state.is_stalled, is_stalled) {
+            self.account.set_stalled(is_stalled);
         }
         if !state.connection.has_events() {
             return;
         }
         let (mut cancelled, mut wakers) = (Vec::new(), Vec::new());
-        for event in state.connection.take_events() {
+        let State { connection, handlers, .. } = &mut *state;
+        for event in connection.take_events() {
             let (key, counter) = match event {
                 AnswererEvent::Room(key) => (key, None),
                 AnswererEvent::Cancelled(key) => (key, Some(&self.counters.calls_cancelled_total)),
                 AnswererEvent::Failed(key) => (key, Some(&self.counters.calls_failed_total)),
             };
             counter.inspect(|counter| counter.add(1));
-            let Some(handler) = state.handlers.get_mut(key) else { continue };
-            wakers.extend(handler.waiting_for_room.take());
+            let Some(handler) = handlers.get_mut(key) else { continue };
+            wakers.extend(handler.sender.take());
             if counter.is_some() {
+                handler.claim = None;
                 cancelled.extend(handler.call.upgrade());
+            } else if let Some(claim) = &handler.claim {
+                claim.note_credit(|bytes| has_credit(connection, key, bytes));
             }
         }
         drop(state);
@@ -213,9 +295,45 @@ impl Inbound {
     }
 }
 
+impl Owner for Inbound {
+    fn give_up_answer(&self, call: u64, trip: &Trip) {
+        let failure = Failure::tripped("what waits behind it", trip)
+            .with_context("the node dropped an answer that was not being read");
+        self.update(|connection| {
+            if connection.waits_for_credit(Key(call)) {
+                connection.interrupt(Key(call), &failure);
+            }
+        });
+    }
+
+    fn give_up_connection(&self, trip: &Trip) {
+        let failure = Failure::tripped("what waits behind them", trip)
+            .with_context("the node closed a connection whose answers were not being read");
+        self.update(|connection| {
+            if connection.peer_has_stopped_reading() {
+                connection.close(Cause::Evicted.with(failure));
+            }
+        });
+    }
+}
+
 impl State {
     fn forget_handler(&mut self, key: Key) {
         self.connection.handler_ended();
         self.handlers.remove(key);
+    }
+}
+
+/// Whether the call's credit covers an answer of about this cost.
+fn has_credit(connection: &Connection<Answerer>, key: Key, cost: usize) -> bool {
+    connection.has_credit_for(key, cost.saturating_sub(MESSAGE_BYTES))
+}
+
+async fn run_clock(mut clock: Clock) {
+    loop {
+        tokio::time::sleep(TICK).await;
+        if !clock.tick() {
+            return;
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 // Each imports only from those before it.
 mod cancellation;
+mod estimate;
 
 mod inbound;
 
@@ -130,7 +131,7 @@ impl Server {
 
     /// The server's counters.
     pub fn stats(&self) -> Stats {
-        self.0.counters.snapshot(self.budget())
+        self.0.counters.snapshot(self.budget(), Some(self.0.send_budget.stats()))
     }
 
     /// Stops taking work and finishes what it has. Returns whether all did finish in `patience`.

@@ -7,6 +7,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use super::context::CallContext;
+use super::estimate::Estimate;
 use crate::breaker::Admission;
 use crate::failure::{Code, Failure};
 use crate::frame::RequestHead;
@@ -32,6 +33,7 @@ pub(super) struct Routes(Vec<Arc<Route>>);
 
 pub(super) struct Route {
     pub action: Declaration,
+    pub estimate: Arc<Estimate>,
     start: Start,
 }
 
@@ -84,6 +86,7 @@ impl Routes {
 impl Route {
     pub(super) fn new<Request, Reply, F>(
         action: Declaration,
+        estimate: Arc<Estimate>,
         handler: impl Fn(Request, CallContext) -> F + Send + Sync + 'static,
     ) -> Self
     where
@@ -97,7 +100,7 @@ impl Route {
             let (running, versions) = (handler(request, call.clone()), call.peer().versions());
             Ok(running.map(move |reply| encode_reply(&reply?, versions)).boxed())
         };
-        Self { action, start: Box::new(start) }
+        Self { action, estimate, start: Box::new(start) }
     }
 
     /// Decodes the request and calls the handler. An error means that the handler never ran.

@@ -28,11 +28,12 @@ pub(super) async fn start(shared: &Arc<Shared>, io: Box<dyn Io>, address: String
         }
     };
     let span = tracing::debug_span!(parent: None, "connection", from = address);
-    let inbound = Arc::new(Inbound::new(
+    let inbound = Inbound::new(
         shared.config.clone(),
         shared.counters.clone(),
         shared.setup.clone(),
-    ));
+        &shared.send_budget,
+    );
     let Some(id) = shared.registry.insert(inbound.clone(), charge) else { return };
     shared.counters.connections.add(1);
     shared.counters.connections_total.add(1);

@@ -206,13 +206,16 @@ impl<O: Message> Gather<O> {
                 _ if failure.detail("shard").is_some() => None,
                 Code::TOO_LARGE if failure.never_ran() && source.halve() => continue,
                 _ if !failure.is_temporary() => None,
-                // A stream that trips has had its wait in the budget's queue.
-                Code::OVER_BUDGET if failure.never_ran() || source.is_paged() => {
+                // A node with a hard send budget also drops an answer that is not read for a while.
+                Code::OVER_BUDGET
+                    if failure.is_remote() || failure.never_ran() || source.is_paged() =>
+                {
                     if failure.is_own_trip() {
                         self.sources.iter_mut().for_each(Source::forget_early);
                     }
                     retries.get_or_insert_with(|| refusals.build()).next()
                 }
+                // A stream that trips here has had its wait in the budget's queue.
                 Code::OVER_BUDGET => None,
                 _ if failure.never_ran() && self.move_to_other_copies(due)? => continue,
                 _ => redials.get_or_insert_with(|| new_redials.build()).next(),

@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use super::contexts::Hold;
 use super::engine::FetchJob;
+use super::sources::ENVELOPE_BYTES;
 use super::{DataNode, Engine, FetchWindow, Sources};
 use crate::failure::{Code, Failure};
 use crate::rpc::{CallContext, ChunkSender};
@@ -56,6 +57,8 @@ struct Producer<E: Engine> {
     /// The hits that the engine has not been asked for, or has left for later.
     unread: Cursor,
     sources: Sources,
+    /// The room to wait for before any document is read. Each `send` waits for the next chunk's.
+    first_claim: Option<usize>,
 }
 
 impl<E: Engine> Producer<E> {
@@ -78,23 +81,32 @@ impl<E: Engine> Producer<E> {
         let shards = shards.collect::<Result<_, _>>()?;
         let job =
             FetchJob { shards, options: request.options.0, call, statistics: Mutex::default() };
+        let chunk_bytes = chunk_bytes.min(node.max_chunk_bytes);
         Ok(Self {
             engine: node.engine,
             job: Arc::new(job),
             _hold: hold,
             unread: request.hits.into_cursor(),
-            sources: Sources::new(chunk_bytes.min(node.max_chunk_bytes)),
+            sources: Sources::new(chunk_bytes),
+            first_claim: Some(chunk_bytes),
         })
     }
 
     /// The hits that fit a chunk, and at least one if any is left.
     async fn next_chunk(&mut self) -> Result<Packed<Document>, Failure> {
-        loop {
+        if let Some(bytes) = self.first_claim.take() {
+            self.job.call.wait_for_room(bytes).await?;
+        }
+        let hits = loop {
             match self.sources.take_chunk(self.unread.left == 0) {
-                Some(chunk) => return Ok(chunk),
+                Some(hits) => break hits,
                 None => self.read_window().await?,
             }
-        }
+        };
+        // One long document makes a chunk longer than any before it.
+        let envelope_bytes = ENVELOPE_BYTES + lock(&self.job.statistics).len();
+        self.job.call.wait_for_room(hits.bytes() + envelope_bytes).await?;
+        Ok(hits)
     }
 
     async fn read_window(&mut self) -> Result<(), Failure> {

@@ -15,7 +15,7 @@ use crate::search::packed::{Entry, Packed, RankedHit};
 use crate::search::query::reduction_failed;
 use crate::search::{Aggregation, Query, Reducer, Stage, Total};
 use crate::util::saturating_usize;
-use crate::wire::{Nested, Version};
+use crate::wire::{self, Nested, Version};
 
 /// Merging more than this takes long enough to be felt by other calls on the same thread.
 const INLINE_MERGE_BYTES: usize = 256 << 10;
@@ -90,7 +90,11 @@ pub(super) async fn answer<E: Engine>(
         }
         Err(failure) => Reduction::Failed(failure),
     };
-    Ok(NodeQueryResponse { shards: outcomes, reduction })
+    let response = NodeQueryResponse { shards: outcomes, reduction };
+    // The hits are not copied for this.
+    let bytes = wire::to_payload(&response, call.peer().versions())?.len();
+    call.wait_for_room(bytes).await?;
+    Ok(response)
 }
 
 /// Returns the node's share of the result, and for each shard whether a hit of it is in there.

@@ -9,7 +9,7 @@ use crate::search::packed::{Document, Packed};
 use crate::wire::Payload;
 
 /// The most that a chunk's own fields take, statistics aside.
-const ENVELOPE_BYTES: usize = 48;
+pub(super) const ENVELOPE_BYTES: usize = 48;
 
 /// What a closed chunk holds beyond its documents. Without it, tiny chunks would seem to be free.
 const CHUNK_STATE_BYTES: usize = 256;

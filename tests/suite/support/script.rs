@@ -139,7 +139,7 @@ impl Script<Answerer> {
 
     pub fn answer(&mut self, call: u64, kind: Kind, length: usize) {
         assert_eq!(self.end.has_room(Key(call)), Some(true));
-        self.end.send(self.now, Key(call), kind, super::bytes(length).into());
+        self.end.send(self.now, Key(call), kind, super::bytes(length).into(), None);
     }
 }
 

@@ -1,0 +1,358 @@
+//! The counters of a send budget. Every change to a holding takes it out of all the sums, and puts
+//! it back in, so that they cannot drift apart.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Weak;
+use std::task::{Poll, Waker};
+
+use slab::Slab;
+
+use super::marks::{Marks, SMALL_ANSWER_BYTES};
+use super::{Owner, Want};
+use crate::breaker::{Admission, Breaker, BudgetStats, Class, Reservation, Trip};
+
+/// Names a holding. Lower tickets came first.
+pub(super) type Ticket = u64;
+
+/// Time, in [ticks](super::TICK). It passes only while someone waits.
+pub(super) type Tick = u64;
+
+/// Room is shared out among flows: the calls of one action on one connection, with or without credit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct FlowId {
+    pub account: usize,
+    pub has_credit: bool,
+    pub action: &'static str,
+}
+
+#[derive(Default)]
+pub(super) struct Flow {
+    pub held_bytes: usize,
+    pub waiting: BTreeSet<Ticket>,
+    pub wanted_bytes: usize,
+    pub last_served: Tick,
+}
+
+pub(super) struct Holding {
+    pub flow: FlowId,
+    pub bytes: usize,
+    pub stage: Stage,
+    pub since: Tick,
+    /// It has stood still for so long that it no longer keeps others waiting.
+    pub is_written_off: bool,
+    wakers: Vec<Waker>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Stage {
+    Waiting { unstarted_bytes: usize },
+    Claimed,
+    Queued,
+    Blocked { call: u64 },
+}
+
+pub(super) struct AccountBooks {
+    pub owner: Weak<dyn Owner>,
+    pub is_stalled: bool,
+    queued_bytes: usize,
+    /// The claims that were granted in one tick, and which that was.
+    fresh: (Tick, usize),
+    unstarted_bytes: usize,
+}
+
+pub(super) struct Books {
+    pub marks: Marks,
+    receive: Breaker,
+    /// What a hard budget has reserved, which is `held_bytes` between calls.
+    charge: Option<Reservation>,
+    pub accounts: Slab<AccountBooks>,
+    pub holdings: BTreeMap<Ticket, Holding>,
+    pub flows: BTreeMap<FlowId, Flow>,
+    /// The flows in which someone waits: by what they hold, and then by their first waiter.
+    pub line: BTreeSet<(usize, Ticket, FlowId)>,
+    /// By weight, and without what is written off.
+    pub held_bytes: usize,
+    pub held_without_credit: usize,
+    /// By length, for the stats.
+    used_bytes: usize,
+    peak_bytes: usize,
+    pub trips: u64,
+    pub waiters: usize,
+    unstarted_bytes: usize,
+    last_ticket: Ticket,
+    pub now: Tick,
+    pub has_clock: bool,
+    pub woken: Vec<Waker>,
+}
+
+impl Holding {
+    pub(super) fn enter(&mut self, stage: Stage, has_credit: bool) {
+        (self.stage, self.flow.has_credit, self.is_written_off) = (stage, has_credit, false);
+    }
+
+    pub(super) fn is_waiting(&self) -> bool {
+        matches!(self.stage, Stage::Waiting { .. })
+    }
+
+    /// Whether it counts against the marks.
+    pub(super) fn is_held(&self) -> bool {
+        !self.is_waiting() && !self.is_written_off
+    }
+}
+
+impl Books {
+    pub(super) fn new(marks: Marks, receive: &Breaker, hard: Option<&Breaker>) -> Self {
+        Self {
+            marks,
+            receive: receive.clone(),
+            charge: hard.map(Reservation::for_sending),
+            accounts: Slab::new(),
+            holdings: BTreeMap::new(),
+            flows: BTreeMap::new(),
+            line: BTreeSet::new(),
+            held_bytes: 0,
+            held_without_credit: 0,
+            used_bytes: 0,
+            peak_bytes: 0,
+            trips: 0,
+            waiters: 0,
+            unstarted_bytes: 0,
+            last_ticket: 0,
+            now: 0,
+            has_clock: false,
+            woken: Vec::new(),
+        }
+    }
+
+    pub(super) fn is_hard(&self) -> bool {
+        self.charge.is_some()
+    }
+
+    pub(super) fn open_account(&mut self, owner: Weak<dyn Owner>) -> usize {
+        let (queued_bytes, fresh, unstarted_bytes) = Default::default();
+        self.accounts.insert(AccountBooks {
+            owner,
+            is_stalled: false,
+            queued_bytes,
+            fresh,
+            unstarted_bytes,
+        })
+    }
+
+    pub(super) fn next_ticket(&mut self) -> Ticket {
+        self.last_ticket += 1;
+        self.last_ticket
+    }
+
+    pub(super) fn claim(&mut self, ticket: Ticket, flow: FlowId, want: Want) -> Result<(), Trip> {
+        let is_enough = |held: &Holding| held.bytes >= want.bytes && !held.is_written_off;
+        if self.holdings.get(&ticket).is_some_and(is_enough) {
+            return Ok(());
+        }
+        if self.line.is_empty()
+            && !self.holdings.contains_key(&ticket)
+            && self.pay_for_claim(flow, want.bytes)
+        {
+            self.put(ticket, flow, want.bytes, Stage::Claimed);
+            return Ok(());
+        }
+        let Want { bytes, unstarted_bytes, .. } = want;
+        self.put(ticket, flow, bytes, Stage::Waiting { unstarted_bytes });
+        self.serve();
+        if unstarted_bytes > 0 && self.is_hard() && self.holdings[&ticket].is_waiting() {
+            self.check_unstarted(flow.account, unstarted_bytes).inspect_err(|_| self.trips += 1)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn hold(
+        &mut self,
+        ticket: Ticket,
+        flow: FlowId,
+        bytes: usize,
+        admission: Admission,
+    ) -> Result<(), Trip> {
+        let claim = self.holdings.get(&ticket).filter(|claim| claim.is_held());
+        let claimed = claim.map_or(0, |claim| self.marks.weight(claim.bytes));
+        let more = self.marks.weight(bytes).saturating_sub(claimed);
+        if let Some(charge) = self.charge.as_mut().filter(|_| more > 0) {
+            let (mark, class) = match admission.for_message(bytes) {
+                Admission::Essential => (usize::MAX, Class::Essential),
+                _ if bytes <= SMALL_ANSWER_BYTES => (self.marks.ceiling, Class::Call),
+                _ => (self.marks.for_large_answer(), Class::Crowded),
+            };
+            let room = mark.saturating_sub(self.held_bytes);
+            if more > room || !charge.grow_if_room(class, more) {
+                let room = room.min(charge.budget().room(class)).min(more - 1);
+                self.trips += 1;
+                return Err(self.trip(bytes, room + claimed));
+            }
+        }
+        self.put(ticket, flow, bytes, Stage::Queued);
+        self.serve();
+        Ok(())
+    }
+
+    pub(super) fn poll(&mut self, ticket: Ticket, waker: &Waker) -> Poll<()> {
+        let Some(holding) = self.holdings.get_mut(&ticket).filter(|held| held.is_waiting()) else {
+            return Poll::Ready(());
+        };
+        if !holding.wakers.iter().any(|known| known.will_wake(waker)) {
+            holding.wakers.push(waker.clone());
+        }
+        Poll::Pending
+    }
+
+    pub(super) fn release(&mut self, ticket: Ticket) {
+        if let Some(mut holding) = self.holdings.remove(&ticket) {
+            self.count(ticket, &holding, Sign::Minus);
+            self.woken.append(&mut holding.wakers);
+            self.settle(holding.flow);
+            self.serve();
+        }
+    }
+
+    pub(super) fn change(&mut self, ticket: Ticket, change: impl FnOnce(&mut Holding)) {
+        let Some(mut holding) = self.holdings.remove(&ticket) else { return };
+        self.count(ticket, &holding, Sign::Minus);
+        let (flow, stage) = (holding.flow, holding.stage);
+        change(&mut holding);
+        if holding.stage != stage {
+            holding.since = self.now;
+            self.woken.append(&mut holding.wakers);
+        }
+        self.count(ticket, &holding, Sign::Plus);
+        self.holdings.insert(ticket, holding);
+        self.settle(flow);
+    }
+
+    /// Has a hard budget reserve for a claim that is about to be granted.
+    pub(super) fn pay(&mut self, bytes: usize) -> bool {
+        let weight = self.marks.weight(bytes);
+        self.charge.as_mut().is_none_or(|charge| charge.grow_if_room(Class::Crowded, weight))
+    }
+
+    /// Whether a connection has all that it may queued, or about to be. Older claims do not count,
+    /// since their handlers may wait for each other, or for ever.
+    pub(super) fn is_capped(&self, account: usize) -> bool {
+        let AccountBooks { queued_bytes, fresh: (tick, fresh_bytes), .. } = self.accounts[account];
+        queued_bytes + if tick == self.now { fresh_bytes } else { 0 } >= self.marks.connection_bytes
+    }
+
+    pub(super) fn wake_all(&mut self) {
+        self.holdings.values_mut().for_each(|holding| self.woken.append(&mut holding.wakers));
+    }
+
+    pub(super) fn trip(&self, wanted: usize, room: usize) -> Trip {
+        Trip::temporary("send", wanted, self.held_bytes, self.marks.ceiling, room)
+    }
+
+    pub(super) fn stats(&self) -> BudgetStats {
+        BudgetStats {
+            path: "send".to_owned(),
+            limit_bytes: self.marks.ceiling,
+            used_bytes: self.used_bytes,
+            peak_bytes: self.peak_bytes,
+            waiters: self.waiters,
+            trips: self.trips,
+        }
+    }
+
+    /// Calls that wait to start must leave the receive budget to those that can run: one connection's
+    /// may take three eighths of it, and all together half. `bytes` of them have just come.
+    fn check_unstarted(&self, account: usize, bytes: usize) -> Result<(), Trip> {
+        let (limit, own) = (self.receive.limit(), self.accounts[account].unstarted_bytes);
+        let is_nearly_full = self.receive.room(Class::Crowded) == 0;
+        let room = match (own - bytes, self.unstarted_bytes - bytes) {
+            _ if is_nearly_full => 0,
+            (0, all) if all < limit / 2 => return Ok(()),
+            (own, all) => (limit / 8 * 3).saturating_sub(own).min((limit / 2).saturating_sub(all)),
+        };
+        if bytes <= room {
+            return Ok(());
+        }
+        Err(Trip::temporary("waiting calls", bytes, self.unstarted_bytes - bytes, limit / 2, room))
+    }
+
+    /// Makes a holding, or gives one that exists these values.
+    fn put(&mut self, ticket: Ticket, flow: FlowId, bytes: usize, stage: Stage) {
+        if self.holdings.contains_key(&ticket) {
+            return self.change(ticket, |holding| {
+                holding.bytes = bytes;
+                holding.enter(stage, flow.has_credit);
+            });
+        }
+        let (since, wakers) = (self.now, Vec::new());
+        let holding = Holding { flow, bytes, stage, since, is_written_off: false, wakers };
+        self.count(ticket, &holding, Sign::Plus);
+        self.holdings.insert(ticket, holding);
+    }
+
+    fn count(&mut self, ticket: Ticket, holding: &Holding, sign: Sign) {
+        let (id, weight) = (holding.flow, self.marks.weight(holding.bytes));
+        let (account, flow) = (&mut self.accounts[id.account], self.flows.entry(id).or_default());
+        if let Some(&first) = flow.waiting.first() {
+            self.line.remove(&(flow.held_bytes, first, id));
+        }
+        let on_connection = self.marks.weight_on_connection(holding.bytes);
+        match holding.stage {
+            Stage::Waiting { unstarted_bytes } => {
+                match sign {
+                    Sign::Plus => flow.waiting.insert(ticket),
+                    Sign::Minus => flow.waiting.remove(&ticket),
+                };
+                sign.apply(&mut flow.wanted_bytes, weight);
+                sign.apply(&mut self.waiters, 1);
+                sign.apply(&mut account.unstarted_bytes, unstarted_bytes);
+                sign.apply(&mut self.unstarted_bytes, unstarted_bytes);
+            }
+            Stage::Claimed if holding.since == self.now => {
+                if account.fresh.0 != self.now {
+                    account.fresh = (self.now, 0);
+                }
+                sign.apply(&mut account.fresh.1, on_connection);
+            }
+            Stage::Queued => sign.apply(&mut account.queued_bytes, on_connection),
+            Stage::Claimed | Stage::Blocked { .. } => {}
+        }
+        if holding.is_held() {
+            sign.apply(&mut flow.held_bytes, weight);
+            sign.apply(&mut self.held_bytes, weight);
+            sign.apply(&mut self.held_without_credit, if id.has_credit { 0 } else { weight });
+        }
+        if holding.is_held() || matches!(holding.stage, Stage::Queued | Stage::Blocked { .. }) {
+            sign.apply(&mut self.used_bytes, holding.bytes);
+            self.peak_bytes = self.peak_bytes.max(self.used_bytes);
+        }
+        if let Some(&first) = flow.waiting.first() {
+            self.line.insert((flow.held_bytes, first, id));
+        }
+    }
+
+    /// Lets go of what a change has left without a use.
+    fn settle(&mut self, flow: FlowId) {
+        if self.flows.get(&flow).is_some_and(|flow| flow.held_bytes == 0 && flow.waiting.is_empty())
+        {
+            self.flows.remove(&flow);
+        }
+        if let Some(charge) = &mut self.charge {
+            debug_assert!(charge.bytes() >= self.held_bytes);
+            charge.shrink_to(self.held_bytes);
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Sign {
+    Plus,
+    Minus,
+}
+
+impl Sign {
+    fn apply(self, sum: &mut usize, amount: usize) {
+        match self {
+            Self::Plus => *sum += amount,
+            Self::Minus => *sum -= amount,
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! The send budget: one bound on the answers that a node has encoded and not yet written.
+//!
+//! Nobody knows how long an answer is until it has been made, and by then it takes memory. So room
+//! is *claimed* before, by an estimate, and a handler or a producer waits for its claim. The answer
+//! then takes the claim's place, and holds the room until it is written.
+//!
+//! ```text
+//!              there is room            the answer is made
+//!    Waiting ────────────────▶ Claimed ────────────────────▶ Queued ──▶ (written)
+//!                                                             │  ▲
+//!                                                   no credit ▼  │ an ACK covers it
+//!                                                            Blocked
+//! ```
+//!
+//! [`marks`] has the sizes, [`books`] the counters, [`turns`] the order among those who wait, and
+//! [`valve`] what happens when nothing moves.
+
+mod books;
+mod marks;
+mod turns;
+mod valve;
+
+use std::fmt;
+use std::sync::{Arc, Mutex, Weak};
+use std::task::{Poll, Waker};
+
+use self::books::{Books, FlowId, Holding, Stage, Ticket};
+use self::marks::Marks;
+pub(crate) use self::marks::SMALL_ANSWER_BYTES;
+pub(crate) use self::valve::TICK;
+use self::valve::Victim;
+use crate::breaker::{Admission, Breaker, BudgetStats, Trip};
+use crate::util::lock;
+
+/// A node's send budget. Clones are handles to the same.
+#[derive(Clone)]
+pub(crate) struct SendBudget(Arc<Mutex<Books>>);
+
+impl SendBudget {
+    /// Without a `hard` budget, it is soft. `connection_bytes` caps what one connection has queued.
+    pub(crate) fn new(receive: &Breaker, hard: Option<&Breaker>, connection_bytes: usize) -> Self {
+        let marks = Marks::new(receive, hard, connection_bytes);
+        Self(Arc::new(Mutex::new(Books::new(marks, receive, hard))))
+    }
+
+    pub(crate) fn open_account(&self, owner: Weak<dyn Owner>) -> Account {
+        let id = self.with_books(|books| books.open_account(owner));
+        Account(Arc::new(AccountHandle { budget: self.clone(), id }))
+    }
+
+    pub(crate) fn stats(&self) -> BudgetStats {
+        lock(&self.0).stats()
+    }
+
+    /// Wakers are called outside the lock.
+    fn with_books<T>(&self, work: impl FnOnce(&mut Books) -> T) -> T {
+        let mut books = lock(&self.0);
+        let result = work(&mut books);
+        let woken = std::mem::take(&mut books.woken);
+        drop(books);
+        woken.into_iter().for_each(Waker::wake);
+        result
+    }
+}
+
+/// A connection, as a hard budget sees it when it must take room back.
+pub(crate) trait Owner: Send + Sync {
+    /// Fails the call, if its answer still waits for credit.
+    fn give_up_answer(&self, call: u64, trip: &Trip);
+
+    /// Closes the connection, if its peer is still not reading.
+    fn give_up_connection(&self, trip: &Trip);
+}
+
+/// What a claim is for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Want {
+    pub action: &'static str,
+    pub bytes: usize,
+    /// What a call that has not started holds of the receive budget while it waits.
+    pub unstarted_bytes: usize,
+}
+
+/// One connection's part of the budget.
+#[derive(Clone)]
+pub(crate) struct Account(Arc<AccountHandle>);
+
+struct AccountHandle {
+    budget: SendBudget,
+    id: usize,
+}
+
+impl Account {
+    /// Asks for room, which [`Room::poll`] says when it has come. An `earlier` claim of the same
+    /// call is given back unless it is enough, and its place in the line is kept.
+    ///
+    /// Fails if a call that has not started would wait, and too many do already.
+    pub(crate) fn claim(
+        &self,
+        earlier: Option<Room>,
+        want: Want,
+        has_credit: bool,
+    ) -> Result<Room, Trip> {
+        let room = earlier.unwrap_or_else(|| self.new_room());
+        let flow = FlowId { account: self.0.id, action: want.action, has_credit };
+        self.with_books(|books| books.claim(room.ticket, flow, want))?;
+        Ok(room)
+    }
+
+    /// Finds room for an answer that has been made, in place of its `claim`. Only a hard budget fails.
+    pub(crate) fn hold(
+        &self,
+        claim: Option<Room>,
+        action: &'static str,
+        bytes: usize,
+        admission: Admission,
+    ) -> Result<Room, Trip> {
+        let room = claim.unwrap_or_else(|| self.new_room());
+        let flow = FlowId { account: self.0.id, action, has_credit: true };
+        self.with_books(|books| books.hold(room.ticket, flow, bytes, admission))?;
+        Ok(room)
+    }
+
+    /// Says whether the connection's peer has stopped reading.
+    pub(crate) fn set_stalled(&self, is_stalled: bool) {
+        self.with_books(|books| books.accounts[self.0.id].is_stalled = is_stalled);
+    }
+
+    /// The budget's clock, unless someone is running it already. It must run while a claim waits.
+    pub(crate) fn clock(&self) -> Option<Clock> {
+        let is_running = self.with_books(|books| std::mem::replace(&mut books.has_clock, true));
+        (!is_running).then(|| Clock { budget: self.0.budget.clone(), has_finished: false })
+    }
+
+    fn new_room(&self) -> Room {
+        Room { account: self.clone(), ticket: self.with_books(Books::next_ticket) }
+    }
+
+    fn with_books<T>(&self, work: impl FnOnce(&mut Books) -> T) -> T {
+        self.0.budget.with_books(work)
+    }
+}
+
+impl Drop for AccountHandle {
+    fn drop(&mut self) {
+        self.budget.with_books(|books| books.accounts.remove(self.id));
+    }
+}
+
+/// Room for one answer, or a place in the line for it. It is given back on drop.
+pub struct Room {
+    account: Account,
+    ticket: Ticket,
+}
+
+impl Room {
+    /// Ready once the claim has been granted.
+    pub(crate) fn poll(&self, waker: &Waker) -> Poll<()> {
+        self.account.with_books(|books| books.poll(self.ticket, waker))
+    }
+
+    /// Moves a claim among those that have credit, if `covers` says so of its length.
+    pub(crate) fn note_credit(&self, covers: impl FnOnce(usize) -> bool) {
+        self.change(|holding| holding.flow.has_credit = covers(holding.bytes));
+    }
+
+    /// The answer must wait for the credit of this call.
+    pub(crate) fn block(&self, call: u64) {
+        self.change(|holding| holding.enter(Stage::Blocked { call }, false));
+    }
+
+    pub(crate) fn unblock(&self) {
+        self.change(|holding| holding.enter(Stage::Queued, true));
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Holding)) {
+        self.account.with_books(|books| {
+            books.change(self.ticket, change);
+            books.serve();
+        });
+    }
+}
+
+impl Drop for Room {
+    fn drop(&mut self) {
+        self.account.with_books(|books| books.release(self.ticket));
+    }
+}
+
+impl fmt::Debug for Room {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Room").field(&self.ticket).finish()
+    }
+}
+
+/// The duty to tell the budget that time passes, for as long as anyone waits.
+pub(crate) struct Clock {
+    budget: SendBudget,
+    has_finished: bool,
+}
+
+impl Clock {
+    /// Call this after each [`TICK`], holding no lock, until it returns `false`.
+    pub(crate) fn tick(&mut self) -> bool {
+        let victims = self.budget.with_books(|books| {
+            let victims = books.tick();
+            books.has_clock = books.waiters > 0;
+            self.has_finished = !books.has_clock;
+            victims
+        });
+        for Victim { owner, call, trip } in victims {
+            match (owner.upgrade(), call) {
+                (Some(owner), Some(call)) => owner.give_up_answer(call, &trip),
+                (Some(owner), None) => owner.give_up_connection(&trip),
+                (None, _) => {}
+            }
+        }
+        !self.has_finished
+    }
+}
+
+impl Drop for Clock {
+    fn drop(&mut self) {
+        // Its runtime has shut down. Waiters on other runtimes start a new one.
+        if !self.has_finished {
+            self.budget.with_books(|books| {
+                books.has_clock = false;
+                books.wake_all();
+            });
+        }
+    }
+}

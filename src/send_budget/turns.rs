@@ -1,0 +1,100 @@
+//! Who gets room next.
+//!
+//! Within a flow, the oldest claim goes first. Among flows, the one that holds least does. One that
+//! does not fit holds up those behind it, or small claims would overtake a large one for ever.
+
+use super::books::{Books, FlowId, Stage, Tick, Ticket};
+use super::valve::SECOND;
+
+/// A floor passes those that do not fit, unless one of them has waited this long.
+const FLOORS_PASS_FOR: Tick = 10 * SECOND;
+
+/// What keeps a claim waiting.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Obstacle {
+    /// Its own connection has all that it may queued. That is nobody else's concern.
+    Connection,
+    /// It has no credit, and those without have all that they may.
+    WithoutCredit,
+    Budget,
+}
+
+/// Which of the flows further down the line must stay behind one that does not fit.
+#[derive(Clone, Copy, Default)]
+struct HoldUp {
+    others: bool,
+    floors: bool,
+}
+
+impl HoldUp {
+    fn applies(self, is_floor: bool) -> bool {
+        if is_floor { self.floors } else { self.others }
+    }
+}
+
+impl Books {
+    /// Grants claims until none can go.
+    pub(super) fn serve(&mut self) {
+        while let Some((ticket, flow)) = self.next_in_line() {
+            if !self.pay(self.holdings[&ticket].bytes) {
+                // What the node receives has filled the budget. The clock tries again.
+                return;
+            }
+            self.grant(ticket, flow, false);
+        }
+    }
+
+    pub(super) fn grant(&mut self, ticket: Ticket, flow: FlowId, is_written_off: bool) {
+        self.flows.entry(flow).or_default().last_served = self.now;
+        self.change(ticket, |holding| {
+            (holding.stage, holding.is_written_off) = (Stage::Claimed, is_written_off);
+        });
+    }
+
+    /// For a claim that has nobody ahead of it.
+    pub(super) fn pay_for_claim(&mut self, flow: FlowId, bytes: usize) -> bool {
+        self.obstacle(flow, bytes).is_none() && self.pay(bytes)
+    }
+
+    pub(super) fn obstacle(&self, flow: FlowId, bytes: usize) -> Option<Obstacle> {
+        let (marks, weight) = (&self.marks, self.marks.weight(bytes));
+        let is_floor = self.flows.get(&flow).is_none_or(|flow| flow.held_bytes == 0);
+        let exceeds = |held, mark| !marks.is_nearly_idle(held) && held + weight > mark;
+        if !is_floor && self.is_capped(flow.account) {
+            Some(Obstacle::Connection)
+        } else if !flow.has_credit
+            && exceeds(self.held_without_credit, marks.without_credit(is_floor))
+        {
+            Some(Obstacle::WithoutCredit)
+        } else {
+            exceeds(self.held_bytes, marks.for_claim(weight, is_floor)).then_some(Obstacle::Budget)
+        }
+    }
+
+    /// For how long a flow has had a waiter and has not been served.
+    pub(super) fn has_waited(&self, flow: FlowId, first: Ticket) -> Tick {
+        self.now - self.holdings[&first].since.max(self.flows[&flow].last_served)
+    }
+
+    fn next_in_line(&self) -> Option<(Ticket, FlowId)> {
+        let (mut all, mut without_credit) = (HoldUp::default(), HoldUp::default());
+        for &(held_bytes, ticket, flow) in &self.line {
+            let is_floor = held_bytes == 0;
+            if all.applies(is_floor) {
+                break;
+            }
+            if !flow.has_credit && without_credit.applies(is_floor) {
+                continue;
+            }
+            let hold_up = match self.obstacle(flow, self.holdings[&ticket].bytes) {
+                None => return Some((ticket, flow)),
+                Some(Obstacle::Connection) => continue,
+                Some(Obstacle::WithoutCredit) => &mut without_credit,
+                Some(Obstacle::Budget) => &mut all,
+            };
+            hold_up.others = true;
+            hold_up.floors |= self.has_waited(flow, ticket) >= FLOORS_PASS_FOR;
+        }
+        None
+    }
+}
