@@ -24,8 +24,9 @@ mod share;
 mod trip;
 pub(crate) mod waiter;
 
+use std::any::Any;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 pub(crate) use self::class::{Admission, Class};
@@ -57,7 +58,7 @@ impl Breaker {
         let id = ledger.open(None, Some("node".into()), limit_bytes);
         let tree = Tree { ledger, queue: Queue::new(wait), allowances: Allowances::default() };
         let tree = Arc::new(Mutex::new(tree));
-        Self(Arc::new(Handle { tree, id, limit_bytes, parent: None }))
+        Self(Arc::new(Handle { tree, id, limit_bytes, parent: None, companion: OnceLock::new() }))
     }
 
     /// A budget within this one, for a tenant or a kind of traffic.
@@ -144,6 +145,12 @@ impl Breaker {
         })
     }
 
+    /// The one value that a layer above keeps with each budget, for all who share that budget.
+    pub(crate) fn companion<T: Any + Default + Send + Sync>(&self) -> Arc<T> {
+        let companion = self.0.companion.get_or_init(|| Arc::new(T::default()));
+        companion.clone().downcast().expect("only one type is ever kept with a budget")
+    }
+
     /// How much one kind of traffic could reserve now.
     pub(crate) fn room(&self, class: Class) -> usize {
         self.tree().ledger.room(self.0.id, class)
@@ -167,7 +174,13 @@ impl Breaker {
     fn open_child(&self, name: Option<Arc<str>>, limit_bytes: usize) -> Self {
         let id = self.tree().ledger.open(Some(self.0.id), name, limit_bytes);
         let tree = self.0.tree.clone();
-        Self(Arc::new(Handle { tree, id, limit_bytes, parent: Some(self.clone()) }))
+        Self(Arc::new(Handle {
+            tree,
+            id,
+            limit_bytes,
+            parent: Some(self.clone()),
+            companion: OnceLock::new(),
+        }))
     }
 
     fn shares_tree_with(&self, other: &Self) -> bool {
@@ -220,6 +233,7 @@ struct Handle {
     limit_bytes: usize,
     /// An account must outlive those below it.
     parent: Option<Breaker>,
+    companion: OnceLock<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Drop for Handle {

@@ -47,6 +47,7 @@ pub struct Link {
     pub(super) writing: Writing,
     pub(super) liveness: Liveness,
     pub(super) timers: Timers,
+    pub(super) began: Instant,
     /// When a frame of a call was last made ready to be written.
     pub(super) last_used: Option<Instant>,
     pace: Pace,
@@ -66,6 +67,7 @@ impl Link {
             writing: Writing::Idle,
             liveness: Liveness::new(now),
             timers: Timers::default(),
+            began: now,
             last_used: None,
             pace: Pace::default(),
             is_reading: true,

@@ -199,9 +199,15 @@ impl<S: Side> Connection<S> {
         self.link.has_output() || self.is_drained()
     }
 
-    /// Whether closing would interrupt nothing.
-    pub fn is_idle(&self) -> bool {
-        !self.has_calls() && self.link.writing.is_idle()
+    /// Since when closing would have interrupted nothing, if it would not now.
+    pub fn idle_since(&self) -> Option<Instant> {
+        let is_idle = !self.has_calls() && self.link.writing.is_idle();
+        is_idle.then(|| self.last_used().unwrap_or(self.link.began))
+    }
+
+    /// When a call last had a frame written, if any ever had.
+    pub fn last_used(&self) -> Option<Instant> {
+        self.link.last_used
     }
 
     /// The next batch of frames. Call it only when the last one is written.
@@ -218,6 +224,7 @@ impl<S: Side> Connection<S> {
         link.liveness.sent(now);
         let mut batch = link.control.begin_batch(link.scheduler.copied_bytes());
         if !link.refusals.is_empty() {
+            link.last_used = Some(now);
             link.refusals.write(
                 &link.config.budget,
                 link.scheduler.limits.batch_bytes / 4,

@@ -255,15 +255,22 @@ impl<E: Endpoint> Driver<'_, E> {
     /// Writes what is left, and waits for the peer to close. Closing with unread input would reset
     /// the connection, and a reset discards what the peer has not read yet.
     async fn part(mut self, cause: Cause) {
-        let (last, config) = self.endpoint.drive(None, |connection| {
-            (connection.poll_transmit(now()), connection.config().clone())
+        let (last, is_greeted, unread_for) = self.endpoint.drive(None, |connection| {
+            // For this long, the socket may still hold answers that the peer is entitled to read.
+            let unread_for = connection.last_used().filter(|_| !E::Side::DIALS).map(|used| {
+                let idle = now().saturating_duration_since(used);
+                connection.config().write_timeout.saturating_sub(idle)
+            });
+            (connection.poll_transmit(now()), connection.terms().is_some(), unread_for)
         });
         if self.broken || matches!(cause, Cause::Stranger(_)) {
             return;
         }
-        let patience = match cause {
-            Cause::Evicted => Duration::ZERO,
-            Cause::Drained if !E::Side::DIALS => config.write_timeout,
+        let patience = match (cause, unread_for) {
+            (Cause::Evicted, _) if self.batch.is_some() => Duration::ZERO,
+            (Cause::Evicted | Cause::Drained, Some(unread_for)) => unread_for.max(FAREWELL),
+            (Cause::Evicted, None) => Duration::ZERO,
+            (Cause::Drained, None) if !is_greeted => Duration::ZERO,
             _ => FAREWELL,
         };
         let parting = async {

@@ -7,7 +7,7 @@
 //!
 //! Locks are taken in this order, and never against it:
 //!
-//! 1. a client's map of addresses, and then one address's state; or a server's registry
+//! 1. a client's map of addresses, and then one address's state; or a server's registry; or a roster
 //! 2. a connection
 //! 3. a call's charges, or a connection's list of handlers that have ended
 //! 4. the send budget
@@ -18,6 +18,7 @@ mod client;
 mod driver;
 mod io;
 mod peer;
+mod roster;
 mod server;
 mod stats;
 #[cfg(feature = "tls")]

@@ -9,12 +9,12 @@ use tracing::Instrument;
 
 use super::outbound::{Outbound, Owner};
 use super::{Shared, client_closed, socket};
-use crate::breaker::{Class, Reservation};
 use crate::connection::Config;
 use crate::failure::{Code, Failure};
 use crate::rpc::connection_bytes;
 use crate::rpc::driver::{self, Endpoint};
-use crate::rpc::io::{Io, lost, tune};
+use crate::rpc::io::{Io, is_out_of_descriptors, lost, tune};
+use crate::rpc::roster::{Roster, Seat};
 use crate::util::lock;
 
 type Dial = Box<dyn Fn(String) -> BoxFuture<'static, io::Result<Box<dyn Io>>> + Send + Sync>;
@@ -28,10 +28,12 @@ pub(super) struct Dialer {
 
 impl Dialer {
     async fn open(&self, address: &str, config: &Config) -> Result<Box<dyn Io>, Failure> {
-        let opened = match &self.custom {
-            Some(dial) => dial(address.to_owned()).await,
-            None => socket::open(address).await,
-        };
+        let mut opened = self.open_stream(address).await;
+        if opened.as_ref().is_err_and(is_out_of_descriptors)
+            && Roster::of(&config.budget).free_a_socket().await
+        {
+            opened = self.open_stream(address).await;
+        }
         let io = opened.map_err(|error| match error.kind() {
             io::ErrorKind::InvalidInput => Failure::permanent(
                 Code::INVALID_REQUEST,
@@ -48,6 +50,13 @@ impl Dialer {
             return tls.connect(address, io).await;
         }
         Ok(io)
+    }
+
+    async fn open_stream(&self, address: &str) -> io::Result<Box<dyn Io>> {
+        match &self.custom {
+            Some(dial) => dial(address.to_owned()).await,
+            None => socket::open(address).await,
+        }
     }
 
     fn has_tls(&self) -> bool {
@@ -79,22 +88,22 @@ async fn handshake(shared: &Arc<Shared>, address: &str) -> Result<Arc<Owner>, Fa
     if lock(&shared.connections).is_none() {
         return Err(client_closed());
     }
-    let charge = shared.config.budget.reserve(
-        Class::LastConnection,
-        connection_bytes(shared.dialer.has_tls()),
-        0,
-    );
-    let charge = charge.map_err(|trip| Failure::tripped("a connection", &trip))?;
+    let (budget, bytes) = (&shared.config.budget, connection_bytes(shared.dialer.has_tls()));
+    let seat = Roster::of(budget).seat(budget, bytes).await;
+    let seat = seat.map_err(|trip| Failure::tripped("a connection", &trip))?;
     let io = shared.dialer.open(address, &shared.config).await?;
 
     let outbound = Arc::new(Outbound::new(shared.config.clone(), shared.counters.clone()));
     let key =
         lock(&shared.connections).as_mut().ok_or_else(client_closed)?.insert(outbound.clone());
     shared.counters.connections.add(1);
-    let running =
-        Running { shared: shared.clone(), outbound: outbound.clone(), key, _charge: charge };
     let span = tracing::debug_span!(parent: None, "connection", to = address);
-    shared.drivers.spawn(running.run(io).instrument(span));
+    seat.establish(Arc::downgrade(&outbound) as _);
+    seat.spawn(false, |seat| {
+        let running =
+            Running { shared: shared.clone(), outbound: outbound.clone(), key, _seat: seat };
+        shared.drivers.spawn(running.run(io).instrument(span)).abort_handle()
+    });
     Owner::after_handshake(outbound).await
 }
 
@@ -103,7 +112,7 @@ struct Running {
     shared: Arc<Shared>,
     outbound: Arc<Outbound>,
     key: usize,
-    _charge: Reservation,
+    _seat: Seat,
 }
 
 impl Running {

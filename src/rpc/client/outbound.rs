@@ -10,6 +10,7 @@ use crate::connection::{Caller, Config, Connection, IdMap, Key, PreparedCall, Re
 use crate::failure::Failure;
 use crate::rpc::driver::{Endpoint, register};
 use crate::rpc::now;
+use crate::rpc::roster::{Idle, Member, Parting, evict_if_idle};
 use crate::rpc::stats::Counters;
 use crate::util::lock;
 use crate::wire::Versions;
@@ -112,6 +113,16 @@ impl State {
         let mut wakers = Vec::with_capacity(ready.len());
         wakers.extend(ready.into_iter().filter_map(|key| self.readers.get_mut(key)?.take()));
         wakers
+    }
+}
+
+impl Member for Outbound {
+    fn idle(&self) -> Option<Idle> {
+        Idle::of(&lock(&self.state).connection)
+    }
+
+    fn evict(&self) -> Option<Parting> {
+        self.update(evict_if_idle)
     }
 }
 

@@ -15,6 +15,7 @@ use crate::connection::{
 use crate::failure::Failure;
 use crate::frame::{Flags, Kind};
 use crate::rpc::driver::register;
+use crate::rpc::roster::{Idle, Member, Parting, evict_if_idle};
 use crate::rpc::stats::Counters;
 use crate::rpc::{Peer, now};
 use crate::send_budget::{Account, Clock, Owner, Room, SendBudget, TICK, Want};
@@ -292,6 +293,16 @@ impl Inbound {
             call.cancellation().set();
         }
         wakers.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl Member for Inbound {
+    fn idle(&self) -> Option<Idle> {
+        self.update(|connection| Idle::of(connection))
+    }
+
+    fn evict(&self) -> Option<Parting> {
+        self.update(evict_if_idle)
     }
 }
 

@@ -7,10 +7,10 @@ use std::time::Duration;
 use tokio::net::{TcpListener, ToSocketAddrs};
 use tokio::time::sleep;
 
-use super::registry::Spare;
 use super::session;
 use super::shared::Shared;
 use crate::rpc::io::{Io, is_out_of_descriptors};
+use crate::rpc::roster::Roster;
 
 /// How long a listener rests after an error that closing an idle connection cannot mend.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
@@ -33,9 +33,8 @@ pub(super) async fn accept_forever(shared: &Arc<Shared>, listener: impl Listener
                 if matches!(error.kind(), ConnectionAborted | ConnectionReset | Interrupted) => {}
             Err(error) => {
                 shared.warnings.warn("accept", format_args!("cannot accept a connection: {error}"));
-                let needs_descriptor = is_out_of_descriptors(&error);
-                // Linux says so even when nobody is waiting, right after the last one was taken.
-                if !needs_descriptor || shared.registry.evict(Spare::Latest).await.is_none() {
+                let roster = Roster::of(&shared.config.budget);
+                if !(is_out_of_descriptors(&error) && roster.free_a_socket().await) {
                     sleep(ACCEPT_PAUSE).await;
                 }
             }

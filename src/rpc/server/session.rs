@@ -7,57 +7,47 @@ use tracing::Instrument;
 
 use super::handler::Task;
 use super::inbound::Inbound;
-use super::registry::Spare;
 use super::shared::Shared;
-use crate::breaker::{Class, Reservation, Trip};
 use crate::connection::{Answerer, Cause, Close, Connection};
 use crate::failure::{Code, Failure};
 use crate::rpc::driver::{self, Endpoint};
 use crate::rpc::io::{Io, lost, tune};
+use crate::rpc::roster::{Roster, Seat};
 use crate::rpc::stats::Counters;
 use crate::rpc::{Peer, connection_bytes};
 
 pub(super) async fn start(shared: &Arc<Shared>, io: Box<dyn Io>, address: String) {
-    tune(&*io, &shared.config);
-    let charge = match find_room(shared).await {
-        Ok(charge) => charge,
+    let Shared { config, counters, setup, .. } = &**shared;
+    tune(&*io, config);
+    let bytes = connection_bytes(setup.has_tls());
+    let seat = match Roster::of(&config.budget).seat(&config.budget, bytes).await {
+        Ok(seat) => seat,
         Err(trip) => {
-            shared.counters.handshakes_failed_total.add(1);
+            counters.handshakes_failed_total.add(1);
             let reason = trip.describe("it");
             return shared.warnings.warn("full", format_args!("turned {address} away: {reason}"));
         }
     };
     let span = tracing::debug_span!(parent: None, "connection", from = address);
-    let inbound = Inbound::new(
-        shared.config.clone(),
-        shared.counters.clone(),
-        shared.setup.clone(),
-        &shared.send_budget,
-    );
-    let Some(id) = shared.registry.insert(inbound.clone(), charge) else { return };
-    shared.counters.connections.add(1);
-    shared.counters.connections_total.add(1);
-    let session = Session {
-        server: shared.clone(),
-        inbound,
-        id,
-        address,
-        #[cfg(feature = "tls")]
-        certificates: Vec::new(),
-    };
-    shared.registry.set_task(id, shared.tasks.spawn(session.run(io).instrument(span)));
-}
-
-async fn find_room(shared: &Shared) -> Result<Reservation, Trip> {
-    let bytes = connection_bytes(shared.setup.has_tls());
-    let budget = &shared.config.budget;
-    if let Ok(charge) = budget.reserve(Class::Connection, bytes, 0) {
-        return Ok(charge);
-    }
-    match shared.registry.evict(Spare::Nobody).await {
-        Some(inherited) => Ok(inherited),
-        None => budget.reserve(Class::LastConnection, bytes, 0),
-    }
+    let inbound =
+        Inbound::new(config.clone(), counters.clone(), setup.clone(), &shared.send_budget);
+    let Some(id) = shared.registry.insert(inbound.clone()) else { return };
+    counters.connections.add(1);
+    counters.connections_total.add(1);
+    seat.spawn(true, |seat| {
+        let session = Session {
+            server: shared.clone(),
+            inbound,
+            id,
+            seat,
+            address,
+            #[cfg(feature = "tls")]
+            certificates: Vec::new(),
+        };
+        let task = shared.tasks.spawn(session.run(io).instrument(span)).abort_handle();
+        shared.registry.set_task(id, task.clone());
+        task
+    });
 }
 
 /// A connection's task. However it ends, the handlers are cancelled and the charge is freed.
@@ -65,6 +55,7 @@ struct Session {
     server: Arc<Shared>,
     inbound: Arc<Inbound>,
     id: u64,
+    seat: Seat,
     address: String,
     #[cfg(feature = "tls")]
     certificates: Vec<crate::rpc::tls::CertificateDer<'static>>,
@@ -122,7 +113,7 @@ impl Session {
         }
         tracing::debug!(node = ?peer.node(), versions = %peer.versions(), "connected");
         self.inbound.peer.get_or_init(|| peer);
-        self.server.registry.establish(self.id);
+        self.seat.establish(Arc::downgrade(&self.inbound) as _);
         self.inbound.update(Connection::accept);
     }
 }

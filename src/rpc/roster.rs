@@ -1,0 +1,255 @@
+//! The connections that are charged to one budget, accepted and dialled alike, and which of them
+//! makes way when there is no room for another.
+//!
+//! A new connection takes the first of these that it can:
+//!
+//! 1. room below the connections' mark;
+//! 2. the place of one whose calls have ended, or that has made none for a second;
+//! 3. the last of the budget, so that a full node can still be reached;
+//! 4. the place of any that has no call.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use tokio::sync::oneshot;
+use tokio::task::AbortHandle;
+use tokio::time::timeout;
+
+use super::now;
+use crate::breaker::{Breaker, Class, Reservation, Trip};
+use crate::connection::{Cause, Connection, Side};
+use crate::failure::{Code, Failure};
+use crate::util::lock;
+
+/// So few connections without a HELLO are more likely real callers in mid-handshake than a flood.
+const FEW_NEWCOMERS: usize = 8;
+
+/// A connection that was made or used this lately is probably about to be used.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// So many evicted connections may stay open, uncharged, until their peers have read their replies.
+const MAX_LINGERING: usize = 16;
+
+/// How often a connection makes way for one newcomer. Others may take the room that comes free.
+const MAX_EVICTIONS: usize = 16;
+
+/// A connection that has finished its handshake.
+pub(super) trait Member: Send + Sync {
+    /// How it stands, if it has no call.
+    fn idle(&self) -> Option<Idle>;
+
+    /// Closes it, unless that would interrupt a call.
+    fn evict(&self) -> Option<Parting>;
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Idle {
+    since: Instant,
+    has_had_calls: bool,
+}
+
+/// What an evicted connection has left to do.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Parting {
+    Nothing,
+    /// One try at writing its GOODBYE.
+    Goodbye,
+    /// Its socket may hold replies, which closing it would lose.
+    Lingers,
+}
+
+impl Idle {
+    pub(super) fn of<S: Side>(connection: &Connection<S>) -> Option<Self> {
+        // One that is in its handshake has a caller waiting for it.
+        let since = connection.terms().and(connection.idle_since())?;
+        Some(Self { since, has_had_calls: connection.last_used().is_some() })
+    }
+}
+
+/// What [`Member::evict`] does to either end of a connection.
+pub(super) fn evict_if_idle<S: Side>(connection: &mut Connection<S>) -> Option<Parting> {
+    let parting = match Idle::of(connection)? {
+        Idle { has_had_calls: true, .. } if !S::DIALS => Parting::Lingers,
+        _ if connection.closed().is_some() => Parting::Nothing,
+        _ => Parting::Goodbye,
+    };
+    let message = "the node closed an idle connection to make room";
+    connection.close(Cause::Evicted.with(Failure::temporary(Code::DRAINING, message)));
+    Some(parting)
+}
+
+#[derive(Default)]
+pub(super) struct Roster(Mutex<Seats>);
+
+/// Ids rise, so each map has its oldest connection first.
+#[derive(Default)]
+struct Seats {
+    last_id: u64,
+    all: BTreeMap<u64, Entry>,
+    /// Accepted connections that have not said HELLO, and when they came.
+    newcomers: BTreeMap<u64, Instant>,
+    lingering: VecDeque<AbortHandle>,
+}
+
+struct Entry {
+    _charge: Reservation,
+    task: Option<AbortHandle>,
+    member: Option<Weak<dyn Member>>,
+    /// Fails when the connection's [`Seat`] has been dropped, and its socket with it.
+    gone: oneshot::Receiver<()>,
+}
+
+/// How much it may hurt to close a connection.
+#[derive(Clone, Copy, PartialEq)]
+enum Urgency {
+    /// One that has yet to make its first call stays for a second.
+    Low,
+    /// The latest connection stays for a second, and so do newcomers if they are few.
+    Medium,
+    High,
+}
+
+impl Roster {
+    pub(super) fn of(budget: &Breaker) -> Arc<Self> {
+        budget.companion()
+    }
+
+    /// Finds `bytes` of room for a connection.
+    pub(super) async fn seat(
+        self: Arc<Self>,
+        budget: &Breaker,
+        bytes: usize,
+    ) -> Result<Seat, Trip> {
+        for _ in 0..MAX_EVICTIONS {
+            if budget.room(Class::Connection) >= bytes {
+                break;
+            }
+            let has_made_way = self.evict(Urgency::Low, false).await;
+            if budget.room(Class::LastConnection) >= bytes
+                || !(has_made_way || self.evict(Urgency::High, false).await)
+            {
+                break;
+            }
+        }
+        let charge = budget.reserve(Class::LastConnection, bytes, 0)?;
+        let (present, gone) = oneshot::channel();
+        let mut seats = lock(&self.0);
+        seats.last_id += 1;
+        let id = seats.last_id;
+        seats.all.insert(id, Entry { _charge: charge, task: None, member: None, gone });
+        drop(seats);
+        Ok(Seat { roster: self, id, _present: present })
+    }
+
+    /// Closes a connection for its file descriptor, and returns whether there was one to close.
+    /// Linux reports a lack of them right after the last was taken, when nobody may be waiting.
+    pub(super) async fn free_a_socket(&self) -> bool {
+        self.evict(Urgency::Medium, true).await
+    }
+
+    async fn evict(&self, urgency: Urgency, needs_socket: bool) -> bool {
+        let Some((Entry { _charge: charge, task, gone, .. }, parting)) = self.choose(urgency)
+        else {
+            return false;
+        };
+        if parting == Parting::Nothing {
+            task.iter().for_each(AbortHandle::abort);
+        }
+        if parting == Parting::Lingers && !needs_socket {
+            let lingering = &mut lock(&self.0).lingering;
+            lingering.retain(|task| !task.is_finished());
+            lingering.extend(task);
+            if lingering.len() > MAX_LINGERING {
+                lingering.pop_front().inspect(AbortHandle::abort);
+            }
+        } else if timeout(GRACE, gone).await.is_err() {
+            task.inspect(AbortHandle::abort);
+            tokio::task::yield_now().await;
+        }
+        drop(charge);
+        true
+    }
+
+    /// Closes the connection that matters least.
+    fn choose(&self, urgency: Urgency) -> Option<(Entry, Parting)> {
+        let now = now();
+        let is_old = |since: Instant| now.saturating_duration_since(since) >= GRACE;
+        let (members, latest) = {
+            let mut seats = lock(&self.0);
+            let are_many = seats.newcomers.len() >= FEW_NEWCOMERS;
+            let oldest_is_old = seats.newcomers.values().next().is_some_and(|&since| is_old(since));
+            if oldest_is_old || (are_many && urgency != Urgency::Low) {
+                return seats.evict_newcomer();
+            } else if are_many {
+                return None;
+            }
+            let members =
+                seats.all.iter().filter_map(|(&id, entry)| Some((id, entry.member.clone()?)));
+            (members.collect::<Vec<_>>(), seats.last_id)
+        };
+
+        let mut idle: Vec<_> = (members.into_iter())
+            .filter_map(|(id, member)| Some((member.upgrade()?.idle()?, id, member)))
+            .filter(|&(Idle { since, has_had_calls }, id, _)| match urgency {
+                Urgency::Low => is_old(since) || has_had_calls,
+                Urgency::Medium => is_old(since) || id != latest,
+                Urgency::High => true,
+            })
+            .collect();
+        idle.sort_unstable_by_key(|&(idle, id, _)| (idle.since, id));
+        let closed = idle.into_iter().find_map(|(_, id, member)| {
+            let parting = member.upgrade()?.evict()?;
+            Some((lock(&self.0).all.remove(&id)?, parting))
+        });
+        closed.or_else(|| (urgency == Urgency::High).then(|| lock(&self.0).evict_newcomer())?)
+    }
+}
+
+impl Seats {
+    fn evict_newcomer(&mut self) -> Option<(Entry, Parting)> {
+        Some((self.all.remove(&self.newcomers.pop_first()?.0)?, Parting::Nothing))
+    }
+}
+
+/// A connection's place and its charge, which it holds until it is dropped or evicted.
+pub(super) struct Seat {
+    roster: Arc<Roster>,
+    id: u64,
+    _present: oneshot::Sender<()>,
+}
+
+impl Seat {
+    /// Has `spawn` start the connection's task, which owns the seat from then on. Until it is
+    /// [established](Seat::establish), an accepted connection may be stopped to make way.
+    pub(super) fn spawn(self, is_accepted: bool, spawn: impl FnOnce(Self) -> AbortHandle) {
+        let (roster, id) = (self.roster.clone(), self.id);
+        let task = spawn(self);
+        let seats = &mut *lock(&roster.0);
+        if let Some(entry) = seats.all.get_mut(&id) {
+            entry.task = Some(task);
+            if is_accepted && entry.member.is_none() {
+                seats.newcomers.insert(id, now());
+            }
+        }
+    }
+
+    /// From now on, the connection makes way only while it has no call.
+    pub(super) fn establish(&self, member: Weak<dyn Member>) {
+        let seats = &mut *lock(&self.roster.0);
+        seats.newcomers.remove(&self.id);
+        if let Some(entry) = seats.all.get_mut(&self.id) {
+            entry.member = Some(member);
+        }
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let mut seats = lock(&self.roster.0);
+        seats.newcomers.remove(&self.id);
+        let entry = seats.all.remove(&self.id);
+        drop(seats);
+        drop(entry);
+    }
+}
