@@ -1,6 +1,7 @@
 //! Bytes that are held against a budget until they are dropped.
 
 use std::ops::{Deref, DerefMut};
+use std::task::Waker;
 use std::{fmt, mem};
 
 use super::class::Pool;
@@ -125,11 +126,9 @@ impl Drop for Reservation {
         }
         let mut tree = self.budget.tree();
         tree.ledger.remove(self.budget.0.id, self.pool, self.bytes);
-        let timer = tree.queue.room_came_free();
+        let timers = tree.queue.room_came_free();
         drop(tree);
-        if let Some(timer) = timer {
-            timer.wake();
-        }
+        timers.into_iter().for_each(Waker::wake);
     }
 }
 

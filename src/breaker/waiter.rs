@@ -1,9 +1,11 @@
 //! The two handles to the queue: a stream's place in it, and the timer that moves it along.
 
+use std::collections::btree_map::Entry;
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
 use super::class::Pool;
+pub(crate) use super::queue::RuntimeId;
 use super::queue::{Ticket, Want};
 use super::{Breaker, Reservation, Tree, Trip};
 
@@ -40,10 +42,13 @@ impl Waiter {
         taken.map_ok(|()| Reservation::adopt(self.budget.clone(), Pool::Received, self.bytes))
     }
 
-    /// The queue's timer, unless someone is running it already.
-    pub(crate) fn timer(&self) -> Option<QueueTimer> {
-        let running = std::mem::replace(&mut self.budget.tree().queue.timer.running, true);
-        (!running).then(|| QueueTimer { budget: self.budget.clone(), finished: false })
+    /// The queue's timer for a runtime, unless someone there is running it already.
+    pub(crate) fn timer(&self, runtime: RuntimeId) -> Option<QueueTimer> {
+        match self.budget.tree().queue.timers.0.entry(runtime) {
+            Entry::Occupied(_) => return None,
+            Entry::Vacant(vacant) => vacant.insert(None),
+        };
+        Some(QueueTimer { budget: self.budget.clone(), runtime, finished: false })
     }
 }
 
@@ -59,6 +64,7 @@ impl Drop for Waiter {
 #[derive(Debug)]
 pub(crate) struct QueueTimer {
     budget: Breaker,
+    runtime: RuntimeId,
     finished: bool,
 }
 
@@ -68,8 +74,10 @@ impl QueueTimer {
         with_tree(&self.budget, |Tree { ledger, queue, .. }, wake| {
             let deadline = queue.serve(ledger, now, wake);
             self.finished = deadline.is_none();
-            queue.timer.running = !self.finished;
-            queue.timer.waker = deadline.map(|_| waker.clone());
+            match deadline {
+                Some(_) => queue.timers.0.insert(self.runtime, Some(waker.clone())),
+                None => queue.timers.0.remove(&self.runtime),
+            };
             deadline
         })
     }
@@ -77,10 +85,10 @@ impl QueueTimer {
 
 impl Drop for QueueTimer {
     fn drop(&mut self) {
-        // The timer's runtime has shut down. Waiters on other runtimes start a new one.
+        // The timer's runtime has shut down. Waiters that have moved to another start a new one.
         if !self.finished {
             with_tree(&self.budget, |tree, wake| {
-                tree.queue.timer.running = false;
+                tree.queue.timers.0.remove(&self.runtime);
                 tree.queue.wake_all(wake);
             });
         }

@@ -140,6 +140,16 @@ impl Connection<Caller> {
         self.side.calls.remove(key);
     }
 
+    /// Ends a call as a timeout would, with this failure.
+    pub fn interrupt(&mut self, key: Key, failure: Failure) {
+        self.side.end(&mut self.link, key, Err(failure), EndedBy::Caller);
+    }
+
+    /// Whether nothing of the call's request is in a batch yet.
+    pub fn is_unsent(&self, key: Key) -> bool {
+        self.side.calls.get(key).is_some_and(|call| call.id.is_none())
+    }
+
     pub fn has_ready(&self) -> bool {
         !self.side.ready.is_empty()
     }

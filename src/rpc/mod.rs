@@ -24,13 +24,17 @@ mod stats;
 #[cfg(feature = "tls")]
 mod tls;
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Instant;
+
+use tokio::runtime::{self, Handle};
 
 pub use self::action::{Action, Message, StreamAction};
 pub use self::client::{Call, Client, ClientBuilder, Collected, Remote, Streaming};
 pub use self::peer::Peer;
 pub use self::server::{CallContext, ChunkSender, Server, ServerBuilder};
 pub use self::stats::Stats;
+use crate::breaker::waiter::RuntimeId;
 use crate::connection::CONNECTION_BYTES;
 
 /// What a TLS session may hold: a handshake message of up to 64 KiB while it starts, and later a
@@ -44,4 +48,14 @@ fn connection_bytes(has_tls: bool) -> usize {
 /// tokio's clock, which tests and simulators can stop.
 pub(crate) fn now() -> Instant {
     tokio::time::Instant::now().into_std()
+}
+
+/// The runtime that polls the caller, if it is tokio's.
+fn current_runtime() -> Option<runtime::Id> {
+    Handle::try_current().ok().map(|runtime| runtime.id())
+}
+
+/// The same, for the layers that do not know tokio.
+fn current_runtime_number() -> RuntimeId {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(current_runtime())
 }

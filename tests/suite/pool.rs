@@ -4,10 +4,11 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use shardwire::{Client, Code, Config, Failure};
 use tokio::io::DuplexStream;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use crate::support::*;
 
@@ -138,4 +139,33 @@ async fn a_burst_of_dials_waits_in_the_listeners_queue() {
         std::net::TcpStream::connect_timeout(&address, Duration::from_secs(10)).unwrap();
     }
     server.abort().await;
+}
+
+fn runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+}
+
+#[test]
+fn a_call_does_not_depend_on_the_runtime_that_dialled() {
+    let serving = tokio::runtime::Runtime::new().unwrap();
+    let link = serving.block_on(Link::tcp(service(Config::default()), Config::default()));
+    let (kept_but_idle, calling) = (runtime(), runtime());
+    kept_but_idle.block_on(link.node.connect()).unwrap();
+    calling.block_on(async {
+        let hasty = link.node.call(BYTES, 1).timeout(Duration::from_millis(20));
+        let hasty = timeout(Duration::from_secs(20), hasty).await.expect("it hangs").unwrap_err();
+        assert_eq!((hasty.code(), hasty.never_ran()), (Code::TIMED_OUT, true));
+        assert_eq!(*link.node.call(BYTES, 5).await.unwrap(), bytes(5));
+    });
+    assert_eq!(link.client.stats().connections_total, 2);
+}
+
+#[test]
+fn a_dial_that_stands_still_on_one_runtime_holds_up_no_other() {
+    let serving = tokio::runtime::Runtime::new().unwrap();
+    let link = serving.block_on(Link::tcp(service(Config::default()), Config::default()));
+    let kept_but_idle = runtime();
+    assert!(kept_but_idle.block_on(async { link.node.connect().now_or_never() }).is_none());
+    let call = link.node.call(BYTES, 5).timeout(Duration::from_secs(20));
+    assert_eq!(*runtime().block_on(call.into_future()).unwrap(), bytes(5));
 }

@@ -44,14 +44,21 @@ pub(super) struct Queue {
     held_up: BTreeSet<AccountId>,
     collectors: Collectors,
     last_trip: Option<Instant>,
-    pub timer: Timer,
+    pub timers: Timers,
 }
 
-/// Whoever calls [`Queue::serve`] as time passes and room comes free.
+/// Those who call [`Queue::serve`] as time passes and room comes free, each with its waker while it
+/// sleeps. There is one for each runtime that has a waiter, since any other runtime may stand still.
 #[derive(Default)]
-pub(super) struct Timer {
-    pub running: bool,
-    pub waker: Option<Waker>,
+pub(super) struct Timers(pub BTreeMap<RuntimeId, Option<Waker>>);
+
+/// Any number that tells the runtimes of a process apart.
+pub(crate) type RuntimeId = u64;
+
+impl Timers {
+    fn wake(&mut self, wake: &mut Vec<Waker>) {
+        wake.extend(self.0.values_mut().filter_map(Option::take));
+    }
 }
 
 struct Entry {
@@ -91,7 +98,7 @@ impl Queue {
             held_up: BTreeSet::new(),
             collectors: Collectors::default(),
             last_trip: None,
-            timer: Timer::default(),
+            timers: Timers::default(),
         }
     }
 
@@ -194,12 +201,17 @@ impl Queue {
         }
         // An account with nobody in line has nobody to hold room for, and may be about to close.
         self.held_up.retain(|&id| self.waiters.at(id) > 0);
-        wake.extend(self.timer.waker.take());
+        self.timers.wake(wake);
     }
 
-    /// The timer to wake after a release, if anyone could use the room.
-    pub(super) fn room_came_free(&mut self) -> Option<Waker> {
-        if self.line.is_empty() { None } else { self.timer.waker.take() }
+    /// The timers to wake after a release, if anyone could use the room.
+    #[inline]
+    pub(super) fn room_came_free(&mut self) -> Vec<Waker> {
+        let mut wake = Vec::new();
+        if !self.line.is_empty() {
+            self.timers.wake(&mut wake);
+        }
+        wake
     }
 
     pub(super) fn wake_all(&mut self, wake: &mut Vec<Waker>) {
@@ -277,7 +289,7 @@ impl Queue {
         self.entry(ticket).waiting_since = now;
         self.set_place(ledger, ticket, Place::InLine, wake);
         self.serve(ledger, now, wake);
-        wake.extend(self.timer.waker.take());
+        self.timers.wake(wake);
     }
 
     /// Moves an entry, and keeps the line, the offers and the ledger in step with it.

@@ -21,12 +21,14 @@ use tokio::time::{sleep_until, timeout_at};
 
 use super::Remote;
 use super::outbound::Owner;
+use super::watchdog::{Alarm, Watchdog};
 use crate::breaker::waiter::{QueueTimer, Waiter};
 use crate::breaker::{Breaker, Charged};
 use crate::connection::{CallOptions, Key, MESSAGE_BYTES, Received, timed_out};
 use crate::failure::{Code, Failure};
 use crate::rpc::driver::Endpoint;
-use crate::rpc::now;
+use crate::rpc::io::lost;
+use crate::rpc::{current_runtime, current_runtime_number, now};
 use crate::wire::{Decode, Encode, Reader, Version, Versions};
 
 /// How often a request that never ran, because its connection went away, is sent on a new one.
@@ -66,6 +68,8 @@ struct Attempt {
     key: Key,
     /// Its place in the budget's queue, while its next message waits for room.
     waiter: Option<Box<Waiter>>,
+    /// Present if the connection's task runs on another runtime.
+    watchdog: Option<Box<Watchdog>>,
     is_stream: bool,
     has_ended: bool,
 }
@@ -119,7 +123,7 @@ impl Exchange {
             let Stage::Open(attempt) = &mut self.stage else {
                 return Poll::Ready(Err(Failure::permanent(Code::CANCELLED, "the call has ended")));
             };
-            let failure = match ready!(attempt.poll_answer(cx, &self.plan.options)) {
+            let failure = match ready!(attempt.poll_answer(cx, &self.plan)) {
                 Err(failure) if request.is_some() => failure,
                 answer => return Poll::Ready(answer),
             };
@@ -191,26 +195,27 @@ impl Attempt {
     fn new(owner: Arc<Owner>, key: Key, options: &CallOptions) -> Self {
         let is_stream = options.stream.is_some();
         owner.outbound.counters().call_began(is_stream);
-        Self { owner, key, waiter: None, is_stream, has_ended: false }
+        let is_foreign = current_runtime().is_some_and(|own| Some(own) != owner.outbound.runtime);
+        let watchdog = is_foreign.then(|| Box::new(Watchdog::new(&owner.outbound, key)));
+        Self { owner, key, waiter: None, watchdog, is_stream, has_ended: false }
     }
 
-    fn poll_answer(
-        &mut self,
-        cx: &mut Context<'_>,
-        options: &CallOptions,
-    ) -> Poll<Result<Answer, Failure>> {
+    fn poll_answer(&mut self, cx: &mut Context<'_>, plan: &Plan) -> Poll<Result<Answer, Failure>> {
+        let options = &plan.options;
         let ended = loop {
             match self.owner.outbound.read(self.key, cx.waker()) {
-                Received::Pending => return Poll::Pending,
+                Received::Pending => ready!(self.poll_watchdog(cx, plan)),
                 Received::Chunk(chunk) => return Poll::Ready(Ok(Answer::Chunk(chunk))),
                 Received::Reply(reply) => break Ok(Answer::Reply(reply)),
                 Received::Failed(failure) => break Err(failure),
-                Received::Wants(bytes) => {
-                    if let Err(failure) = ready!(self.poll_grant(cx, options, bytes)) {
+                Received::Wants(bytes) => match self.poll_grant(cx, options, bytes) {
+                    Poll::Pending => ready!(self.poll_watchdog(cx, plan)),
+                    Poll::Ready(Ok(())) => {}
+                    Poll::Ready(Err(failure)) => {
                         self.owner.outbound.cancel(self.key);
                         break Err(failure);
                     }
-                }
+                },
             }
         };
         (self.waiter, self.has_ended) = (None, true);
@@ -219,6 +224,22 @@ impl Attempt {
             self.owner.outbound.counters().call_failed(failure.never_ran());
         }
         Poll::Ready(ended)
+    }
+
+    /// Ready if it has ended the call.
+    fn poll_watchdog(&mut self, cx: &mut Context<'_>, plan: &Plan) -> Poll<()> {
+        let Some(watchdog) = &mut self.watchdog else { return Poll::Pending };
+        let (outbound, config) = (&*self.owner.outbound, plan.remote.client.config());
+        let failure =
+            match ready!(watchdog.poll(cx, (outbound, self.key), config, plan.options.deadline)) {
+                Alarm::DeadlinePassed => timed_out(plan.options.action),
+                Alarm::Dormant => {
+                    outbound.retire();
+                    lost("the runtime that dialled it is not running; keep that runtime going")
+                }
+            };
+        outbound.update(|connection| connection.interrupt(self.key, failure));
+        Poll::Ready(())
     }
 
     /// Queues for room for the message that the sender is blocked on, and grants it as credit.
@@ -232,7 +253,7 @@ impl Attempt {
         let waiter = self.waiter.get_or_insert_with(new_waiter);
         let reserved = waiter.poll(now(), cx.waker());
         if reserved.is_pending()
-            && let Some(timer) = waiter.timer()
+            && let Some(timer) = waiter.timer(current_runtime_number())
         {
             tokio::spawn(serve_queue(timer));
         }

@@ -7,6 +7,7 @@ mod outbound;
 mod remote;
 mod socket;
 mod streaming;
+mod watchdog;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};

@@ -5,19 +5,23 @@ use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
+use tokio::runtime;
+
 use super::client_closed;
 use crate::connection::{Caller, Config, Connection, IdMap, Key, PreparedCall, Received};
 use crate::failure::Failure;
 use crate::rpc::driver::{Endpoint, register};
-use crate::rpc::now;
 use crate::rpc::roster::{Idle, Member, Parting, evict_if_idle};
 use crate::rpc::stats::Counters;
+use crate::rpc::{current_runtime, now};
 use crate::util::lock;
 use crate::wire::Versions;
 
 pub(super) struct Outbound {
     state: Mutex<State>,
     counters: Arc<Counters>,
+    /// Where its task runs.
+    pub runtime: Option<runtime::Id>,
 }
 
 struct State {
@@ -26,6 +30,10 @@ struct State {
     readers: IdMap<Key, Option<Waker>>,
     awaits_hello: Option<Waker>,
     driver: Option<Waker>,
+    /// How often the driver has been here.
+    turns: u64,
+    /// Whether its task was found not to run. It then takes no new calls.
+    is_retired: bool,
 }
 
 /// Who takes the lock. The driver need not be woken for the work that it makes itself.
@@ -38,13 +46,31 @@ enum User {
 impl Outbound {
     pub(super) fn new(config: Arc<Config>, counters: Arc<Counters>) -> Self {
         let connection = Connection::dial(config, now());
-        let state =
-            State { connection, readers: IdMap::default(), awaits_hello: None, driver: None };
-        Self { state: Mutex::new(state), counters }
+        let state = State {
+            connection,
+            readers: IdMap::default(),
+            awaits_hello: None,
+            driver: None,
+            turns: 0,
+            is_retired: false,
+        };
+        Self { state: Mutex::new(state), counters, runtime: current_runtime() }
     }
 
     pub(super) fn is_usable(&self) -> bool {
-        lock(&self.state).connection.is_usable()
+        let state = lock(&self.state);
+        state.connection.is_usable() && !state.is_retired
+    }
+
+    /// How many turns the driver has had, and whether it owes one to a request that it has not begun.
+    pub(super) fn progress(&self, key: Key) -> (u64, bool) {
+        let state = lock(&self.state);
+        (state.turns, state.driver.is_none() && state.connection.is_unsent(key))
+    }
+
+    /// Has later calls dial anew. Those that are open go on, if the task ever does.
+    pub(super) fn retire(&self) {
+        lock(&self.state).is_retired = true;
     }
 
     /// Like [`Endpoint::drive`], for everyone but the driver.
@@ -135,6 +161,7 @@ impl Endpoint for Outbound {
         work: impl FnOnce(&mut Connection<Caller>) -> T,
     ) -> T {
         self.with_state(User::Driver, |state| {
+            state.turns += 1;
             register(&mut state.driver, driver);
             work(&mut state.connection)
         })

@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use futures_util::FutureExt;
 use futures_util::future::{self, BoxFuture};
+use tokio::runtime;
 use tokio::task::AbortHandle;
 
 use super::outbound::Owner;
 use super::{Call, Client, Shared, dial};
 use crate::failure::Failure;
 use crate::rpc::io::lost;
-use crate::rpc::{Action, Message, Peer, StreamAction, now};
+use crate::rpc::{Action, Message, Peer, StreamAction, current_runtime, now};
 use crate::util::{after, lock};
 use crate::wire::Versions;
 
@@ -96,9 +97,17 @@ impl Remote {
                 return Ok(owner);
             }
             // A dial that has ended without taking itself out is one whose runtime has shut down.
-            state.dialling.take_if(|(_, task)| task.is_finished());
-            let start = || self.slot.clone().start_dial(self.client.0.shared.clone());
-            state.dialling.get_or_insert_with(start).0.clone()
+            state.dials.retain(|dial| !dial.task.is_finished());
+            let runtime = current_runtime();
+            match state.dials.iter().find(|dial| dial.runtime == runtime) {
+                Some(dial) => dial.result.clone(),
+                None => {
+                    let dial = self.slot.clone().start_dial(self.client.0.shared.clone());
+                    let result = dial.result.clone();
+                    state.dials.push(dial);
+                    result
+                }
+            }
         };
         dialling.await
     }
@@ -118,9 +127,16 @@ pub(super) struct Slot {
 #[derive(Default)]
 struct State {
     current: Option<Arc<Owner>>,
-    dialling: Option<(Dialling, AbortHandle)>,
+    /// One for each runtime that waits, since any other may stand still.
+    dials: Vec<Dial>,
     backoff: Option<ExponentialBackoff>,
     next_dial: Option<Instant>,
+}
+
+struct Dial {
+    runtime: Option<runtime::Id>,
+    result: Dialling,
+    task: AbortHandle,
 }
 
 impl State {
@@ -143,7 +159,8 @@ impl Slot {
     }
 
     /// The dial is a task of its own, so that it survives the caller that started it.
-    fn start_dial(self: Arc<Self>, shared: Arc<Shared>) -> (Dialling, AbortHandle) {
+    fn start_dial(self: Arc<Self>, shared: Arc<Shared>) -> Dial {
+        let runtime = current_runtime();
         let task = tokio::spawn(async move {
             let next_dial = lock(&self.state).next_dial;
             if let Some(due) = next_dial {
@@ -152,8 +169,10 @@ impl Slot {
             let dialled = dial::connect(&shared, &self.address).await;
             let mut state = lock(&self.state);
             let backoff = state.backoff.take();
-            *state = State { current: dialled.as_ref().ok().cloned(), ..State::default() };
-            if dialled.is_err() {
+            state.dials.retain(|dial| dial.runtime != runtime);
+            state.current = dialled.as_ref().ok().cloned().or(state.usable());
+            state.next_dial = None;
+            if state.current.is_none() {
                 let mut backoff =
                     backoff.unwrap_or_else(|| new_backoff(shared.config.max_dial_backoff));
                 state.next_dial = backoff.next().map(|pause| after(now(), pause));
@@ -163,7 +182,8 @@ impl Slot {
         });
         let handle = task.abort_handle();
         let stopped = |_| Err(lost("the runtime is shutting down").with_never_ran(true));
-        (task.map(move |joined| joined.unwrap_or_else(stopped)).boxed().shared(), handle)
+        let result = task.map(move |joined| joined.unwrap_or_else(stopped)).boxed().shared();
+        Dial { runtime, result, task: handle }
     }
 }
 
