@@ -20,7 +20,7 @@ use super::{
 use crate::breaker::{Admission, Charged, Class, Reservation};
 use crate::failure::{Code, Failure};
 use crate::frame::{Flags, Goodbye, Header, Kind, RequestHead};
-use crate::send_budget::Room;
+use crate::send_budget::{PeerPace, Room};
 use crate::util::{after, lock};
 use crate::wire::{Payload, Reader};
 
@@ -167,9 +167,9 @@ impl Connection<Answerer> {
         self.side.calls.get(key).is_some_and(|call| call.sending.has_credit_for(bytes))
     }
 
-    /// Whether the peer has read nothing for so long that it gets no new work.
-    pub fn peer_has_stopped_reading(&self) -> bool {
-        self.link.writing.peer_has_stopped()
+    pub fn peer_pace(&self) -> PeerPace {
+        let has_stopped_reading = self.link.writing.peer_has_stopped();
+        PeerPace { has_stopped_reading, lag_seconds: self.link.scheduler.limits.lag_seconds }
     }
 
     /// Sends a CHUNK or the REPLY of a call that has room, now or when its credit covers it.

@@ -98,7 +98,7 @@ impl SendHalf {
                 let mut need = Payload::default();
                 need.put_slice(&credit.offset_after(message.whole_bytes).to_be_bytes());
                 self.push(scheduler, key, Outgoing::new(Kind::Need, Flags::NONE, need));
-                message.room.iter().for_each(|room| room.block(key.0));
+                message.room.iter().for_each(|room| room.block(key.0, false));
                 self.state = State::Blocked(Box::new(message));
             }
             (State::Open, Some(credit)) => {
@@ -154,6 +154,10 @@ impl SendHalf {
         scheduler.end_turn(length);
         self.queued_bytes -= length;
         if message.payload.is_empty() {
+            if let (State::Blocked(blocked), true) = (&self.state, self.later.is_empty()) {
+                // That was its NEED.
+                blocked.room.iter().for_each(|room| room.block(key.0, true));
+            }
             self.queued_bytes -= MESSAGE_BYTES;
             self.first = self.later.pop_front();
             if self.later.is_empty() {

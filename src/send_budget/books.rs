@@ -8,7 +8,7 @@ use std::task::{Poll, Waker};
 use slab::Slab;
 
 use super::marks::{Marks, SMALL_ANSWER_BYTES};
-use super::{Owner, Want};
+use super::{Owner, PeerPace, Want};
 use crate::breaker::{Admission, Breaker, BudgetStats, Class, Reservation, Trip};
 
 /// Names a holding. Lower tickets came first.
@@ -45,15 +45,21 @@ pub(super) struct Holding {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Stage {
-    Waiting { unstarted_bytes: usize },
+    Waiting {
+        unstarted_bytes: usize,
+    },
     Claimed,
     Queued,
-    Blocked { call: u64 },
+    /// Until the NEED has gone out, the wait is not the reader's doing.
+    Blocked {
+        call: u64,
+        has_asked: bool,
+    },
 }
 
 pub(super) struct AccountBooks {
     pub owner: Weak<dyn Owner>,
-    pub is_stalled: bool,
+    pub peer: PeerPace,
     queued_bytes: usize,
     /// The claims that were granted in one tick, and which that was.
     fresh: (Tick, usize),
@@ -132,7 +138,7 @@ impl Books {
         let (queued_bytes, fresh, unstarted_bytes) = Default::default();
         self.accounts.insert(AccountBooks {
             owner,
-            is_stalled: false,
+            peer: PeerPace::default(),
             queued_bytes,
             fresh,
             unstarted_bytes,

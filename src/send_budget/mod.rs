@@ -72,6 +72,14 @@ pub(crate) trait Owner: Send + Sync {
     fn give_up_connection(&self, trip: &Trip);
 }
 
+/// How a connection's peer takes what is written to it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct PeerPace {
+    pub(crate) has_stopped_reading: bool,
+    /// How long a frame may take to get through the buffers of a slow link.
+    pub(crate) lag_seconds: u8,
+}
+
 /// What a claim is for.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Want {
@@ -121,9 +129,8 @@ impl Account {
         Ok(room)
     }
 
-    /// Says whether the connection's peer has stopped reading.
-    pub(crate) fn set_stalled(&self, is_stalled: bool) {
-        self.with_books(|books| books.accounts[self.0.id].is_stalled = is_stalled);
+    pub(crate) fn set_pace(&self, peer: PeerPace) {
+        self.with_books(|books| books.accounts[self.0.id].peer = peer);
     }
 
     /// The budget's clock, unless someone is running it already. It must run while a claim waits.
@@ -164,9 +171,9 @@ impl Room {
         self.change(|holding| holding.flow.has_credit = covers(holding.bytes));
     }
 
-    /// The answer must wait for the credit of this call.
-    pub(crate) fn block(&self, call: u64) {
-        self.change(|holding| holding.enter(Stage::Blocked { call }, false));
+    /// The answer must wait for the credit of this call, which may have been asked for by now.
+    pub(crate) fn block(&self, call: u64, has_asked: bool) {
+        self.change(|holding| holding.enter(Stage::Blocked { call, has_asked }, false));
     }
 
     pub(crate) fn unblock(&self) {

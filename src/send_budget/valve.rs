@@ -80,7 +80,7 @@ impl Books {
             let owner = self.accounts[flow.account].owner.clone();
             wanted_bytes = wanted_bytes.saturating_sub(weight(self, ticket));
             match stage {
-                Stage::Blocked { call } if self.is_hard() => {
+                Stage::Blocked { call, .. } if self.is_hard() => {
                     victims.push(Victim { owner, call: Some(call), trip: trip.clone() });
                 }
                 Stage::Queued if self.is_hard() => {
@@ -98,12 +98,17 @@ impl Books {
     }
 
     fn staleness(&self, holding: &Holding) -> Option<Stale> {
-        let is_old = self.now - holding.since >= SECOND;
+        let (age, peer) = (self.now - holding.since, self.accounts[holding.flow.account].peer);
+        let credit_is_overdue = age >= (1 + Tick::from(peer.lag_seconds)) * SECOND;
         match holding.stage {
             _ if !holding.is_held() => None,
-            Stage::Claimed if is_old => Some(Stale::Claim),
-            Stage::Blocked { .. } if is_old => Some(Stale::WithoutCredit),
-            Stage::Queued if self.accounts[holding.flow.account].is_stalled => Some(Stale::Unread),
+            Stage::Claimed if age >= SECOND => Some(Stale::Claim),
+            Stage::Blocked { has_asked: true, .. } if credit_is_overdue => {
+                Some(Stale::WithoutCredit)
+            }
+            Stage::Queued | Stage::Blocked { .. } if peer.has_stopped_reading => {
+                Some(Stale::Unread)
+            }
             _ => None,
         }
     }

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use crate::fairness::{fair_wait, wait_for_a_budget};
 use crate::memory::content;
 use crate::node::{ACTIONS, HANDLER_FAILED, REQUEST, Request, pause};
-use crate::plan::{Arrivals, Flow, Kind, Mischief};
+use crate::plan::{Arrivals, Flow, Kind, Mischief, SendBudget};
 use crate::report::Violation;
 use crate::world::World;
 
@@ -183,12 +183,21 @@ impl<'a> Call<'a> {
         }
         let mischief = self.flow.mischief_of(self.number);
         let number = |name| failure.detail(name).and_then(|text| text.parse::<usize>().ok());
+        let is_hard = world.plan.nodes[self.flow.listener].send_budget != SendBudget::Soft;
+        let was_unread = failure.message().contains("not being read");
+        if failure.detail("budget") == Some("send") {
+            world.count(if was_unread { "was dropped unread" } else { "found no room to send" });
+        }
         let has_cause = match failure.code() {
             HANDLER_FAILED if mischief == Mischief::HandlerFails => {
                 return world.count("failed as planned");
             }
             Code::PROTOCOL | Code::INTERNAL | Code::BAD_MESSAGE => false,
+            _ if matches!(failure.detail("budget"), Some("send" | "waiting calls")) && !is_hard => {
+                false
+            }
             _ if world.plan.has_faults => true,
+            _ if was_unread && !world.may_stand_still(self.flow.listener) => false,
             Code::OVER_BUDGET | Code::TOO_LARGE => {
                 match ["wanted", "used", "allowed"].map(number) {
                     [Some(wanted), Some(used), Some(allowed)] => wanted + used > allowed,

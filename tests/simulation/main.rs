@@ -23,7 +23,7 @@ use crate::report::{Report, Violation};
 const DEFAULT_SEEDS: u64 = 120;
 
 /// A simulation that no longer reaches one of these would pass for the wrong reason.
-const OUTCOMES: [&str; 8] = [
+const OUTCOMES: [&str; 11] = [
     "answered",
     "cancelled",
     "failed as planned",
@@ -31,6 +31,9 @@ const OUTCOMES: [&str; 8] = [
     "OVER_BUDGET",
     "TIMED_OUT",
     "waited for room to receive",
+    "waited for room to send",
+    "found no room to send",
+    "was dropped unread",
     "was judged by its fair share",
 ];
 

@@ -5,10 +5,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use shardwire::breaker::Breaker;
-use shardwire::{Action, Bytes, Client, Code, Config, Failure, Server, StreamAction};
+use shardwire::{Action, Bytes, CallContext, Client, Code, Config, Failure, Server, StreamAction};
 
 use crate::memory::{Gauge, Held, content};
-use crate::plan::{KIB, Kind, MAX_FLOWS, Mischief, NodePlan};
+use crate::plan::{Foresight, KIB, Kind, MAX_FLOWS, Mischief, NodePlan, SendBudget};
 use crate::report::Violation;
 use crate::world::World;
 
@@ -45,6 +45,14 @@ impl Node {
             .max_unfinished(plan.max_unfinished)
             .max_calls(plan.max_calls)
             .send_queue_bytes(plan.send_queue_bytes);
+        let config = match plan.send_budget {
+            SendBudget::Soft => config,
+            SendBudget::Separate(limit) => config.send_budget(Breaker::new(limit)),
+            SendBudget::Within(limit) if limit == budget.limit() => {
+                config.send_budget(budget.clone())
+            }
+            SendBudget::Within(limit) => config.send_budget(budget.child("send", limit)),
+        };
         let name = index.to_string();
         Self {
             client: network.node(&name).client(config.clone()).build().unwrap(),
@@ -63,11 +71,13 @@ pub fn server(world: &Arc<World>, node: usize) -> Server {
     for (index, flow) in world.plan.flows.iter().enumerate() {
         let handler =
             Arc::new(Handler { world: world.clone(), flow: index, is_known: false.into() });
+        let declared =
+            if flow.foresight == Foresight::Declared { flow.answer_bytes + 8 } else { 0 };
         server = match flow.kind {
             Kind::Stream { chunks, .. } => server.handle_stream(
-                StreamAction::<Request, Bytes>::new(ACTIONS[index]),
-                move |request, mut sender, _| {
-                    let (handler, call) = (handler.clone(), handler.begin(request));
+                StreamAction::<Request, Bytes>::new(ACTIONS[index]).large_answers(declared),
+                move |request, mut sender, context| {
+                    let (handler, call) = (handler.clone(), handler.begin(request, context));
                     async move {
                         for chunk in 0..chunks {
                             sender.send(handler.answer(&call, chunk).await?).await?;
@@ -77,8 +87,9 @@ pub fn server(world: &Arc<World>, node: usize) -> Server {
                 },
             ),
             Kind::Reply | Kind::ReplyThatWaitsForRoom => {
-                server.handle(Action::<Request, Bytes>::new(ACTIONS[index]), move |request, _| {
-                    let (handler, call) = (handler.clone(), handler.begin(request));
+                let action = Action::<Request, Bytes>::new(ACTIONS[index]).large_answers(declared);
+                server.handle(action, move |request, context| {
+                    let (handler, call) = (handler.clone(), handler.begin(request, context));
                     async move { handler.answer(&call, 0).await }
                 })
             }
@@ -96,12 +107,13 @@ struct Handler {
 
 struct Running {
     request: Request,
+    context: CallContext,
     was_foreseen: bool,
     _held: Held,
 }
 
 impl Handler {
-    fn begin(&self, request: Request) -> Running {
+    fn begin(&self, request: Request, context: CallContext) -> Running {
         let (world, (call, bytes)) = (&self.world, &request);
         let flow = &world.plan.flows[self.flow];
         if bytes != content(*call, REQUEST, flow.request_bytes) {
@@ -109,7 +121,8 @@ impl Handler {
         }
         world.note_run(*call);
         let held = world.hold_received(flow.listener, bytes.len());
-        Running { request, was_foreseen: self.is_known.load(Relaxed), _held: held }
+        let was_foreseen = flow.foresight != Foresight::Learned || self.is_known.load(Relaxed);
+        Running { request, context, was_foreseen, _held: held }
     }
 
     async fn answer(&self, running: &Running, message: usize) -> Result<Bytes, Failure> {
@@ -119,10 +132,22 @@ impl Handler {
         if flow.mischief_of(call) == Mischief::HandlerFails {
             return Err(Failure::permanent(HANDLER_FAILED, "as planned"));
         }
-        self.is_known.store(true, Relaxed);
         let content = content(call, message, flow.answer_bytes);
-        if !running.was_foreseen && message == 0 {
-            // A soft budget keeps what it could not foresee.
+        if flow.foresight == Foresight::HandlerAsks {
+            running.context.wait_for_room(content.len() + 8).await?;
+        }
+        self.is_known.store(true, Relaxed);
+        let is_stream = matches!(flow.kind, Kind::Stream { .. });
+        let is_bounded = match world.plan.nodes[flow.listener].send_budget {
+            // It keeps what it could not foresee, and what is too small to wait.
+            SendBudget::Soft if running.was_foreseen => {
+                flow.answer_bytes / 4 * 3 > 4 * KIB || message > 0
+            }
+            SendBudget::Soft => message > 0,
+            // The shortest replies are part of their call's cost.
+            _ => is_stream || content.len() > 512,
+        };
+        if !is_bounded {
             return Ok(Bytes::from_static(content));
         }
         self.check_send_side();
@@ -132,20 +157,31 @@ impl Handler {
     fn check_send_side(&self) {
         let world = &self.world;
         let index = world.plan.flows[self.flow].listener;
-        let (plan, unsent) = (&world.plan.nodes[index], world.nodes[index].unsent.get());
-        let flows = || world.plan.flows.iter().filter(|flow| flow.listener == index);
-        // One answer that could never fit goes alone, and small ones never wait.
-        let beyond = flows().map(|flow| flow.answer_bytes).max().unwrap_or(0).max(4 * KIB);
-        let bound = plan.budget_bytes.max(plan.send_queue_bytes) + beyond;
-        let may_stand_still = world.plan.has_faults
-            || flows().any(|flow| {
-                let is_slow = flow.handler_wait.max(flow.reader_pause) > Duration::from_millis(500);
-                is_slow || world.has_waited_to_receive(flow.caller)
-            });
-        if unsent > bound && !may_stand_still {
-            world.violate(Violation::SendSideOverBound, || {
-                format!("node {index} holds {unsent} bytes of answers, against {bound}")
-            });
+        let (plan, node) = (&world.plan.nodes[index], &world.nodes[index]);
+        let flows = world.plan.flows.iter().filter(|flow| flow.listener == index);
+        let longest = flows.map(|flow| flow.answer_bytes).max().unwrap_or(0);
+        let check = |what: &str, held: usize, limit: usize| {
+            // One answer that could never fit goes alone.
+            let bound = limit + if longest > limit / 2 { longest } else { 0 };
+            if held > bound {
+                world.violate(Violation::SendSideOverBound, || {
+                    format!("node {index} holds {held} bytes {what}, against {bound}")
+                });
+            }
+        };
+        let unsent = node.unsent.get();
+        match plan.send_budget {
+            SendBudget::Soft if world.may_stand_still(index) => {}
+            SendBudget::Soft => {
+                check("to send", unsent, plan.budget_bytes.max(plan.send_queue_bytes))
+            }
+            SendBudget::Separate(limit) => check("to send", unsent, limit),
+            SendBudget::Within(limit) => {
+                check("to send", unsent, limit);
+                if longest <= limit / 2 {
+                    check("in both directions", unsent + node.received.get(), plan.budget_bytes);
+                }
+            }
         }
     }
 }

@@ -33,6 +33,24 @@ pub struct NodePlan {
     pub max_unfinished: usize,
     pub max_calls: usize,
     pub send_queue_bytes: usize,
+    pub send_budget: SendBudget,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SendBudget {
+    Soft,
+    /// A hard one of this size, apart from the node's budget.
+    Separate(usize),
+    /// A child of the node's budget, or that itself if it is as large.
+    Within(usize),
+}
+
+/// How a server comes to know the length of a flow's answers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Foresight {
+    Learned,
+    Declared,
+    HandlerAsks,
 }
 
 #[derive(Debug)]
@@ -57,6 +75,7 @@ pub struct Flow {
     pub handler_wait: Duration,
     pub reader_pause: Duration,
     pub in_child_budget: bool,
+    pub foresight: Foresight,
     /// What becomes of every fourth call.
     pub mischief: Mischief,
 }
@@ -120,8 +139,15 @@ impl Plan {
 
 impl NodePlan {
     fn new(random: &mut Rng) -> Self {
+        let budget_bytes = between(random, MIB, 256 * MIB);
         Self {
-            budget_bytes: between(random, MIB, 256 * MIB),
+            budget_bytes,
+            send_budget: match random.u8(..8) {
+                0 => SendBudget::Separate(between(random, 256 * KIB, 64 * MIB)),
+                1 => SendBudget::Within(between(random, 256 * KIB, budget_bytes)),
+                2 | 3 => SendBudget::Within(budget_bytes),
+                _ => SendBudget::Soft,
+            },
             version: Version::new(random.u32(1..20)).unwrap_or(Version::LATEST),
             max_frame_bytes: (4 * KIB) << random.u8(..16).min(6),
             max_unfinished: random.usize(1..10).min(4),
@@ -189,6 +215,11 @@ impl Flow {
             handler_wait: sometimes(random),
             reader_pause: sometimes(random),
             in_child_budget: random.u8(..5) == 0,
+            foresight: match random.u8(..5) {
+                0 => Foresight::Declared,
+                1 => Foresight::HandlerAsks,
+                _ => Foresight::Learned,
+            },
             mischief: match random.u8(..10) {
                 0 => Mischief::CancelsAfter(time(random)),
                 1 if answers == 1 => Mischief::Deadline(time(random)),
@@ -208,6 +239,11 @@ impl Flow {
         (self.request_bytes, self.answer_bytes, self.most_calls) = (8, answer_bytes, MAX_CALLS);
         self.handler_wait = self.handler_wait.min(Duration::from_millis(100));
         self.reader_pause = Duration::ZERO;
+    }
+
+    /// Whether its calls may have to wait for the listener's send budget.
+    pub fn needs_room_to_send(&self) -> bool {
+        self.answer_bytes + 8 > 4 * KIB || matches!(self.kind, Kind::Stream { .. })
     }
 
     pub fn mischief_of(&self, call: u64) -> Mischief {

@@ -26,19 +26,6 @@ pub enum Violation {
     Panic,
 }
 
-/// The promises that the transport is known to break.
-const NOT_YET_KEPT: [Violation; 6] = {
-    use Violation::*;
-    [
-        LostConnection,
-        FalsePingTimeout,
-        FalseSlowPeer,
-        FailureWithoutCause,
-        Starvation,
-        SendSideOverBound,
-    ]
-};
-
 #[derive(Debug, Default, PartialEq)]
 pub struct Report {
     seed: u64,
@@ -84,9 +71,6 @@ impl Report {
             println!("{violation:?} in {} seeds:", seeds.len());
             seeds.iter().take(8).for_each(|(seed, sign)| println!("  SEED={seed}: {sign}"));
         }
-        assert!(
-            self.violations.keys().all(|violation| NOT_YET_KEPT.contains(violation)),
-            "replay one with SEED=… cargo test --test simulation"
-        );
+        assert!(self.violations.is_empty(), "replay one with SEED=… cargo test --test simulation");
     }
 }

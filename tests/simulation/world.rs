@@ -40,6 +40,8 @@ struct State {
     everyone: Crowd,
     /// When each node last had a stream waiting for room to receive.
     waited_to_receive: BTreeMap<usize, Instant>,
+    /// The same, for a handler and room to send.
+    waited_to_send: BTreeMap<usize, Instant>,
 }
 
 pub async fn run(seed: u64) -> Report {
@@ -126,15 +128,22 @@ impl World {
             .map(visit)
     }
 
-    pub fn has_waited_to_receive(&self, node: usize) -> bool {
-        self.state().waited_to_receive.contains_key(&node)
+    /// Whether something may hold room in the node's send budget for a second without moving.
+    pub fn may_stand_still(&self, node: usize) -> bool {
+        let mut flows = self.plan.flows.iter().filter(|flow| flow.listener == node);
+        self.plan.has_faults
+            || flows.any(|flow| {
+                let is_slow = flow.handler_wait.max(flow.reader_pause) > Duration::from_millis(500);
+                is_slow || self.state().waited_to_receive.contains_key(&flow.caller)
+            })
     }
 
     /// Whether a budget has had a queue, since then, that the flow's calls would stand in.
     pub fn may_have_queued(&self, flow: &Flow, since: Instant) -> bool {
         let state = self.state();
         let is_since = |last: Option<&Instant>| last.is_some_and(|&last| last >= since);
-        flow.kind != Kind::Reply && is_since(state.waited_to_receive.get(&flow.caller))
+        (flow.kind != Kind::Reply && is_since(state.waited_to_receive.get(&flow.caller)))
+            || (flow.needs_room_to_send() && is_since(state.waited_to_send.get(&flow.listener)))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -147,6 +156,10 @@ impl World {
             if stats.budgets[0].waiters > 0 {
                 self.count("waited for room to receive");
                 self.state().waited_to_receive.insert(node, Instant::now());
+            }
+            if stats.send_budget.unwrap().waiters > 0 {
+                self.count("waited for room to send");
+                self.state().waited_to_send.insert(node, Instant::now());
             }
         }
     }
@@ -191,6 +204,10 @@ impl World {
                 let is_clean = used % connection_bytes == 0
                     && used / connection_bytes <= most_connections
                     && node.received.get() + node.unsent.get() == 0
+                    && server
+                        .send_budget
+                        .as_ref()
+                        .is_some_and(|send| send.used_bytes + send.waiters == 0)
                     && client.calls + server.calls == 0;
                 if !is_clean {
                     self.violate(Violation::NotGivenBack, || format!("{client:?} {server:?}"));

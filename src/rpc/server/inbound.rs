@@ -18,7 +18,7 @@ use crate::rpc::driver::register;
 use crate::rpc::roster::{Idle, Member, Parting, evict_if_idle};
 use crate::rpc::stats::Counters;
 use crate::rpc::{Peer, now};
-use crate::send_budget::{Account, Clock, Owner, Room, SendBudget, TICK, Want};
+use crate::send_budget::{Account, Clock, Owner, PeerPace, Room, SendBudget, TICK, Want};
 use crate::util::lock;
 use crate::wire::Payload;
 
@@ -42,7 +42,7 @@ struct State {
     handlers: IdMap<Key, Handler>,
     driver: Option<Waker>,
     /// What the send budget was last told of the peer.
-    is_stalled: bool,
+    pace: PeerPace,
 }
 
 struct Handler {
@@ -92,8 +92,12 @@ impl Inbound {
         send_budget: &SendBudget,
     ) -> Arc<Self> {
         let connection = Connection::listen(config.clone(), actions, now());
-        let state =
-            State { connection, handlers: IdMap::default(), driver: None, is_stalled: false };
+        let state = State {
+            connection,
+            handlers: IdMap::default(),
+            driver: None,
+            pace: PeerPace::default(),
+        };
         Arc::new_cyclic(|this: &Weak<Self>| Self {
             config,
             counters,
@@ -263,9 +267,9 @@ impl Inbound {
 
     /// Releases the lock, and only then tells the handlers what has happened under it.
     fn unlock(&self, mut state: MutexGuard<'_, State>) {
-        let is_stalled = state.connection.peer_has_stopped_reading();
-        if is_stalled != mem::replace(&mut state.is_stalled, is_stalled) {
-            self.account.set_stalled(is_stalled);
+        let pace = state.connection.peer_pace();
+        if pace != mem::replace(&mut state.pace, pace) {
+            self.account.set_pace(pace);
         }
         if !state.connection.has_events() {
             return;
@@ -321,7 +325,7 @@ impl Owner for Inbound {
         let failure = Failure::tripped("what waits behind them", trip)
             .with_context("the node closed a connection whose answers were not being read");
         self.update(|connection| {
-            if connection.peer_has_stopped_reading() {
+            if connection.peer_pace().has_stopped_reading {
                 connection.close(Cause::Evicted.with(failure));
             }
         });
