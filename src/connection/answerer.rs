@@ -20,7 +20,7 @@ use super::{
 use crate::breaker::{Admission, Charged, Class, Reservation};
 use crate::failure::{Code, Failure};
 use crate::frame::{Flags, Goodbye, Header, Kind, RequestHead};
-use crate::send_budget::{PeerPace, Room};
+use crate::send_budget::{PeerState, Room};
 use crate::util::{after, lock};
 use crate::wire::{Payload, Reader};
 
@@ -167,9 +167,16 @@ impl Connection<Answerer> {
         self.side.calls.get(key).is_some_and(|call| call.sending.has_credit_for(bytes))
     }
 
-    pub fn peer_pace(&self) -> PeerPace {
+    pub fn peer_state(&self) -> PeerState {
         let has_stopped_reading = self.link.writing.peer_has_stopped();
-        PeerPace { has_stopped_reading, lag_seconds: self.link.scheduler.limits.lag_seconds }
+        PeerState { has_stopped_reading, answered_ping: self.link.answered_ping }
+    }
+
+    /// Sends a PING behind all that is in a batch by now. Tokens must rise.
+    pub fn ping(&mut self, token: u64) {
+        if matches!(self.link.phase, Phase::Open) {
+            self.link.control.push_ping(token);
+        }
     }
 
     /// Sends a CHUNK or the REPLY of a call that has room, now or when its credit covers it.

@@ -11,8 +11,9 @@ use crate::wire::{self, Encode, Payload, Versions};
 #[derive(Debug, Default)]
 pub(super) struct Control {
     encoded: Vec<u8>,
-    /// Only the latest ACK of a call and the latest PONG matter, so neither can pile up.
+    /// Only the latest ACK of a call and the latest PING and PONG matter, so none can pile up.
     acks: BTreeMap<CallId, u64>,
+    ping: Option<u64>,
     pong: Option<u64>,
     preamble_sent: bool,
     /// What ended calls have left to pay for their last frames.
@@ -46,17 +47,21 @@ impl Control {
         self.acks.remove(&call);
     }
 
+    pub(super) fn push_ping(&mut self, token: u64) {
+        self.ping = self.ping.max(Some(token));
+    }
+
     pub(super) fn push_pong(&mut self, token: u64) {
         self.pong = Some(token);
     }
 
     /// Drops what only an open connection needs.
     pub(super) fn close(&mut self) {
-        (self.acks, self.pong, self.charge) = (BTreeMap::new(), None, None);
+        (self.acks, self.ping, self.pong, self.charge) = Default::default();
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.encoded.is_empty() && self.acks.is_empty() && self.pong.is_none()
+        self.encoded.is_empty() && self.acks.is_empty() && self.ping.or(self.pong).is_none()
     }
 
     /// Begins a batch with all that waits here, and with room for `more_bytes`.
@@ -64,8 +69,10 @@ impl Control {
         while let Some((call, offset)) = self.acks.pop_first() {
             self.push(Kind::Ack, Flags::NONE, call, &offset.to_be_bytes());
         }
-        if let Some(token) = self.pong.take() {
-            self.push(Kind::Pong, Flags::NONE, CallId(0), &token.to_be_bytes());
+        for (kind, token) in [(Kind::Ping, self.ping.take()), (Kind::Pong, self.pong.take())] {
+            if let Some(token) = token {
+                self.push(kind, Flags::NONE, CallId(0), &token.to_be_bytes());
+            }
         }
         let encoded = mem::take(&mut self.encoded);
         let mut batch = Transmit::with_capacity(encoded.len() + more_bytes);

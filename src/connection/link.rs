@@ -13,10 +13,9 @@ use super::refusals::Refusals;
 use super::scheduler::{Limits, Pace, Scheduler};
 use super::timers::Timers;
 use super::writing::Writing;
-use super::{ANSWER_BYTES, CallId, Close, Config, Terms};
+use super::{ANSWER_BYTES, Close, Config, Terms};
 use crate::breaker::Class;
 use crate::failure::{Code, Failure};
-use crate::frame::{Flags, Kind};
 use crate::util::size;
 use crate::wire::Versions;
 
@@ -50,6 +49,8 @@ pub struct Link {
     pub(super) began: Instant,
     /// When a frame of a call was last made ready to be written.
     pub(super) last_used: Option<Instant>,
+    /// The highest token that a PONG has had.
+    pub(super) answered_ping: u64,
     pace: Pace,
     is_reading: bool,
 }
@@ -69,6 +70,7 @@ impl Link {
             timers: Timers::default(),
             began: now,
             last_used: None,
+            answered_ping: 0,
             pace: Pace::default(),
             is_reading: true,
         }
@@ -159,7 +161,7 @@ impl Link {
             ),
             _ if self.liveness.deadline(config) > now => return Ok(()),
             _ if self.liveness.expire(now) => {
-                self.control.push(Kind::Ping, Flags::NONE, CallId(0), &[0; 8]);
+                self.control.push_ping(0);
                 return Ok(());
             }
             _ => format!(

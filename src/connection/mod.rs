@@ -377,7 +377,7 @@ impl<S: Side> Connection<S> {
                 }
             }
             Kind::Ping => link.control.push_pong(BigEndian::read_u64(body)),
-            Kind::Pong => {}
+            Kind::Pong => link.answered_ping = link.answered_ping.max(BigEndian::read_u64(body)),
             _ => self.side.control(link, now, header, body)?,
         }
         Ok(())

@@ -8,7 +8,7 @@ use std::task::{Poll, Waker};
 use slab::Slab;
 
 use super::marks::{Marks, SMALL_ANSWER_BYTES};
-use super::{Owner, PeerPace, Want};
+use super::{Owner, PeerState, Want};
 use crate::breaker::{Admission, Breaker, BudgetStats, Class, Reservation, Trip};
 
 /// Names a holding. Lower tickets came first.
@@ -59,7 +59,7 @@ pub(super) enum Stage {
 
 pub(super) struct AccountBooks {
     pub owner: Weak<dyn Owner>,
-    pub peer: PeerPace,
+    pub peer: PeerState,
     queued_bytes: usize,
     /// The claims that were granted in one tick, and which that was.
     fresh: (Tick, usize),
@@ -138,7 +138,7 @@ impl Books {
         let (queued_bytes, fresh, unstarted_bytes) = Default::default();
         self.accounts.insert(AccountBooks {
             owner,
-            peer: PeerPace::default(),
+            peer: PeerState::default(),
             queued_bytes,
             fresh,
             unstarted_bytes,

@@ -27,8 +27,7 @@ use std::task::{Poll, Waker};
 use self::books::{Books, FlowId, Holding, Stage, Ticket};
 use self::marks::Marks;
 pub(crate) use self::marks::SMALL_ANSWER_BYTES;
-pub(crate) use self::valve::TICK;
-use self::valve::Victim;
+pub(crate) use self::valve::{Order, TICK};
 use crate::breaker::{Admission, Breaker, BudgetStats, Trip};
 use crate::util::lock;
 
@@ -63,21 +62,17 @@ impl SendBudget {
     }
 }
 
-/// A connection, as a hard budget sees it when it must take room back.
+/// A connection, as the budget sees it when it must take room back.
 pub(crate) trait Owner: Send + Sync {
-    /// Fails the call, if its answer still waits for credit.
-    fn give_up_answer(&self, call: u64, trip: &Trip);
-
-    /// Closes the connection, if its peer is still not reading.
-    fn give_up_connection(&self, trip: &Trip);
+    fn obey(&self, order: Order);
 }
 
-/// How a connection's peer takes what is written to it.
+/// What a connection says of its peer.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct PeerPace {
+pub struct PeerState {
     pub(crate) has_stopped_reading: bool,
-    /// How long a frame may take to get through the buffers of a slow link.
-    pub(crate) lag_seconds: u8,
+    /// The token of the latest [`Order::Ping`] that it has answered.
+    pub(crate) answered_ping: u64,
 }
 
 /// What a claim is for.
@@ -129,7 +124,7 @@ impl Account {
         Ok(room)
     }
 
-    pub(crate) fn set_pace(&self, peer: PeerPace) {
+    pub(crate) fn set_peer(&self, peer: PeerState) {
         self.with_books(|books| books.accounts[self.0.id].peer = peer);
     }
 
@@ -209,17 +204,15 @@ pub(crate) struct Clock {
 impl Clock {
     /// Call this after each [`TICK`], holding no lock, until it returns `false`.
     pub(crate) fn tick(&mut self) -> bool {
-        let victims = self.budget.with_books(|books| {
-            let victims = books.tick();
+        let orders = self.budget.with_books(|books| {
+            let orders = books.tick();
             books.has_clock = books.waiters > 0;
             self.has_finished = !books.has_clock;
-            victims
+            orders
         });
-        for Victim { owner, call, trip } in victims {
-            match (owner.upgrade(), call) {
-                (Some(owner), Some(call)) => owner.give_up_answer(call, &trip),
-                (Some(owner), None) => owner.give_up_connection(&trip),
-                (None, _) => {}
+        for (owner, order) in orders {
+            if let Some(owner) = owner.upgrade() {
+                owner.obey(order);
             }
         }
         !self.has_finished

@@ -9,6 +9,9 @@
 //! | a claim | it lapses | it lapses |
 //! | an answer that waits for credit | it is kept, but no longer counts | its call fails |
 //! | answers to a peer that does not read | the same | its connection is closed |
+//!
+//! On a slow link a NEED and its ACK can take seconds. So an answer stands still only once the peer
+//! has answered a PING that was sent well after the NEED.
 
 use std::collections::BTreeSet;
 use std::sync::Weak;
@@ -27,29 +30,62 @@ pub(super) const SECOND: Tick = 20;
 /// The valve looks at every holding, so it does that less often than each tick.
 const VALVE_TICKS: Tick = SECOND / 4;
 
-/// An answer, or without a `call` a connection, whose room a hard budget takes back.
-pub(super) struct Victim {
-    pub owner: Weak<dyn Owner>,
-    pub call: Option<u64>,
-    pub trip: Trip,
+/// How long after a NEED the PING goes out, which is how long its reader has to grant the credit.
+const PING_AFTER: Tick = SECOND - VALVE_TICKS;
+
+/// After this long, no PONG is waited for.
+const LONGEST_ROUND_TRIP: Tick = 10 * SECOND;
+
+/// What the budget has a connection do.
+pub(crate) enum Order {
+    /// Send a PING with this token.
+    Ping(u64),
+    /// Fail the call, if its answer still waits for credit.
+    DropAnswer { call: u64, trip: Trip },
+    /// Close, if the peer is still not reading.
+    Close(Trip),
 }
 
+type Addressed = (Weak<dyn Owner>, Order);
+
 impl Books {
-    pub(super) fn tick(&mut self) -> Vec<Victim> {
+    pub(super) fn tick(&mut self) -> Vec<Addressed> {
         self.now += 1;
         self.serve();
         if !self.now.is_multiple_of(VALVE_TICKS) {
             return Vec::new();
         }
         let wanted_bytes = self.stuck().map(|(_, flow)| self.flows[&flow].wanted_bytes).sum();
-        let victims = if wanted_bytes > 0 { self.make_way(wanted_bytes) } else { Vec::new() };
+        let mut orders = if wanted_bytes > 0 { self.make_way(wanted_bytes) } else { Vec::new() };
+        orders.extend(self.pings());
         self.serve();
         let first = self.stuck().next();
         if let Some((ticket, flow)) = first.filter(|_| self.marks.is_nearly_idle(self.held_bytes)) {
             // Requests have filled a shared budget, and only by running do they leave it.
             self.grant(ticket, flow, true);
         }
-        victims
+        orders
+    }
+
+    /// For the connections that have an answer which is about to count as standing still.
+    fn pings(&self) -> Vec<Addressed> {
+        let is_doubtful = |holding: &&Holding| {
+            matches!(holding.stage, Stage::Blocked { has_asked: true, .. })
+                && holding.is_held()
+                && self.now >= holding.since + PING_AFTER
+                && !self.has_had_its_chance(holding)
+        };
+        let doubtful = self.holdings.values().filter(is_doubtful);
+        let accounts: BTreeSet<_> = doubtful.map(|holding| holding.flow.account).collect();
+        let ping = |account: usize| (self.accounts[account].owner.clone(), Order::Ping(self.now));
+        accounts.into_iter().map(ping).collect()
+    }
+
+    /// Whether the credit that an answer has asked for could have come by now.
+    fn has_had_its_chance(&self, holding: &Holding) -> bool {
+        let answered_ping = self.accounts[holding.flow.account].peer.answered_ping;
+        answered_ping >= holding.since + PING_AFTER
+            || self.now >= holding.since + LONGEST_ROUND_TRIP
     }
 
     /// The flows that have waited a second for something other than their own connection.
@@ -60,7 +96,7 @@ impl Books {
         })
     }
 
-    fn make_way(&mut self, mut wanted_bytes: usize) -> Vec<Victim> {
+    fn make_way(&mut self, mut wanted_bytes: usize) -> Vec<Addressed> {
         let mut stale: Vec<_> = (self.holdings.iter())
             .filter_map(|(&ticket, holding)| {
                 Some((self.staleness(holding)?, holding.since, ticket))
@@ -74,18 +110,18 @@ impl Books {
         }
         stale.sort_unstable();
 
-        let (trip, mut victims, mut closed) = (self.trip(wanted_bytes, 0), vec![], BTreeSet::new());
+        let (trip, mut orders, mut closed) = (self.trip(wanted_bytes, 0), vec![], BTreeSet::new());
         for (.., ticket) in stale {
             let Holding { flow, stage, .. } = self.holdings[&ticket];
             let owner = self.accounts[flow.account].owner.clone();
             wanted_bytes = wanted_bytes.saturating_sub(weight(self, ticket));
             match stage {
                 Stage::Blocked { call, .. } if self.is_hard() => {
-                    victims.push(Victim { owner, call: Some(call), trip: trip.clone() });
+                    orders.push((owner, Order::DropAnswer { call, trip: trip.clone() }));
                 }
                 Stage::Queued if self.is_hard() => {
-                    let victim = Victim { owner, call: None, trip: trip.clone() };
-                    victims.extend(closed.insert(flow.account).then_some(victim));
+                    let order = (owner, Order::Close(trip.clone()));
+                    orders.extend(closed.insert(flow.account).then_some(order));
                 }
                 _ => self.change(ticket, |holding| holding.is_written_off = true),
             }
@@ -93,13 +129,13 @@ impl Books {
                 break;
             }
         }
-        self.trips += victims.len() as u64;
-        victims
+        self.trips += orders.len() as u64;
+        orders
     }
 
     fn staleness(&self, holding: &Holding) -> Option<Stale> {
         let (age, peer) = (self.now - holding.since, self.accounts[holding.flow.account].peer);
-        let credit_is_overdue = age >= (1 + Tick::from(peer.lag_seconds)) * SECOND;
+        let credit_is_overdue = age >= SECOND && self.has_had_its_chance(holding);
         match holding.stage {
             _ if !holding.is_held() => None,
             Stage::Claimed if age >= SECOND => Some(Stale::Claim),

@@ -25,7 +25,11 @@ pub async fn strike(world: Arc<World>, mut random: Rng) {
             1 => link.cut_after(between(&mut random, 1, MIB) as u64),
             2 => link.corrupt_after(between(&mut random, 1, MIB) as u64, random.u8(..8)),
             3 => link.stall(),
-            4 => link.set_shape(Shape::default().rate(between(&mut random, 1000, MIB) as u64)),
+            4 => {
+                // What is in its buffer keeps that rate, and must be through before the recovery.
+                let rate = between(&mut random, 2000, MIB) as u64;
+                link.set_shape(Shape::default().rate(rate).buffer_bytes(16 << 10));
+            }
             5 => node.freeze(),
             6 => node.refuse_dials(true),
             7 => world.restart(ends[0]).await,

@@ -24,9 +24,6 @@ const FEW_FRAMES: usize = 4;
 /// An unfinished message is sent this many times as quickly as its receiver demands.
 const ARRIVAL_MARGIN: f64 = 1.5;
 
-/// About what the sockets of both ends hold of a slow link's traffic.
-const BUFFERED_BYTES: f64 = (512 << 10) as f64;
-
 /// The pace is judged by about this many of the last bytes, or by the last second of waiting.
 const PACE_BYTES: f64 = (1 << 20) as f64;
 
@@ -36,8 +33,6 @@ pub(crate) struct Limits {
     pub batch_bytes: usize,
     /// How many messages may be unfinished.
     pub places: usize,
-    /// How long what is written now may take to arrive.
-    pub lag_seconds: u8,
     few_frames_bytes: usize,
     /// The part of the link that one unfinished message needs.
     arrival_share: f64,
@@ -54,7 +49,6 @@ impl Limits {
             batch_bytes: step_bytes.min(MAX_BATCH_BYTES),
             // Together they should need no more than half the link.
             places: ((0.5 / arrival_share) as usize).clamp(1, terms.max_unfinished),
-            lag_seconds: (BUFFERED_BYTES / rate) as u8,
             few_frames_bytes: FEW_FRAMES.saturating_mul(terms.max_frame_bytes),
             arrival_share,
         }

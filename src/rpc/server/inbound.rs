@@ -18,7 +18,7 @@ use crate::rpc::driver::register;
 use crate::rpc::roster::{Idle, Member, Parting, evict_if_idle};
 use crate::rpc::stats::Counters;
 use crate::rpc::{Peer, now};
-use crate::send_budget::{Account, Clock, Owner, PeerPace, Room, SendBudget, TICK, Want};
+use crate::send_budget::{Account, Clock, Order, Owner, PeerState, Room, SendBudget, TICK, Want};
 use crate::util::lock;
 use crate::wire::Payload;
 
@@ -42,7 +42,7 @@ struct State {
     handlers: IdMap<Key, Handler>,
     driver: Option<Waker>,
     /// What the send budget was last told of the peer.
-    pace: PeerPace,
+    peer: PeerState,
 }
 
 struct Handler {
@@ -96,7 +96,7 @@ impl Inbound {
             connection,
             handlers: IdMap::default(),
             driver: None,
-            pace: PeerPace::default(),
+            peer: PeerState::default(),
         };
         Arc::new_cyclic(|this: &Weak<Self>| Self {
             config,
@@ -267,9 +267,9 @@ impl Inbound {
 
     /// Releases the lock, and only then tells the handlers what has happened under it.
     fn unlock(&self, mut state: MutexGuard<'_, State>) {
-        let pace = state.connection.peer_pace();
-        if pace != mem::replace(&mut state.pace, pace) {
-            self.account.set_pace(pace);
+        let peer = state.connection.peer_state();
+        if peer != mem::replace(&mut state.peer, peer) {
+            self.account.set_peer(peer);
         }
         if !state.connection.has_events() {
             return;
@@ -311,23 +311,20 @@ impl Member for Inbound {
 }
 
 impl Owner for Inbound {
-    fn give_up_answer(&self, call: u64, trip: &Trip) {
-        let failure = Failure::tripped("what waits behind it", trip)
-            .with_context("the node dropped an answer that was not being read");
-        self.update(|connection| {
-            if connection.waits_for_credit(Key(call)) {
-                connection.interrupt(Key(call), &failure);
+    fn obey(&self, order: Order) {
+        let failure =
+            |what: &str, trip| Failure::tripped("what waits for room", trip).with_context(what);
+        self.update(|connection| match &order {
+            &Order::Ping(token) => connection.ping(token),
+            Order::DropAnswer { call, trip } if connection.waits_for_credit(Key(*call)) => {
+                let what = "the node dropped an answer that was not being read";
+                connection.interrupt(Key(*call), &failure(what, trip));
             }
-        });
-    }
-
-    fn give_up_connection(&self, trip: &Trip) {
-        let failure = Failure::tripped("what waits behind them", trip)
-            .with_context("the node closed a connection whose answers were not being read");
-        self.update(|connection| {
-            if connection.peer_pace().has_stopped_reading {
-                connection.close(Cause::Evicted.with(failure));
+            Order::Close(trip) if connection.peer_state().has_stopped_reading => {
+                let what = "the node closed a connection whose answers were not being read";
+                connection.close(Cause::Evicted.with(failure(what, trip)));
             }
+            Order::DropAnswer { .. } | Order::Close(_) => {}
         });
     }
 }
