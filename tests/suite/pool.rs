@@ -169,3 +169,23 @@ fn a_dial_that_stands_still_on_one_runtime_holds_up_no_other() {
     let call = link.node.call(BYTES, 5).timeout(Duration::from_secs(20));
     assert_eq!(*runtime().block_on(call.into_future()).unwrap(), bytes(5));
 }
+
+#[tokio::test]
+async fn sockets_that_the_user_brings_get_the_same_options() {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let near = tokio::net::TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+    let far = listener.accept().await.unwrap().0;
+    let twins = [&near, &far].map(|stream| socket2::SockRef::from(stream).try_clone().unwrap());
+
+    let server = service(Config::default()).build().unwrap();
+    server.accept(far, "far").await;
+    let near = std::sync::Mutex::new(Some(near));
+    let dial = move |_| std::future::ready(Ok(near.lock().unwrap().take().unwrap()));
+    let client = Client::builder(Config::default()).dialer(dial).build().unwrap();
+    client.remote("near").call(BYTES, 1).await.unwrap();
+    for socket in twins {
+        assert!(socket.tcp_nodelay().unwrap());
+        #[cfg(target_os = "linux")]
+        assert_eq!(socket.tcp_notsent_lowat().unwrap(), 128 << 10);
+    }
+}

@@ -56,6 +56,10 @@ impl Authority {
     }
 
     fn client(&self, identity: Option<Identity>) -> Client {
+        Client::builder(Config::default()).tls(self.client_config(identity), None).build().unwrap()
+    }
+
+    fn client_config(&self, identity: Option<Identity>) -> Arc<ClientConfig> {
         let config = ClientConfig::builder_with_provider(default_provider().into())
             .with_safe_default_protocol_versions();
         let config = config.unwrap().with_root_certificates(self.roots());
@@ -63,7 +67,7 @@ impl Authority {
             Some((chain, key)) => config.with_client_auth_cert(chain, key).unwrap(),
             None => config.with_no_client_auth(),
         };
-        Client::builder(Config::default()).tls(config.into(), None).build().unwrap()
+        config.into()
     }
 }
 
@@ -118,4 +122,21 @@ async fn tls_at_one_end_only_is_named_as_the_cause() {
     assert!(plain_client.message().contains("seems to speak TLS"), "{plain_client}");
     let plain_server = refusal(service(Config::default()), authority.client(None)).await;
     assert!(plain_server.message().contains("both ends have TLS on"), "{plain_server}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_record_that_is_damaged_on_an_open_connection_is_a_temporary_failure() {
+    let authority = Authority::new();
+    let tls = authority.client_config(Some(authority.issue("caller")));
+    // Its type, its version, and its contents.
+    for (offset, is_to_server) in [0, 1, 20].into_iter().flat_map(|at| [(at, true), (at, false)]) {
+        let link = Link::simulated(authority.server("server"), Config::default());
+        let client = link.network.node("client").client(Config::default()).tls(tls.clone(), None);
+        let node = client.build().unwrap().remote("server");
+        node.call(BYTES, 1).await.unwrap();
+        if is_to_server { link.to_server() } else { link.to_client() }.corrupt_after(offset, 6);
+        let failure = node.call(BYTES, 1).await.unwrap_err();
+        assert_eq!((failure.code(), failure.is_temporary()), (Code::CONNECTION_LOST, true));
+        node.call(BYTES, 1).await.unwrap();
+    }
 }

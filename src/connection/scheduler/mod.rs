@@ -144,6 +144,10 @@ impl Scheduler {
             return Some(first);
         }
 
+        // A frame from before the link was known to be slow must not cost its line many seconds.
+        let most_ahead = (HEADER_BYTES + self.limits.frame_bytes) as f64;
+        self.ahead = self.ahead.map(|ahead| ahead.min(most_ahead));
+
         let mut weights = lengths.map(|calls| calls.max(1) as f64);
         weights[SMALL] = all as f64;
         let others: f64 =
