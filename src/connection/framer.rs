@@ -31,6 +31,11 @@ impl Outgoing {
         Self { room: room.map(Arc::new), ..self }
     }
 
+    /// Ask this before the message has begun.
+    pub(super) fn ends_its_call(&self) -> bool {
+        !matches!(self.kind, Kind::Chunk | Kind::Need)
+    }
+
     pub(super) fn has_begun(&self) -> bool {
         self.kind == Kind::More
     }

@@ -19,7 +19,7 @@ use crate::failure::{Code, Failure};
 use crate::util::size;
 use crate::wire::Versions;
 
-/// Small answers never wait for room, so a listener stops reading when they pile up behind a
+/// Small replies never wait for room, so a listener stops reading when they pile up behind a
 /// blocked write: once they are more than this many, and take more than this part of what is free.
 const MAX_BLOCKED_ANSWERS: usize = 64;
 const PARTS_OF_FREE_BUDGET: usize = 64;
@@ -123,9 +123,10 @@ impl Link {
         self.is_reading = is_reading;
     }
 
-    /// Whether so many answers wait that reading more requests would only add to them.
+    /// Whether so many answers wait that reading more requests would only add to them. Chunks are
+    /// left out: streams replace theirs without any reading, so the pause would never end.
     pub(super) fn is_backed_up(&self) -> bool {
-        let (answers, bytes) = self.scheduler.small_messages();
+        let (answers, bytes) = self.scheduler.small_ends();
         let allowed = || self.config.budget.room(Class::Call) / PARTS_OF_FREE_BUDGET;
         self.refusals.is_backed_up()
             || (answers > MAX_BLOCKED_ANSWERS && answers * ANSWER_BYTES + bytes > allowed())

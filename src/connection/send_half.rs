@@ -183,7 +183,7 @@ impl SendHalf {
 
     #[inline]
     fn push(&mut self, scheduler: &mut Scheduler, key: Key, message: Outgoing) {
-        if !matches!(message.kind, Kind::Chunk | Kind::Need) {
+        if message.ends_its_call() {
             self.state = State::Ending;
         }
         self.queued_bytes += message.whole_bytes + MESSAGE_BYTES;

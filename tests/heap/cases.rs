@@ -3,45 +3,51 @@
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use bytes::BytesMut;
+use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt};
 use shardwire::breaker::Breaker;
-use shardwire::frame::{Frame, FrameCodec, Kind};
 use shardwire::search::{DataNode, Search, Shard};
-use shardwire::wire::{self, AppVersion, Encode, Version, Versions};
 use shardwire::{Action, Bytes, Client, Code, Config, Failure, Remote, Server, StreamAction};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::Barrier;
 use tokio::time::{sleep, timeout};
-use tokio_util::codec::Encoder;
 
-use crate::HEAP;
 use crate::engine::{DOCUMENTS, Everything, Pages};
+use crate::peers::misbehave;
+use crate::{HEAP, tls};
 
 pub const LIMIT: usize = 32 << 20;
+pub const DEFAULT_LIMIT: usize = 256 << 20;
 const CHUNK_BYTES: usize = 128 << 10;
+pub const REPLY_BYTES: usize = 1 << 20;
 
 /// The send side's bound for one blocked producer: one chunk, and what is queued before it.
 pub const PRODUCER_BYTES: usize = CHUNK_BYTES + (32 << 10);
 
 /// How long the measured side holds what it has received, so that the load piles up.
-const HOLD: Duration = Duration::from_millis(300);
+pub const HOLD: Duration = Duration::from_millis(300);
 
 const KEEP: Action<Bytes, ()> = Action::new("keep");
 const KEEP_WORDS: Action<Vec<Vec<String>>, ()> = Action::new("keep-words");
 const BYTES: Action<usize, Bytes> = Action::new("bytes");
 const WORDS: Action<(), Vec<Vec<String>>> = Action::new("words");
+/// Replies after 50 ms with that many bytes, newly allocated.
+pub const LATE: Action<usize, Bytes> = Action::new("late");
+const WORD: Action<(), Bytes> = Action::new("word");
+const FORGET_PEAK: Action<(), ()> = Action::new("forget-peak");
 const FAIL: StreamAction<(), ()> = StreamAction::new("fail");
 const CHUNKS: StreamAction<(usize, usize), Bytes> = StreamAction::new("chunks");
 const FRESH_CHUNKS: StreamAction<(), Bytes> = StreamAction::new("fresh-chunks");
 
-#[derive(PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Measured {
     Server,
     Client,
-    /// The server, against the send side's bound.
+    /// A server with a soft send budget, whose streams are never read.
     Producers,
+    /// A server whose one budget covers both directions, and the length of its answers.
+    BothWays(usize),
+    /// A server with default settings, against its soft send budget.
+    DefaultServer,
 }
 
 pub struct Case {
@@ -51,7 +57,7 @@ pub struct Case {
     pub load: usize,
 }
 
-pub const CASES: [Case; 13] = [
+pub const CASES: [Case; 20] = [
     Case { name: "large requests", measured: Measured::Server, load: 40 },
     Case { name: "large replies", measured: Measured::Client, load: 40 },
     Case { name: "streams", measured: Measured::Client, load: 1000 },
@@ -65,9 +71,28 @@ pub const CASES: [Case; 13] = [
     Case { name: "unreading peers", measured: Measured::Server, load: 8 },
     Case { name: "blocked producers", measured: Measured::Producers, load: 100 },
     Case { name: "blocked fetches", measured: Measured::Producers, load: 30 },
+    Case { name: "late replies", measured: Measured::BothWays(REPLY_BYTES), load: 2000 },
+    Case { name: "unread streams", measured: Measured::BothWays(CHUNK_BYTES), load: 4000 },
+    Case { name: "unread replies", measured: Measured::BothWays(REPLY_BYTES), load: 16 },
+    Case { name: "unread fetches", measured: Measured::BothWays(CHUNK_BYTES), load: 100 },
+    Case { name: "TLS calls", measured: Measured::BothWays(CHUNK_BYTES), load: 80 },
+    Case { name: "TLS unread replies", measured: Measured::BothWays(REPLY_BYTES), load: 16 },
+    Case { name: "lasting replies", measured: Measured::DefaultServer, load: 300 },
 ];
 
-fn bytes(length: usize) -> Bytes {
+impl Case {
+    pub fn has_tls(&self) -> bool {
+        self.name.starts_with("TLS")
+    }
+
+    fn dial(&self, config: Config, address: &str) -> Remote {
+        let client = Client::builder(config);
+        let client = if self.has_tls() { client.tls(tls::client(), None) } else { client };
+        client.build().unwrap().remote(address)
+    }
+}
+
+pub fn bytes(length: usize) -> Bytes {
     static ZEROS: LazyLock<Bytes> = LazyLock::new(|| vec![0; 2 << 20].into());
     ZEROS.slice(..length)
 }
@@ -77,16 +102,24 @@ fn words() -> Vec<Vec<String>> {
     vec![vec![String::new(); 400]; 100]
 }
 
-pub async fn play(case: &Case, is_server: bool, load: usize, address: &str) {
+pub async fn play(case: &'static Case, is_server: bool, load: usize, address: &str) {
     let is_measured = is_server != (case.measured == Measured::Client);
     let wait = if case.name == "kept slices" { HOLD } else { Breaker::DEFAULT_WAIT };
-    let budget = Breaker::with_wait(if is_measured { LIMIT } else { 1 << 30 }, wait);
-    let config = Config::default().budget(budget.clone());
+    let limit = match case.measured {
+        _ if !is_measured => 4 << 30,
+        Measured::DefaultServer => DEFAULT_LIMIT,
+        _ => LIMIT,
+    };
+    let budget = Breaker::with_wait(limit, wait);
+    let mut config = Config::default().budget(budget.clone());
+    if let Measured::BothWays(_) = case.measured {
+        config = config.send_budget(budget.clone());
+    }
     bytes(0);
     let before = if is_server {
-        serve(config, address).await
+        serve(case, config, address).await
     } else {
-        make_load(case.name, config, load, address).await
+        make_load(case, config, load, address).await
     };
     println!("{} {}", HEAP.peak_usage() - before, budget.peak());
 }
@@ -103,11 +136,20 @@ async fn hold<T>(value: T) -> Result<(), Failure> {
 }
 
 /// Serves until standard input closes.
-async fn serve(config: Config, address: &str) -> usize {
+async fn serve(case: &Case, config: Config, address: &str) -> usize {
     let server = Server::builder(config)
         .handle(KEEP, |request, _| hold(request))
         .handle(KEEP_WORDS, |request, _| hold(request))
         .handle(BYTES, |length, _| async move { Ok(bytes(length)) })
+        .handle(LATE, |length, _| async move {
+            sleep(Duration::from_millis(50)).await;
+            Ok(vec![0; length].into())
+        })
+        .handle(WORD, |(), _| async { Ok(bytes(2000)) })
+        .handle(FORGET_PEAK, |(), _| async {
+            HEAP.reset_peak_usage();
+            Ok(())
+        })
         .handle(WORDS, |(), _| async { Ok(words()) })
         .handle_stream(FAIL, |(), _, _| async {
             let long = "x".repeat(1000);
@@ -121,6 +163,7 @@ async fn serve(config: Config, address: &str) -> usize {
                 .send_all(futures_util::stream::repeat_with(|| Ok(vec![1; CHUNK_BYTES].into())))
                 .await
         });
+    let server = if case.has_tls() { server.tls(tls::server()) } else { server };
     let address =
         DataNode::new(Pages).register(server).build().unwrap().listen(address).await.unwrap();
     let before = start_measuring();
@@ -129,12 +172,19 @@ async fn serve(config: Config, address: &str) -> usize {
     before
 }
 
-async fn make_load(name: &'static str, config: Config, load: usize, address: &str) -> usize {
-    let nodes = [(); 4].map(|()| Client::new(config.clone()).unwrap().remote(address));
+async fn make_load(case: &'static Case, config: Config, load: usize, address: &str) -> usize {
+    let (name, nodes) = (case.name, [(); 4].map(|()| case.dial(config.clone(), address)));
+    if case.measured == Measured::DefaultServer {
+        // The first wave is not foreseen. It is the load that goes on that must settle.
+        try_join_all((0..300).map(|_| nodes[0].call(LATE, REPLY_BYTES).into_future()))
+            .await
+            .unwrap();
+        nodes[0].call(FORGET_PEAK, ()).await.unwrap();
+    }
     // The tasks are the application's own, so they are made before measuring starts.
     let start = Arc::new(Barrier::new(load + 1));
     let tasks = nodes.iter().cycle().take(load).cloned().map(|node| {
-        let (start, work) = (start.clone(), one(name, node));
+        let (start, work) = (start.clone(), one(case, node));
         tokio::spawn(async move {
             start.wait().await;
             work.await
@@ -143,6 +193,14 @@ async fn make_load(name: &'static str, config: Config, load: usize, address: &st
     let tasks: Vec<_> = tasks.collect();
     let before = start_measuring();
     start.wait().await;
+    if let Measured::BothWays(_) = case.measured {
+        for _ in 0..5 {
+            sleep(HOLD).await;
+            let newcomer = case.dial(Config::default(), address);
+            let call = newcomer.call(WORD, ()).timeout(Duration::from_secs(10));
+            call.await.expect("a new peer's small call is answered");
+        }
+    }
     let mut succeeded = 0;
     for task in tasks {
         succeeded += usize::from(task.await.unwrap());
@@ -155,7 +213,8 @@ async fn make_load(name: &'static str, config: Config, load: usize, address: &st
 }
 
 /// Returns whether it succeeded. The budget is all that may keep it from that.
-async fn one(name: &str, node: Remote) -> bool {
+async fn one(case: &Case, node: Remote) -> bool {
+    let name = case.name;
     let outcome = async {
         match name {
             "large requests" => node.call(KEEP, bytes(2 << 20)).await.map(drop),
@@ -165,7 +224,30 @@ async fn one(name: &str, node: Remote) -> bool {
             "inflating replies" => hold(node.call(WORDS, ()).await?).await,
             "unread failures" => hold(node.stream(FAIL, ()).await?).await,
             "blocked producers" => hold(node.stream(FRESH_CHUNKS, ()).await?).await,
-            "blocked fetches" => {
+            "late replies" => node.call(LATE, REPLY_BYTES).await.map(drop),
+            "lasting replies" => {
+                let calls = async {
+                    loop {
+                        node.call(LATE, REPLY_BYTES).await?;
+                    }
+                };
+                timeout(10 * HOLD, calls).await.unwrap_or(Ok(()))
+            }
+            "unread streams" => {
+                let _unread = node.stream(FRESH_CHUNKS, ()).await?;
+                sleep(10 * HOLD).await;
+                Ok(())
+            }
+            "TLS calls" => {
+                // Those beyond the connections' quarter are turned away, or make way.
+                let own = case.dial(Config::default(), node.address());
+                let reply = own.call(LATE, CHUNK_BYTES).header("padding", bytes(40_000)).await;
+                sleep(5 * HOLD).await;
+                reply
+                    .map(drop)
+                    .or_else(|failure| if failure.never_ran() { Ok(()) } else { Err(failure) })
+            }
+            "blocked fetches" | "unread fetches" => {
                 let config =
                     Config::default().chunk_bytes(CHUNK_BYTES).window_bytes(2 * CHUNK_BYTES);
                 let client = Client::new(config).unwrap();
@@ -180,56 +262,11 @@ async fn one(name: &str, node: Remote) -> bool {
                 let chunks = node.stream(CHUNKS, (8, 100 << 10)).await?;
                 hold(chunks.map_ok(|chunk| chunk.slice(..1)).try_collect::<Vec<_>>().await?).await
             }
-            _ => misbehave(name, node.address()).await.or(Ok(())),
+            _ => misbehave(case, node.address()).await.or(Ok(())),
         }
     };
     outcome
         .await
         .inspect_err(|failure| assert_eq!(failure.code(), Code::OVER_BUDGET, "{failure}"))
         .is_ok()
-}
-
-/// Being closed is what such a peer has coming, so an error is no failure of the case.
-async fn misbehave(name: &str, address: &str) -> std::io::Result<()> {
-    fn encode(value: &impl Encode) -> Bytes {
-        wire::to_bytes(value, Versions::new(Version::CALLS, AppVersion::FIRST)).unwrap()
-    }
-    let mut codec = FrameCodec::new(1 << 20);
-    let mut send = async |socket: &mut TcpStream, frames: Vec<Frame>| {
-        let mut wire = BytesMut::new();
-        frames.into_iter().for_each(|frame| codec.encode(frame, &mut wire).unwrap());
-        socket.write_all(&wire).await
-    };
-    let request = |call, action: &str| {
-        Frame::new(Kind::Request, call, encode(&((action.to_owned(), [0u8; 2]), 200usize)))
-    };
-
-    let socket = TcpSocket::new_v4()?;
-    socket.set_recv_buffer_size(4096)?;
-    let socket = &mut socket.connect(address.parse().unwrap()).await?;
-    let hello =
-        (([1u8; 4], ("shardwire".to_owned(), String::new())), (4096u32, (1u32 << 30, 4u32)));
-    send(socket, vec![Frame::new(Kind::Hello, 0, encode(&hello))]).await?;
-    socket.read_u8().await?;
-    if name == "unreading peers" {
-        let flood = async {
-            for batch in 0..40 {
-                let calls = (batch * 1000 + 1..=batch * 1000 + 1000)
-                    .map(|call| request(call, ["bytes", "unknown"][call as usize % 2]));
-                send(socket, calls.collect()).await?;
-            }
-            Ok(())
-        };
-        return timeout(10 * HOLD, flood).await.unwrap_or(Ok(()));
-    }
-    send(socket, (1..=4).map(|call| request(call, "keep").with_remaining(100_000)).collect())
-        .await?;
-    for sent in 1..=30 {
-        sleep(HOLD / 10).await;
-        if name == "trickling peers" {
-            send(socket, vec![Frame::new(Kind::More, 1, bytes(1)).with_remaining(100_000 - sent)])
-                .await?;
-        }
-    }
-    Ok(())
 }

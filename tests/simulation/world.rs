@@ -183,7 +183,8 @@ impl World {
                 probe = remote.call(PROBE, ()).await.or(probe);
             }
             if let Err(failure) = probe {
-                self.violate(Violation::NoRecovery, || format!("{failure:?}"));
+                let stats = self.server(listener).stats();
+                self.violate(Violation::NoRecovery, || format!("{failure:?} {stats:?}"));
             }
         }
         let connections = self.network.connections_total();

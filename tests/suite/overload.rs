@@ -109,3 +109,17 @@ async fn a_request_that_only_idle_connections_keep_out_is_refused_for_now() {
     link.node.call(ECHO, bytes(850 * KIB)).await.unwrap();
     link.finish().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn many_streams_of_small_chunks_do_not_keep_a_listener_from_reading() {
+    let shape = Shape::default().rate(1_000_000).buffer_bytes(16 * KIB);
+    let link = Link::shaped(service(with_budget(4 * MIB)), Config::default(), shape);
+    let mut unread = Vec::new();
+    for _ in 0..100 {
+        unread.push(link.node.stream(CHUNKS, vec![2 * KIB; 100]).await.unwrap());
+    }
+    sleep(Duration::from_secs(1)).await;
+    link.node.call(BYTES, 1).timeout(Duration::from_secs(1)).await.unwrap();
+    drop(unread);
+    link.finish().await;
+}

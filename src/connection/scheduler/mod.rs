@@ -45,6 +45,7 @@ impl Id for Ticket {
 struct Waiting {
     key: Key,
     bytes: usize,
+    ends_its_call: bool,
 }
 
 #[derive(Debug, Default)]
@@ -55,6 +56,7 @@ pub(super) struct Scheduler {
     long: LongMessages,
     /// What the small messages take on the wire.
     small_bytes: usize,
+    small_ends: usize,
     /// How many bytes each line is ahead of its share.
     ahead: [f64; LINES],
     /// The line whose turn it is.
@@ -66,15 +68,18 @@ impl Scheduler {
     #[inline]
     pub(super) fn push(&mut self, key: Key, next: &Outgoing) -> Ticket {
         self.last_ticket += 1;
-        let (ticket, waiting) =
-            (Ticket(self.last_ticket), Waiting { key, bytes: next.whole_bytes });
+        let ticket = Ticket(self.last_ticket);
+        let waiting = Waiting { key, bytes: next.whole_bytes, ends_its_call: next.ends_its_call() };
         if next.has_begun() {
             self.long.resume(ticket, waiting);
         } else if waiting.bytes > self.limits.frame_bytes {
             self.long.queue(ticket, waiting, &self.limits);
         } else {
             let line = LINE_BYTES.iter().take_while(|&&most| waiting.bytes > most).count();
-            self.small_bytes += if line == SMALL { HEADER_BYTES + waiting.bytes } else { 0 };
+            if line == SMALL {
+                self.small_bytes += HEADER_BYTES + waiting.bytes;
+                self.small_ends += usize::from(waiting.ends_its_call);
+            }
             self.single_frames[line].insert(ticket, waiting);
         }
         ticket
@@ -82,7 +87,7 @@ impl Scheduler {
 
     pub(super) fn remove(&mut self, ticket: Ticket) {
         if let Some(small) = self.single_frames[SMALL].remove(ticket) {
-            self.small_bytes -= HEADER_BYTES + small.bytes;
+            self.forget_small(small);
         } else if self.single_frames.iter_mut().all(|line| line.remove(ticket).is_none()) {
             self.long.remove(ticket);
         }
@@ -92,9 +97,10 @@ impl Scheduler {
         self.single_frames.iter().all(IdMap::is_empty) && self.long.len() == 0
     }
 
-    /// How many small messages wait, and what they take on the wire.
-    pub(super) fn small_messages(&self) -> (usize, usize) {
-        (self.single_frames[SMALL].len(), self.small_bytes)
+    /// How many small messages wait that are the last of their calls, and about what they take.
+    pub(super) fn small_ends(&self) -> (usize, usize) {
+        let mean_bytes = self.small_bytes / self.single_frames[SMALL].len().max(1);
+        (self.small_ends, self.small_ends * mean_bytes)
     }
 
     /// How much of the next batch will be copied into it.
@@ -113,7 +119,7 @@ impl Scheduler {
             };
             let (ticket, waiting) = line.pop_first()?;
             if self.current == SMALL {
-                self.small_bytes -= HEADER_BYTES + waiting.bytes;
+                self.forget_small(waiting);
             }
             if waiting.bytes <= self.limits.frame_bytes {
                 return Some(waiting.key);
@@ -128,6 +134,11 @@ impl Scheduler {
     #[inline]
     pub(super) fn end_turn(&mut self, bytes: usize) {
         self.ahead[self.current] += (HEADER_BYTES + bytes) as f64;
+    }
+
+    fn forget_small(&mut self, small: Waiting) {
+        self.small_bytes -= HEADER_BYTES + small.bytes;
+        self.small_ends -= usize::from(small.ends_its_call);
     }
 
     /// The line that is least ahead for its weight. It is level then, and the others catch up by
