@@ -252,8 +252,12 @@ async fn one(case: &Case, node: Remote) -> bool {
                     Config::default().chunk_bytes(CHUNK_BYTES).window_bytes(2 * CHUNK_BYTES);
                 let client = Client::new(config).unwrap();
                 let search = Search::new(&client, Everything {}, [Shard::new(0, [node.address()])]);
-                let mut fetch = search.size(DOCUMENTS.into()).await.unwrap().fetch(());
-                fetch.next().await.unwrap().unwrap();
+                let first_hit = async {
+                    let mut fetch = search.size(DOCUMENTS.into()).await?.fetch(());
+                    fetch.try_next().await.map(|_| fetch)
+                };
+                let _unread =
+                    first_hit.await.map_err(|error| Failure::temporary(error.code(), error))?;
                 sleep(10 * HOLD).await;
                 Ok(())
             }
