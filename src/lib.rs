@@ -1,7 +1,9 @@
 //! The wire format and transport that a sharded search or storage engine puts between its nodes.
 //!
-//! - **One number bounds a node's receive memory**, whatever its peers send, replies included.
-//! - **No call stalls another**, and a call that is dropped stops the work behind it.
+//! - **One number bounds a node's memory**: all that its peers send, and with
+//!   [`Config::send_budget`] its unsent answers too.
+//! - **No call stalls another**, however long a load lasts, and a call that is dropped stops the
+//!   work behind it.
 //! - **Old and new nodes talk**, so a cluster upgrades one node at a time.
 //!
 //! ```
@@ -33,6 +35,7 @@
 //! | search across shards | [`search`] |
 //! | index pages of documents | [`bulk`] |
 //! | check that replicas are current | [`replica`] |
+//! | test nodes on a simulated network | `testing`, with the feature of that name |
 //! | work on raw frames | [`frame`] |
 //!
 //! Everything that waits needs a tokio runtime with I/O and time enabled, of either flavour.
@@ -98,5 +101,6 @@ pub use crate::shard::ShardId;
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/writing-a-node.md")]
+#[doc = include_str!("../docs/memory.md")]
 #[doc = include_str!("../docs/upgrades.md")]
 struct Manual;

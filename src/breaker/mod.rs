@@ -26,7 +26,7 @@ pub(crate) mod waiter;
 
 use std::any::Any;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 pub(crate) use self::class::{Admission, Class};
@@ -58,7 +58,7 @@ impl Breaker {
         let id = ledger.open(None, Some("node".into()), limit_bytes);
         let tree = Tree { ledger, queue: Queue::new(wait), allowances: Allowances::default() };
         let tree = Arc::new(Mutex::new(tree));
-        Self(Arc::new(Handle { tree, id, limit_bytes, parent: None, companion: OnceLock::new() }))
+        Self(Arc::new(Handle { tree, id, limit_bytes, parent: None, companion: Mutex::default() }))
     }
 
     /// A budget within this one, for a tenant or a kind of traffic.
@@ -147,8 +147,9 @@ impl Breaker {
 
     /// The one value that a layer above keeps with each budget, for all who share that budget.
     pub(crate) fn companion<T: Any + Default + Send + Sync>(&self) -> Arc<T> {
-        let companion = self.0.companion.get_or_init(|| Arc::new(T::default()));
-        companion.clone().downcast().expect("only one type is ever kept with a budget")
+        let companion =
+            lock(&self.0.companion).get_or_insert_with(|| Arc::new(T::default())).clone();
+        companion.downcast().expect("only one type is ever kept with a budget")
     }
 
     /// How much one kind of traffic could reserve now.
@@ -179,7 +180,7 @@ impl Breaker {
             id,
             limit_bytes,
             parent: Some(self.clone()),
-            companion: OnceLock::new(),
+            companion: Mutex::default(),
         }))
     }
 
@@ -233,7 +234,7 @@ struct Handle {
     limit_bytes: usize,
     /// An account must outlive those below it.
     parent: Option<Breaker>,
-    companion: OnceLock<Arc<dyn Any + Send + Sync>>,
+    companion: Mutex<Option<Arc<dyn Any + Send + Sync>>>,
 }
 
 impl Drop for Handle {

@@ -133,3 +133,23 @@ fn every_command_takes_certificates() {
     cluster.search(&trust, "*").assert_fails(1, &["certificate"]);
     cluster.load("", &file).assert_fails(1, &["speak TLS"]);
 }
+
+#[test]
+fn one_budget_covers_a_nodes_answers_too_and_they_wait_for_it() {
+    let cluster = Cluster::start(&["--shards 0 --of 1 --budget 2MiB"]);
+    let text: String =
+        (0..300).map(|number| format!("{number} {}\n", "-".repeat(20_000))).collect();
+    let loaded = cluster.load("--page 2", &cluster.file("large.txt", text));
+    assert_eq!(loaded.code, Some(0), "{}", loaded.err);
+    let peak = || cluster.nodes[0].stats()["budget"]["peak"].as_u64().unwrap();
+    assert!(peak() < 200_000);
+
+    std::thread::scope(|scope| {
+        for version in [2, 3].repeat(6) {
+            let options = format!("--size 300 --max-version {version}");
+            let cluster = &cluster;
+            scope.spawn(move || assert_eq!(cluster.search(&options, "*").found().0.len(), 300));
+        }
+    });
+    assert!((250_000..=2 << 20).contains(&peak()), "{}", peak());
+}
