@@ -189,3 +189,24 @@ async fn sockets_that_the_user_brings_get_the_same_options() {
         assert_eq!(socket.tcp_notsent_lowat().unwrap(), 128 << 10);
     }
 }
+
+#[test]
+fn a_wait_for_the_budget_does_not_depend_on_another_runtime_that_waits_too() {
+    let serving = tokio::runtime::Runtime::new().unwrap();
+    let link = serving.block_on(Link::tcp(service(Config::default()), with_budget(8 * MIB)));
+    serving.block_on(link.node.connect()).unwrap();
+    let in_the_way = link.client.budget().try_reserve(6 * MIB).unwrap();
+    let large = || link.node.call(BYTES, MIB).wait_for_room(0).into_future();
+    let client = &link.client;
+    let waiters = |count| until("they queue", move || client.stats().budgets[0].waiters == count);
+
+    let kept_but_idle = runtime();
+    kept_but_idle.spawn(large());
+    kept_but_idle.block_on(waiters(1));
+    runtime().block_on(async {
+        let call = tokio::spawn(large());
+        waiters(2).await;
+        drop(in_the_way);
+        timeout(Duration::from_secs(20), call).await.expect("it hangs").unwrap().unwrap();
+    });
+}
