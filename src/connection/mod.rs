@@ -143,7 +143,7 @@ impl<S: Side> Connection<S> {
 
     /// Takes in all of `input`, and returns how many messages it completed or refused.
     pub fn handle_input(&mut self, now: Instant, mut input: &[u8]) -> usize {
-        let mut messages = 0;
+        let (mut messages, mut has_failure) = (0, false);
         if !input.is_empty() {
             self.link.heard(now, input.len());
         }
@@ -154,6 +154,7 @@ impl<S: Side> Connection<S> {
                     .handle_header(now, header, &mut input)
                     .map(|whole| messages += usize::from(whole)),
                 Ok(Some(Step::Control(header, body))) => {
+                    has_failure |= header.kind == Kind::Failure;
                     self.handle_control(now, header, &body).map_err(Close::from)
                 }
                 Ok(Some(Step::Message(header, body))) => {
@@ -166,7 +167,7 @@ impl<S: Side> Connection<S> {
                 self.close(close);
             }
         }
-        if S::DIALS && messages > 0 {
+        if S::DIALS && (messages > 0 || has_failure) {
             // A listener may stop reading for as long as it has answers to send.
             self.link.writing.restart_clock(&self.link.config, now);
         }

@@ -57,9 +57,14 @@ pub fn fair_wait(plan: &Plan, flow: &Flow, crowd: usize) -> Duration {
     let rate = there.rate.min(back.rate) / if is_shared { 3.0 } else { 1.0 };
     let ends = [&plan.nodes[flow.caller], &plan.nodes[flow.listener]];
     let frame_bytes = ends[0].max_frame_bytes.min(ends[1].max_frame_bytes);
-    // On a slow link frames shrink, and there may be one place for long messages.
+    // On a slow link frames shrink, and then one place is kept for what had been a single frame.
     let short_bytes = frame_bytes.min((rate / 100.0) as usize).max(SMALL_BYTES);
-    let keeps_a_place = ends.iter().all(|end| end.max_unfinished > 1) && rate > 100_000.0;
+    let kept_places = match ends[0].max_unfinished.min(ends[1].max_unfinished) - 1 {
+        _ if rate < 30_000.0 => 0,
+        spare if rate < 100_000.0 => spare.min(1),
+        spare => spare,
+    };
+    let keeps_one_for_few = kept_places > usize::from(short_bytes < frame_bytes);
 
     let neighbours = || {
         plan.flows
@@ -70,9 +75,12 @@ pub fn fair_wait(plan: &Plan, flow: &Flow, crowd: usize) -> Duration {
         bytes if bytes <= SMALL_BYTES => SMALL_BYTES,
         bytes if bytes <= short_bytes => 2 * bytes,
         bytes => {
-            let is_few = |bytes: usize| keeps_a_place && bytes <= 4 * frame_bytes;
-            let ahead =
-                neighbours().map(size).filter(|other| !is_few(bytes) || is_few(other / 4 * 3));
+            let rivals_bytes = match bytes.div_ceil(frame_bytes) {
+                1 if kept_places > 0 => frame_bytes,
+                ..=4 if keeps_one_for_few => 4 * frame_bytes,
+                _ => usize::MAX,
+            };
+            let ahead = neighbours().map(size).filter(|other| other / 4 * 3 <= rivals_bytes);
             ahead.fold(bytes, usize::max)
         }
     };

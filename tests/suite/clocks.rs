@@ -109,3 +109,21 @@ fn a_message_may_wait_for_its_turn_while_others_arrive_but_not_for_ever() {
     assert!((82..=86).contains(&calls), "{calls}");
     script.assert_closed(Code::CONNECTION_LOST, "min_arrival_bytes");
 }
+
+/// CON-8
+#[tokio::test(start_paused = true)]
+async fn failures_that_arrive_restart_a_callers_write_clock() {
+    const LATE: Action<Bytes, Bytes> = Action::new("late");
+    let server = service(with_budget(64 * MIB)).handle(LATE, |_, _| async {
+        sleep(Duration::from_secs(2)).await;
+        Err(shardwire::Failure::permanent(Code::INVALID_REQUEST, "x".repeat(1000)))
+    });
+    let link = slow_link(server, 100_000);
+    let ends: Vec<_> =
+        (0..6000).map(|_| tokio::spawn(link.node.call(LATE, bytes(0)).into_future())).collect();
+    sleep(Duration::from_millis(1900)).await;
+    let long = link.node.call(ECHO, bytes(2 * MIB)).await.map(drop);
+    let ends = join_all(ends).await.into_iter().map(|end| end.unwrap().unwrap_err());
+    let lost = ends.filter(|end| end.code() == Code::CONNECTION_LOST).count();
+    assert_eq!((lost, long), (0, Ok(())));
+}

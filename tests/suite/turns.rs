@@ -133,3 +133,19 @@ async fn idle_streams_do_not_slow_a_busy_one() {
     }
     assert!(times.iter().all(|&time| time < times[0].mul_f64(1.2)), "{times:?}");
 }
+
+/// FRM-10
+#[tokio::test(start_paused = true)]
+async fn a_message_that_is_long_only_because_frames_have_shrunk_has_a_place_kept() {
+    // The link's rate, how many replies of what length are ahead, and the reply's own length.
+    let cases = [(30_000, 1, 8 * MIB, 10_000), (1_000_000, 25, 1_000_000, 80_000)];
+    for (bytes_per_second, others, other_bytes, own_bytes) in cases {
+        let (link, mut ahead) = (link(rate(bytes_per_second)), JoinSet::new());
+        for _ in 0..others {
+            ahead.spawn(link.node.call(BYTES, other_bytes).into_future());
+        }
+        sleep(Duration::from_secs(if others == 1 { 20 } else { 2 })).await;
+        let waited = time(link.node.call(BYTES, own_bytes)).await;
+        assert!(waited.as_secs() < 5, "{waited:?} at {bytes_per_second}");
+    }
+}

@@ -18,7 +18,7 @@ const FRAME_SECONDS: f64 = 0.05;
 /// Below this, headers and system calls cost more than a shorter wait is worth.
 const MIN_FRAME_BYTES: usize = 8 << 10;
 
-/// A message of up to this many full frames may have the place that is kept.
+/// A message of up to this many full frames may have a place that is kept.
 const FEW_FRAMES: usize = 4;
 
 /// An unfinished message is sent this many times as quickly as its receiver demands.
@@ -27,13 +27,22 @@ const ARRIVAL_MARGIN: f64 = 1.5;
 /// The pace is judged by about this many of the last bytes, or by the last second of waiting.
 const PACE_BYTES: f64 = (1 << 20) as f64;
 
+/// The length of a message that takes several frames.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub(super) enum Length {
+    /// It does only because frames have shrunk.
+    OneFullFrame,
+    FewFrames,
+    ManyFrames,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Limits {
     pub frame_bytes: usize,
     pub batch_bytes: usize,
     /// How many messages may be unfinished.
     pub places: usize,
-    few_frames_bytes: usize,
+    full_frame_bytes: usize,
     /// The part of the link that one unfinished message needs.
     arrival_share: f64,
 }
@@ -44,18 +53,35 @@ impl Limits {
         let demanded = config.min_arrival_bytes as f64 / config.arrival_period.as_secs_f64();
         let arrival_share = ARRIVAL_MARGIN * demanded / rate;
         let step_bytes = ((rate * FRAME_SECONDS) as usize).max(MIN_FRAME_BYTES);
+        // Together they should need no more than half the link, but a second place is worth all of it.
+        let places = ((0.5 / arrival_share) as usize).max(if arrival_share <= 0.5 { 2 } else { 1 });
         Self {
             frame_bytes: step_bytes.min(terms.max_frame_bytes),
             batch_bytes: step_bytes.min(MAX_BATCH_BYTES),
-            // Together they should need no more than half the link.
-            places: ((0.5 / arrival_share) as usize).clamp(1, terms.max_unfinished),
-            few_frames_bytes: FEW_FRAMES.saturating_mul(terms.max_frame_bytes),
+            places: places.min(terms.max_unfinished),
+            full_frame_bytes: terms.max_frame_bytes,
             arrival_share,
         }
     }
 
-    pub(super) fn has_few_frames(&self, message_bytes: usize) -> bool {
-        message_bytes <= self.few_frames_bytes
+    pub(super) fn length_of(&self, message_bytes: usize) -> Length {
+        match message_bytes.div_ceil(self.full_frame_bytes) {
+            ..=1 => Length::OneFullFrame,
+            2..=FEW_FRAMES => Length::FewFrames,
+            _ => Length::ManyFrames,
+        }
+    }
+
+    /// How many places messages of this length or more may have. One is kept for each shorter
+    /// length that there can be.
+    pub(super) fn places_for(&self, length: Length) -> usize {
+        let have_shrunk = usize::from(self.frame_bytes < self.full_frame_bytes);
+        let kept = match length {
+            Length::OneFullFrame => 0,
+            Length::FewFrames => have_shrunk,
+            Length::ManyFrames => have_shrunk + 1,
+        };
+        self.places.saturating_sub(kept).max(1)
     }
 
     /// The least part of the link for long messages. The pace is only an estimate, hence the floor,

@@ -1,24 +1,27 @@
 //! Messages of several frames. The peer takes only a few at once, so the rest queue for a place.
 //!
-//! Places go to the oldest, except that the last one is kept for messages of a few frames, which
-//! would otherwise wait for far longer ones.
+//! Places go to the oldest, except that the last ones are kept for shorter messages, which would
+//! otherwise wait for far longer ones.
 
 use std::collections::VecDeque;
 
+use super::limits::Length;
 use super::{Limits, Ticket, Waiting};
 use crate::connection::{IdMap, Key};
+
+const LENGTHS: [Length; 3] = [Length::OneFullFrame, Length::FewFrames, Length::ManyFrames];
 
 #[derive(Debug, Default)]
 pub(super) struct LongMessages {
     /// Those that have a place, in the order of their turns.
     placed: VecDeque<(Ticket, Waiting)>,
-    few_frames: IdMap<Ticket, Waiting>,
-    many_frames: IdMap<Ticket, Waiting>,
+    /// For each length.
+    queues: [IdMap<Ticket, Waiting>; LENGTHS.len()],
 }
 
 impl LongMessages {
     pub(super) fn len(&self) -> usize {
-        self.placed.len() + self.few_frames.len() + self.many_frames.len()
+        self.placed.len() + self.queues.iter().map(IdMap::len).sum::<usize>()
     }
 
     pub(super) fn unfinished(&self) -> usize {
@@ -26,10 +29,7 @@ impl LongMessages {
     }
 
     pub(super) fn queue(&mut self, ticket: Ticket, waiting: Waiting, limits: &Limits) {
-        match limits.has_few_frames(waiting.bytes) {
-            true => self.few_frames.insert(ticket, waiting),
-            false => self.many_frames.insert(ticket, waiting),
-        }
+        self.queues[limits.length_of(waiting.bytes) as usize].insert(ticket, waiting);
     }
 
     /// A message that has just had a turn keeps its place.
@@ -38,7 +38,7 @@ impl LongMessages {
     }
 
     pub(super) fn remove(&mut self, ticket: Ticket) {
-        if self.few_frames.remove(ticket).or_else(|| self.many_frames.remove(ticket)).is_none() {
+        if self.queues.iter_mut().all(|queue| queue.remove(ticket).is_none()) {
             self.placed.retain(|(placed, _)| *placed != ticket);
         }
     }
@@ -53,14 +53,14 @@ impl LongMessages {
     }
 
     fn next_for_a_place(&mut self, limits: &Limits) -> Option<(Ticket, Waiting)> {
-        let of_many = self.placed.iter().filter(|(_, placed)| !limits.has_few_frames(placed.bytes));
-        let many_may_go = of_many.count() < (limits.places - 1).max(1);
-        let many = self.many_frames.first().filter(|_| many_may_go);
-        match (many, self.few_frames.first()) {
-            (Some((many, _)), few) if few.is_none_or(|(few, _)| many < few) => {
-                self.many_frames.pop_first()
-            }
-            _ => self.few_frames.pop_first(),
-        }
+        let is_full = |length: Length| {
+            let placed =
+                self.placed.iter().filter(|(_, placed)| limits.length_of(placed.bytes) >= length);
+            placed.count() >= limits.places_for(length)
+        };
+        let oldest = (LENGTHS.into_iter().take_while(|&length| !is_full(length)))
+            .filter_map(|length| Some((self.queues[length as usize].first()?.0, length)))
+            .min_by_key(|&(ticket, _)| ticket);
+        self.queues[oldest?.1 as usize].pop_first()
     }
 }
