@@ -269,7 +269,7 @@ impl<E: Endpoint> Driver<'_, E> {
         let patience = match (cause, unread_for) {
             (Cause::Evicted, _) if self.batch.is_some() => Duration::ZERO,
             (Cause::Evicted | Cause::Drained, Some(unread_for)) => unread_for.max(FAREWELL),
-            (Cause::Evicted, None) => Duration::ZERO,
+            (Cause::Evicted, None) if E::Side::DIALS => Duration::ZERO,
             (Cause::Drained, None) if !is_greeted => Duration::ZERO,
             _ => FAREWELL,
         };

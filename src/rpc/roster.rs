@@ -8,7 +8,7 @@
 //! 3. the last of the budget, so that a full node can still be reached;
 //! 4. the place of any that has no call.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
@@ -28,7 +28,10 @@ const FEW_NEWCOMERS: usize = 8;
 /// A connection that was made or used this lately is probably about to be used.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// So many evicted connections may stay open, uncharged, until their peers have read their replies.
+/// A connection that has been idle this long makes way even for what may be a flood.
+const LONG_IDLE: Duration = Duration::from_secs(10);
+
+/// So many evicted connections may stay open, uncharged, until their peers have read all.
 const MAX_LINGERING: usize = 16;
 
 /// How often a connection makes way for one newcomer. Others may take the room that comes free.
@@ -47,6 +50,7 @@ pub(super) trait Member: Send + Sync {
 pub(super) struct Idle {
     since: Instant,
     has_had_calls: bool,
+    may_hold_replies: bool,
 }
 
 /// What an evicted connection has left to do.
@@ -55,24 +59,33 @@ pub(super) enum Parting {
     Nothing,
     /// One try at writing its GOODBYE.
     Goodbye,
-    /// Its socket may hold replies, which closing it would lose.
-    Lingers,
+    /// It stays open, or a request that crosses its GOODBYE would reset it. Its socket may also
+    /// hold replies, which closing it would lose.
+    Lingers {
+        may_hold_replies: bool,
+    },
 }
 
 impl Idle {
     pub(super) fn of<S: Side>(connection: &Connection<S>) -> Option<Self> {
         // One that is in its handshake has a caller waiting for it.
         let since = connection.terms().and(connection.idle_since())?;
-        Some(Self { since, has_had_calls: connection.last_used().is_some() })
+        let has_had_calls = connection.last_used().is_some();
+        let is_recent = now().saturating_duration_since(since) < connection.config().write_timeout;
+        Some(Self {
+            since,
+            has_had_calls,
+            may_hold_replies: !S::DIALS && has_had_calls && is_recent,
+        })
     }
 }
 
 /// What [`Member::evict`] does to either end of a connection.
 pub(super) fn evict_if_idle<S: Side>(connection: &mut Connection<S>) -> Option<Parting> {
     let parting = match Idle::of(connection)? {
-        Idle { has_had_calls: true, .. } if !S::DIALS => Parting::Lingers,
-        _ if connection.closed().is_some() => Parting::Nothing,
-        _ => Parting::Goodbye,
+        Idle { may_hold_replies: false, .. } if connection.closed().is_some() => Parting::Nothing,
+        _ if S::DIALS => Parting::Goodbye,
+        Idle { may_hold_replies, .. } => Parting::Lingers { may_hold_replies },
     };
     let message = "the node closed an idle connection to make room";
     connection.close(Cause::Evicted.with(Failure::temporary(Code::DRAINING, message)));
@@ -89,7 +102,12 @@ struct Seats {
     all: BTreeMap<u64, Entry>,
     /// Accepted connections that have not said HELLO, and when they came.
     newcomers: BTreeMap<u64, Instant>,
-    lingering: VecDeque<AbortHandle>,
+    lingering: BTreeMap<u64, Lingerer>,
+}
+
+struct Lingerer {
+    task: Option<AbortHandle>,
+    may_hold_replies: bool,
 }
 
 struct Entry {
@@ -156,14 +174,8 @@ impl Roster {
         if parting == Parting::Nothing {
             task.iter().for_each(AbortHandle::abort);
         }
-        if parting == Parting::Lingers && !needs_socket {
-            let lingering = &mut lock(&self.0).lingering;
-            lingering.retain(|task| !task.is_finished());
-            lingering.extend(task);
-            if lingering.len() > MAX_LINGERING {
-                lingering.pop_front().inspect(AbortHandle::abort);
-            }
-        } else if timeout(GRACE, gone).await.is_err() {
+        let may_stay = matches!(parting, Parting::Lingers { .. }) && !needs_socket;
+        if !may_stay && timeout(GRACE, gone).await.is_err() {
             task.inspect(AbortHandle::abort);
             tokio::task::yield_now().await;
         }
@@ -174,39 +186,57 @@ impl Roster {
     /// Closes the connection that matters least.
     fn choose(&self, urgency: Urgency) -> Option<(Entry, Parting)> {
         let now = now();
-        let is_old = |since: Instant| now.saturating_duration_since(since) >= GRACE;
-        let (members, latest) = {
-            let mut seats = lock(&self.0);
-            let are_many = seats.newcomers.len() >= FEW_NEWCOMERS;
-            let oldest_is_old = seats.newcomers.values().next().is_some_and(|&since| is_old(since));
-            if oldest_is_old || (are_many && urgency != Urgency::Low) {
-                return seats.evict_newcomer();
-            } else if are_many {
-                return None;
-            }
-            let members =
-                seats.all.iter().filter_map(|(&id, entry)| Some((id, entry.member.clone()?)));
-            (members.collect::<Vec<_>>(), seats.last_id)
-        };
+        let age = |since: Instant| now.saturating_duration_since(since);
+        let mut seats = lock(&self.0);
+        if seats.newcomers.values().next().is_some_and(|&since| age(since) >= GRACE) {
+            return seats.evict_newcomer();
+        }
+        let (may_be_flood, may_linger) =
+            (seats.newcomers.len() >= FEW_NEWCOMERS, seats.may_linger());
+        let members = seats.all.iter().filter_map(|(&id, entry)| Some((id, entry.member.clone()?)));
+        let (members, latest) = (Vec::from_iter(members), seats.last_id);
+        drop(seats);
 
+        // With no place left to linger, closing it may cut another's replies short.
+        let costs_replies = |idle: Idle| idle.may_hold_replies && !may_linger;
         let mut idle: Vec<_> = (members.into_iter())
             .filter_map(|(id, member)| Some((member.upgrade()?.idle()?, id, member)))
-            .filter(|&(Idle { since, has_had_calls }, id, _)| match urgency {
-                Urgency::Low => is_old(since) || has_had_calls,
-                Urgency::Medium => is_old(since) || id != latest,
+            .filter(|&(idle, id, _)| match urgency {
+                _ if may_be_flood => age(idle.since) >= LONG_IDLE && !costs_replies(idle),
+                Urgency::Low => age(idle.since) >= GRACE || idle.has_had_calls || !may_linger,
+                Urgency::Medium => age(idle.since) >= GRACE || id != latest,
                 Urgency::High => true,
             })
             .collect();
-        idle.sort_unstable_by_key(|&(idle, id, _)| (idle.since, id));
+        idle.sort_unstable_by_key(|&(idle, id, _)| (costs_replies(idle), idle.since, id));
         let closed = idle.into_iter().find_map(|(_, id, member)| {
             let parting = member.upgrade()?.evict()?;
-            Some((lock(&self.0).all.remove(&id)?, parting))
+            Some((lock(&self.0).unseat(id, parting)?, parting))
         });
-        closed.or_else(|| (urgency == Urgency::High).then(|| lock(&self.0).evict_newcomer())?)
+        let takes_newcomer = urgency == Urgency::High || (may_be_flood && urgency != Urgency::Low);
+        closed.or_else(|| takes_newcomer.then(|| lock(&self.0).evict_newcomer())?)
     }
 }
 
 impl Seats {
+    /// Whether there is a place for one more whose replies must not be lost.
+    fn may_linger(&self) -> bool {
+        self.lingering.values().filter(|lingerer| lingerer.may_hold_replies).count() < MAX_LINGERING
+    }
+
+    fn unseat(&mut self, id: u64, parting: Parting) -> Option<Entry> {
+        let entry = self.all.remove(&id)?;
+        if let Parting::Lingers { may_hold_replies } = parting {
+            self.lingering.insert(id, Lingerer { task: entry.task.clone(), may_hold_replies });
+        }
+        if self.lingering.len() > MAX_LINGERING {
+            let cheapest = self.lingering.iter().min_by_key(|(_, other)| other.may_hold_replies);
+            let cut_short = cheapest.map(|(&id, _)| id).and_then(|id| self.lingering.remove(&id));
+            cut_short.and_then(|lingerer| lingerer.task).inspect(AbortHandle::abort);
+        }
+        Some(entry)
+    }
+
     fn evict_newcomer(&mut self) -> Option<(Entry, Parting)> {
         Some((self.all.remove(&self.newcomers.pop_first()?.0)?, Parting::Nothing))
     }
@@ -248,6 +278,7 @@ impl Drop for Seat {
     fn drop(&mut self) {
         let mut seats = lock(&self.roster.0);
         seats.newcomers.remove(&self.id);
+        seats.lingering.remove(&self.id);
         let entry = seats.all.remove(&self.id);
         drop(seats);
         drop(entry);

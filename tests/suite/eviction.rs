@@ -117,3 +117,51 @@ async fn idle_connections_give_their_descriptors_to_new_ones() {
     newcomer.remote(link.node.address()).call(BYTES, 1).await.unwrap();
     assert!(link.node.versions().is_none());
 }
+
+#[tokio::test(start_paused = true)]
+async fn many_evictions_lose_no_reply_that_is_still_on_its_way() {
+    let link = Link::simulated(service(with_budget(MIB)), Config::default());
+    let mut calls = Vec::new();
+    for name in (0..SEATS).map(|index| format!("far-{index}")) {
+        let shape = Shape::default().rate(50_000).buffer_bytes(MIB);
+        link.network.link("server", &name).set_shape(shape);
+        let node = client(&link.network, &name).remote("server");
+        calls.push(tokio::spawn(node.call(BYTES, 500_000).into_future()));
+        sleep(Duration::from_millis(20)).await;
+    }
+    let _others = connect(&link.network, 24).await;
+    let ends = join_all(calls).await.into_iter().map(Result::unwrap);
+    let lost: Vec<_> = ends.filter_map(Result::err).collect();
+    assert!(lost.is_empty(), "{} replies lost: {}", lost.len(), lost[0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_first_call_that_crosses_an_eviction_is_sent_again() {
+    let link = Link::simulated(service(with_budget(MIB)), Config::default());
+    let far = Shape::default().delay(Duration::from_millis(20));
+    link.to_client().set_shape(far);
+    link.to_server().set_shape(far);
+    link.node.connect().await.unwrap();
+    let _idle = connect(&link.network, SEATS - 1).await;
+    sleep(Duration::from_secs(2)).await;
+    let call = tokio::spawn(link.node.call(BYTES, 1).into_future());
+    sleep(Duration::from_millis(5)).await;
+    let _newcomer = connect(&link.network, 1).await;
+    call.await.unwrap().unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn new_peers_do_not_evict_each_other_while_idle_connections_could_go() {
+    let shape = Shape::default().delay(Duration::from_millis(5));
+    let link = Link::shaped(service(with_budget(MIB)), Config::default(), shape);
+    let idle = connect(&link.network, SEATS).await;
+    for client in &idle {
+        client.remote("server").call(BYTES, 1).await.unwrap();
+    }
+    sleep(Duration::from_secs(60)).await;
+    let call = |_| client(&link.network, "new").remote("server").call(BYTES, 1).into_future();
+    let failed: Vec<_> =
+        join_all((0..24).map(call)).await.into_iter().filter_map(Result::err).collect();
+    let kept = idle.iter().filter(|idle| idle.remote("server").versions().is_some()).count();
+    assert!(failed.is_empty(), "{} failed, {kept} idle kept: {}", failed.len(), failed[0]);
+}

@@ -123,3 +123,14 @@ async fn many_streams_of_small_chunks_do_not_keep_a_listener_from_reading() {
     drop(unread);
     link.finish().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn refusals_by_the_callers_own_budget_are_counted() {
+    let link = Link::simulated(service(Config::default()), with_budget(MIB));
+    link.node.connect().await.unwrap();
+    let ends = join_all((0..2000).map(|_| link.node.call(BYTES, 1).into_future())).await;
+    let is_refusal = |end: &Failure| end.code() == Code::OVER_BUDGET && end.never_ran();
+    let refused = ends.into_iter().filter_map(Result::err).filter(is_refusal).count();
+    assert!(refused > 1000, "{refused}");
+    assert_eq!(link.client.stats().calls_refused_total, refused as u64);
+}

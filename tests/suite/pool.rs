@@ -210,3 +210,26 @@ fn a_wait_for_the_budget_does_not_depend_on_another_runtime_that_waits_too() {
         timeout(Duration::from_secs(20), call).await.expect("it hangs").unwrap().unwrap();
     });
 }
+
+#[test]
+fn calls_with_short_timeouts_get_past_a_runtime_that_stands_still() {
+    let serving = tokio::runtime::Runtime::new().unwrap();
+    let link = serving.block_on(Link::tcp(service(Config::default()), Config::default()));
+    let (kept_but_idle, calling) = (runtime(), runtime());
+    kept_but_idle.block_on(link.node.connect()).unwrap();
+    let call = || link.node.call(BYTES, 1).timeout(Duration::from_millis(400));
+    assert!((0..20).any(|_| calling.block_on(async { call().await }).is_ok()));
+}
+
+#[test]
+fn a_call_that_moves_to_another_runtime_keeps_its_timeout() {
+    let serving = tokio::runtime::Runtime::new().unwrap();
+    let server = hanging(service(Config::default())).0;
+    let link = serving.block_on(Link::tcp(server, Config::default()));
+    let kept_but_idle = runtime();
+    kept_but_idle.block_on(link.node.connect()).unwrap();
+    let mut call = link.node.call(HANG, ()).timeout(Duration::from_millis(300)).into_future();
+    assert!(kept_but_idle.block_on(async { (&mut call).now_or_never() }).is_none());
+    let end = runtime().block_on(async { timeout(Duration::from_secs(20), call).await });
+    assert_eq!(end.expect("it hangs").unwrap_err().code(), Code::TIMED_OUT);
+}

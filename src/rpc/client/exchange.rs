@@ -105,7 +105,9 @@ impl Exchange {
             self.versions = owner.versions;
             match self.plan.send(&owner, request) {
                 Ok(key) => self.stage = Stage::Open(Attempt::new(owner, key, &self.plan.options)),
-                Err(failure) => self.resend_or_fail(&owner, failure)?,
+                Err(failure) => self
+                    .resend_or_fail(&owner, failure)
+                    .inspect_err(|_| owner.outbound.counters().calls_refused(1))?,
             }
         }
     }
@@ -195,9 +197,7 @@ impl Attempt {
     fn new(owner: Arc<Owner>, key: Key, options: &CallOptions) -> Self {
         let is_stream = options.stream.is_some();
         owner.outbound.counters().call_began(is_stream);
-        let is_foreign = current_runtime().is_some_and(|own| Some(own) != owner.outbound.runtime);
-        let watchdog = is_foreign.then(|| Box::new(Watchdog::new(&owner.outbound, key)));
-        Self { owner, key, waiter: None, watchdog, is_stream, has_ended: false }
+        Self { owner, key, waiter: None, watchdog: None, is_stream, has_ended: false }
     }
 
     fn poll_answer(&mut self, cx: &mut Context<'_>, plan: &Plan) -> Poll<Result<Answer, Failure>> {
@@ -228,8 +228,13 @@ impl Attempt {
 
     /// Ready if it has ended the call.
     fn poll_watchdog(&mut self, cx: &mut Context<'_>, plan: &Plan) -> Poll<()> {
-        let Some(watchdog) = &mut self.watchdog else { return Poll::Pending };
         let (outbound, config) = (&*self.owner.outbound, plan.remote.client.config());
+        // A call may move from one runtime to another.
+        let Some(here) = current_runtime().filter(|&here| Some(here) != outbound.runtime) else {
+            return Poll::Pending;
+        };
+        self.watchdog.take_if(|watchdog| watchdog.runtime != here);
+        let watchdog = self.watchdog.get_or_insert_with(|| Box::new(Watchdog::new(here)));
         let failure =
             match ready!(watchdog.poll(cx, (outbound, self.key), config, plan.options.deadline)) {
                 Alarm::DeadlinePassed => timed_out(plan.options.action),

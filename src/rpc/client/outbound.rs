@@ -32,6 +32,8 @@ struct State {
     driver: Option<Waker>,
     /// How often the driver has been here.
     turns: u64,
+    /// When a call first saw that it owes a request a turn, which it has not had since.
+    neglected_since: Option<Instant>,
     /// Whether its task was found not to run. It then takes no new calls.
     is_retired: bool,
 }
@@ -52,6 +54,7 @@ impl Outbound {
             awaits_hello: None,
             driver: None,
             turns: 0,
+            neglected_since: None,
             is_retired: false,
         };
         Self { state: Mutex::new(state), counters, runtime: current_runtime() }
@@ -62,10 +65,12 @@ impl Outbound {
         state.connection.is_usable() && !state.is_retired
     }
 
-    /// How many turns the driver has had, and whether it owes one to a request that it has not begun.
-    pub(super) fn progress(&self, key: Key) -> (u64, bool) {
-        let state = lock(&self.state);
-        (state.turns, state.driver.is_none() && state.connection.is_unsent(key))
+    /// How many turns the driver has had. If it owes one to this request, which it has not begun,
+    /// also since when it has owed any request one.
+    pub(super) fn progress(&self, now: Instant, key: Key) -> (u64, Option<Instant>) {
+        let mut state = lock(&self.state);
+        let is_neglected = state.driver.is_none() && state.connection.is_unsent(key);
+        (state.turns, is_neglected.then(|| *state.neglected_since.get_or_insert(now)))
     }
 
     /// Has later calls dial anew. Those that are open go on, if the task ever does.
@@ -161,7 +166,7 @@ impl Endpoint for Outbound {
         work: impl FnOnce(&mut Connection<Caller>) -> T,
     ) -> T {
         self.with_state(User::Driver, |state| {
-            state.turns += 1;
+            (state.turns, state.neglected_since) = (state.turns + 1, None);
             register(&mut state.driver, driver);
             work(&mut state.connection)
         })

@@ -8,6 +8,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
+use tokio::runtime;
 use tokio::time::{Sleep, sleep_until};
 
 use super::outbound::Outbound;
@@ -19,6 +20,8 @@ use crate::util::after;
 const PATIENCE: Duration = Duration::from_millis(500);
 
 pub(super) struct Watchdog {
+    /// Where its timer runs.
+    pub runtime: runtime::Id,
     timer: Pin<Box<Sleep>>,
     /// The task's count of turns, and since when it has been that.
     turns: u64,
@@ -33,9 +36,9 @@ pub(super) enum Alarm {
 }
 
 impl Watchdog {
-    pub(super) fn new(outbound: &Outbound, key: Key) -> Self {
-        let (turns, still_since) = (outbound.progress(key).0, now());
-        Self { timer: Box::pin(sleep_until(still_since.into())), turns, still_since }
+    pub(super) fn new(runtime: runtime::Id) -> Self {
+        // It looks at once, and so learns the real count.
+        Self { runtime, timer: Box::pin(sleep_until(now().into())), turns: 0, still_since: now() }
     }
 
     pub(super) fn poll(
@@ -47,21 +50,24 @@ impl Watchdog {
     ) -> Poll<Alarm> {
         loop {
             ready!(self.timer.as_mut().poll(cx));
-            let (now, (turns, is_neglected)) = (now(), outbound.progress(key));
+            let now = now();
+            let (turns, neglected_since) = outbound.progress(now, key);
             if turns != self.turns {
                 (self.turns, self.still_since) = (turns, now);
             }
-            let still_for = now.saturating_duration_since(self.still_since);
-            let patience = match is_neglected {
-                true => PATIENCE,
-                false => config.ping_interval.saturating_add(config.ping_timeout),
+            let gives_up = match neglected_since {
+                Some(since) => after(since, PATIENCE),
+                None => after(
+                    self.still_since,
+                    config.ping_interval.saturating_add(config.ping_timeout),
+                ),
             };
             if deadline.is_some_and(|deadline| deadline <= now) {
                 return Poll::Ready(Alarm::DeadlinePassed);
-            } else if still_for >= patience {
+            } else if gives_up <= now {
                 return Poll::Ready(Alarm::Dormant);
             }
-            let next = after(now, PATIENCE);
+            let next = gives_up.min(after(now, PATIENCE));
             self.timer.as_mut().reset(deadline.map_or(next, |deadline| deadline.min(next)).into());
         }
     }
