@@ -2,14 +2,17 @@
 //! it back in, so that they cannot drift apart.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
 
 use slab::Slab;
 
 use super::marks::{Marks, SMALL_ANSWER_BYTES};
-use super::{Owner, PeerState, Want};
+use super::{Estimate, Owner, PeerState, Terms, Want};
 use crate::breaker::{Admission, Breaker, BudgetStats, Class, Reservation, Trip};
+
+/// No message is longer, so a larger claim counts as this.
+const MAX_CLAIM_BYTES: usize = 1 << 31;
 
 /// Names a holding. Lower tickets came first.
 pub(super) type Ticket = u64;
@@ -40,6 +43,9 @@ pub(super) struct Holding {
     pub since: Tick,
     /// It has stood still for so long that it no longer keeps others waiting.
     pub is_written_off: bool,
+    /// Requests leave it no room in a hard budget. One such at a time goes uncharged.
+    pub goes_alone: bool,
+    estimate: Option<Arc<Estimate>>,
     wakers: Vec<Waker>,
 }
 
@@ -84,6 +90,7 @@ pub(super) struct Books {
     peak_bytes: usize,
     pub trips: u64,
     pub waiters: usize,
+    pub going_alone: usize,
     unstarted_bytes: usize,
     last_ticket: Ticket,
     pub now: Tick,
@@ -102,7 +109,13 @@ impl Holding {
 
     /// Whether it counts against the marks.
     pub(super) fn is_held(&self) -> bool {
-        !self.is_waiting() && !self.is_written_off
+        !self.is_waiting() && !self.is_written_off && !self.goes_alone
+    }
+
+    /// What a claim that waits needs by now.
+    pub(super) fn wanted_bytes(&self) -> usize {
+        let estimated = self.estimate.as_ref().and_then(|estimate| estimate.get());
+        estimated.map_or(self.bytes, |bytes| bytes.min(self.bytes))
     }
 }
 
@@ -122,6 +135,7 @@ impl Books {
             peak_bytes: 0,
             trips: 0,
             waiters: 0,
+            going_alone: 0,
             unstarted_bytes: 0,
             last_ticket: 0,
             now: 0,
@@ -151,19 +165,23 @@ impl Books {
     }
 
     pub(super) fn claim(&mut self, ticket: Ticket, flow: FlowId, want: Want) -> Result<(), Trip> {
-        let is_enough = |held: &Holding| held.bytes >= want.bytes && !held.is_written_off;
-        if self.holdings.get(&ticket).is_some_and(is_enough) {
+        let Want { bytes, unstarted_bytes, estimate, .. } = want;
+        let bytes = bytes.min(MAX_CLAIM_BYTES);
+        let is_enough = |held: &Holding| held.bytes >= bytes && !held.is_written_off;
+        if self.holdings.get(&ticket).is_some_and(is_enough)
+            || (bytes == 0 && !self.is_capped(flow.account))
+        {
             return Ok(());
         }
         if self.line.is_empty()
             && !self.holdings.contains_key(&ticket)
-            && self.pay_for_claim(flow, want.bytes)
+            && self.pay_for_claim(flow, bytes)
         {
-            self.put(ticket, flow, want.bytes, Stage::Claimed);
+            self.put(ticket, flow, bytes, Stage::Claimed, false);
             return Ok(());
         }
-        let Want { bytes, unstarted_bytes, .. } = want;
-        self.put(ticket, flow, bytes, Stage::Waiting { unstarted_bytes });
+        self.put(ticket, flow, bytes, Stage::Waiting { unstarted_bytes }, false);
+        self.holdings.entry(ticket).and_modify(|holding| holding.estimate = estimate);
         self.serve();
         if unstarted_bytes > 0 && self.is_hard() && self.holdings[&ticket].is_waiting() {
             self.check_unstarted(flow.account, unstarted_bytes).inspect_err(|_| self.trips += 1)?;
@@ -176,8 +194,10 @@ impl Books {
         ticket: Ticket,
         flow: FlowId,
         bytes: usize,
-        admission: Admission,
+        Terms { admission, request_bytes, .. }: Terms,
     ) -> Result<(), Trip> {
+        let was_let_through = self.holdings.get(&ticket).is_some_and(|claim| claim.goes_alone);
+        let mut goes_alone = false;
         let claim = self.holdings.get(&ticket).filter(|claim| claim.is_held());
         let claimed = claim.map_or(0, |claim| self.marks.weight(claim.bytes));
         let more = self.marks.weight(bytes).saturating_sub(claimed);
@@ -188,13 +208,18 @@ impl Books {
                 _ => (self.marks.for_large_answer(), Class::Crowded),
             };
             let room = mark.saturating_sub(self.held_bytes);
-            if more > room || !charge.grow_if_room(class, more) {
+            goes_alone = more > room || !charge.grow_if_room(class, more);
+            let may_go_alone = was_let_through
+                || (self.going_alone == 0
+                    && self.marks.is_nearly_idle(self.held_bytes - claimed)
+                    && self.marks.is_crowded_out(bytes, request_bytes));
+            if goes_alone && !may_go_alone {
                 let room = room.min(charge.budget().room(class)).min(more - 1);
                 self.trips += 1;
                 return Err(self.trip(bytes, room + claimed));
             }
         }
-        self.put(ticket, flow, bytes, Stage::Queued);
+        self.put(ticket, flow, bytes, Stage::Queued, goes_alone);
         self.serve();
         Ok(())
     }
@@ -281,15 +306,24 @@ impl Books {
     }
 
     /// Makes a holding, or gives one that exists these values.
-    fn put(&mut self, ticket: Ticket, flow: FlowId, bytes: usize, stage: Stage) {
+    fn put(&mut self, ticket: Ticket, flow: FlowId, bytes: usize, stage: Stage, goes_alone: bool) {
         if self.holdings.contains_key(&ticket) {
             return self.change(ticket, |holding| {
-                holding.bytes = bytes;
+                (holding.bytes, holding.goes_alone) = (bytes, goes_alone);
                 holding.enter(stage, flow.has_credit);
             });
         }
         let (since, wakers) = (self.now, Vec::new());
-        let holding = Holding { flow, bytes, stage, since, is_written_off: false, wakers };
+        let holding = Holding {
+            flow,
+            bytes,
+            stage,
+            since,
+            is_written_off: false,
+            goes_alone,
+            estimate: None,
+            wakers,
+        };
         self.count(ticket, &holding, Sign::Plus);
         self.holdings.insert(ticket, holding);
     }
@@ -321,6 +355,7 @@ impl Books {
             Stage::Queued => sign.apply(&mut account.queued_bytes, on_connection),
             Stage::Claimed | Stage::Blocked { .. } => {}
         }
+        sign.apply(&mut self.going_alone, usize::from(holding.goes_alone));
         if holding.is_held() {
             sign.apply(&mut flow.held_bytes, weight);
             sign.apply(&mut self.held_bytes, weight);

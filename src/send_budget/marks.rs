@@ -20,19 +20,22 @@ pub(super) struct Marks {
     /// The most that one answer counts for. A longer one could never fit, and goes alone.
     largest: usize,
     pub connection_bytes: usize,
+    /// The limit of a budget that also receives.
+    shared: Option<usize>,
 }
 
 impl Marks {
     pub(super) fn new(receive: &Breaker, hard: Option<&Breaker>, connection_bytes: usize) -> Self {
         let limit = hard.map_or(receive.limit().max(connection_bytes), Breaker::limit);
         let (mut ceiling, mut planned) = (limit, limit - limit / 8);
-        if let Some(both) = hard.and_then(|hard| hard.common_limit(receive)) {
+        let shared = hard.and_then(|hard| hard.common_limit(receive));
+        if let Some(both) = shared {
             // The rest is for receiving, or two full nodes would wait for each other.
             (ceiling, planned) = (ceiling.min(both / 4 * 3), planned.min(both / 2));
         }
         // A soft budget need not charge an answer in full, and keeps its floors beside a huge one.
         let largest = if hard.is_some() { ceiling - ceiling / 8 } else { planned / 4 * 3 };
-        Self { ceiling, planned, largest, connection_bytes }
+        Self { ceiling, planned, largest, connection_bytes, shared }
     }
 
     pub(super) fn weight(&self, bytes: usize) -> usize {
@@ -42,6 +45,12 @@ impl Marks {
     /// One long answer must not make a connection's other calls wait, so it counts for an eighth.
     pub(super) fn weight_on_connection(&self, bytes: usize) -> usize {
         bytes.min(self.connection_bytes.div_ceil(8))
+    }
+
+    /// Whether an answer's own request, and as much again for decoding it, leave it no room.
+    pub(super) fn is_crowded_out(&self, bytes: usize, request_bytes: usize) -> bool {
+        let together = self.weight(bytes).saturating_add(request_bytes.saturating_mul(2));
+        self.shared.is_some_and(|limit| together > limit - limit / 16)
     }
 
     /// Whether so little is held that any one claim fits.

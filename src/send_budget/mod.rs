@@ -16,6 +16,7 @@
 //! [`valve`] what happens when nothing moves.
 
 mod books;
+mod estimate;
 mod marks;
 mod turns;
 mod valve;
@@ -25,6 +26,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::task::{Poll, Waker};
 
 use self::books::{Books, FlowId, Holding, Stage, Ticket};
+pub(crate) use self::estimate::Estimate;
 use self::marks::Marks;
 pub(crate) use self::marks::SMALL_ANSWER_BYTES;
 pub(crate) use self::valve::{Order, TICK};
@@ -76,12 +78,23 @@ pub struct PeerState {
 }
 
 /// What a claim is for.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub(crate) struct Want {
     pub action: &'static str,
     pub bytes: usize,
     /// What a call that has not started holds of the receive budget while it waits.
     pub unstarted_bytes: usize,
+    /// Where `bytes` came from, if the claim is to shrink with that while it waits.
+    pub estimate: Option<Arc<Estimate>>,
+}
+
+/// On what terms a call answers.
+#[derive(Clone, Copy)]
+pub(crate) struct Terms {
+    pub action: &'static str,
+    pub admission: Admission,
+    /// What its request holds of the receive budget.
+    pub request_bytes: usize,
 }
 
 /// One connection's part of the budget.
@@ -114,13 +127,12 @@ impl Account {
     pub(crate) fn hold(
         &self,
         claim: Option<Room>,
-        action: &'static str,
+        terms: Terms,
         bytes: usize,
-        admission: Admission,
     ) -> Result<Room, Trip> {
         let room = claim.unwrap_or_else(|| self.new_room());
-        let flow = FlowId { account: self.0.id, action, has_credit: true };
-        self.with_books(|books| books.hold(room.ticket, flow, bytes, admission))?;
+        let flow = FlowId { account: self.0.id, action: terms.action, has_credit: true };
+        self.with_books(|books| books.hold(room.ticket, flow, bytes, terms))?;
         Ok(room)
     }
 

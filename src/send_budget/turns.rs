@@ -3,11 +3,12 @@
 //! Within a flow, the oldest claim goes first. Among flows, the one that holds least does. One that
 //! does not fit holds up those behind it, or small claims would overtake a large one for ever.
 
-use super::books::{Books, FlowId, Stage, Tick, Ticket};
+use super::books::{Books, FlowId, Holding, Stage, Tick, Ticket};
+use super::marks::SMALL_ANSWER_BYTES;
 use super::valve::SECOND;
 
-/// A floor passes those that do not fit, unless one of them has waited this long.
-const FLOORS_PASS_FOR: Tick = 10 * SECOND;
+/// A floor passes those that do not fit, unless it is large and one of them has waited this long.
+pub(super) const LONG_WAIT: Tick = 10 * SECOND;
 
 /// What keeps a claim waiting.
 #[derive(Clone, Copy, PartialEq)]
@@ -27,27 +28,33 @@ struct HoldUp {
 }
 
 impl HoldUp {
-    fn applies(self, is_floor: bool) -> bool {
-        if is_floor { self.floors } else { self.others }
+    fn applies(self, is_floor: bool, bytes: usize) -> bool {
+        if is_floor { self.floors && bytes > SMALL_ANSWER_BYTES } else { self.others }
     }
 }
 
 impl Books {
     /// Grants claims until none can go.
     pub(super) fn serve(&mut self) {
-        while let Some((ticket, flow)) = self.next_in_line() {
-            if !self.pay(self.holdings[&ticket].bytes) {
+        while let Some((ticket, flow, bytes)) = self.next_in_line() {
+            if !self.pay(bytes) {
                 // What the node receives has filled the budget. The clock tries again.
                 return;
             }
-            self.grant(ticket, flow, false);
+            self.grant(ticket, flow, |claim| claim.bytes = bytes);
         }
     }
 
-    pub(super) fn grant(&mut self, ticket: Ticket, flow: FlowId, is_written_off: bool) {
+    pub(super) fn grant(
+        &mut self,
+        ticket: Ticket,
+        flow: FlowId,
+        adjust: impl FnOnce(&mut Holding),
+    ) {
         self.flows.entry(flow).or_default().last_served = self.now;
         self.change(ticket, |holding| {
-            (holding.stage, holding.is_written_off) = (Stage::Claimed, is_written_off);
+            holding.stage = Stage::Claimed;
+            adjust(holding);
         });
     }
 
@@ -59,7 +66,8 @@ impl Books {
     pub(super) fn obstacle(&self, flow: FlowId, bytes: usize) -> Option<Obstacle> {
         let (marks, weight) = (&self.marks, self.marks.weight(bytes));
         let is_floor = self.flows.get(&flow).is_none_or(|flow| flow.held_bytes == 0);
-        let exceeds = |held, mark| !marks.is_nearly_idle(held) && held + weight > mark;
+        let exceeds =
+            |held, mark| weight > 0 && !marks.is_nearly_idle(held) && held + weight > mark;
         if !is_floor && self.is_capped(flow.account) {
             Some(Obstacle::Connection)
         } else if !flow.has_credit
@@ -76,24 +84,26 @@ impl Books {
         self.now - self.holdings[&first].since.max(self.flows[&flow].last_served)
     }
 
-    fn next_in_line(&self) -> Option<(Ticket, FlowId)> {
+    fn next_in_line(&self) -> Option<(Ticket, FlowId, usize)> {
         let (mut all, mut without_credit) = (HoldUp::default(), HoldUp::default());
         for &(held_bytes, ticket, flow) in &self.line {
-            let is_floor = held_bytes == 0;
-            if all.applies(is_floor) {
+            let (is_floor, bytes) = (held_bytes == 0, self.holdings[&ticket].wanted_bytes());
+            if all.others && !is_floor {
                 break;
             }
-            if !flow.has_credit && without_credit.applies(is_floor) {
+            if all.applies(is_floor, bytes)
+                || (!flow.has_credit && without_credit.applies(is_floor, bytes))
+            {
                 continue;
             }
-            let hold_up = match self.obstacle(flow, self.holdings[&ticket].bytes) {
-                None => return Some((ticket, flow)),
+            let hold_up = match self.obstacle(flow, bytes) {
+                None => return Some((ticket, flow, bytes)),
                 Some(Obstacle::Connection) => continue,
                 Some(Obstacle::WithoutCredit) => &mut without_credit,
                 Some(Obstacle::Budget) => &mut all,
             };
             hold_up.others = true;
-            hold_up.floors |= self.has_waited(flow, ticket) >= FLOORS_PASS_FOR;
+            hold_up.floors |= self.has_waited(flow, ticket) >= LONG_WAIT;
         }
         None
     }

@@ -13,13 +13,14 @@
 //! On a slow link a NEED and its ACK can take seconds. So an answer stands still only once the peer
 //! has answered a PING that was sent well after the NEED.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Weak;
 use std::time::Duration;
 
 use super::Owner;
 use super::books::{Books, FlowId, Holding, Stage, Tick, Ticket};
-use super::turns::Obstacle;
+use super::marks::SMALL_ANSWER_BYTES;
+use super::turns::{LONG_WAIT, Obstacle};
 use crate::breaker::Trip;
 
 /// The step of the budget's clock. Room that receiving frees in a shared budget is found this late.
@@ -58,20 +59,53 @@ impl Books {
         let wanted_bytes = self.stuck().map(|(_, flow)| self.flows[&flow].wanted_bytes).sum();
         let mut orders = if wanted_bytes > 0 { self.make_way(wanted_bytes) } else { Vec::new() };
         orders.extend(self.pings());
+        self.restore_floors();
         self.serve();
-        let first = self.stuck().next();
-        if let Some((ticket, flow)) = first.filter(|_| self.marks.is_nearly_idle(self.held_bytes)) {
-            // Requests have filled a shared budget, and only by running do they leave it.
-            self.grant(ticket, flow, true);
+        if self.marks.is_nearly_idle(self.held_bytes) {
+            self.let_one_through();
         }
         orders
+    }
+
+    /// A flow that holds a claim has no floor, so an idle stream could keep its flow waiting for as
+    /// long as other flows move.
+    fn restore_floors(&mut self) {
+        let waits: BTreeMap<_, _> =
+            self.stuck().map(|(first, flow)| (flow, self.has_waited(flow, first))).collect();
+        let is_in_the_way = |holding: &Holding| {
+            let patience = if holding.bytes <= SMALL_ANSWER_BYTES { SECOND } else { LONG_WAIT };
+            waits.get(&holding.flow).is_some_and(|&waited| waited >= patience)
+                && self.staleness(holding) == Some(Stale::Claim)
+        };
+        let idle = self.holdings.iter().filter(|(_, holding)| is_in_the_way(holding));
+        for ticket in Vec::from_iter(idle.map(|(&ticket, _)| ticket)) {
+            self.write_off(ticket);
+        }
+    }
+
+    /// Requests have filled a shared budget, and only by running do they leave it. A handler that
+    /// has asked for room relies on it, so it waits until it can go alone.
+    fn let_one_through(&mut self) {
+        let goes_alone = self.going_alone == 0;
+        let has_started =
+            |ticket| self.holdings[&ticket].stage == Stage::Waiting { unstarted_bytes: 0 };
+        let first = self.stuck().find(|&(ticket, _)| goes_alone || !has_started(ticket));
+        if let Some((ticket, flow)) = first {
+            self.grant(ticket, flow, |claim| {
+                (claim.goes_alone, claim.is_written_off) = (goes_alone, !goes_alone)
+            });
+        }
+    }
+
+    fn write_off(&mut self, ticket: Ticket) {
+        self.change(ticket, |holding| (holding.is_written_off, holding.goes_alone) = (true, false));
     }
 
     /// For the connections that have an answer which is about to count as standing still.
     fn pings(&self) -> Vec<Addressed> {
         let is_doubtful = |holding: &&Holding| {
             matches!(holding.stage, Stage::Blocked { has_asked: true, .. })
-                && holding.is_held()
+                && !holding.is_written_off
                 && self.now >= holding.since + PING_AFTER
                 && !self.has_had_its_chance(holding)
         };
@@ -92,7 +126,8 @@ impl Books {
     fn stuck(&self) -> impl Iterator<Item = (Ticket, FlowId)> {
         self.line.iter().map(|&(_, first, flow)| (first, flow)).filter(|&(first, flow)| {
             self.has_waited(flow, first) >= SECOND
-                && self.obstacle(flow, self.holdings[&first].bytes) != Some(Obstacle::Connection)
+                && self.obstacle(flow, self.holdings[&first].wanted_bytes())
+                    != Some(Obstacle::Connection)
         })
     }
 
@@ -123,7 +158,7 @@ impl Books {
                     let order = (owner, Order::Close(trip.clone()));
                     orders.extend(closed.insert(flow.account).then_some(order));
                 }
-                _ => self.change(ticket, |holding| holding.is_written_off = true),
+                _ => self.write_off(ticket),
             }
             if wanted_bytes == 0 {
                 break;
@@ -137,7 +172,7 @@ impl Books {
         let (age, peer) = (self.now - holding.since, self.accounts[holding.flow.account].peer);
         let credit_is_overdue = age >= SECOND && self.has_had_its_chance(holding);
         match holding.stage {
-            _ if !holding.is_held() => None,
+            _ if holding.is_written_off => None,
             Stage::Claimed if age >= SECOND => Some(Stale::Claim),
             Stage::Blocked { has_asked: true, .. } if credit_is_overdue => {
                 Some(Stale::WithoutCredit)

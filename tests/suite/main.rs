@@ -23,6 +23,7 @@ mod query;
 mod queue;
 mod replica;
 mod sending;
+mod sending_mixed;
 mod spec;
 mod support;
 mod tls;

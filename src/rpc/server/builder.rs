@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 
-use super::estimate::Estimate;
 use super::route::Route;
 use super::setup::Setup;
 use super::shared::Shared;
@@ -13,7 +12,9 @@ use super::{CallContext, ChunkSender, Server};
 use crate::breaker::Breaker;
 use crate::connection::{Config, ConfigError};
 use crate::failure::Failure;
+use crate::rpc::action::Declaration;
 use crate::rpc::{Action, Message, Peer, StreamAction};
+use crate::send_budget::Estimate;
 
 /// Makes a [`Server`].
 #[must_use]
@@ -40,7 +41,7 @@ impl ServerBuilder {
         Reply: Message,
         F: Future<Output = Result<Reply, Failure>> + Send + 'static,
     {
-        let estimate = Arc::new(Estimate::new(action.declaration()));
+        let estimate = new_estimate(action.declaration());
         self.route(Route::new(action.declaration(), estimate, handler))
     }
 
@@ -56,7 +57,7 @@ impl ServerBuilder {
         Reply: Message,
         F: Future<Output = Result<Reply, Failure>> + Send + 'static,
     {
-        let estimate = Arc::new(Estimate::new(action.declaration()));
+        let estimate = new_estimate(action.declaration());
         let of_chunks = estimate.clone();
         let handler = move |request, call: CallContext| {
             handler(request, ChunkSender::new(call.clone(), of_chunks.clone()), call)
@@ -140,4 +141,8 @@ impl fmt::Debug for ServerBuilder {
             .field("actions", &self.setup)
             .finish_non_exhaustive()
     }
+}
+
+fn new_estimate(action: Declaration) -> Arc<Estimate> {
+    Arc::new(Estimate::new(action.answer_bytes, action.is_stream))
 }

@@ -14,14 +14,13 @@ use futures_util::{Stream, StreamExt};
 use tokio::task::yield_now;
 
 use super::cancellation::{Cancellable, Cancellation};
-use super::estimate::Estimate;
 use super::inbound::{Answer, Answering, Inbound};
 use crate::breaker::{Breaker, Charged, Reservation};
 use crate::connection::MESSAGE_BYTES;
 use crate::failure::{Code, Failure};
 use crate::frame::{Kind, Name};
 use crate::rpc::{Message, Peer, now};
-use crate::send_budget::{SMALL_ANSWER_BYTES, Want};
+use crate::send_budget::{Estimate, SMALL_ANSWER_BYTES, Want};
 use crate::util::lock;
 use crate::wire::{self, Payload};
 
@@ -51,7 +50,7 @@ impl CallContext {
 
     /// The action's name.
     pub fn action(&self) -> &'static str {
-        self.0.answering.action
+        self.0.answering.terms.action
     }
 
     /// The first header with this name, if it is text.
@@ -92,8 +91,8 @@ impl CallContext {
     ///
     /// Ask before you build a large answer whose length you know. With a hard
     /// [send budget](crate::Config::send_budget) it is then not dropped for want of room, unless it
-    /// takes over a second to build while others wait. Hold no lock that other handlers need.
-    /// Cancel safe.
+    /// takes over a second to build while others wait. For up to 4 KiB this does nothing: the last
+    /// of the budget is kept for those. Hold no lock that other handlers need. Cancel safe.
     ///
     /// # Errors
     /// If the call is cancelled.
@@ -114,8 +113,9 @@ impl CallContext {
     }
 
     async fn claim(&self, bytes: usize) -> Result<(), Failure> {
-        let Answering { key, action, .. } = self.0.answering;
-        let mut want = Some(Want { action, bytes, unstarted_bytes: 0 });
+        let Answering { key, terms } = self.0.answering;
+        let mut want =
+            Some(Want { action: terms.action, bytes, unstarted_bytes: 0, estimate: None });
         self.while_open(|cx| {
             self.0.inbound.poll_claim(cx.waker(), key, &mut want).map(|open| open == Ok(true))
         })

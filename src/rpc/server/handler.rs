@@ -20,7 +20,7 @@ use crate::breaker::{Admission, Breaker, Charged, Class, Reservation};
 use crate::connection::Incoming;
 use crate::failure::{Code, Failure};
 use crate::frame::{Flags, Kind};
-use crate::send_budget::{SMALL_ANSWER_BYTES, Want};
+use crate::send_budget::{SMALL_ANSWER_BYTES, Terms, Want};
 use crate::util::lock;
 
 pub(super) struct Task {
@@ -69,7 +69,10 @@ impl Task {
         inbound.counters.call_began(chunk_bytes.is_some());
         let call = CallContext(Arc::new(CallState {
             inbound: inbound.clone(),
-            answering: Answering { key, action, admission },
+            answering: Answering {
+                key,
+                terms: Terms { action, admission, request_bytes: held_bytes },
+            },
             headers: Charged::map(head, |head| head.headers),
             deadline,
             chunk_bytes,
@@ -116,7 +119,10 @@ impl Task {
     fn try_start(&mut self, cx: &mut task::Context<'_>) -> Result<(), Failure> {
         let CallState { inbound, answering, .. } = &*self.call.0;
         let (mut want, must_claim) = match &self.stage {
-            Stage::New(request) => request.want().map_or((None, false), |want| (Some(want), true)),
+            Stage::New(request) => {
+                request.move_to_own_budget(&self.call)?;
+                request.want().map_or((None, false), |want| (Some(want), true))
+            }
             Stage::Claiming(_) => (None, true),
             _ => return Ok(()),
         };
@@ -150,7 +156,18 @@ impl Request {
         let route =
             self.route.as_ref().ok().filter(|_| self.body.admission == Admission::Ordinary)?;
         let (action, unstarted_bytes) = (route.action.name, self.body.held_bytes);
-        Some(Want { action, bytes: route.estimate.get()?, unstarted_bytes })
+        let bytes = route.estimate.get()?;
+        Some(Want { action, bytes, unstarted_bytes, estimate: Some(route.estimate.clone()) })
+    }
+
+    /// Comes before any wait, so that a tenant's waiting calls count against that tenant.
+    fn move_to_own_budget(&self, call: &CallContext) -> Result<(), Failure> {
+        if let (Ok(_), Some((setup, buffer_charge))) = (&self.route, &self.movable)
+            && let Some(budget) = setup.choose_budget.as_ref().and_then(|choose| choose(call))
+        {
+            charge_to(call, buffer_charge, &budget)?;
+        }
+        Ok(())
     }
 }
 
@@ -203,11 +220,6 @@ impl Future for Task {
 /// The steps before a handler runs. An error means that it never does.
 fn start(call: &CallContext, request: Request) -> Result<Stage, Failure> {
     let route = request.route?;
-    if let Some((setup, buffer_charge)) = &request.movable
-        && let Some(budget) = setup.choose_budget.as_ref().and_then(|choose| choose(call))
-    {
-        charge_to(call, buffer_charge, &budget)?;
-    }
     Ok(Stage::Running(route.start(call, &request.body)?, route))
 }
 

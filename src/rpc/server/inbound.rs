@@ -6,8 +6,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::task::{Poll, Waker};
 
+use tokio::runtime::Handle;
+
 use super::cancellation::{Cancellable, Cancellation};
-use crate::breaker::{Admission, Trip};
+use crate::breaker::Trip;
 use crate::connection::{
     Actions, Answerer, AnswererEvent, Cause, Config, Connection, IdMap, Incoming, Key,
     MESSAGE_BYTES,
@@ -18,7 +20,9 @@ use crate::rpc::driver::register;
 use crate::rpc::roster::{Idle, Member, Parting, evict_if_idle};
 use crate::rpc::stats::Counters;
 use crate::rpc::{Peer, now};
-use crate::send_budget::{Account, Clock, Order, Owner, PeerState, Room, SendBudget, TICK, Want};
+use crate::send_budget::{
+    Account, Clock, Order, Owner, PeerState, Room, SendBudget, TICK, Terms, Want,
+};
 use crate::util::lock;
 use crate::wire::Payload;
 
@@ -31,6 +35,8 @@ pub(super) struct Inbound {
     /// Set once the peer is admitted, which is before any call.
     pub peer: OnceLock<Peer>,
     account: Account,
+    /// The connection's, for a producer that has a thread of its own.
+    runtime: Handle,
     state: Mutex<State>,
     /// Calls whose handlers ended while `state` was locked, and whether there may be any.
     ended: Mutex<Vec<Key>>,
@@ -57,8 +63,7 @@ struct Handler {
 #[derive(Clone, Copy)]
 pub(super) struct Answering {
     pub key: Key,
-    pub action: &'static str,
-    pub admission: Admission,
+    pub terms: Terms,
 }
 
 /// A chunk or a reply that has been made, and is not yet with the connection.
@@ -66,17 +71,27 @@ pub(super) struct Answer {
     kind: Kind,
     payload: Payload,
     room: Option<Room>,
+    /// Whether it stands behind a chunk that waits for credit, and so does that itself.
+    is_blocked: bool,
 }
 
 impl Answer {
     pub(super) fn new(kind: Kind, mut payload: Payload) -> Self {
         payload.trim();
-        Self { kind, payload, room: None }
+        Self { kind, payload, room: None, is_blocked: false }
     }
 
     /// What it counts for in the send budget, and in an estimate.
     pub(super) fn cost(&self) -> usize {
         self.payload.len() + if self.kind == Kind::Chunk { MESSAGE_BYTES } else { 0 }
+    }
+
+    fn set_blocked(&mut self, key: Key, is_blocked: bool) {
+        match (&self.room, mem::replace(&mut self.is_blocked, is_blocked), is_blocked) {
+            (Some(room), false, true) => room.block(key.0, true),
+            (Some(room), true, false) => room.unblock(),
+            _ => {}
+        }
     }
 
     fn lacks_room(&self) -> bool {
@@ -103,6 +118,7 @@ impl Inbound {
             counters,
             peer: OnceLock::new(),
             account: send_budget.open_account(this.clone()),
+            runtime: Handle::current(),
             state: Mutex::new(state),
             ended: Mutex::default(),
             has_ended: AtomicBool::new(false),
@@ -161,7 +177,7 @@ impl Inbound {
         if claimed.is_pending()
             && let Some(clock) = self.account.clock()
         {
-            tokio::spawn(run_clock(clock));
+            Handle::try_current().as_ref().unwrap_or(&self.runtime).spawn(run_clock(clock));
         }
         claimed
     }
@@ -171,7 +187,7 @@ impl Inbound {
     pub(super) fn poll_send(
         &self,
         waker: &Waker,
-        Answering { key, action, admission }: Answering,
+        Answering { key, terms }: Answering,
         cancellation: &Cancellation,
         answer: &mut Option<Answer>,
     ) -> Poll<bool> {
@@ -187,21 +203,22 @@ impl Inbound {
             if let Some(answer) = answer {
                 let claim = handler.claim.take();
                 if answer.lacks_room() {
-                    match self.account.hold(claim, action, answer.cost(), admission) {
+                    match self.account.hold(claim, terms, answer.cost()) {
                         Ok(room) => answer.room = Some(room),
                         Err(trip) => {
-                            let what = format_args!("an answer to {action:?}");
+                            let what = format_args!("an answer to {:?}", terms.action);
                             connection.interrupt(key, &Failure::tripped(what, &trip));
                             return Poll::Ready(false);
                         }
                     }
                 }
+                answer.set_blocked(key, !may_send && connection.waits_for_credit(key));
             }
             if !may_send {
                 register(&mut handler.sender, Some(waker));
                 return Poll::Pending;
             }
-            if let Some(Answer { kind, payload, room }) = answer.take() {
+            if let Some(Answer { kind, payload, room, .. }) = answer.take() {
                 connection.send(now(), key, kind, payload, room);
             }
             Poll::Ready(true)
@@ -217,7 +234,7 @@ impl Inbound {
             }
             let bytes = failure.sent_bytes();
             let room = (bytes > FREE_ANSWER_BYTES)
-                .then(|| self.account.hold(claim, call.action, bytes, call.admission))
+                .then(|| self.account.hold(claim, call.terms, bytes))
                 .and_then(|room| room.inspect_err(|_| failure.abridge(FREE_ANSWER_BYTES)).ok());
             self.counters.call_failed(flags.contains(Flags::NEVER_RAN));
             connection.fail(call.key, &failure, flags, room);

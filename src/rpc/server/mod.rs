@@ -2,7 +2,6 @@
 
 // Each imports only from those before it.
 mod cancellation;
-mod estimate;
 
 mod inbound;
 

@@ -7,12 +7,12 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use super::context::CallContext;
-use super::estimate::Estimate;
 use crate::breaker::Admission;
 use crate::failure::{Code, Failure};
 use crate::frame::RequestHead;
 use crate::rpc::Message;
 use crate::rpc::action::Declaration;
+use crate::send_budget::Estimate;
 use crate::util::{Escaped, lock};
 use crate::wire::{self, Payload, Reader, Versions};
 
