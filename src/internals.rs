@@ -27,7 +27,7 @@ use crate::{Failure, bulk, frame, replica};
 
 /// Merges the packed hits of nodes with one shard each, as a coordinator does. Returns how many rank.
 pub fn rank(answers: &[(usize, Bytes)], top: usize, budget: &Breaker) -> Result<usize, Failure> {
-    let mut ranker = Ranker::new(budget.tally().budget().clone(), top);
+    let mut ranker = Ranker::new(budget.tally().into(), top);
     for (shard, (count, bytes)) in answers.iter().enumerate() {
         ranker
             .add(ranker.check(&Cursor { left: *count, bytes: bytes.clone() }, &[Some(shard)])?)?;

@@ -34,7 +34,7 @@ use self::ledger::{AccountId, Ledger};
 use self::queue::Queue;
 pub use self::reservation::{Charged, Reservation};
 use self::share::Allowances;
-pub(crate) use self::share::Share;
+pub use self::share::Share;
 pub use self::trip::Trip;
 use crate::util::lock;
 
@@ -75,7 +75,7 @@ impl Breaker {
     /// If a budget lacks the room. The last 1/64 of each limit is kept for control frames and
     /// essential calls, so that a full node can still be told to let go of something.
     pub fn try_reserve(&self, bytes: usize) -> Result<Reservation, Trip> {
-        self.reserve_beside(bytes, 0)
+        self.reserve(Class::Call, bytes, 0)
     }
 
     /// The limit, in bytes.
@@ -109,9 +109,10 @@ impl Breaker {
         Tally(self.open_child(None, self.limit()))
     }
 
-    /// Like [`Breaker::try_reserve`], for a job that has `held` already and cannot do without it.
-    pub(crate) fn reserve_beside(&self, bytes: usize, held: usize) -> Result<Reservation, Trip> {
-        self.reserve(Class::Call, bytes, held)
+    /// Up to `wanted_bytes` for a job that merges several streams, to divide among them as their
+    /// chunk sizes.
+    pub fn share(&self, wanted_bytes: usize) -> Share {
+        Share::take(self, wanted_bytes)
     }
 
     /// Reserves for one kind of traffic. `held` is what the same job has already and cannot do
@@ -207,6 +208,15 @@ impl Tally {
     /// The budget to which the job charges what it keeps.
     pub fn budget(&self) -> &Breaker {
         &self.0
+    }
+
+    /// Reserves `bytes` more for the job, without waiting.
+    ///
+    /// # Errors
+    /// If a budget lacks the room. The trip is permanent if the bytes could never fit beside what
+    /// the job keeps already.
+    pub fn try_reserve(&self, bytes: usize) -> Result<Reservation, Trip> {
+        self.0.reserve(Class::Call, bytes, self.0.used())
     }
 }
 

@@ -21,6 +21,11 @@ impl Reservation {
         self.bytes
     }
 
+    /// Keeps the bytes reserved for as long as `value` is kept.
+    pub fn pay_for<T>(self, value: T) -> Charged<T> {
+        Charged::new(value, Some(self))
+    }
+
     pub(crate) fn empty(budget: &Breaker) -> Self {
         Self::adopt(budget.clone(), Pool::Received, 0)
     }

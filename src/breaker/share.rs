@@ -1,8 +1,4 @@
-//! The allowance that fetches divide among themselves.
-//!
-//! A fetch holds a half-read chunk of every node while it waits for another, and only smaller
-//! chunks keep many fetches from filling the budget with those. A share is a plan, not a
-//! reservation: the chunks are charged when they arrive.
+//! The allowance that jobs which merge streams divide among themselves.
 
 use std::collections::BTreeMap;
 
@@ -19,9 +15,13 @@ struct Allowance {
     shares: usize,
 }
 
-/// A part of a quarter of the budget, given back on drop.
+/// One job's part of a quarter of a budget. Made by [`Breaker::share`], and given back on drop.
+///
+/// A job that merges streams holds a half-read chunk of each while it waits for another, and only
+/// smaller chunks keep many such jobs from filling the budget. A share is a plan, not a
+/// reservation: the chunks are charged when they arrive.
 #[derive(Debug)]
-pub(crate) struct Share {
+pub struct Share {
     budget: Breaker,
     bytes: usize,
     /// What it would have if it were alone.
@@ -30,8 +30,8 @@ pub(crate) struct Share {
 
 impl Share {
     /// Takes up to `wanted` bytes: at most half of what remains, and less the more shares are out,
-    /// so that the sixtieth fetch still gets chunks worth sending.
-    pub(crate) fn take(budget: &Breaker, wanted: usize) -> Self {
+    /// so that the sixtieth job still gets chunks worth sending.
+    pub(super) fn take(budget: &Breaker, wanted: usize) -> Self {
         let mut share =
             Self { budget: budget.clone(), bytes: 0, most_bytes: wanted.min(budget.limit() / 8) };
         share.add(|allowance, remaining| {
@@ -41,17 +41,18 @@ impl Share {
         share
     }
 
-    pub(crate) fn bytes(&self) -> usize {
+    /// How large the job's chunks may be together.
+    pub fn bytes(&self) -> usize {
         self.bytes
     }
 
     /// Whether others have left it so little that it should try to [grow](Share::grow) later.
-    pub(crate) fn is_squeezed(&self) -> bool {
+    pub fn is_squeezed(&self) -> bool {
         self.bytes < self.most_bytes / 4
     }
 
     /// Grows towards an equal part of three quarters of the allowance. The rest is for newcomers.
-    pub(crate) fn grow(&mut self) {
+    pub fn grow(&mut self) {
         let (bytes, newcomers_bytes) = (self.bytes, self.budget.limit() / 16);
         self.add(|allowance, remaining| {
             let equal_part = 3 * newcomers_bytes / allowance.shares;

@@ -55,7 +55,7 @@ struct FanOut<Q: Query> {
     search: Search<Q>,
     started: Instant,
     lease: Lease,
-    kept: Tally,
+    kept: Arc<Tally>,
     top: usize,
     progress: Vec<Progress>,
     /// The shards that wait for a copy to be picked.
@@ -91,7 +91,7 @@ impl<Q: Query> FanOut<Q> {
             last_failure: None,
             answered: None,
         });
-        let kept = search.settings.budget.tally();
+        let kept = Arc::new(search.settings.budget.tally());
         let top = if search.size == 0 { 0 } else { search.from.saturating_add(search.size) };
         Self {
             started: Instant::now(),
@@ -100,7 +100,7 @@ impl<Q: Query> FanOut<Q> {
             progress: progress.collect(),
             unassigned: (0..search.shards.len()).collect(),
             lost: 0,
-            ranker: Ranker::new(kept.budget().clone(), top),
+            ranker: Ranker::new(kept.clone(), top),
             kept,
             reducer: Q::Reducer::new(&search.query, Stage::Final),
             total: Total::exact(0),
@@ -172,7 +172,9 @@ impl<Q: Query> FanOut<Q> {
         shards: &[usize],
         answer: Answer<Q>,
     ) -> Result<(), Failure> {
-        let failure = match answer.and_then(|response| self.merge(node, shards, response)) {
+        let failure = match answer.and_then(|response| {
+            Charged::map(response, |response| self.merge(node, shards, response)).into_inner()
+        }) {
             Ok(hits) => return hits.map_or(Ok(()), |hits| self.ranker.add(hits)),
             Err(failure) if failure.is_own_trip() => return Err(failure),
             Err(failure) => failure,
@@ -200,9 +202,9 @@ impl<Q: Query> FanOut<Q> {
         &mut self,
         node: &Remote,
         shards: &[usize],
-        response: Charged<NodeQueryResponse<Aggregation<Q>>>,
+        response: NodeQueryResponse<Aggregation<Q>>,
     ) -> Result<Option<Run>, Failure> {
-        let (NodeQueryResponse { shards: outcomes, reduction }, _decoded) = response.into_parts();
+        let NodeQueryResponse { shards: outcomes, reduction } = response;
         if outcomes.len() != shards.len() {
             let message =
                 format_args!("it answered for {} shards of {}", outcomes.len(), shards.len());
@@ -235,8 +237,7 @@ impl<Q: Query> FanOut<Q> {
                 ShardOutcome::Answered(answer) => {
                     // A copy, because a slice would keep the whole answer.
                     let charge = self.ranker.reserve(answer.statistics.len())?;
-                    let statistics =
-                        Charged::new(Bytes::copy_from_slice(&answer.statistics), Some(charge));
+                    let statistics = charge.pay_for(Bytes::copy_from_slice(&answer.statistics));
                     let answered = Answered {
                         node: node.clone(),
                         has_context: answer.has_context,

@@ -14,7 +14,7 @@ use super::assembly::Slice;
 use super::gather::Gather;
 use super::ranking::Ranking;
 use super::results::Session;
-use crate::breaker::{Charged, Reservation};
+use crate::breaker::{Charged, Tally};
 use crate::failure::Failure;
 use crate::search::{Query, SearchError};
 
@@ -28,6 +28,7 @@ use crate::search::{Query, SearchError};
 pub struct Fetch<Q: Query> {
     state: State<Q::FetchOptions>,
     statistics: Vec<Charged<(String, Bytes)>>,
+    kept: Arc<Tally>,
 }
 
 type Refill<O> = BoxFuture<'static, Result<Box<Gather<O>>, SearchError>>;
@@ -46,23 +47,21 @@ impl<Q: Query> Fetch<Q> {
     /// # Errors
     /// If the fetch fails, and at once if the result outgrows the budget.
     pub async fn collect(mut self) -> Result<Charged<Vec<Fetched>>, SearchError> {
-        let (mut all, mut charge) = (Vec::new(), None::<Reservation>);
         if let State::Refilling(refill) = &mut self.state {
             self.state = State::Ready(refill.await?);
         }
-        if let State::Ready(gather) = &mut self.state {
-            let (kept, count) = gather.keep_all();
-            let reserved =
-                kept.reserve_beside(count.saturating_mul(size_of::<Fetched>()), kept.used());
-            let too_many =
-                |trip| SearchError::coordinator(Failure::tripped("keeping every hit", &trip));
-            charge = Some(reserved.map_err(too_many)?);
-            all.reserve_exact(count);
-        }
+        let count = match &mut self.state {
+            State::Ready(gather) => gather.keep_all(),
+            _ => 0,
+        };
+        let reserved = self.kept.try_reserve(count.saturating_mul(size_of::<Fetched>()));
+        let too_many =
+            |trip| SearchError::coordinator(Failure::tripped("keeping every hit", &trip));
+        let mut all = reserved.map_err(too_many)?.pay_for(Vec::with_capacity(count));
         while let Some(fetched) = self.try_next().await? {
             all.push(fetched);
         }
-        Ok(Charged::new(all, charge))
+        Ok(all)
     }
 
     /// What the engines [reported](crate::search::FetchWindow::set_statistics) in the replies so
@@ -77,6 +76,7 @@ impl<Q: Query> Fetch<Q> {
         order: Option<Vec<usize>>,
     ) -> Self {
         Self {
+            kept: session.kept.clone(),
             state: State::Ready(Box::new(Gather::new(session, options, order))),
             statistics: Vec::new(),
         }

@@ -12,8 +12,7 @@ use super::Fetched;
 use super::ranking::SLACK_BYTES;
 use super::results::Session;
 use super::source::{Source, Terms};
-use crate::breaker::{Breaker, Charged, Reservation, Share};
-use crate::connection::MESSAGE_BYTES;
+use crate::breaker::{Charged, Reservation, Share};
 use crate::failure::{Code, Failure};
 use crate::rpc::{Message, Remote};
 use crate::search::SearchError;
@@ -70,12 +69,11 @@ impl<O: Message> Gather<O> {
         self.count - self.yielded
     }
 
-    /// Counts the chunks from here on among what the search keeps. Returns that budget, and how
-    /// many hits are left.
-    pub(super) fn keep_all(&mut self) -> (Breaker, usize) {
+    /// Counts the chunks from here on among what the search keeps. Returns how many hits are left.
+    pub(super) fn keep_all(&mut self) -> usize {
         self.is_collecting = true;
         self.terms.budget = self.terms.session.kept.budget().clone();
-        (self.terms.budget.clone(), self.left())
+        self.left()
     }
 
     /// The next hit, if it has arrived.
@@ -150,7 +148,7 @@ impl<O: Message> Gather<O> {
         self.deal(&ids, |_| true)?;
 
         let nodes = self.sources.len().max(1);
-        self.size_chunks(Share::take(&settings.budget, settings.chunk_bytes.saturating_mul(nodes)));
+        self.size_chunks(settings.budget.share(settings.chunk_bytes.saturating_mul(nodes)));
 
         let due = self.due().1;
         for (_, source) in self.sources.iter_mut().enumerate().filter(|&(index, _)| index != due) {
@@ -167,7 +165,7 @@ impl<O: Message> Gather<O> {
         // The window shrinks with the chunks, so that no one search takes all the read-ahead.
         let window_bytes =
             settings.window_bytes as u128 * chunk_bytes as u128 / settings.chunk_bytes as u128;
-        self.terms.window_bytes = (window_bytes as usize).max(chunk_bytes + MESSAGE_BYTES);
+        self.terms.window_bytes = window_bytes as usize;
         self.terms.chunk_bytes = chunk_bytes;
         self.terms.is_squeezed = share.is_squeezed();
         self.share = Some(share);
@@ -288,8 +286,7 @@ impl<O: Message> Gather<O> {
         }
         let capacity =
             |&(hits, bytes): &(usize, usize)| if hits > 0 { bytes + SLACK_BYTES } else { 0 };
-        let kept = kept.budget();
-        let charge = kept.reserve_beside(owed.iter().map(capacity).sum(), kept.used());
+        let charge = kept.try_reserve(owed.iter().map(capacity).sum());
         let charge = charge.map_err(|trip| {
             Failure::tripped(format_args!("fetching {} hits", self.count), &trip)
         })?;
@@ -312,11 +309,11 @@ impl<O: Message> Gather<O> {
     fn keep_statistics(&mut self, source: usize, statistics: &[u8]) -> Result<(), Failure> {
         if !statistics.is_empty() {
             let address = self.sources[source].node.address().to_owned();
-            let charge =
-                self.terms.budget.try_reserve(MESSAGE_BYTES + address.len() + statistics.len())?;
+            let charge = self.terms.budget.try_reserve(
+                2 * size_of::<Charged<(String, Bytes)>>() + address.len() + statistics.len(),
+            )?;
             // A copy, because a slice would keep the whole chunk.
-            self.statistics
-                .push(Charged::new((address, Bytes::copy_from_slice(statistics)), Some(charge)));
+            self.statistics.push(charge.pay_for((address, Bytes::copy_from_slice(statistics))));
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::{fmt, mem};
 
 use super::Shard;
 use crate::ShardId;
-use crate::breaker::{Breaker, Reservation};
+use crate::breaker::{Reservation, Tally};
 use crate::failure::{Code, Failure};
 use crate::search::merge::{Merged, merge};
 use crate::search::packed::{Cursor, Entry};
@@ -18,7 +18,7 @@ pub(super) const SLACK_BYTES: usize = 24;
 /// Gathers the nodes' hits as they arrive.
 pub(crate) struct Ranker {
     /// Holds all that the search keeps.
-    kept: Breaker,
+    kept: Arc<Tally>,
     top: usize,
     runs: Vec<Run>,
     count: usize,
@@ -32,7 +32,7 @@ pub(crate) struct Run {
 }
 
 impl Ranker {
-    pub(crate) fn new(kept: Breaker, top: usize) -> Self {
+    pub(crate) fn new(kept: Arc<Tally>, top: usize) -> Self {
         Self { kept, top, runs: Vec::new(), count: 0 }
     }
 
@@ -94,7 +94,7 @@ impl Ranker {
     }
 
     pub(super) fn reserve(&self, bytes: usize) -> Result<Reservation, Failure> {
-        let reserved = self.kept.reserve_beside(bytes, self.kept.used());
+        let reserved = self.kept.try_reserve(bytes);
         reserved.map_err(|trip| {
             Failure::tripped(format_args!("ranking up to {} hits", self.top), &trip)
         })

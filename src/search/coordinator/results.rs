@@ -32,7 +32,7 @@ pub(super) struct Session {
     pub ranking: Arc<Ranking>,
     /// For each of the ranking's shards.
     pub answered: Vec<Option<Answered>>,
-    pub kept: Tally,
+    pub kept: Arc<Tally>,
     pub lease: Lease,
 }
 
