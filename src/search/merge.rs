@@ -1,4 +1,4 @@
-//! Merges runs of hits that are each in rank order. Nodes and the coordinator both use it.
+//! Picks the best hits out of runs that are each in rank order, for nodes and the coordinator alike.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -16,9 +16,10 @@ pub(super) struct Merged<'a> {
     rest: &'a [u8],
 }
 
-/// Yields the hits of all `runs` in rank order. `shard_of` maps a run's index, and the shard that
+/// Yields the `top` hits of all `runs` in rank order. `shard_of` maps a run's index, and the shard that
 /// an entry of it names, to the shard that it ranks by.
-pub(super) fn merge<'a>(
+pub(super) fn best<'a>(
+    top: usize,
     runs: impl IntoIterator<Item = &'a [u8]>,
     shard_of: impl Fn(usize, usize) -> usize,
 ) -> impl Iterator<Item = Merged<'a>> {
@@ -39,6 +40,18 @@ pub(super) fn merge<'a>(
         }
         Some(merged)
     })
+    .take(top)
+}
+
+/// Puts the hits of a run that this node wrote in rank order.
+pub(super) fn sort(run: &mut Vec<u8>) {
+    if !Entry::all(run).is_sorted() {
+        let mut entries: Vec<_> = Entry::all(run).collect();
+        entries.sort_unstable();
+        let mut sorted = Vec::with_capacity(run.len());
+        entries.into_iter().for_each(|entry| entry.put(&mut sorted));
+        *run = sorted;
+    }
 }
 
 pub(super) fn best_score(known: Option<f32>, other: Option<f32>) -> Option<f32> {

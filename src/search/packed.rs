@@ -1,9 +1,10 @@
-//! Lists of hits that stay in the buffer they came in.
+//! Lists of hits that stay in the buffer they came in. No other file knows how a hit is laid out.
 //!
 //! A packed list has a count and a length, so decoding one only takes a slice. Its items are
 //! checked as they are used, and none of them allocates.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use bytes::{Buf, Bytes};
 
@@ -14,6 +15,9 @@ use crate::wire::{
     Decode, DecodeError, Encode, EncodeError, Payload, Reader, Writer, put_bytes, put_varint,
     take_bytes, take_varint, varint_len,
 };
+
+/// What [`put_wanted`] writes at once for a short id, and so needs beyond the end of a list.
+const SLACK_BYTES: usize = 24;
 
 // These two say what the items look like. The code below reads and writes the same in place.
 message! {
@@ -171,6 +175,11 @@ impl Cursor {
         Ok(())
     }
 
+    /// The most that these ranked hits take once their shards have other numbers.
+    pub(crate) fn renumbered_len(&self, highest_shard: usize) -> usize {
+        self.bytes.len() + self.left * (varint_len(highest_shard as u64) - 1)
+    }
+
     /// Steps over up to `count` wanted hits that this node packed itself, and stops early once it
     /// has `bytes` of them. Returns them as a list.
     pub(crate) fn split_wanted(&mut self, count: usize, bytes: usize) -> Packed<WantedHit> {
@@ -203,6 +212,59 @@ pub(crate) fn take_wanted<'a>(rest: &mut &'a [u8]) -> Result<(usize, &'a [u8]), 
     Ok((saturating_usize(take_varint(rest)?), take_bytes(rest)?))
 }
 
+/// Like [`take_wanted`], for a list that has been checked. Short ids in the first 128 shards take
+/// the path that is inlined.
+#[inline(always)]
+pub(crate) fn take_checked_wanted<'a>(rest: &mut &'a [u8]) -> (usize, &'a [u8]) {
+    #[cold]
+    fn slowly<'a>(rest: &mut &'a [u8]) -> (usize, &'a [u8]) {
+        take_wanted(rest).unwrap_or_default()
+    }
+    if let &[shard @ ..0x80, length @ ..0x80, ref tail @ ..] = *rest
+        && let Some((doc, tail)) = tail.split_at_checked(length.into())
+    {
+        *rest = tail;
+        return (shard.into(), doc);
+    }
+    slowly(rest)
+}
+
+/// Appends a [`WantedHit`] whose id is at `doc` in a `run` of ranked hits.
+///
+/// No node works until its list is made, so it is worth sparing a call to `memcpy` for each id.
+#[inline(always)]
+pub(crate) fn put_wanted(list: &mut Vec<u8>, shard: u32, run: &[u8], doc: Range<usize>) {
+    // The length of a short id is the byte before it.
+    match run[doc.start - 1..].first_chunk::<{ SLACK_BYTES - 1 }>() {
+        Some(short) if shard < 0x80 && doc.len() < short.len() => {
+            let end = list.len() + 2 + doc.len();
+            list.push(shard as u8);
+            list.extend_from_slice(short);
+            list.truncate(end);
+        }
+        _ => {
+            put_varint(list, shard.into());
+            put_bytes(list, &run[doc]);
+        }
+    }
+}
+
+/// What an id of this length takes in a [`WantedHit`].
+#[inline]
+pub(crate) fn wanted_doc_len(length: usize) -> usize {
+    varint_len(length as u64) + length
+}
+
+/// What so many wanted `hits` of one shard take, if their ids take `doc_bytes`.
+pub(crate) fn wanted_len(shard: u32, hits: usize, doc_bytes: usize) -> usize {
+    hits * varint_len(shard.into()) + doc_bytes
+}
+
+/// The capacity with which a list of `bytes` never grows in [`put_wanted`].
+pub(crate) fn wanted_capacity(bytes: usize) -> usize {
+    bytes + SLACK_BYTES
+}
+
 /// A [`RankedHit`] in place. The order of the fields is the rank order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Entry<'a> {
@@ -233,6 +295,13 @@ impl<'a> Entry<'a> {
         let fields = [self.key, self.doc, self.data]
             .map(|field| varint_len(field.len() as u64) + field.len());
         varint_len(self.shard as u64) + fields.iter().sum::<usize>()
+    }
+
+    /// Where its document id is, from the start of the entry.
+    #[inline]
+    pub(crate) fn doc_range(self) -> Range<usize> {
+        let end = self.encoded_len() - self.data.len() - varint_len(self.data.len() as u64);
+        end - self.doc.len()..end
     }
 
     pub(crate) fn ranks_before(self, other: Self) -> bool {

@@ -9,15 +9,13 @@ use bytes::Bytes;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Fetched;
-use super::ranking::SLACK_BYTES;
 use super::results::Session;
 use super::source::{Source, Terms};
 use crate::breaker::{Charged, Reservation, Share};
 use crate::failure::{Code, Failure};
 use crate::rpc::{Message, Remote};
 use crate::search::SearchError;
-use crate::search::packed::Cursor;
-use crate::wire::varint_len;
+use crate::search::packed::{Cursor, wanted_capacity, wanted_len};
 
 /// A smaller chunk would save less than its call costs.
 const MIN_CHUNK_BYTES: usize = 1024;
@@ -281,11 +279,11 @@ impl<O: Message> Gather<O> {
         for (&(hits, bytes), &(source, shard)) in ids.iter().zip(&self.terms.routes) {
             if hits > 0 && is_chosen(source as usize) {
                 owed[source as usize].0 += hits;
-                owed[source as usize].1 += hits * varint_len(shard.into()) + bytes;
+                owed[source as usize].1 += wanted_len(shard, hits, bytes);
             }
         }
         let capacity =
-            |&(hits, bytes): &(usize, usize)| if hits > 0 { bytes + SLACK_BYTES } else { 0 };
+            |&(hits, bytes): &(usize, usize)| if hits > 0 { wanted_capacity(bytes) } else { 0 };
         let charge = kept.try_reserve(owed.iter().map(capacity).sum());
         let charge = charge.map_err(|trip| {
             Failure::tripped(format_args!("fetching {} hits", self.count), &trip)

@@ -8,12 +8,9 @@ use super::Shard;
 use crate::ShardId;
 use crate::breaker::{Reservation, Tally};
 use crate::failure::{Code, Failure};
-use crate::search::merge::{Merged, merge};
-use crate::search::packed::{Cursor, Entry};
-use crate::wire::{DecodeError, put_bytes, put_varint, varint_len};
-
-/// What [`Ranking::deal`] writes at once for a short id, and so needs beyond the end of a list.
-pub(super) const SLACK_BYTES: usize = 24;
+use crate::search::merge::{Merged, best};
+use crate::search::packed::{Cursor, Entry, put_wanted, wanted_doc_len};
+use crate::wire::DecodeError;
 
 /// Gathers the nodes' hits as they arrive.
 pub(crate) struct Ranker {
@@ -44,8 +41,8 @@ impl Ranker {
         if hits.left > self.top {
             return Err(invalid("it has more hits than were asked for"));
         }
-        let widest = varint_len(shards.iter().flatten().max().map_or(0, |&shard| shard as u64));
-        let mut run = self.new_run(hits.left, hits.bytes.len() + hits.left * (widest - 1))?;
+        let highest_shard = shards.iter().flatten().max().copied().unwrap_or(0);
+        let mut run = self.new_run(hits.left, hits.renumbered_len(highest_shard))?;
         let (mut rest, mut previous) = (&hits.bytes[..], Entry::default());
         for _ in 0..hits.left {
             let mut entry = Entry::take(&mut rest).map_err(bad)?;
@@ -81,10 +78,8 @@ impl Ranker {
         let mut slots = Vec::with_capacity(count);
         slots.extend(self.best().skip(from).map(|Merged { entry, run, from, .. }| {
             let start = self.runs[run].bytes.len() - from;
-            let doc_end = start + entry.encoded_len()
-                - entry.data.len()
-                - varint_len(entry.data.len() as u64);
-            let doc = (doc_end - entry.doc.len()) as u32..doc_end as u32;
+            let doc = entry.doc_range();
+            let doc = (start + doc.start) as u32..(start + doc.end) as u32;
             Slot { shard: entry.shard as u32, run: run as u32, start: start as u32, doc }
         }));
         let mut ranking =
@@ -101,7 +96,7 @@ impl Ranker {
     }
 
     fn best(&self) -> impl Iterator<Item = Merged<'_>> {
-        merge(self.runs.iter().map(|run| &run.bytes[..]), |_, shard| shard).take(self.top)
+        best(self.top, self.runs.iter().map(|run| &run.bytes[..]), |_, shard| shard)
     }
 
     fn new_run(&self, count: usize, bytes: usize) -> Result<Run, Failure> {
@@ -154,15 +149,13 @@ impl Ranking {
         for Slot { shard, doc, .. } in hits.map(|hit| &self.slots[hit]) {
             let (count, bytes) = &mut counts[*shard as usize];
             *count += 1;
-            *bytes += varint_len(doc.len() as u64) + doc.len();
+            *bytes += wanted_doc_len(doc.len());
         }
         counts
     }
 
     /// Appends each hit, as a `WantedHit`, to its source's list. `routes` has each shard's source
     /// and its index there. A list without capacity is left empty.
-    ///
-    /// No node works until this is done, so it is worth sparing a call to `memcpy` for each id.
     pub(super) fn deal(
         &self,
         hits: impl Iterator<Item = usize>,
@@ -178,20 +171,9 @@ impl Ranking {
                 current = source as usize;
                 list = mem::take(&mut lists[current]);
             }
-            // The id's length is just before it.
-            let from_length = &runs[*run as usize].bytes[doc.start as usize - 1..];
-            match from_length.first_chunk::<{ SLACK_BYTES - 1 }>() {
-                _ if list.capacity() == 0 => {}
-                Some(short) if shard < 0x80 && doc.len() < short.len() => {
-                    let end = list.len() + 2 + doc.len();
-                    list.push(shard as u8);
-                    list.extend_from_slice(short);
-                    list.truncate(end);
-                }
-                _ => {
-                    put_varint(&mut list, shard.into());
-                    put_bytes(&mut list, &from_length[1..=doc.len()]);
-                }
+            if list.capacity() > 0 {
+                let doc = doc.start as usize..doc.end as usize;
+                put_wanted(&mut list, shard, &runs[*run as usize].bytes, doc);
             }
         }
         if let Some(place) = lists.get_mut(current) {

@@ -11,7 +11,7 @@ use crate::ShardId;
 use crate::failure::Failure;
 use crate::rpc::CallContext;
 use crate::search::messages::{FetchShard, NodeQueryRequest};
-use crate::search::packed::{Entry, take_wanted};
+use crate::search::packed::{Entry, take_checked_wanted};
 use crate::search::{Aggregation, Query, Total};
 use crate::util::{lock, saturating_usize};
 
@@ -194,7 +194,7 @@ impl<Q: Query, C> FetchWindow<Q, C> {
     pub fn documents(&self) -> impl ExactSizeIterator<Item = Wanted<'_, Q, C>> {
         let mut rest = &self.hits[..];
         (0..self.count).map(move |_| {
-            let (shard, doc) = take_checked(&mut rest);
+            let (shard, doc) = take_checked_wanted(&mut rest);
             Wanted { job: &self.job, shard, doc }
         })
     }
@@ -213,22 +213,6 @@ impl<Q: Query, C> FetchWindow<Q, C> {
     pub fn set_statistics(&self, statistics: impl Into<Bytes>) {
         *lock(&self.job.statistics) = statistics.into();
     }
-}
-
-/// The next hit of a window. Short ids in the first 128 shards take the path that is inlined.
-#[inline(always)]
-fn take_checked<'a>(rest: &mut &'a [u8]) -> (usize, &'a [u8]) {
-    #[cold]
-    fn slowly<'a>(rest: &mut &'a [u8]) -> (usize, &'a [u8]) {
-        take_wanted(rest).unwrap_or_default()
-    }
-    if let &[shard @ ..0x80, length @ ..0x80, ref tail @ ..] = *rest
-        && let Some((doc, tail)) = tail.split_at_checked(length.into())
-    {
-        *rest = tail;
-        return (shard.into(), doc);
-    }
-    slowly(rest)
 }
 
 impl<Q: Query, C> Clone for FetchWindow<Q, C> {

@@ -7,11 +7,11 @@ use super::blocking::off_thread;
 use super::{DataNode, Engine, ShardQuery, ShardResult};
 use crate::failure::{Code, Failure};
 use crate::rpc::CallContext;
-use crate::search::merge::{best_score, merge};
+use crate::search::merge::{self, best_score, sort};
 use crate::search::messages::{
     NodeQueryRequest, NodeQueryResponse, Reduced, Reduction, ShardAnswer, ShardOutcome,
 };
-use crate::search::packed::{Entry, Packed, RankedHit};
+use crate::search::packed::{Packed, RankedHit};
 use crate::search::query::reduction_failed;
 use crate::search::{Aggregation, Query, Reducer, Stage, Total};
 use crate::util::saturating_usize;
@@ -115,19 +115,9 @@ fn reduce<Q: Query, C>(
     let mut has_hits = vec![false; request.shards.len()];
     let mut hits = Packed::<RankedHit>::with_capacity(0);
     let runs = answered.iter().map(|(_, result)| &result.hits[..]);
-    for merged in merge(runs, |run, _| answered[run].0).take(saturating_usize(request.top)) {
+    for merged in merge::best(saturating_usize(request.top), runs, |run, _| answered[run].0) {
         has_hits[merged.entry.shard] = true;
         hits.push(merged.entry);
     }
     Ok((Reduced { total, best_score: best, hits: hits.sealed(), aggregation }, has_hits))
-}
-
-fn sort(hits: &mut Vec<u8>) {
-    if !Entry::all(hits).is_sorted() {
-        let mut entries: Vec<_> = Entry::all(hits).collect();
-        entries.sort_unstable();
-        let mut sorted = Vec::with_capacity(hits.len());
-        entries.into_iter().for_each(|entry| entry.put(&mut sorted));
-        *hits = sorted;
-    }
 }
