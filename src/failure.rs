@@ -8,6 +8,9 @@ use crate::util::Escaped;
 use crate::wire::schema::Schema;
 use crate::wire::{Decode, DecodeError, Encode, EncodeError, Reader, Writer};
 
+/// Ends a text that was cut to its limit.
+const CUT_MARK: &str = "…";
+
 /// Why a call, a shard or an item failed.
 ///
 /// A failure says by itself whether it [is temporary](Failure::is_temporary): that never follows
@@ -50,7 +53,7 @@ mod fields {
 }
 
 impl Failure {
-    /// The longest message. A longer one is cut.
+    /// The longest message. A longer one is cut, and ends in `…`.
     pub const MAX_MESSAGE_BYTES: usize = 1024;
     /// The most that the details' names and values take together.
     pub const MAX_DETAIL_BYTES: usize = 1024;
@@ -67,14 +70,16 @@ impl Failure {
         Self::new(code, true, message.to_string())
     }
 
-    /// Adds a fact for programs to read. A value is cut to the room that is left, and a detail for
-    /// which there is none is left out.
+    /// Adds a fact for programs to read. A value is cut to the room that is left, and then ends
+    /// in `…`. A detail for which there is no room is left out.
     #[must_use]
     pub fn with_detail(mut self, name: &str, value: impl fmt::Display) -> Self {
         let room = Self::MAX_DETAIL_BYTES.checked_sub(self.detail_bytes() + name.len());
         let details = &mut self.0.sent.details;
-        if let Some(room) = room.filter(|_| details.len() < Self::MAX_DETAILS) {
-            details.push((name.to_owned(), cut(value.to_string(), room)));
+        let value = value.to_string();
+        let fits = |&room: &usize| room >= value.len().min(CUT_MARK.len());
+        if let Some(room) = room.filter(fits).filter(|_| details.len() < Self::MAX_DETAILS) {
+            details.push((name.to_owned(), cut(value, room)));
         }
         self
     }
@@ -178,10 +183,15 @@ impl Failure {
 
     /// Names the node that it came from, unless it does so already.
     pub(crate) fn on_node(self, address: &str) -> Self {
-        if self.message().contains(address) {
+        if self.names_node(address) {
             return self;
         }
         self.with_context(format_args!("on {address}"))
+    }
+
+    /// Whether the message has the address as its context, as that of a failed dial does.
+    pub(crate) fn names_node(&self, address: &str) -> bool {
+        ["to", "on"].iter().any(|word| self.message().contains(&format!("{word} {address}: ")))
     }
 
     /// What the text takes on the heap.
@@ -214,8 +224,9 @@ impl Failure {
 
 fn cut(mut text: String, bytes: usize) -> String {
     if text.len() > bytes {
-        let end = (0..=bytes).rev().find(|&end| text.is_char_boundary(end));
+        let end = (0..=bytes - CUT_MARK.len()).rev().find(|&end| text.is_char_boundary(end));
         text.truncate(end.unwrap_or(0));
+        text.push_str(CUT_MARK);
     }
     text.shrink_to_fit();
     text
