@@ -74,7 +74,7 @@ impl Gate {
 
     /// Checks once, as a status report. It changes nothing, and is cancel safe.
     pub async fn check(&self) -> Report {
-        self.check_within(self.timeout).await
+        self.check_within(Duration::MAX).await
     }
 
     /// Succeeds as soon as one check finds every replica current. It changes nothing, and is cancel
@@ -84,8 +84,7 @@ impl Gate {
     /// If the first check does not, or with [`Gate::wait`], if none does in time.
     pub async fn pass(&self) -> Result<Report, NotCurrent> {
         let started = Instant::now();
-        let mut report =
-            self.check_within(self.timeout.min(self.wait.unwrap_or(Duration::MAX))).await;
+        let mut report = self.check_within(self.wait.unwrap_or(Duration::MAX)).await;
         let pauses = ExponentialBuilder::new()
             .with_min_delay(Duration::from_millis(10))
             .with_max_delay(Duration::from_millis(250))
@@ -110,18 +109,39 @@ impl Gate {
         }
     }
 
-    async fn check_within(&self, timeout: Duration) -> Report {
-        let checks = stream::iter(self.shards.clone()).map(|(shard, primary, term)| async move {
-            let asked =
-                primary.call(CHECKPOINT, CheckpointRequest::new(shard.clone())).timeout(timeout);
-            // The replica is read last, so that it is not found behind for having been read too early.
-            let primary = asked.await.map(Charged::into_inner);
-            let replica = tokio::time::timeout(timeout, (self.read_replica)(shard.clone())).await;
-            let too_slow = |_| Err(Failure::temporary(Code::TIMED_OUT, "it took too long"));
-            let replica = replica.unwrap_or_else(too_slow);
-            ShardReport::judge(shard, term, primary, replica)
-        });
-        Report(checks.buffered(PARALLEL_SHARDS).collect().await)
+    /// Shards that are not checked within `patience` are not known to be current.
+    async fn check_within(&self, patience: Duration) -> Report {
+        let started = Instant::now();
+        let next_timeout = move || self.timeout.min(patience.saturating_sub(started.elapsed()));
+        let checks = stream::iter(0..self.shards.len())
+            .map(|index| async move { (index, self.check_shard(index, next_timeout).await) });
+        // In any order, so that a primary which hangs holds up no shards of the others.
+        let mut reports: Vec<_> = checks.buffer_unordered(PARALLEL_SHARDS).collect().await;
+        reports.sort_unstable_by_key(|&(index, _)| index);
+        Report(reports.into_iter().map(|(_, report)| report).collect())
+    }
+
+    async fn check_shard(&self, index: usize, next_timeout: impl Fn() -> Duration) -> ShardReport {
+        let (shard, primary, term) = &self.shards[index];
+        let primary = match next_timeout() {
+            Duration::ZERO => Err(Failure::temporary(
+                Code::TIMED_OUT,
+                "the gate's time ran out before it was asked; wait longer",
+            )),
+            left => {
+                primary.call(CHECKPOINT, CheckpointRequest::new(shard.clone())).timeout(left).await
+            }
+        };
+        // The replica is read last, so that it is not found behind for having been read too early.
+        let read = (self.read_replica)(shard.clone());
+        let replica = match next_timeout() {
+            Duration::ZERO => read.now_or_never(),
+            left => timeout(left, read).await.ok(),
+        };
+        let too_slow = || Err(Failure::temporary(Code::TIMED_OUT, "it took too long"));
+        let (primary, replica) =
+            (primary.map(Charged::into_inner), replica.unwrap_or_else(too_slow));
+        ShardReport::judge(shard.clone(), *term, primary, replica)
     }
 }
 

@@ -6,6 +6,9 @@ use super::{Checkpoint, PrimaryState};
 use crate::ShardId;
 use crate::failure::{Code, Failure};
 
+/// How many shards a refusal's text describes. Its report has them all.
+const DESCRIBED_SHARDS: usize = 8;
+
 /// What one check found, for each shard.
 #[derive(Clone, Debug)]
 pub struct Report(pub(super) Vec<ShardReport>);
@@ -120,7 +123,8 @@ impl fmt::Display for ShardReport {
     }
 }
 
-/// The gate did not pass. It names each shard that is not known to be current, and how to check again.
+/// The gate did not pass. It says how to check again, and describes the first shards that are not
+/// known to be current.
 #[derive(Clone, Debug)]
 pub struct NotCurrent {
     pub(super) report: Report,
@@ -139,11 +143,14 @@ impl fmt::Display for NotCurrent {
         if self.report.0.is_empty() {
             return f.write_str("the gate has no shards to check; add them with `Gate::shard`");
         }
-        f.write_str("not every replica is known to be current")?;
-        for shard in self.report.0.iter().filter(|shard| shard.reason.is_some()) {
-            write!(f, "; {shard}")?;
+        // The advice comes before the list, whose end a failure's message may have no room for.
+        write!(f, "not every replica is known to be current; check again with `{}`", self.recheck)?;
+        let mut doubtful = self.report.0.iter().filter(|shard| shard.reason.is_some());
+        doubtful.by_ref().take(DESCRIBED_SHARDS).try_for_each(|shard| write!(f, "; {shard}"))?;
+        match doubtful.count() {
+            0 => Ok(()),
+            more => write!(f, "; and {more} more"),
         }
-        write!(f, "; check again with `{}`", self.recheck)
     }
 }
 

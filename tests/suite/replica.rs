@@ -72,7 +72,7 @@ async fn r3_a_wait_that_times_out_names_each_shard_and_how_to_check_again() {
     let (link, gate, _) =
         gate(&[(blocked.clone(), at(7)), (blocked, at(8)), (PrimaryState::writable(at(3)), at(3))]);
     let started = Instant::now();
-    assert!(gate.pass().await.unwrap_err().to_string().ends_with("`Gate::check`"));
+    assert!(gate.pass().await.unwrap_err().to_string().contains("`Gate::check`"));
     assert_eq!(started.elapsed(), Duration::ZERO);
     let error = gate
         .wait(Duration::from_secs(30))
@@ -83,10 +83,9 @@ async fn r3_a_wait_that_times_out_names_each_shard_and_how_to_check_again() {
     assert_eq!(started.elapsed(), Duration::from_secs(30));
     assert_eq!(
         error.to_string(),
-        "not every replica is known to be current; \
+        "not every replica is known to be current; check again with `engine status`; \
          shard 0: the replica is behind (primary: term 2 version 8, replica: term 2 version 7); \
-         shard 2: the primary still takes writes (primary: term 2 version 3, replica: term 2 version 3); \
-         check again with `engine status`"
+         shard 2: the primary still takes writes (primary: term 2 version 3, replica: term 2 version 3)"
     );
     link.finish().await;
 }
@@ -144,5 +143,31 @@ async fn a_gate_without_shards_does_not_pass() {
     let error = gate.wait(Duration::from_secs(60)).pass().await.unwrap_err();
     assert!(error.to_string().contains("no shards") && started.elapsed().is_zero(), "{error}");
     assert!(!shardwire::Failure::from(error).is_temporary());
+    link.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_that_is_passed_on_keeps_its_advice_however_many_replicas_are_behind() {
+    let (link, gate, _) = gate(&vec![(PrimaryState::blocked(at(8), 0), at(7)); 200]);
+    let refusal = gate.recheck_command("GET /replicas").pass().await.unwrap_err();
+    assert!(refusal.to_string().ends_with("; and 192 more"), "{refusal}");
+    assert_eq!(refusal.report().shards().len(), 200);
+    let failure = shardwire::Failure::from(refusal);
+    assert!(failure.message().contains("GET /replicas"), "{failure}");
+    link.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_gate_keeps_to_its_wait_however_many_shards_hang() {
+    let server = shardwire::Server::builder(shardwire::Config::default())
+        .handle(shardwire::replica::CHECKPOINT, |_, _| std::future::pending());
+    let (link, started) = (Link::simulated(server, shardwire::Config::default()), Instant::now());
+    let gate = Gate::new(|_| std::future::pending()).wait(Duration::from_secs(5));
+    let gate = (0..1024).fold(gate, |gate, shard| gate.shard(shard, link.node.clone(), TERM));
+    let refusal = gate.pass().await.unwrap_err();
+    assert_eq!(started.elapsed().as_secs(), 5);
+    let shards = refusal.report().shards();
+    assert!(shards.iter().map(|report| report.shard().to_u32().unwrap()).eq(0..1024));
+    assert!(shards[1023].to_string().contains("before it was asked"), "{}", shards[1023]);
     link.finish().await;
 }
