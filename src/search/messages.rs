@@ -21,6 +21,12 @@ pub(crate) const FETCH_PAGE: &str = "shardwire/fetch-page";
 pub(crate) const RENEW: Action<SearchId, ()> = Action::new("shardwire/renew").essential();
 pub(crate) const RELEASE: Action<SearchId, ()> = Action::new("shardwire/release").essential();
 
+/// The header of a query whose search may be partial. Its value is empty.
+pub(super) const PARTIAL: &str = "shardwire/partial";
+
+/// The detail of a shard's failure that every copy would give.
+pub(super) const EVERY_COPY: &str = "every_copy";
+
 /// A node may shorten a lease without saying so, but not to less than this.
 pub(super) const SURE_LEASE: Duration = Duration::from_secs(30);
 

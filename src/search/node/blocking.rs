@@ -23,7 +23,8 @@ pub trait BlockingEngine: Send + Sync + 'static {
     /// Queries one shard. Long work should poll `shard.call().is_cancelled()`.
     ///
     /// # Errors
-    /// If the shard cannot answer. The coordinator then tries another copy.
+    /// If the shard cannot answer. The coordinator then tries another copy, unless the failure
+    /// holds [on every copy](ShardQuery::on_every_copy).
     fn query(
         &self,
         shard: &ShardQuery<Self::Query>,
@@ -40,6 +41,9 @@ pub trait BlockingEngine: Send + Sync + 'static {
 }
 
 /// Makes an [`Engine`] of a [`BlockingEngine`], which then runs on tokio's blocking threads.
+///
+/// In a search that may be partial, it gives up on shards that do not finish
+/// [in time](ShardQuery::in_time).
 #[derive(Debug)]
 pub struct Blocking<E> {
     engine: Arc<E>,
@@ -73,11 +77,15 @@ impl<E: BlockingEngine> Engine for Blocking<E> {
         &self,
         shards: Vec<ShardQuery<E::Query>>,
     ) -> Vec<Result<ShardResult<E::Query, E::Context>, Failure>> {
-        let queries = stream::iter(shards).map(|shard| {
-            let engine = self.engine.clone();
-            off_thread(move || still_wanted(shard.call()).and_then(|()| engine.query(&shard)))
+        let queries = stream::iter(shards.into_iter().enumerate()).map(|(index, shard)| {
+            let (engine, lent) = (self.engine.clone(), shard.clone());
+            let work = move || still_wanted(lent.call()).and_then(|()| engine.query(&lent));
+            async move { (index, shard.in_time(off_thread(work)).await) }
         });
-        queries.buffered(self.parallel_shards).collect().await
+        // In any order, so that a shard which hangs holds up no other.
+        let mut results: Vec<_> = queries.buffer_unordered(self.parallel_shards).collect().await;
+        results.sort_unstable_by_key(|&(index, _)| index);
+        results.into_iter().map(|(_, result)| result).collect()
     }
 
     async fn fetch(

@@ -4,15 +4,14 @@
 
 use std::collections::BTreeMap;
 use std::mem;
-use std::pin::pin;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use crate::ShardId;
 use crate::breaker::Reservation;
@@ -26,14 +25,8 @@ use crate::util::{after, lock};
 const CONTEXT_BYTES: usize = 1536;
 
 pub(super) struct Contexts<C> {
-    state: Mutex<State<C>>,
+    searches: Mutex<BTreeMap<SearchId, Search<C>>>,
     open: Arc<AtomicUsize>,
-    emptied: Notify,
-}
-
-struct State<C> {
-    searches: BTreeMap<SearchId, Search<C>>,
-    is_draining: bool,
 }
 
 struct Search<C> {
@@ -45,6 +38,8 @@ struct Search<C> {
     lease: Duration,
     expires: Instant,
     timer: Option<AbortOnDropHandle<()>>,
+    /// Keeps the server that its query came through from finishing a drain.
+    on_server: Option<TaskTrackerToken>,
 }
 
 /// A context that is counted and charged for as long as anything uses it.
@@ -64,8 +59,7 @@ pub(super) struct Hold<C> {
 
 impl<C> Default for Contexts<C> {
     fn default() -> Self {
-        let state = State { searches: BTreeMap::new(), is_draining: false };
-        Self { state: Mutex::new(state), open: Arc::default(), emptied: Notify::new() }
+        Self { searches: Mutex::default(), open: Arc::default() }
     }
 }
 
@@ -96,20 +90,24 @@ impl<C> Contexts<C> {
     }
 
     pub(super) fn hold(self: &Arc<Self>, id: SearchId) -> Hold<C> {
-        lock(&self.state).searches.entry(id).or_insert_with(Search::new).holders += 1;
+        lock(&self.searches).entry(id).or_insert_with(Search::new).holders += 1;
         Hold { contexts: self.clone(), id }
     }
 
-    pub(super) fn hold_for_query(self: &Arc<Self>, id: SearchId) -> Result<Hold<C>, Failure> {
-        // In this order, a drain either sees the hold or is seen here.
-        let hold = self.hold(id);
-        let is_draining = lock(&self.state).is_draining;
-        if is_draining {
-            return Err(Failure::temporary(
-                Code::DRAINING,
-                "the node is shutting down; use another copy",
-            ));
+    /// `on_server` counts the searches of the query's server, and is closed when that drains.
+    pub(super) fn hold_for_query(
+        self: &Arc<Self>,
+        id: SearchId,
+        on_server: &TaskTracker,
+    ) -> Result<Hold<C>, Failure> {
+        // In this order, a drain either sees the token or is seen here.
+        let token = on_server.token();
+        if on_server.is_closed() {
+            let message = "the node is shutting down; use another copy";
+            return Err(Failure::temporary(Code::DRAINING, message));
         }
+        let hold = self.hold(id);
+        self.update(id, |search| search.on_server = Some(token));
         Ok(hold)
     }
 
@@ -120,28 +118,13 @@ impl<C> Contexts<C> {
         });
     }
 
-    /// Refuses new queries, and waits until no search is left.
-    pub(super) async fn drain(self: Arc<Self>) {
-        lock(&self.state).is_draining = true;
-        loop {
-            let emptied = pin!(self.emptied.notified());
-            if lock(&self.state).searches.is_empty() {
-                return;
-            }
-            emptied.await;
-        }
-    }
-
     /// Changes a search's entry, and removes it if nothing is left in it.
     fn update<T>(&self, id: SearchId, change: impl FnOnce(&mut Search<C>) -> T) -> Option<T> {
-        let mut state = lock(&self.state);
-        let search = state.searches.get_mut(&id)?;
+        let mut searches = lock(&self.searches);
+        let search = searches.get_mut(&id)?;
         let result = change(search);
         if search.holders == 0 && search.contexts.is_empty() {
-            state.searches.remove(&id);
-            if state.searches.is_empty() {
-                self.emptied.notify_waiters();
-            }
+            searches.remove(&id);
         }
         Some(result)
     }
@@ -156,6 +139,7 @@ impl<C> Search<C> {
             lease: Duration::ZERO,
             expires: Instant::now(),
             timer: None,
+            on_server: None,
         }
     }
 

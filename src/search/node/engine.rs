@@ -4,13 +4,15 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
+use tokio::time::{Instant, timeout_at};
 
 use super::Sources;
 use super::contexts::Open;
+use super::turns::Turn;
 use crate::ShardId;
-use crate::failure::Failure;
+use crate::failure::{Code, Failure};
 use crate::rpc::CallContext;
-use crate::search::messages::{FetchShard, NodeQueryRequest};
+use crate::search::messages::{EVERY_COPY, FetchShard, NodeQueryRequest};
 use crate::search::packed::{Entry, take_checked_wanted};
 use crate::search::{Aggregation, Query, Total};
 use crate::util::{lock, saturating_usize};
@@ -26,7 +28,10 @@ pub trait Engine: Send + Sync + 'static {
     type Context: Send + Sync + 'static;
 
     /// Queries all the shards that a search wants of this node. Gives one result for each, in the
-    /// order of `shards`. In any other order, the call fails with [`Code::INTERNAL`](crate::Code::INTERNAL).
+    /// order of `shards`. In any other order, the call fails with [`Code::INTERNAL`].
+    ///
+    /// Run each shard [in time](ShardQuery::in_time), so that one which hangs does not cost a
+    /// partial search the others.
     #[expect(clippy::type_complexity, reason = "an alias would hide what to return")]
     fn query(
         &self,
@@ -40,8 +45,8 @@ pub trait Engine: Send + Sync + 'static {
     /// [has enough](Sources::has_enough). The rest comes again.
     ///
     /// # Errors
-    /// If a document cannot be read. That ends the fetch, in the name of the shard whose document
-    /// was next.
+    /// If a document cannot be read. That ends the fetch from this node, in the name of the shard
+    /// whose document was next.
     fn fetch(
         &self,
         window: FetchWindow<Self::Query, Self::Context>,
@@ -49,49 +54,83 @@ pub trait Engine: Send + Sync + 'static {
     ) -> impl Future<Output = Result<(), Failure>> + Send;
 }
 
+/// What all the shards of one query have in common.
+pub(super) struct QueryJob<Q> {
+    pub request: NodeQueryRequest<Q>,
+    pub call: CallContext,
+    /// When to give up on shards, if the search may be partial.
+    pub cutoff: Option<Instant>,
+    /// Here, it lasts until the blocking work of a cancelled query has really ended.
+    pub turn: Mutex<Option<Turn>>,
+}
+
 /// One shard's part of a query. Cheap to clone.
 pub struct ShardQuery<Q> {
-    pub(super) request: Arc<(NodeQueryRequest<Q>, CallContext)>,
+    pub(super) job: Arc<QueryJob<Q>>,
     pub(super) index: usize,
 }
 
 impl<Q> ShardQuery<Q> {
     /// The shard.
     pub fn shard(&self) -> &ShardId {
-        &self.request.0.shards[self.index].id
+        &self.job.request.shards[self.index].id
     }
 
     /// What the coordinator gave as the shard's [parameters](crate::search::Shard::params).
     pub fn params(&self) -> &[u8] {
-        &self.request.0.shards[self.index].params
+        &self.job.request.shards[self.index].params
     }
 
     /// The query.
     pub fn query(&self) -> &Q {
-        self.request.0.query()
+        self.job.request.query()
     }
 
     /// How many of its best hits the shard must give: the search's `skip` and `size` together.
     /// Among equal sort keys the lower document id is the better. A peer chose this number, so do
     /// not allocate by it.
     pub fn top(&self) -> usize {
-        saturating_usize(self.request.0.top)
+        saturating_usize(self.job.request.top)
     }
 
     /// Where the shard may stop counting matches, if anywhere.
     pub fn count_up_to(&self) -> Option<u64> {
-        self.request.0.count_up_to
+        self.job.request.count_up_to
     }
 
     /// The call, with its headers and its cancellation.
     pub fn call(&self) -> &CallContext {
-        &self.request.1
+        &self.job.call
+    }
+
+    /// Awaits this shard's `work`. If the search may be partial, gives it up shortly before the
+    /// call's deadline, so that the node can still answer with the shards that have finished.
+    ///
+    /// # Errors
+    /// That of `work`, or [`Code::TIMED_OUT`].
+    pub async fn in_time<T>(
+        &self,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        let Some(cutoff) = self.job.cutoff else { return work.await };
+        let finished = match Instant::now() < cutoff {
+            true => timeout_at(cutoff, work).await.ok(),
+            false => None,
+        };
+        let message = "the shard did not finish before the search's deadline; allow more time";
+        finished.unwrap_or_else(|| Err(Failure::temporary(Code::TIMED_OUT, message)))
+    }
+
+    /// Marks a `failure` that every copy of the shard would give, such as a query's bad syntax. A
+    /// coordinator that gets it as the shard's result tries no other copy.
+    pub fn on_every_copy(&self, failure: Failure) -> Failure {
+        failure.with_first_detail(EVERY_COPY, true)
     }
 }
 
 impl<Q> Clone for ShardQuery<Q> {
     fn clone(&self) -> Self {
-        Self { request: self.request.clone(), index: self.index }
+        Self { job: self.job.clone(), index: self.index }
     }
 }
 

@@ -5,26 +5,33 @@ mod contexts;
 mod engine;
 mod fetch;
 mod query;
+mod reduce;
 mod sources;
+mod turns;
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio_util::task::TaskTracker;
+
 pub use self::blocking::{Blocking, BlockingEngine};
 use self::contexts::Contexts;
 pub use self::engine::{Engine, FetchWindow, ShardQuery, ShardResult, Wanted};
 pub use self::sources::Sources;
+use self::turns::Turns;
 use super::messages;
 use crate::rpc::ServerBuilder;
 
 /// Serves searches from an [`Engine`]. Clones share the engine and its contexts.
 ///
-/// When its server drains, the node first refuses new queries, and serves fetches and releases
-/// until its contexts are gone.
+/// A server that drains first refuses new queries, and serves fetches and releases until the
+/// contexts of its searches are gone. On any other server, the node goes on.
 pub struct DataNode<E: Engine> {
     engine: Arc<E>,
     contexts: Arc<Contexts<E::Context>>,
+    turns: Arc<Turns>,
+    query_bytes: Option<usize>,
     max_contexts: usize,
     max_lease: Duration,
     max_chunk_bytes: usize,
@@ -36,6 +43,8 @@ impl<E: Engine> DataNode<E> {
         Self {
             engine: Arc::new(engine),
             contexts: Arc::default(),
+            turns: Arc::default(),
+            query_bytes: None,
             max_contexts: 65_536,
             max_lease: Duration::from_secs(3600),
             max_chunk_bytes: 4 << 20,
@@ -46,6 +55,15 @@ impl<E: Engine> DataNode<E> {
     #[must_use]
     pub fn max_contexts(mut self, count: usize) -> Self {
         self.max_contexts = count;
+        self
+    }
+
+    /// How much the hits of the queries that run at once may take, by an estimate. Further queries
+    /// wait their turn, and one that needs over half of this is the only such to run.
+    /// Default: a quarter of the call's budget.
+    #[must_use]
+    pub fn query_bytes(mut self, bytes: usize) -> Self {
+        self.query_bytes = Some(bytes);
         self
     }
 
@@ -70,10 +88,12 @@ impl<E: Engine> DataNode<E> {
     /// A server can have one data node. For several kinds of query, make the query an enum.
     pub fn register(&self, server: ServerBuilder) -> ServerBuilder {
         let [querying, fetching, paging] = [(); 3].map(|()| self.clone());
-        let [renewing, releasing, draining] = [(); 3].map(|()| self.contexts.clone());
+        let [renewing, releasing] = [(); 2].map(|()| self.contexts.clone());
+        let searches = TaskTracker::new();
+        let draining = searches.clone();
         server
             .handle(messages::query(), move |request, call| {
-                query::answer(querying.clone(), request, call)
+                query::answer(querying.clone(), searches.clone(), request, call)
             })
             .handle_stream(messages::fetch(), move |request, chunks, call| {
                 fetch::stream(fetching.clone(), request, chunks, call)
@@ -89,7 +109,11 @@ impl<E: Engine> DataNode<E> {
                 releasing.release(search);
                 async { Ok(()) }
             })
-            .before_drain(move || draining.clone().drain())
+            .before_drain(move || {
+                let searches = draining.clone();
+                searches.close();
+                async move { searches.wait().await }
+            })
     }
 
     /// The engine.
@@ -105,7 +129,12 @@ impl<E: Engine> DataNode<E> {
 
 impl<E: Engine> Clone for DataNode<E> {
     fn clone(&self) -> Self {
-        Self { engine: self.engine.clone(), contexts: self.contexts.clone(), ..*self }
+        Self {
+            engine: self.engine.clone(),
+            contexts: self.contexts.clone(),
+            turns: self.turns.clone(),
+            ..*self
+        }
     }
 }
 
