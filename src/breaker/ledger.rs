@@ -75,11 +75,6 @@ impl Ledger {
         }
     }
 
-    /// The nearest account at or above `id` that has a limit of its own.
-    pub(super) fn limited(&self, id: AccountId) -> AccountId {
-        self.path(id).find(|&id| self[id].name.is_some()).unwrap_or(id)
-    }
-
     pub(super) fn room(&self, id: AccountId, class: Class) -> usize {
         self.path(id).map(|id| self[id].room_now(class)).min().unwrap_or(0)
     }

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use super::Breaker;
 use super::ledger::AccountId;
 
-/// The allowances of which some share is out, by their budget.
+/// The allowances of which some share is out, by their budget. A share counts in that of its own
+/// budget and in those of all its ancestors.
 #[derive(Default)]
 pub(super) struct Allowances(BTreeMap<AccountId, Allowance>);
 
@@ -34,10 +35,12 @@ impl Share {
     pub(super) fn take(budget: &Breaker, wanted: usize) -> Self {
         let mut share =
             Self { budget: budget.clone(), bytes: 0, most_bytes: wanted.min(budget.limit() / 8) };
-        share.add(|allowance, remaining| {
-            allowance.shares += 1;
-            remaining / (allowance.shares + 1)
-        });
+        let mut tree = budget.tree();
+        for level in budget.path() {
+            tree.allowances.0.entry(level.0.id).or_default().shares += 1;
+        }
+        share.add(&mut tree.allowances, |shares, remaining, _| remaining / (shares + 1));
+        drop(tree);
         share
     }
 
@@ -53,33 +56,38 @@ impl Share {
 
     /// Grows towards an equal part of three quarters of the allowance. The rest is for newcomers.
     pub fn grow(&mut self) {
-        let (bytes, newcomers_bytes) = (self.bytes, self.budget.limit() / 16);
-        self.add(|allowance, remaining| {
-            let equal_part = 3 * newcomers_bytes / allowance.shares;
+        let (bytes, budget) = (self.bytes, self.budget.clone());
+        self.add(&mut budget.tree().allowances, |shares, remaining, whole| {
+            let newcomers_bytes = whole / 4;
+            let equal_part = (whole - newcomers_bytes) / shares;
             equal_part.saturating_sub(bytes).min(remaining.saturating_sub(newcomers_bytes))
         });
     }
 
-    fn add(&mut self, more: impl FnOnce(&mut Allowance, usize) -> usize) {
-        let mut tree = self.budget.tree();
-        let id = tree.ledger.limited(self.budget.0.id);
-        let allowance = tree.allowances.0.entry(id).or_default();
-        let remaining = self.budget.limit() / 4 - allowance.shared_bytes;
-        let more = more(allowance, remaining).min(self.most_bytes - self.bytes);
-        allowance.shared_bytes += more;
+    /// Adds the least that `more` gives at any level, for its shares, its remaining and its whole bytes.
+    fn add(&mut self, allowances: &mut Allowances, more: impl Fn(usize, usize, usize) -> usize) {
+        let at_each_level = self.budget.path().map(|level| {
+            let (allowance, whole) = (&allowances.0[&level.0.id], level.limit() / 4);
+            more(allowance.shares, whole - allowance.shared_bytes, whole)
+        });
+        let more = at_each_level.fold(self.most_bytes - self.bytes, usize::min);
+        for level in self.budget.path() {
+            allowances.0.entry(level.0.id).or_default().shared_bytes += more;
+        }
         self.bytes += more;
     }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
-        let mut tree = self.budget.tree();
-        let id = tree.ledger.limited(self.budget.0.id);
-        let allowance = tree.allowances.0.entry(id).or_default();
-        allowance.shared_bytes -= self.bytes;
-        allowance.shares -= 1;
-        if allowance.shares == 0 {
-            tree.allowances.0.remove(&id);
+        let allowances = &mut self.budget.tree().allowances.0;
+        for level in self.budget.path() {
+            let allowance = allowances.entry(level.0.id).or_default();
+            allowance.shared_bytes -= self.bytes;
+            allowance.shares -= 1;
+            if allowance.shares == 0 {
+                allowances.remove(&level.0.id);
+            }
         }
     }
 }
