@@ -92,8 +92,8 @@ pub use tokio_rustls::rustls;
 pub use crate::connection::{Config, ConfigError};
 pub use crate::failure::{Code, Failure};
 pub use crate::rpc::{
-    Action, Call, CallContext, ChunkSender, Client, ClientBuilder, Collected, Message, Peer,
-    Remote, Server, ServerBuilder, Stats, StreamAction, Streaming,
+    Action, Call, CallContext, ChunkSender, Client, ClientBuilder, Collected, FailedDial, Message,
+    Peer, Remote, Server, ServerBuilder, Stats, StreamAction, Streaming,
 };
 pub use crate::shard::ShardId;
 

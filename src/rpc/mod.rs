@@ -30,7 +30,7 @@ use std::time::Instant;
 use tokio::runtime::{self, Handle};
 
 pub use self::action::{Action, Message, StreamAction};
-pub use self::client::{Call, Client, ClientBuilder, Collected, Remote, Streaming};
+pub use self::client::{Call, Client, ClientBuilder, Collected, FailedDial, Remote, Streaming};
 pub use self::peer::Peer;
 pub use self::server::{CallContext, ChunkSender, Server, ServerBuilder};
 pub use self::stats::Stats;

@@ -135,6 +135,10 @@ impl Exchange {
         }
     }
 
+    pub(super) fn is_waiting_for_room(&self) -> bool {
+        matches!(&self.stage, Stage::Open(attempt) if attempt.waiter.is_some())
+    }
+
     pub(super) fn decode<T: Decode>(&self, bytes: &Bytes) -> Result<Charged<T>, Failure> {
         let Plan { remote, options, .. } = &self.plan;
         Reader::new(bytes, self.versions, Some(&options.budget))
@@ -207,6 +211,12 @@ impl Attempt {
                 Received::Pending => ready!(self.poll_watchdog(cx, plan)),
                 Received::Chunk(chunk) => return Poll::Ready(Ok(Answer::Chunk(chunk))),
                 Received::Reply(reply) => break Ok(Answer::Reply(reply)),
+                Received::Failed(failure)
+                    if self.waiter.is_some() && failure.code() == Code::TIMED_OUT =>
+                {
+                    break Err(failure
+                        .with_context("while its answer waited for room in this node's budget"));
+                }
                 Received::Failed(failure) => break Err(failure),
                 Received::Wants(bytes) => match self.poll_grant(cx, options, bytes) {
                     Poll::Pending => ready!(self.poll_watchdog(cx, plan)),

@@ -20,6 +20,9 @@ use crate::wire::Versions;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 
+/// For this long after a failed dial, the pool remembers an address that nobody holds.
+const REMEMBERED: Duration = Duration::from_secs(600);
+
 /// A dial that is under way. Those who wait for it are woken in a fixed order, which tokio's
 /// channels do not promise, and a simulation needs.
 type Dialling = future::Shared<BoxFuture<'static, Result<Arc<Owner>, Failure>>>;
@@ -81,6 +84,13 @@ impl Remote {
         self.slot.is_backing_off()
     }
 
+    /// The last dial, if it failed. The node counts as down until another succeeds, and nothing
+    /// dials it but a call or [`Remote::connect`].
+    pub fn failed_dial(&self) -> Option<FailedDial> {
+        let (failure, at) = lock(&self.slot.state).failed.clone()?;
+        Some(FailedDial { failure, age: now().saturating_duration_since(at) })
+    }
+
     pub(super) fn new(client: Client, slot: Arc<Slot>) -> Self {
         Self { client, slot }
     }
@@ -119,6 +129,16 @@ impl fmt::Debug for Remote {
     }
 }
 
+/// A dial that did not lead to a connection. See [`Remote::failed_dial`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct FailedDial {
+    /// Why it did not.
+    pub failure: Failure,
+    /// How long ago it ended.
+    pub age: Duration,
+}
+
 pub(super) struct Slot {
     pub address: Arc<str>,
     state: Mutex<State>,
@@ -131,6 +151,8 @@ struct State {
     dials: Vec<Dial>,
     backoff: Option<ExponentialBackoff>,
     next_dial: Option<Instant>,
+    /// How and when the last dial failed.
+    failed: Option<(Failure, Instant)>,
 }
 
 struct Dial {
@@ -151,7 +173,9 @@ impl Slot {
     }
 
     pub(super) fn is_in_use(&self) -> bool {
-        self.is_backing_off() || lock(&self.state).usable().is_some()
+        let state = lock(&self.state);
+        let is_down = state.next_dial.is_some_and(|due| now() < after(due, REMEMBERED));
+        is_down || state.usable().is_some()
     }
 
     fn is_backing_off(&self) -> bool {
@@ -171,8 +195,11 @@ impl Slot {
             let backoff = state.backoff.take();
             state.dials.retain(|dial| dial.runtime != runtime);
             state.current = dialled.as_ref().ok().cloned().or(state.usable());
-            state.next_dial = None;
+            (state.next_dial, state.failed) = (None, None);
             if state.current.is_none() {
+                // A lack of room on this node says nothing of the other.
+                let failure = dialled.as_ref().err().filter(|failure| !failure.is_own_trip());
+                state.failed = failure.map(|failure| (failure.clone(), now()));
                 let mut backoff =
                     backoff.unwrap_or_else(|| new_backoff(shared.config.max_dial_backoff));
                 state.next_dial = backoff.next().map(|pause| after(now(), pause));

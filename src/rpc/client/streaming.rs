@@ -48,6 +48,12 @@ impl<Chunk: Message, Reply: Message> Streaming<Chunk, Reply> {
         }
     }
 
+    /// Whether the next chunk is ready, and waits for room in this node's budget. A reader that
+    /// keeps its own time can then tell that the sender is not to blame.
+    pub fn is_waiting_for_room(&self) -> bool {
+        matches!(&self.state, State::Open(exchange, _) if exchange.is_waiting_for_room())
+    }
+
     pub(super) async fn open(
         mut exchange: Box<Exchange>,
         request: Request,
