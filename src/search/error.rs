@@ -1,11 +1,19 @@
 //! Why a search failed.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::sync::{Arc, OnceLock};
 
+use super::Attempt;
+use super::listing::Listing;
+use super::messages::EVERY_COPY;
 use crate::ShardId;
 use crate::failure::{Code, Failure};
 
-/// Why a search failed. Each prints as one line.
+/// How many different causes an error's text gives.
+const DESCRIBED_CAUSES: usize = 4;
+
+/// Why a search failed. Each prints as one line of bounded length, with the cause first.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum SearchError {
@@ -16,12 +24,16 @@ pub enum SearchError {
         node: Option<String>,
         /// The reducer's failure, with the code [`Code::REDUCTION_FAILED`].
         failure: Failure,
+        /// Every request that the query made.
+        attempts: Vec<Attempt>,
     },
     /// No copy of these shards answered, and partial results were not allowed or there were none.
     #[non_exhaustive]
     Shards {
         /// At least one, in the order of their ids.
         failed: Vec<ShardFailure>,
+        /// Every request that the query made.
+        attempts: Vec<Attempt>,
     },
     /// The coordinator itself could not go on: its budget tripped, or the search is malformed.
     #[non_exhaustive]
@@ -43,7 +55,7 @@ impl SearchError {
     /// Whether the same search can succeed later.
     pub fn is_temporary(&self) -> bool {
         match self {
-            Self::Shards { failed } => failed.iter().all(|shard| shard.failure.is_temporary()),
+            Self::Shards { failed, .. } => failed.iter().all(ShardFailure::is_temporary),
             Self::Reduction { failure, .. }
             | Self::Fetch { failure, .. }
             | Self::Coordinator { failure } => failure.is_temporary(),
@@ -53,12 +65,20 @@ impl SearchError {
     /// The code of the failure behind this, or of the first if there are several.
     pub fn code(&self) -> Code {
         match self {
-            Self::Shards { failed } => {
-                failed.first().map_or(Code::INTERNAL, |shard| shard.failure.code())
+            Self::Shards { failed, .. } => {
+                failed.first().map_or(Code::INTERNAL, |shard| shard.failure().code())
             }
             Self::Reduction { failure, .. }
             | Self::Fetch { failure, .. }
             | Self::Coordinator { failure } => failure.code(),
+        }
+    }
+
+    /// Every request that the query made, if a shard or a reducer is what failed.
+    pub fn attempts(&self) -> &[Attempt] {
+        match self {
+            Self::Shards { attempts, .. } | Self::Reduction { attempts, .. } => attempts,
+            Self::Coordinator { .. } | Self::Fetch { .. } => &[],
         }
     }
 
@@ -70,27 +90,13 @@ impl SearchError {
 impl fmt::Display for SearchError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Reduction { node, failure } => {
+            Self::Reduction { node, failure, .. } => {
                 let node = node.as_deref().unwrap_or("the coordinator");
                 write!(f, "the results could not be reduced on {node}: {failure}")
             }
             Self::Coordinator { failure } => failure.fmt(f),
             Self::Fetch { node, failure } => write!(f, "the fetch from {node} failed: {failure}"),
-            Self::Shards { failed } => {
-                // Shards mostly fail together, for one reason, which is said once.
-                let alike = failed.chunk_by(|a, b| a.failure.message() == b.failure.message());
-                for (index, group) in alike.enumerate() {
-                    let ids: Vec<_> = group.iter().map(|failed| failed.shard.to_string()).collect();
-                    let separator = if index == 0 { "" } else { ". Also, " };
-                    write!(
-                        f,
-                        "{separator}shard {} failed: {}",
-                        ids.join(", shard "),
-                        group[0].failure
-                    )?;
-                }
-                Ok(())
-            }
+            Self::Shards { failed, .. } => describe(failed, f),
         }
     }
 }
@@ -112,7 +118,17 @@ impl From<SearchError> for Failure {
 #[derive(Clone, Debug)]
 pub struct ShardFailure {
     pub(super) shard: ShardId,
-    pub(super) failure: Failure,
+    /// Empty if the shard has no copy.
+    pub(super) copies: Vec<Arc<CopyFailure>>,
+}
+
+/// How one copy of a shard failed. Shards that failed alike on a node share one.
+#[derive(Debug)]
+pub(super) struct CopyFailure {
+    pub node: Arc<str>,
+    pub failure: Arc<Failure>,
+    /// The same, with the node's address in its message.
+    pub with_node: Failure,
 }
 
 impl ShardFailure {
@@ -123,12 +139,72 @@ impl ShardFailure {
 
     /// How the last copy that was tried failed.
     pub fn failure(&self) -> &Failure {
-        &self.failure
+        self.copies.last().map_or_else(|| no_copy(), |copy| &copy.with_node)
+    }
+
+    /// The address and the failure of each copy that was tried, in the order in which they failed.
+    pub fn copies(&self) -> impl ExactSizeIterator<Item = (&str, &Failure)> {
+        self.copies.iter().map(|copy| (&*copy.node, &*copy.failure))
+    }
+
+    /// Whether any copy may answer later.
+    fn is_temporary(&self) -> bool {
+        let is_final = |failure: &Failure| failure.detail(EVERY_COPY).is_some();
+        match self.copies().find(|(_, failure)| is_final(failure)) {
+            Some((_, verdict)) => verdict.is_temporary(),
+            None => self.copies.is_empty() || self.copies().any(|(_, cause)| cause.is_temporary()),
+        }
     }
 }
 
 impl fmt::Display for ShardFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "shard {} failed: {}", self.shard, self.failure)
+        describe(std::slice::from_ref(self), f)
+    }
+}
+
+fn no_copy() -> &'static Failure {
+    static FAILURE: OnceLock<Failure> = OnceLock::new();
+    FAILURE.get_or_init(|| {
+        Failure::temporary(Code::UNAVAILABLE, "no node that holds it is known or up")
+    })
+}
+
+/// The shards that failed with one message, and where.
+struct Cause<'a> {
+    failure: &'a Failure,
+    nodes: BTreeSet<&'a str>,
+    shards: Listing,
+    last_shard: Option<&'a ShardId>,
+}
+
+/// Shards mostly fail together and for one reason, which is said once.
+fn describe(failed: &[ShardFailure], f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    let (mut causes, mut by_message) = (Vec::new(), BTreeMap::new());
+    for ShardFailure { shard, copies } in failed {
+        let tried = copies.iter().map(|copy| (Some(&*copy.node), &*copy.failure));
+        for (node, failure) in tried.chain(copies.is_empty().then(|| (None, no_copy()))) {
+            let index = *by_message.entry(failure.message()).or_insert_with(|| {
+                let (nodes, shards, last_shard) = Default::default();
+                causes.push(Cause { failure, nodes, shards, last_shard });
+                causes.len() - 1
+            });
+            let cause: &mut Cause<'_> = &mut causes[index];
+            cause.nodes.extend(node);
+            if cause.last_shard.replace(shard) != Some(shard) {
+                cause.shards.push_shard(shard);
+            }
+        }
+    }
+    for (index, cause) in causes.iter().take(DESCRIBED_CAUSES).enumerate() {
+        let separator = if index == 0 { "" } else { ". Also, " };
+        write!(f, "{separator}{} ({} failed", cause.failure, cause.shards)?;
+        let mut nodes = Listing::default();
+        cause.nodes.iter().for_each(|node| nodes.push(node));
+        if cause.nodes.is_empty() { f.write_str(")") } else { write!(f, " on {nodes})") }?;
+    }
+    match causes.len().saturating_sub(DESCRIBED_CAUSES) {
+        0 => Ok(()),
+        more => write!(f, ". There are {more} more causes, and {} shards failed", failed.len()),
     }
 }

@@ -215,6 +215,13 @@ impl<A> NodeQueryResponse<A> {
         })
     }
 
+    pub(super) fn has_contexts(&self) -> bool {
+        let has_context = |outcome| {
+            matches!(outcome, &ShardOutcome::Answered(ShardAnswer { has_context: true, .. }))
+        };
+        self.shards.iter().any(has_context)
+    }
+
     /// The node's aggregation.
     ///
     /// # Errors

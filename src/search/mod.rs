@@ -3,26 +3,33 @@
 //! The application describes its query with [`Query`]. A data node puts an [`Engine`], or a
 //! [`BlockingEngine`], behind a [`DataNode`]. A coordinator runs a [`Search`], which asks each node
 //! once for all its shards and merges the answers into [`SearchResults`], and then reads the
-//! documents as a [`Fetch`].
+//! documents as a [`Fetch`]. Searches that share a [`Router`] avoid slow copies.
 //!
 //! ```
 #![doc = include_str!("../../examples/nearest.rs")]
 //! ```
 
+mod attempt;
 pub(crate) mod coordinator;
 mod error;
+mod listing;
 mod merge;
 pub mod messages;
 mod node;
 pub(crate) mod packed;
 mod query;
+mod router;
 mod sort_key;
 
-pub use self::coordinator::{Fetch, Fetched, Hit, Search, SearchResults, Shard};
+pub use self::attempt::{Attempt, Outcome};
+pub use self::coordinator::{
+    Fetch, Fetched, Hit, MissingHit, PartialFetch, Search, SearchResults, Shard,
+};
 pub use self::error::{SearchError, ShardFailure};
 pub use self::node::{
     Blocking, BlockingEngine, DataNode, Engine, FetchWindow, ShardQuery, ShardResult, Sources,
     Wanted,
 };
 pub use self::query::{Aggregation, Query, Reducer, Stage, Total};
+pub use self::router::Router;
 pub use self::sort_key::{Order, SortKey, SortKeyError, SortKeyReader};

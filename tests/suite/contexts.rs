@@ -178,3 +178,36 @@ async fn a_node_opens_no_more_contexts_than_its_limit() {
     link.finish().await;
     assert_eq!(node.open_contexts(), 0);
 }
+
+/// CTX-2
+#[tokio::test(start_paused = true)]
+async fn a_release_outlasts_a_short_outage() {
+    let cluster = Cluster::simulated(&[3], Config::default()).await;
+    let results = cluster.search(9).await.unwrap();
+    cluster.network.node("0").refuse_dials(true);
+    cluster.requests_to_first_node().cut();
+    drop(results);
+    sleep(Duration::from_millis(600)).await;
+    cluster.network.node("0").refuse_dials(false);
+    sleep(Duration::from_millis(1400)).await;
+    assert!(cluster.nodes[0].holds_nothing());
+    cluster.finish().await;
+}
+
+/// CTX-5
+#[tokio::test(start_paused = true)]
+async fn a_drain_concerns_only_the_searches_of_its_own_server() {
+    let node = DataNode::new(Toy::default());
+    let serve =
+        || Link::simulated(node.register(Server::builder(Config::default())), Config::default());
+    let search = |link: &Link| {
+        let query = Numbers { documents: 9, shards: 1, ..Numbers::default() };
+        Search::new(&link.client, query, [Shard::new(0, ["server"])])
+    };
+    let (drained, beside) = (serve(), serve());
+    let held = search(&beside).await.unwrap();
+    assert!(drained.server.drain(Duration::from_secs(5)).await);
+    assert_eq!(run(search(&serve()), &[1]).await.unwrap(), all(9));
+    drop(held);
+    beside.finish().await;
+}

@@ -131,7 +131,7 @@ async fn a_fetch_with_a_context_dials_a_bounded_number_of_times_and_never_anothe
     assert!((2 + 5..=2 + 6).contains(&cluster.network.connections_total()));
 
     // The other node's contexts go behind the search's back.
-    let search = cluster.recorder.take_records()[0].fields()["body"]["search"]["id"]
+    let search = cluster.recorder.take_records()[1].fields()["body"]["search"]["id"]
         .as_str()
         .unwrap()
         .to_owned();

@@ -100,7 +100,10 @@ async fn s6_other_copies_answer_for_a_node_that_is_down_refuses_or_fails_a_shard
 
         let lost: &[u32] = if fault == "fails" { &[3] } else { &[2, 3] };
         let error = cluster.search(60).await.unwrap_err();
-        assert!(error.is_temporary() && error.to_string().contains("shard 3 failed: "), "{error}");
+        assert!(
+            error.is_temporary() && error.to_string().contains("shard 3 failed on 1)"),
+            "{error}"
+        );
         let partial = cluster.search(60).allow_partial(true).await.unwrap();
         assert!(
             partial
@@ -273,7 +276,13 @@ async fn a_blocking_engine_that_panics_fails_only_that_shard() {
     .await;
     let shards = [0, 1].map(|shard| Shard::new(shard, [link.node.address()]));
     let search = || Search::new(&link.client, numbers(0), shards.clone()).size(50);
-    assert!(search().await.unwrap_err().to_string().starts_with("shard 1 failed"));
+    assert!(
+        search()
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("panicked; see that node's log (shard 1 failed")
+    );
     assert_eq!(run(search().allow_partial(true), &[50 * KIB, 1]).await.unwrap(), all(50));
     link.finish().await;
 }

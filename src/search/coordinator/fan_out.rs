@@ -1,31 +1,36 @@
-//! The query phase: one request for each node, other copies for what fails, and one outcome.
+//! The query phase's shell: it makes the calls that [`Attempts`] asks for, and keeps their answers.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
+use std::time::Instant;
 
-use bytes::Bytes;
 use futures_util::StreamExt;
+use futures_util::future::{AbortHandle, Abortable, abortable};
 use futures_util::stream::FuturesUnordered;
-use tokio::time::Instant;
+use tokio::time::timeout_at;
 
+use super::attempts::{AttemptId, Attempts, Step};
+use super::copies::was_turned_away;
 use super::lease::Lease;
-use super::ranking::{Ranker, Run};
-use super::results::{Answered, Session};
-use super::{Search, SearchResults};
+use super::merger::{AnsweredShard, Checked, Fault, Merger};
+use super::nodes::Nodes;
+use super::results::{Answered, Place, Session};
+use super::{Search, SearchResults, now};
 use crate::breaker::{Charged, Tally};
 use crate::failure::{Code, Failure};
-use crate::rpc::Remote;
-use crate::search::merge::best_score;
-use crate::search::messages::{
-    self, NodeQueryRequest, NodeQueryResponse, QueryShard, Reduction, ShardOutcome,
-};
+use crate::search::messages::{self, NodeQueryRequest, NodeQueryResponse, PARTIAL, QueryShard};
 use crate::search::query::reduction_failed;
-use crate::search::{Aggregation, Query, Reducer, SearchError, ShardFailure, Stage, Total};
+use crate::search::{Aggregation, Query, Reducer, SearchError};
 use crate::util::millis;
 use crate::wire::Nested;
 
-type Answer<Q> = Result<Charged<NodeQueryResponse<Aggregation<Q>>>, Failure>;
+/// The end of an attempt's call.
+struct Reply<Q: Query> {
+    id: AttemptId,
+    lease: Lease,
+    response: Result<Charged<NodeQueryResponse<Aggregation<Q>>>, Failure>,
+}
 
 pub(super) async fn run<Q: Query>(mut search: Search<Q>) -> Result<SearchResults<Q>, SearchError> {
     search.shards.sort_by(|a, b| a.id.cmp(&b.id));
@@ -34,270 +39,202 @@ pub(super) async fn run<Q: Query>(mut search: Search<Q>) -> Result<SearchResults
             format_args!("shard {} is listed twice; list it once, with all its copies", pair[0].id);
         return Err(SearchError::coordinator(Failure::permanent(Code::INVALID_REQUEST, message)));
     }
-    let mut fan_out = FanOut::new(search);
-    // Dropped before `fan_out` and its lease, so that each query's CANCEL precedes the release.
-    let mut queries = FuturesUnordered::new();
+    let (mut fan_out, mut calls) = (FanOut::new(search), FuturesUnordered::new());
     loop {
-        for (node, shards) in fan_out.assign() {
-            queries.push(fan_out.ask(node, shards));
+        while let Some(step) = fan_out.attempts.poll_step() {
+            match step {
+                Step::Ask(id) => calls.push(fan_out.ask(id)),
+                Step::Merge(id) => fan_out.merge(id).map_err(SearchError::coordinator)?,
+                Step::Discard(id) => fan_out.discard(id),
+            }
         }
-        if fan_out.search.fail_fast && fan_out.is_doomed() {
+        let attempts = &mut fan_out.attempts;
+        if attempts.is_finished() || (fan_out.search.fail_fast && attempts.is_doomed()) {
             break;
         }
-        let Some((node, shards, answer)) = queries.next().await else { break };
-        fan_out.take_answer(&node, &shards, answer).map_err(SearchError::coordinator)?;
+        let next = match attempts.poll_timeout() {
+            // A timeout polls the calls first, so that no answer which has come gets a backup.
+            Some(due) => timeout_at(due.into(), calls.next()).await.ok(),
+            None => Some(calls.next().await),
+        };
+        match next {
+            Some(Some(Ok(reply))) => {
+                fan_out.take(now(), reply).map_err(SearchError::coordinator)?
+            }
+            Some(_aborted) => {}
+            None => attempts.handle_timeout(now()),
+        }
     }
-    drop(queries);
+    drop(calls);
     fan_out.finish()
 }
 
 struct FanOut<Q: Query> {
     search: Search<Q>,
-    started: Instant,
-    lease: Lease,
+    attempts: Attempts,
     kept: Arc<Tally>,
     top: usize,
-    progress: Vec<Progress>,
-    /// The shards that wait for a copy to be picked.
-    unassigned: Vec<usize>,
-    /// How many shards have run out of copies.
-    lost: usize,
-    ranker: Ranker,
-    reducer: Q::Reducer,
-    total: Total,
-    best_score: Option<f32>,
-    /// The first reduction failure. It is held until the fan-out is complete.
-    held: Option<SearchError>,
-}
-
-/// How far one shard has come.
-struct Progress {
-    /// Its copies that are left, and whether each has had a try already.
-    untried: VecDeque<(Remote, bool)>,
-    is_second_try: bool,
-    /// How the last copy failed, once none is left.
-    lost: Option<Failure>,
-    last_failure: Option<Failure>,
-    answered: Option<Answered>,
+    /// For each attempt.
+    cancel: Vec<AbortHandle>,
+    held: BTreeMap<AttemptId, (Checked<Q>, Lease)>,
+    merger: Merger<Q>,
+    /// For each shard.
+    answered: Vec<Option<Answered>>,
+    leases: Vec<Lease>,
+    /// The first, and its node unless it is this one. It is reported when the fan-out is complete.
+    reduction_failure: Option<(Option<String>, Failure)>,
 }
 
 impl<Q: Query> FanOut<Q> {
-    fn new(search: Search<Q>) -> Self {
-        let client = &search.settings.client;
-        let progress = search.shards.iter().map(|shard| Progress {
-            untried: shard.copies.iter().map(|address| (client.remote(address), false)).collect(),
-            is_second_try: false,
-            lost: None,
-            last_failure: None,
-            answered: None,
-        });
-        let kept = Arc::new(search.settings.budget.tally());
+    fn new(mut search: Search<Q>) -> Self {
+        let Search { settings, shards, router, .. } = &mut search;
+        let (nodes, copies) = Nodes::of(&settings.client, shards, router.take());
+        nodes.dial_those_down();
+        let kept = Arc::new(settings.budget.tally());
         let top = if search.size == 0 { 0 } else { search.from.saturating_add(search.size) };
         Self {
-            started: Instant::now(),
-            lease: Lease::start(client, search.lease),
-            top,
-            progress: progress.collect(),
-            unassigned: (0..search.shards.len()).collect(),
-            lost: 0,
-            ranker: Ranker::new(kept.clone(), top),
+            attempts: Attempts::new(
+                now(),
+                (nodes, copies),
+                search.settings.timeout,
+                search.allow_partial,
+            ),
+            merger: Merger::new(&*search.query, kept.clone(), top, search.count_up_to),
             kept,
-            reducer: Q::Reducer::new(&search.query, Stage::Final),
-            total: Total::exact(0),
-            best_score: None,
-            held: None,
+            top,
+            cancel: Vec::new(),
+            held: BTreeMap::new(),
+            answered: search.shards.iter().map(|_| None).collect(),
+            leases: Vec::new(),
+            reduction_failure: None,
             search,
         }
     }
 
-    fn is_doomed(&self) -> bool {
-        self.held.is_some() || (self.lost > 0 && !self.search.allow_partial)
-    }
-
-    /// Picks a copy for each shard that needs one, and groups them by node.
-    fn assign(&mut self) -> Vec<(Remote, Vec<usize>)> {
-        let mut nodes = BTreeMap::new();
-        // After a reduction failure, no other copy can change the outcome.
-        for shard in mem::take(&mut self.unassigned).into_iter().filter(|_| self.held.is_none()) {
-            let progress = &mut self.progress[shard];
-            let ready = progress.untried.iter().position(|(node, _)| !node.is_backing_off());
-            if let Some((node, is_second_try)) = progress.untried.remove(ready.unwrap_or(0)) {
-                progress.is_second_try = is_second_try;
-                nodes.entry(node.address().to_owned()).or_insert((node, Vec::new())).1.push(shard);
-            } else {
-                let no_copy = || {
-                    Failure::temporary(Code::UNAVAILABLE, "no node that holds it is known or up")
-                };
-                progress.lost = Some(progress.last_failure.take().unwrap_or_else(no_copy));
-                self.lost += 1;
-            }
-        }
-        nodes.into_values().collect()
-    }
-
-    fn ask(
-        &self,
-        node: Remote,
-        shards: Vec<usize>,
-    ) -> impl Future<Output = (Remote, Vec<usize>, Answer<Q>)> + use<Q> {
-        let Search { query, count_up_to, lease, settings, .. } = &self.search;
-        let listed = shards.iter().map(|&shard| &self.search.shards[shard]);
+    fn ask(&mut self, id: AttemptId) -> Abortable<impl Future<Output = Reply<Q>> + use<Q>> {
+        let Search { query, shards, count_up_to, allow_partial, settings, .. } = &self.search;
+        let node = self.attempts.nodes.remote(self.attempts.node_of(id));
+        let lease = Lease::start(&settings.client, node, self.search.lease);
+        let listed = self.attempts.shards_of(id).map(|shard| &shards[shard]);
         let request = NodeQueryRequest {
-            search: self.lease.id,
+            search: lease.id,
             shards: listed
                 .map(|shard| QueryShard { id: shard.id.clone(), params: shard.params.clone() })
                 .collect(),
             query: Nested(query.clone()),
             top: self.top as u64,
             count_up_to: *count_up_to,
-            lease_ms: millis(*lease),
+            lease_ms: millis(self.search.lease),
         };
         // A guess that is too low costs a round trip, and one that is too high some read-ahead.
         let expected_bytes =
             self.top.saturating_mul(64).saturating_add(8192).min(settings.chunk_bytes);
-        self.lease.may_hold(&node);
         let call = settings
             .apply(node.call(messages::query::<Arc<Q>, _>(), request))
-            .timeout(settings.timeout.saturating_sub(self.started.elapsed()))
+            .timeout(self.attempts.time_left(now()))
             .wait_for_room(expected_bytes)
-            .keeping(&self.kept)
-            .into_future();
-        async move { (node, shards, call.await) }
+            .keeping(&self.kept);
+        let call = if *allow_partial { call.header(PARTIAL, "") } else { call };
+        let (call, cancel) = abortable(async move {
+            // The call is dropped before the lease, so that its CANCEL precedes the release.
+            let response = call.await;
+            Reply { id, lease, response }
+        });
+        self.cancel.push(cancel);
+        call
     }
 
     /// An error is this node's own, and ends the search at once.
-    fn take_answer(
-        &mut self,
-        node: &Remote,
-        shards: &[usize],
-        answer: Answer<Q>,
-    ) -> Result<(), Failure> {
-        let failure = match answer.and_then(|response| {
-            Charged::map(response, |response| self.merge(node, shards, response)).into_inner()
-        }) {
-            Ok(hits) => return hits.map_or(Ok(()), |hits| self.ranker.add(hits)),
-            Err(failure) if failure.is_own_trip() => return Err(failure),
-            Err(failure) => failure,
+    fn take(&mut self, now: Instant, reply: Reply<Q>) -> Result<(), Failure> {
+        let Reply { id, mut lease, response } = reply;
+        match &response {
+            Ok(response) if response.has_contexts() => lease.note_answer(),
+            Err(failure) if !was_turned_away(failure) && !is_reduction_failure(failure) => {}
+            _ => lease.forget(),
+        }
+        let shards = Vec::from_iter(self.attempts.shards_of(id));
+        let checked = match response {
+            Ok(response) => self.merger.check(&shards, response),
+            Err(failure) if is_reduction_failure(&failure) => Err(Fault::Reduction(failure)),
+            Err(failure) => Err(Fault::Other(failure)),
         };
-        let was_turned_away = failure.never_ran() || failure.code() == Code::DRAINING;
-        if was_turned_away {
-            self.lease.holds_none(node);
-        }
-        if failure.code() == Code::REDUCTION_FAILED {
-            self.hold(Some(node), failure);
-            return Ok(());
-        }
-        for &shard in shards {
-            // A node that is restarting may be back by the time the other copies have been tried.
-            if was_turned_away && failure.is_temporary() && !self.progress[shard].is_second_try {
-                self.progress[shard].untried.push_back((node.clone(), true));
+        match checked {
+            Ok(mut checked) => {
+                self.attempts.handle_answer(now, id, mem::take(&mut checked.failures));
+                self.held.insert(id, (checked, lease));
             }
-            self.retry(shard, node, failure.clone());
+            Err(Fault::Reduction(failure)) => {
+                let node = self.attempts.nodes.address(self.attempts.node_of(id)).to_string();
+                self.reduction_failure.get_or_insert_with(|| (Some(node), failure.clone()));
+                self.attempts.handle_reduction_failure(now, Some((id, failure)));
+            }
+            Err(Fault::Other(failure)) if failure.is_own_trip() => return Err(failure),
+            Err(Fault::Other(failure)) => self.attempts.handle_failure(now, id, failure),
         }
         Ok(())
     }
 
-    /// Takes in an answer whole, or on an error not at all. Returns its hits, if they still matter.
-    fn merge(
-        &mut self,
-        node: &Remote,
-        shards: &[usize],
-        response: NodeQueryResponse<Aggregation<Q>>,
-    ) -> Result<Option<Run>, Failure> {
-        let NodeQueryResponse { shards: outcomes, reduction } = response;
-        if outcomes.len() != shards.len() {
-            let message =
-                format_args!("it answered for {} shards of {}", outcomes.len(), shards.len());
-            return Err(Failure::permanent(Code::BAD_MESSAGE, message));
-        }
-        let answers = || {
-            outcomes.iter().map(|outcome| match outcome {
-                ShardOutcome::Answered(answer) => Some(answer),
-                ShardOutcome::Failed(_) => None,
-            })
+    /// An error is this node's own, and ends the search at once.
+    fn merge(&mut self, id: AttemptId) -> Result<(), Failure> {
+        let Some((answer, lease)) =
+            self.held.remove(&id).filter(|_| self.reduction_failure.is_none())
+        else {
+            return Ok(());
         };
-        if !answers().flatten().any(|answer| answer.has_context) {
-            self.lease.holds_none(node);
-        }
-        let reduced = match reduction {
-            Reduction::Done(_) if self.held.is_some() => return Ok(None),
-            Reduction::Done(reduced) => reduced,
-            Reduction::Failed(failure) => {
-                self.hold(Some(node), failure);
-                return Ok(None);
+        let shards = match self.merger.add(answer) {
+            Ok(shards) => shards,
+            Err(Fault::Reduction(failure)) => {
+                self.reduction_failure = Some((None, failure));
+                self.attempts.handle_reduction_failure(now(), None);
+                return Ok(());
             }
+            Err(Fault::Other(failure)) => return Err(failure),
         };
-        let numbers: Vec<_> =
-            answers().zip(shards).map(|(answer, &shard)| answer.map(|_| shard)).collect();
-        let run = self.ranker.check(&reduced.hits.into_cursor(), &numbers)?;
-
-        for (outcome, &shard) in outcomes.into_iter().zip(shards) {
-            match outcome {
-                ShardOutcome::Failed(failure) => self.retry(shard, node, failure),
-                ShardOutcome::Answered(answer) => {
-                    // A copy, because a slice would keep the whole answer.
-                    let charge = self.ranker.reserve(answer.statistics.len())?;
-                    let statistics = charge.pay_for(Bytes::copy_from_slice(&answer.statistics));
-                    let answered = Answered {
-                        node: node.clone(),
-                        has_context: answer.has_context,
-                        statistics,
-                    };
-                    self.progress[shard].answered = Some(answered);
-                }
-            }
+        let place = Place { node: self.attempts.node_of(id), search: lease.id };
+        for AnsweredShard { shard, has_context, statistics } in shards {
+            let copies = if has_context { Vec::new() } else { self.attempts.fit_for_fetch(shard) };
+            self.answered[shard] = Some(Answered { place, has_context, copies, statistics });
         }
-        if numbers.iter().any(Option::is_some) {
-            self.total = self.total.plus(reduced.total, self.search.count_up_to);
-            self.best_score = best_score(self.best_score, reduced.best_score);
-            if let Err(failure) = self.reducer.add(reduced.aggregation.0) {
-                self.hold(None, failure);
-            }
-        }
-        Ok(Some(run))
+        self.leases.push(lease);
+        Ok(())
     }
 
-    fn retry(&mut self, shard: usize, node: &Remote, failure: Failure) {
-        tracing::debug!(shard = %self.search.shards[shard].id, node = node.address(), %failure, "a copy failed");
-        self.progress[shard].last_failure = Some(failure.on_node(node.address()));
-        self.unassigned.push(shard);
-    }
-
-    fn hold(&mut self, node: Option<&Remote>, failure: Failure) {
-        self.held.get_or_insert_with(|| reduction_error(node, failure));
+    fn discard(&mut self, id: AttemptId) {
+        self.cancel[id].abort();
+        self.held.remove(&id);
     }
 
     fn finish(self) -> Result<SearchResults<Q>, SearchError> {
         let Search { shards, from, size, allow_partial, settings, .. } = self.search;
-        if let Some(error) = self.held {
-            return Err(error);
-        }
-        let (mut missing, mut answered) = (Vec::new(), Vec::new());
-        for (progress, shard) in self.progress.into_iter().zip(&shards) {
-            missing.extend(
-                progress.lost.map(|failure| ShardFailure { shard: shard.id.clone(), failure }),
-            );
-            answered.push(progress.answered);
-        }
-        if !missing.is_empty() && (!allow_partial || missing.len() == shards.len()) {
-            return Err(SearchError::Shards { failed: missing });
-        }
-        let aggregation =
-            self.reducer.finish().map_err(|failure| reduction_error(None, failure))?;
-        let ranking = Arc::new(self.ranker.finish(from, shards).map_err(SearchError::coordinator)?);
-        let session = Session { settings, ranking, answered, kept: self.kept, lease: self.lease };
-        let best_score = self.best_score.filter(|_| size > 0);
-        Ok(SearchResults {
-            session: Arc::new(session),
-            total: self.total,
-            best_score,
-            aggregation,
-            missing,
-        })
+        let Merger { ranker, reducer, total, best_score, .. } = self.merger;
+        let (nodes, attempts, missing) = self.attempts.finish(now(), &shards);
+        let is_enough = missing.is_empty() || (allow_partial && missing.len() < shards.len());
+        let reduced = match self.reduction_failure {
+            Some(first) => Err(first),
+            None if !is_enough => return Err(SearchError::Shards { failed: missing, attempts }),
+            None => reducer.finish().map_err(|failure| (None, failure)),
+        };
+        let aggregation = match reduced {
+            Ok(aggregation) => aggregation,
+            Err((node, failure)) => {
+                let failure = reduction_failed(failure);
+                return Err(SearchError::Reduction { node, failure, attempts });
+            }
+        };
+        let session = Session {
+            settings,
+            nodes,
+            ranking: Arc::new(ranker.finish(from, shards).map_err(SearchError::coordinator)?),
+            answered: self.answered,
+            kept: self.kept,
+            _leases: self.leases,
+        };
+        let (session, best_score) = (Arc::new(session), best_score.filter(|_| size > 0));
+        Ok(SearchResults { session, total, best_score, aggregation, missing, attempts })
     }
 }
 
-fn reduction_error(node: Option<&Remote>, failure: Failure) -> SearchError {
-    let node = node.map(|node| node.address().to_owned());
-    SearchError::Reduction { node, failure: reduction_failed(failure) }
+/// At version 1 a node can say so only by failing the call.
+fn is_reduction_failure(failure: &Failure) -> bool {
+    failure.code() == Code::REDUCTION_FAILED
 }

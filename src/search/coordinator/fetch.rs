@@ -11,7 +11,7 @@ use futures_util::{Stream, TryStreamExt};
 
 use super::Hit;
 use super::assembly::Slice;
-use super::gather::Gather;
+use super::gather::{Gather, Statistics};
 use super::ranking::Ranking;
 use super::results::Session;
 use crate::breaker::{Charged, Tally};
@@ -22,12 +22,12 @@ use crate::search::{Query, SearchError};
 ///
 /// Only the node that owes the next hit is read, so a result far larger than the budget passes
 /// through, as long as the hits are dropped. After a lost connection it dials again and goes on
-/// from the next hit. A stream that ends without an error is complete, and after an error it yields
+/// from the next hit, on another copy if the shard has no context. A stream that ends without an error is complete, and after an error it yields
 /// nothing more. Dropping it stops the nodes. Reading is cancel safe.
 #[must_use = "a fetch does nothing until it is read"]
 pub struct Fetch<Q: Query> {
     state: State<Q::FetchOptions>,
-    statistics: Vec<Charged<(String, Bytes)>>,
+    statistics: Vec<Statistics>,
     kept: Arc<Tally>,
 }
 
@@ -38,6 +38,7 @@ enum State<O> {
     /// The future owns the state, so that a read that is given up loses nothing.
     Refilling(Refill<O>),
     Ended,
+    Failed(Box<SearchError>),
 }
 
 impl<Q: Query> Fetch<Q> {
@@ -45,14 +46,18 @@ impl<Q: Query> Fetch<Q> {
     /// [statistics](Fetch::statistics) too, read the stream instead.
     ///
     /// # Errors
-    /// If the fetch fails, and at once if the result outgrows the budget.
+    /// If the fetch fails or has failed, and at once if the result outgrows the budget.
     pub async fn collect(mut self) -> Result<Charged<Vec<Fetched>>, SearchError> {
         if let State::Refilling(refill) = &mut self.state {
             self.state = State::Ready(refill.await?);
         }
         let count = match &mut self.state {
-            State::Ready(gather) => gather.keep_all(),
-            _ => 0,
+            State::Ready(gather) => {
+                gather.keep_all();
+                gather.plan.left()
+            }
+            State::Failed(error) => return Err((**error).clone()),
+            State::Refilling(_) | State::Ended => 0,
         };
         let reserved = self.kept.try_reserve(count.saturating_mul(size_of::<Fetched>()));
         let too_many =
@@ -62,6 +67,16 @@ impl<Q: Query> Fetch<Q> {
             all.push(fetched);
         }
         Ok(all)
+    }
+
+    /// Goes on past a node that is lost, or a shard whose engine fails, and yields each hit that it
+    /// then lacks as a [`MissingHit`]. Other copies and redials are tried first, as always.
+    /// A fetch that has failed already gives that error again.
+    pub fn allow_partial(mut self) -> PartialFetch<Q> {
+        if let State::Failed(error) = self.state {
+            self.state = State::Refilling(Box::pin(async { Err(*error) }));
+        }
+        PartialFetch(self)
     }
 
     /// What the engines [reported](crate::search::FetchWindow::set_statistics) in the replies so
@@ -83,29 +98,38 @@ impl<Q: Query> Fetch<Q> {
     }
 
     #[cold]
-    fn poll_slowly(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Fetched, SearchError>>> {
+    fn poll_slowly(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Result<Fetched, MissingHit>, SearchError>>> {
         loop {
-            match mem::replace(&mut self.state, State::Ended) {
-                State::Ended => return Poll::Ready(None),
-                State::Refilling(mut refill) => {
-                    let polled = refill.as_mut().poll(cx);
-                    if polled.is_pending() {
-                        self.state = State::Refilling(refill);
+            match &mut self.state {
+                State::Ended | State::Failed(_) => return Poll::Ready(None),
+                State::Ready(gather) => {
+                    let plan = &mut gather.plan;
+                    if let Some(next) = plan.take().map(Ok).or_else(|| plan.take_missing().map(Err))
+                    {
+                        return Poll::Ready(Some(Ok(next)));
                     }
-                    let mut gather = ready!(polled)?;
+                    if let State::Ready(gather) = mem::replace(&mut self.state, State::Ended)
+                        && gather.plan.left() > 0
+                    {
+                        self.state = State::Refilling(Box::pin(gather.refill()));
+                    }
+                }
+                State::Refilling(refill) => {
+                    let mut gather =
+                        ready!(refill.as_mut().poll(cx)).map_err(|error| self.fail(error))?;
                     self.statistics.append(&mut gather.statistics);
                     self.state = State::Ready(gather);
                 }
-                State::Ready(mut gather) => match gather.take() {
-                    Some(fetched) => {
-                        self.state = State::Ready(gather);
-                        return Poll::Ready(Some(Ok(fetched)));
-                    }
-                    None if gather.left() == 0 => {}
-                    None => self.state = State::Refilling(Box::pin(gather.refill())),
-                },
             }
         }
+    }
+
+    fn fail(&mut self, error: SearchError) -> SearchError {
+        self.state = State::Failed(Box::new(error.clone()));
+        error
     }
 }
 
@@ -115,18 +139,89 @@ impl<Q: Query> Stream for Fetch<Q> {
     #[inline]
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         if let State::Ready(gather) = &mut self.state
-            && let Some(fetched) = gather.take()
+            && let Some(fetched) = gather.plan.take()
         {
             return Poll::Ready(Some(Ok(fetched)));
         }
-        self.poll_slowly(cx)
+        let next = ready!(self.poll_slowly(cx)?);
+        Poll::Ready(next.map(|next| next.map_err(|missing| self.fail(missing.into()))))
     }
 }
 
 impl<Q: Query> fmt::Debug for Fetch<Q> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let has_ended = matches!(self.state, State::Ended);
+        let has_ended = matches!(self.state, State::Ended | State::Failed(_));
         f.debug_struct("Fetch").field("has_ended", &has_ended).finish_non_exhaustive()
+    }
+}
+
+/// A [`Fetch`] that goes on without the hits that it cannot get. Made by [`Fetch::allow_partial`].
+///
+/// It yields every hit once and in order, with its document or with the reason why it has none. It
+/// fails only for a cause on this node, such as its budget.
+#[must_use = "a fetch does nothing until it is read"]
+pub struct PartialFetch<Q: Query>(Fetch<Q>);
+
+impl<Q: Query> PartialFetch<Q> {
+    /// See [`Fetch::statistics`].
+    pub fn statistics(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        self.0.statistics()
+    }
+}
+
+impl<Q: Query> Stream for PartialFetch<Q> {
+    type Item = Result<Result<Fetched, MissingHit>, SearchError>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.0.poll_slowly(cx)
+    }
+}
+
+impl<Q: Query> fmt::Debug for PartialFetch<Q> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("PartialFetch").field(&self.0).finish()
+    }
+}
+
+/// A hit whose document could not be fetched. Unlike one that is gone, it may well still exist.
+#[derive(Clone, Debug)]
+pub struct MissingHit {
+    pub(super) hit: Hit,
+    pub(super) node: Arc<str>,
+    pub(super) failure: Arc<Failure>,
+}
+
+impl MissingHit {
+    /// The hit.
+    pub fn hit(&self) -> Hit {
+        self.hit.clone()
+    }
+
+    /// The address of the last node that was asked for it.
+    pub fn node(&self) -> &str {
+        &self.node
+    }
+
+    /// How that node failed.
+    pub fn failure(&self) -> &Failure {
+        &self.failure
+    }
+}
+
+impl fmt::Display for MissingHit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "hit {} did not come from {}: {}", self.hit.index, self.node, self.failure)
+    }
+}
+
+impl std::error::Error for MissingHit {}
+
+impl From<MissingHit> for SearchError {
+    fn from(missing: MissingHit) -> Self {
+        Self::Fetch {
+            node: missing.node.to_string(),
+            failure: Arc::unwrap_or_clone(missing.failure),
+        }
     }
 }
 

@@ -1,337 +1,240 @@
-//! Which node owes a fetch its next hit, and what to do when that node fails.
+//! The fetch's shell: it makes the requests of the [`Plan`]'s sources, reads them, and keeps the time.
 
-use std::collections::HashMap;
+use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use backon::{BackoffBuilder, ExponentialBuilder};
 use bytes::Bytes;
-use tokio::time::{Instant, sleep, timeout};
+use futures_util::TryStreamExt;
+use futures_util::future::BoxFuture;
+use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::Fetched;
+use super::patience::Patience;
+use super::plan::Plan;
+use super::recovery::{Recovery, Remedy};
 use super::results::Session;
-use super::source::{Source, Terms};
-use crate::breaker::{Charged, Reservation, Share};
+use crate::breaker::{Breaker, Charged, Share};
 use crate::failure::{Code, Failure};
-use crate::rpc::{Message, Remote};
+use crate::rpc::{Message, Streaming};
 use crate::search::SearchError;
-use crate::search::packed::{Cursor, wanted_capacity, wanted_len};
+use crate::search::messages::{self, FetchChunk, FetchFinal, FetchPageRequest};
 
 /// A smaller chunk would save less than its call costs.
 const MIN_CHUNK_BYTES: usize = 1024;
 
+/// A node's address, and what its engine reported.
+pub(super) type Statistics = Charged<(String, Bytes)>;
+
 pub(super) struct Gather<O> {
-    terms: Terms<O>,
-    /// The hits to yield, if not all of them in rank order.
-    order: Option<Vec<usize>>,
-    count: usize,
-    yielded: usize,
-    /// Empty until the first hit is waited for.
-    sources: Vec<Source>,
-    /// For each shard, how many other copies it has been moved to.
-    moves: Vec<usize>,
-    is_collecting: bool,
-    pub statistics: Vec<Charged<(String, Bytes)>>,
-    /// For the lists of document ids.
-    charges: Vec<Reservation>,
+    pub plan: Plan,
+    options: Arc<O>,
+    /// For each of the plan's sources.
+    requests: Vec<Request>,
+    /// What the chunks are charged to.
+    budget: Breaker,
     share: Option<Share>,
+    is_collecting: bool,
+    pub statistics: Vec<Statistics>,
+}
+
+#[derive(Default)]
+enum Request {
+    #[default]
+    Idle,
+    /// Made before any of its hits is due, so that the nodes start together.
+    Early(AbortOnDropHandle<Result<Opened, Failure>>),
+    Streaming(Streaming<FetchChunk, FetchFinal>),
+}
+
+enum Opened {
+    Stream(Streaming<FetchChunk, FetchFinal>),
+    /// A page, or the end of a stream.
+    Final(Charged<FetchFinal>),
 }
 
 impl<O: Message> Gather<O> {
     pub(super) fn new(session: Arc<Session>, options: O, order: Option<Vec<usize>>) -> Self {
-        let shards = session.ranking.shards.len();
-        let settings = &session.settings;
         Self {
-            count: order.as_ref().map_or(session.ranking.len(), Vec::len),
-            terms: Terms {
-                options: Arc::new(options),
-                budget: settings.budget.clone(),
-                chunk_bytes: settings.chunk_bytes,
-                window_bytes: settings.window_bytes,
-                is_squeezed: false,
-                routes: vec![(u32::MAX, 0); shards],
-                session,
-            },
-            order,
-            yielded: 0,
-            sources: Vec::new(),
-            moves: vec![0; shards],
+            budget: session.settings.budget.clone(),
+            plan: Plan::new(session, order),
+            options: Arc::new(options),
+            requests: Vec::new(),
+            share: None,
             is_collecting: false,
             statistics: Vec::new(),
-            charges: Vec::new(),
-            share: None,
         }
     }
 
-    pub(super) fn left(&self) -> usize {
-        self.count - self.yielded
-    }
-
-    /// Counts the chunks from here on among what the search keeps. Returns how many hits are left.
-    pub(super) fn keep_all(&mut self) -> usize {
+    /// Counts the chunks from here on among what the search keeps.
+    pub(super) fn keep_all(&mut self) {
         self.is_collecting = true;
-        self.terms.budget = self.terms.session.kept.budget().clone();
-        self.left()
+        self.budget = self.plan.session.kept.budget().clone();
     }
 
-    /// The next hit, if it has arrived.
-    #[inline(always)]
-    pub(super) fn take(&mut self) -> Option<Fetched> {
-        let (index, source) = (self.yielded < self.count).then(|| self.due())?;
-        let source = self.sources.get_mut(source)?;
-        let document = source.assembly.take()?;
-        source.delivered += 1;
-        self.yielded += 1;
-        Some(Fetched { document, index })
-    }
-
-    /// Waits until [`Gather::take`] has the next hit.
+    /// Waits until the plan has the next hit, or has given it up.
     pub(super) async fn refill(mut self: Box<Self>) -> Result<Box<Self>, SearchError> {
-        if self.sources.is_empty() {
-            self.plan().map_err(SearchError::coordinator)?;
-        } else if self.terms.is_squeezed
-            && self.sources[self.due().1].is_idle()
-            && let Some(mut share) = self.share.take()
-        {
-            share.grow();
-            self.size_chunks(share);
+        if self.plan.sources.is_empty() {
+            self.begin().map_err(SearchError::coordinator)?;
         }
-        let patience = self.terms.session.settings.timeout;
-        let failure = match while_awaited(patience, self.await_due()).await {
-            Some(Ok(())) => return Ok(self),
-            Some(Err(failure)) if self.is_collecting && failure.is_own_trip() => {
-                let advice =
-                    "the whole result does not fit the budget; read it as a stream instead";
-                return Err(SearchError::coordinator(failure.with_context(advice)));
-            }
-            Some(Err(failure)) if failure.is_own_trip() => {
-                return Err(SearchError::coordinator(failure));
-            }
-            Some(Err(failure)) => failure,
-            None => Failure::temporary(
-                Code::TIMED_OUT,
-                format_args!(
-                    "timed out after {patience:?} without a hit; check the node, or allow more time"
-                ),
-            ),
-        };
-        Err(fetch_error(&self.sources[self.due().1].node, failure))
+        let timeout = self.plan.session.settings.timeout;
+        let (mut patience, mut recovery) = (Patience::new(timeout), Recovery::default());
+        let (mut pause, mut own_trip) = (Duration::ZERO, None);
+        loop {
+            self.requests.resize_with(self.plan.sources.len(), Request::default);
+            let remedy = match patience.wait(self.await_due(pause)).await {
+                Some(Ok(())) => return Ok(self),
+                Some(Err(failure)) => {
+                    self.end_failed_request(&failure);
+                    own_trip = failure.is_own_trip().then(|| failure.clone());
+                    recovery.handle_failure(&mut self.plan, failure)
+                }
+                None => self
+                    .time_out(timeout, own_trip.take())
+                    .and_then(|failure| recovery.give_up(&mut self.plan, failure)),
+            };
+            pause = match remedy.map_err(|failure| self.own_error(failure))? {
+                Remedy::Ask(pause) => pause,
+                Remedy::StartAnew => {
+                    patience.restart();
+                    Duration::ZERO
+                }
+            };
+        }
     }
 
-    /// The next hit, and the source that owes it.
-    #[inline]
-    fn due(&self) -> (usize, usize) {
-        let hit = self.hit_at(self.yielded);
-        if self.sources.len() == 1 {
-            return (hit, 0);
-        }
-        (hit, self.terms.routes[self.terms.session.ranking.shard_of(hit)].0 as usize)
-    }
-
-    #[inline]
-    fn hit_at(&self, position: usize) -> usize {
-        self.order.as_ref().map_or(position, |order| order[position])
-    }
-
-    /// Deals the hits out to the nodes that answered for them, sizes the chunks, and asks.
-    fn plan(&mut self) -> Result<(), Failure> {
-        let session = self.terms.session.clone();
-        let Session { answered, settings, .. } = &*session;
-        let ids = self.count_ids();
-        let mut by_address = HashMap::new();
-        for (shard, answered) in answered.iter().enumerate().filter(|&(shard, _)| ids[shard].0 > 0)
-        {
-            answered.iter().for_each(|answered| self.route(&mut by_address, shard, &answered.node));
-        }
-        self.deal(&ids, |_| true)?;
-
-        let nodes = self.sources.len().max(1);
-        self.size_chunks(settings.budget.share(settings.chunk_bytes.saturating_mul(nodes)));
-
-        let due = self.due().1;
-        for (_, source) in self.sources.iter_mut().enumerate().filter(|&(index, _)| index != due) {
-            source.ask_early(&self.terms);
+    fn begin(&mut self) -> Result<(), Failure> {
+        self.plan.begin()?;
+        let (settings, count) = (&self.plan.session.settings, self.plan.sources.len());
+        self.share = Some(settings.budget.share(settings.chunk_bytes.saturating_mul(count)));
+        let due = self.plan.due();
+        for source in 0..count {
+            let early =
+                (source != due).then(|| AbortOnDropHandle::new(tokio::spawn(self.ask(source))));
+            self.requests.push(early.map_or(Request::Idle, Request::Early));
         }
         Ok(())
     }
 
-    /// Divides the fetch's share among its nodes, for the requests that are made from now on.
-    fn size_chunks(&mut self, share: Share) {
-        let settings = &self.terms.session.settings;
-        let each = share.bytes() / self.sources.len().max(1);
+    /// The failure of the node that is due, or an error if it was this node that kept it waiting.
+    fn time_out(
+        &mut self,
+        timeout: Duration,
+        own_trip: Option<Failure>,
+    ) -> Result<Failure, Failure> {
+        let timed_out = |why: &str| {
+            Failure::temporary(Code::TIMED_OUT, format_args!("timed out after {timeout:?} {why}"))
+        };
+        match (&self.requests[self.plan.due()], own_trip) {
+            (Request::Streaming(stream), _) if stream.is_waiting_for_room() => {
+                Err(timed_out("of waiting for room in the search's budget; keep less, or raise it"))
+            }
+            (Request::Idle, Some(refusal)) => Err(refusal),
+            _ => {
+                let failure = timed_out("without a hit; check the node, or allow more time");
+                self.end_failed_request(&failure);
+                Ok(failure)
+            }
+        }
+    }
+
+    /// Reads the source that is due, until it has a hit.
+    async fn await_due(&mut self, pause: Duration) -> Result<(), Failure> {
+        if !pause.is_zero() {
+            sleep(pause).await;
+        }
+        let due = self.plan.due();
+        while self.plan.sources[due].lost.is_none() && !self.plan.sources[due].assembly.has_hits() {
+            if let Request::Streaming(stream) = &mut self.requests[due]
+                && let Some(chunk) = stream.try_next().await?
+            {
+                self.plan.sources[due].assembly.push_chunk(chunk.into_inner())?;
+                continue;
+            }
+            let opened = match mem::take(&mut self.requests[due]) {
+                Request::Streaming(ended) => Opened::Final(ended.reply().await?),
+                Request::Early(task) => {
+                    task.await.map_err(|error| Failure::permanent(Code::INTERNAL, error))??
+                }
+                Request::Idle => {
+                    self.share.iter_mut().filter(|share| share.is_squeezed()).for_each(Share::grow);
+                    self.ask(due).await?
+                }
+            };
+            match opened {
+                Opened::Stream(stream) => self.requests[due] = Request::Streaming(stream),
+                Opened::Final(last) => {
+                    self.keep_statistics(due, &last.statistics)?;
+                    self.plan.sources[due].handle_final(last.into_inner())?;
+                }
+            }
+        }
+        self.plan.sources[due].assembly.check()
+    }
+
+    fn ask(&mut self, source: usize) -> BoxFuture<'static, Result<Opened, Failure>> {
+        let (chunk_bytes, window_bytes) = self.chunk_and_window_bytes();
+        let is_squeezed = self.share.as_ref().is_some_and(Share::is_squeezed);
+        let (session, source) = (&*self.plan.session, &mut self.plan.sources[source]);
+        let Session { settings, nodes, kept, .. } = session;
+        let (node, fetch) = (
+            nodes.remote(source.place.node),
+            source.request(session, self.options.clone(), is_squeezed),
+        );
+        if source.is_paged() {
+            let max_bytes = u32::try_from(chunk_bytes).unwrap_or(u32::MAX);
+            let call = settings
+                .apply(node.call(messages::fetch_page(), FetchPageRequest { fetch, max_bytes }));
+            let call = call.budget(&self.budget).keeping(kept).timeout(settings.timeout);
+            return Box::pin(async { call.await.map(Opened::Final) });
+        }
+        let call = settings.apply(node.stream(messages::fetch(), fetch));
+        let call = call.budget(&self.budget).keeping(kept);
+        let call = call.chunk_bytes(chunk_bytes).window_bytes(window_bytes);
+        Box::pin(async { call.await.map(Opened::Stream) })
+    }
+
+    /// Divides the fetch's share among its nodes.
+    fn chunk_and_window_bytes(&self) -> (usize, usize) {
+        let settings = &self.plan.session.settings;
+        let each = self.share.as_ref().map_or(0, Share::bytes) / self.plan.sources.len();
         let chunk_bytes = each.max(MIN_CHUNK_BYTES).min(settings.chunk_bytes);
         // The window shrinks with the chunks, so that no one search takes all the read-ahead.
         let window_bytes =
             settings.window_bytes as u128 * chunk_bytes as u128 / settings.chunk_bytes as u128;
-        self.terms.window_bytes = window_bytes as usize;
-        self.terms.chunk_bytes = chunk_bytes;
-        self.terms.is_squeezed = share.is_squeezed();
-        self.share = Some(share);
+        (chunk_bytes, window_bytes as usize)
     }
 
-    async fn await_due(&mut self) -> Result<(), Failure> {
-        let settings = &self.terms.session.settings;
-        let pauses =
-            ExponentialBuilder::new().with_jitter().with_max_delay(Duration::from_millis(500));
-        let new_redials =
-            pauses.with_min_delay(Duration::from_millis(50)).with_max_times(settings.max_redials);
-        let patience = Some(settings.budget.wait());
-        let refusals = pauses
-            .with_min_delay(Duration::from_millis(2))
-            .without_max_times()
-            .with_total_delay(patience);
-        // Built on demand: seeding the jitter is not free, and most chunks arrive without a pause.
-        let (mut redials, mut retries) = (None, None);
-        loop {
-            let due = self.due().1;
-            let source = &mut self.sources[due];
-            if source.assembly.has_hits() {
-                return source.assembly.check();
-            }
-            let failure = match source.advance(&self.terms).await {
-                Ok(statistics) => {
-                    statistics
-                        .map_or(Ok(()), |statistics| self.keep_statistics(due, &statistics))?;
-                    continue;
-                }
-                Err(failure) => failure,
-            };
-            tracing::debug!(node = source.node.address(), %failure, "a fetch was interrupted");
-            let pause = match failure.code() {
-                // The engine has failed, or the snapshot is gone. Asking again would not help.
-                _ if failure.detail("shard").is_some() => None,
-                Code::TOO_LARGE if failure.never_ran() && source.halve() => continue,
-                _ if !failure.is_temporary() => None,
-                // A node with a hard send budget also drops an answer that is not read for a while.
-                Code::OVER_BUDGET
-                    if failure.is_remote() || failure.never_ran() || source.is_paged() =>
-                {
-                    if failure.is_own_trip() {
-                        self.sources.iter_mut().for_each(Source::forget_early);
-                    }
-                    retries.get_or_insert_with(|| refusals.build()).next()
-                }
-                // A stream that trips here has had its wait in the budget's queue.
-                Code::OVER_BUDGET => None,
-                _ if failure.never_ran() && self.move_to_other_copies(due)? => continue,
-                _ => redials.get_or_insert_with(|| new_redials.build()).next(),
-            };
-            sleep(pause.ok_or(failure)?).await;
+    fn end_failed_request(&mut self, failure: &Failure) {
+        let due = self.plan.due();
+        let node = self.plan.session.nodes.address(self.plan.sources[due].place.node);
+        tracing::debug!(node = &**node, %failure, "a fetch was interrupted");
+        self.requests[due] = Request::Idle;
+        if failure.is_own_trip() {
+            // Early answers give their memory to the one that is due, and are asked for again.
+            let early = self.requests.iter_mut().filter(|other| matches!(other, Request::Early(_)));
+            early.for_each(|request| *request = Request::Idle);
         }
     }
 
-    /// Moves the source's shards that have no context to their next copy. Returns whether the hit
-    /// that is due has moved.
-    fn move_to_other_copies(&mut self, failed: usize) -> Result<bool, Failure> {
-        let session = self.terms.session.clone();
-        let Session { ranking, answered, settings, .. } = &*session;
-        let mut by_address = HashMap::new();
-        for shard in self.sources[failed].shards.clone() {
-            let is_here = self.terms.routes[shard].0 as usize == failed;
-            let Some(first) =
-                answered[shard].as_ref().filter(|first| is_here && !first.has_context)
-            else {
-                continue;
-            };
-            let mut others =
-                ranking.shards[shard].copies.iter().filter(|copy| *copy != first.node.address());
-            if let Some(copy) = others.nth(self.moves[shard]) {
-                self.moves[shard] += 1;
-                let node = settings.client.remote(copy);
-                self.route(&mut by_address, shard, &node);
-            }
-        }
-        if !by_address.is_empty() {
-            self.deal(&self.count_ids(), |source| {
-                source == failed || by_address.values().any(|&new| new == source)
-            })?;
-        }
-        Ok(self.due().1 != failed)
-    }
-
-    /// Gives a shard to the source for `node` among those in `by_address`, or to a new one.
-    fn route(&mut self, by_address: &mut HashMap<String, usize>, shard: usize, node: &Remote) {
-        let source = *by_address.entry(node.address().to_owned()).or_insert_with(|| {
-            self.sources.push(Source::new(node.clone(), &self.terms.session.ranking));
-            self.sources.len() - 1
-        });
-        let shards = &mut self.sources[source].shards;
-        self.terms.routes[shard] = (source as u32, shards.len() as u32);
-        shards.push(shard);
-    }
-
-    fn count_ids(&self) -> Vec<(usize, usize)> {
-        let ranking = &self.terms.session.ranking;
-        if self.order.is_none() && self.yielded == 0 {
-            return ranking.all_ids.clone();
-        }
-        ranking.count_ids((self.yielded..self.count).map(|at| self.hit_at(at)))
-    }
-
-    /// Tells the chosen sources which of the hits that are left they owe.
-    fn deal(
-        &mut self,
-        ids: &[(usize, usize)],
-        is_chosen: impl Fn(usize) -> bool,
-    ) -> Result<(), Failure> {
-        let Session { ranking, kept, .. } = &*self.terms.session;
-        let mut owed = vec![(0, 0); self.sources.len()];
-        for (&(hits, bytes), &(source, shard)) in ids.iter().zip(&self.terms.routes) {
-            if hits > 0 && is_chosen(source as usize) {
-                owed[source as usize].0 += hits;
-                owed[source as usize].1 += wanted_len(shard, hits, bytes);
-            }
-        }
-        let capacity =
-            |&(hits, bytes): &(usize, usize)| if hits > 0 { wanted_capacity(bytes) } else { 0 };
-        let charge = kept.try_reserve(owed.iter().map(capacity).sum());
-        let charge = charge.map_err(|trip| {
-            Failure::tripped(format_args!("fetching {} hits", self.count), &trip)
-        })?;
-
-        let mut lists: Vec<_> = owed.iter().map(capacity).map(Vec::with_capacity).collect();
-        let routes = &self.terms.routes;
-        match &self.order {
-            None => ranking.deal(self.yielded..self.count, routes, &mut lists),
-            Some(order) => ranking.deal(order[self.yielded..].iter().copied(), routes, &mut lists),
-        }
-        for (index, (list, (left, _))) in lists.into_iter().zip(owed).enumerate() {
-            if is_chosen(index) {
-                self.sources[index].owe(Cursor { left, bytes: list.into() });
-            }
-        }
-        self.charges.push(charge);
-        Ok(())
+    fn own_error(&self, failure: Failure) -> SearchError {
+        let advice = "the whole result does not fit the budget; read it as a stream instead";
+        SearchError::coordinator(if self.is_collecting {
+            failure.with_context(advice)
+        } else {
+            failure
+        })
     }
 
     fn keep_statistics(&mut self, source: usize, statistics: &[u8]) -> Result<(), Failure> {
         if !statistics.is_empty() {
-            let address = self.sources[source].node.address().to_owned();
-            let charge = self.terms.budget.try_reserve(
-                2 * size_of::<Charged<(String, Bytes)>>() + address.len() + statistics.len(),
-            )?;
+            let address = self.plan.session.nodes.address(self.plan.sources[source].place.node);
+            // A list may be twice as large as its contents.
+            let bytes = 2 * size_of::<Statistics>() + address.len() + statistics.len();
             // A copy, because a slice would keep the whole chunk.
-            self.statistics.push(charge.pay_for((address, Bytes::copy_from_slice(statistics))));
+            let copy = (address.to_string(), Bytes::copy_from_slice(statistics));
+            self.statistics.push(self.budget.try_reserve(bytes)?.pay_for(copy));
         }
         Ok(())
     }
-}
-
-/// A timeout that starts anew if nobody was there when it ran out: a reader who gave up and has
-/// come back has not been kept waiting by the node.
-async fn while_awaited<T>(patience: Duration, work: impl Future<Output = T>) -> Option<T> {
-    let mut work = std::pin::pin!(work);
-    loop {
-        let started = Instant::now();
-        let outcome = timeout(patience, &mut work).await.ok();
-        if outcome.is_some() || started.elapsed().saturating_sub(patience) < Duration::from_secs(1)
-        {
-            return outcome;
-        }
-    }
-}
-
-#[cold]
-fn fetch_error(node: &Remote, failure: Failure) -> SearchError {
-    SearchError::Fetch { node: node.address().to_owned(), failure }
 }

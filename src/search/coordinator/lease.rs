@@ -1,96 +1,113 @@
-//! Renews a search's contexts while it lives, and releases them however it ends.
+//! Renews the contexts of one attempt while they are wanted, and releases them however it ends.
+//!
+//! Each attempt has a search id of its own. A node may lose one attempt of a search and win
+//! another, and the loser's contexts then neither replace the winner's nor take them along.
 
-use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::pin::pin;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
-use futures_util::future::{join, join_all, select};
+use futures_util::future::{Either, join, select};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
 use crate::rpc::{Client, Remote};
 use crate::search::messages::{RELEASE, RENEW, SURE_LEASE, SearchId};
-use crate::util::lock;
 
 /// How long a release is tried. A node that it does not reach lets the lease run out.
 const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
 
-/// By address, the nodes that may hold a context, and for how many queries.
-type Holders = Arc<Mutex<BTreeMap<String, (Remote, usize)>>>;
+/// How long a release to a node that never answered can hold up a client that closes. It is enough
+/// for a node that is well, and little to lose for one that is frozen.
+const UNANSWERED_PATIENCE: Duration = Duration::from_millis(200);
 
+/// Dropping it releases the contexts.
 pub(super) struct Lease {
     pub id: SearchId,
-    holders: Holders,
-    _alive: oneshot::Sender<()>,
+    was_answered: Arc<AtomicBool>,
+    holds_nothing: Option<oneshot::Sender<()>>,
 }
 
 impl Lease {
+    /// Call before the query is sent: its answer may never be seen.
+    ///
     /// The work is done by a task that is there from the start, because a destructor can neither
     /// await nor count on a runtime to spawn on.
-    pub(super) fn start(client: &Client, duration: Duration) -> Self {
+    pub(super) fn start(client: &Client, node: &Remote, duration: Duration) -> Self {
         // Each `RandomState` has fresh keys, seeded by the system.
         let halves = [0, 1].map(|half: u8| u128::from(RandomState::new().hash_one(half)));
         let id = SearchId { id: (halves[0] << 64 | halves[1]).to_be_bytes() };
-        let (alive, dropped) = oneshot::channel();
-        let holders = Holders::default();
-        let (owner, nodes) = (client.clone(), holders.clone());
-        client.spawn(async move {
-            {
-                let closing = pin!(owner.closing());
-                select(select(dropped, closing), pin!(renew_forever(id, &nodes, duration))).await;
+        let (holds_nothing, ended) = oneshot::channel();
+        let was_answered = Arc::<AtomicBool>::default();
+        let keeper = Keeper {
+            id,
+            client: client.clone(),
+            node: node.clone(),
+            was_answered: was_answered.clone(),
+        };
+        client.spawn(keeper.run(duration, ended));
+        Self { id, was_answered, holds_nothing: Some(holds_nothing) }
+    }
+
+    pub(super) fn note_answer(&self) {
+        self.was_answered.store(true, Relaxed);
+    }
+
+    /// The query is known to have left no context.
+    pub(super) fn forget(&mut self) {
+        self.holds_nothing.take().map(|keeper| keeper.send(()));
+    }
+}
+
+struct Keeper {
+    id: SearchId,
+    client: Client,
+    node: Remote,
+    was_answered: Arc<AtomicBool>,
+}
+
+impl Keeper {
+    async fn run(self, duration: Duration, ended: oneshot::Receiver<()>) {
+        {
+            let (closing, renewing) = (pin!(self.client.closing()), pin!(self.renew(duration)));
+            if let Either::Left((Ok(()), _)) = select(ended, select(closing, renewing)).await {
+                return;
             }
-            join_all(
-                remotes(&nodes)
-                    .into_iter()
-                    .map(|node| timeout(RELEASE_PATIENCE, release(id, node))),
-            )
-            .await;
-        });
-        Self { id, holders, _alive: alive }
-    }
-
-    /// Call before a query is sent: its answer may never be seen.
-    pub(super) fn may_hold(&self, node: &Remote) {
-        lock(&self.holders).entry(node.address().to_owned()).or_insert((node.clone(), 0)).1 += 1;
-    }
-
-    /// That query is known to have left no context.
-    pub(super) fn holds_none(&self, node: &Remote) {
-        if let Some((_, queries)) = lock(&self.holders).get_mut(node.address()) {
-            *queries -= 1;
+        }
+        let releasing = pin!(timeout(RELEASE_PATIENCE, self.release()));
+        if self.was_answered.load(Relaxed) {
+            releasing.await.ok();
+        } else {
+            select(releasing, pin!(join(sleep(UNANSWERED_PATIENCE), self.client.closing()))).await;
         }
     }
-}
 
-fn remotes(holders: &Holders) -> Vec<Remote> {
-    lock(holders)
-        .values()
-        .filter(|(_, queries)| *queries > 0)
-        .map(|(node, _)| node.clone())
-        .collect()
-}
-
-async fn renew_forever(id: SearchId, holders: &Holders, lease: Duration) {
-    let interval = (lease.min(SURE_LEASE) / 3).max(Duration::from_millis(1));
-    sleep(interval).await;
-    loop {
-        // One that fails is made up for by the next, or the fetch reports the loss.
-        let renewals = remotes(holders)
-            .into_iter()
-            .map(|node| node.call(RENEW, id).timeout(interval).into_future());
-        join(sleep(interval), join_all(renewals)).await;
+    /// Never ends.
+    async fn renew(&self, lease: Duration) {
+        let interval = (lease.min(SURE_LEASE) / 3).max(Duration::from_millis(1));
+        sleep(interval).await;
+        loop {
+            // One that fails is made up for by the next, or the fetch reports the loss.
+            let renewal = self.node.call(RENEW, self.id).timeout(interval).into_future();
+            drop(join(sleep(interval), renewal).await);
+        }
     }
-}
 
-async fn release(id: SearchId, node: Remote) {
-    let mut pauses = ExponentialBuilder::new().with_min_delay(Duration::from_millis(10)).build();
-    while let Err(failure) = node.call(RELEASE, id).await {
-        let Some(pause) = pauses.next().filter(|_| failure.is_temporary()) else {
-            return tracing::debug!(node = node.address(), %failure, "contexts are left to their lease");
-        };
-        sleep(pause).await;
+    async fn release(&self) {
+        let pauses = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(10))
+            .with_max_delay(Duration::from_millis(200))
+            .without_max_times();
+        for pause in pauses.build() {
+            let Err(failure) = self.node.call(RELEASE, self.id).await else { return };
+            tracing::debug!(node = self.node.address(), %failure, "a release failed");
+            if !failure.is_temporary() {
+                return;
+            }
+            sleep(pause).await;
+        }
     }
 }

@@ -1,34 +1,50 @@
 //! The coordinator: fans a query out, merges the answers, and fetches the hits.
+//!
+//! Each phase is a state machine that decides, and a shell that makes the calls and keeps the time.
+//!
+//! | phase | decides | shell |
+//! | --- | --- | --- |
+//! | query | [`attempts`], over each shard's [`copies`] | [`fan_out`] |
+//! | fetch | [`plan`], over each node's [`source`]; [`recovery`] | [`gather`] |
 
 #[allow(missing_docs, clippy::missing_errors_doc, reason = "public only through `internals`")]
 pub(crate) mod assembly;
+mod attempts;
+mod copies;
+mod failures;
 mod fan_out;
 mod fetch;
 mod gather;
 mod lease;
+mod merger;
+mod nodes;
+mod patience;
+mod plan;
 pub(crate) mod ranking;
+mod recovery;
 mod results;
 mod source;
 
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use tracing::Instrument;
 
-pub use self::fetch::{Fetch, Fetched};
+pub use self::fetch::{Fetch, Fetched, MissingHit, PartialFetch};
 pub use self::ranking::Hit;
 pub use self::results::SearchResults;
-use super::{Query, SearchError};
+use super::{Query, Router, SearchError};
 use crate::ShardId;
 use crate::breaker::Breaker;
 use crate::rpc::{Call, Client};
 
 /// One search. Set it up, then await it for the [`SearchResults`].
 ///
-/// Each node gets one request for all its shards. A shard that fails is tried on its other copies.
+/// Each node gets one request for all its shards. A shard that fails is tried on its other copies,
+/// and so is one whose copy has used up a third of the time.
 /// However the search ends, dropped futures included, its contexts are released.
 ///
 /// ```no_run
@@ -56,6 +72,7 @@ pub struct Search<Q> {
     allow_partial: bool,
     fail_fast: bool,
     lease: Duration,
+    router: Option<Router>,
     settings: Settings,
 }
 
@@ -94,6 +111,7 @@ impl<Q: Query> Search<Q> {
             allow_partial: false,
             fail_fast: false,
             lease: Duration::from_secs(30),
+            router: None,
             settings,
         }
     }
@@ -117,7 +135,8 @@ impl<Q: Query> Search<Q> {
     }
 
     /// Whether to succeed without shards of which no copy answers, if any other does. They are
-    /// then in [`SearchResults::missing`]. Default: false.
+    /// then in [`SearchResults::missing`]. Such a search does not wait for a node that is
+    /// [known to be down](crate::Remote::failed_dial). Default: false.
     pub fn allow_partial(mut self, allow: bool) -> Self {
         self.allow_partial = allow;
         self
@@ -130,7 +149,8 @@ impl<Q: Query> Search<Q> {
         self
     }
 
-    /// How long the query may take, and then how long a fetch may wait for its next hits.
+    /// How long the query may take, and then how long a node may keep a fetch waiting for its next
+    /// hits.
     /// Default: [`Config::call_timeout`](crate::Config::call_timeout).
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.settings.timeout = timeout;
@@ -141,6 +161,12 @@ impl<Q: Query> Search<Q> {
     /// are held, the lease is renewed. Default: 30 s.
     pub fn lease(mut self, lease: Duration) -> Self {
         self.lease = lease;
+        self
+    }
+
+    /// Has `router` choose among the copies, and back up queries that are late.
+    pub fn router(mut self, router: &Router) -> Self {
+        self.router = Some(router.clone());
         self
     }
 
@@ -204,8 +230,8 @@ pub struct Shard {
 }
 
 impl Shard {
-    /// The copies are tried in this order, except that one that has just failed to dial goes last.
-    /// Rotate them to spread the load. A shard without a copy counts as failed.
+    /// The copies are tried in this order, except that one whose last dial failed goes last. Rotate
+    /// them to spread the load, or use a [`Router`]. A shard without a copy counts as failed.
     pub fn new(id: impl Into<ShardId>, copies: impl IntoIterator<Item = impl ToString>) -> Self {
         let copies = copies.into_iter().map(|address| address.to_string()).collect();
         Self { id: id.into(), params: Bytes::new(), copies }
@@ -217,4 +243,9 @@ impl Shard {
         self.params = params.into();
         self
     }
+}
+
+/// The time by tokio's clock, which tests can pause.
+fn now() -> Instant {
+    tokio::time::Instant::now().into_std()
 }

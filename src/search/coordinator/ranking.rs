@@ -115,8 +115,22 @@ pub(crate) struct Ranking {
     runs: Vec<Run>,
     slots: Vec<Slot>,
     /// [`Ranking::count_ids`] of all the hits, which most fetches want.
-    pub(super) all_ids: Vec<(usize, usize)>,
+    pub(super) all_ids: Vec<Ids>,
     _charge: Reservation,
+}
+
+/// A shard's source, and its index in that source's requests.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Route {
+    pub source: u32,
+    pub index: u32,
+}
+
+/// How many hits of one shard are left, and what their ids take in a request.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Ids {
+    pub hits: usize,
+    pub bytes: usize,
 }
 
 struct Slot {
@@ -144,28 +158,28 @@ impl Ranking {
     }
 
     /// For each shard, how many of `hits` it has, and the bytes that their ids take in a request.
-    pub(super) fn count_ids(&self, hits: impl Iterator<Item = usize>) -> Vec<(usize, usize)> {
-        let mut counts = vec![(0, 0); self.shards.len()];
+    pub(super) fn count_ids(&self, hits: impl Iterator<Item = usize>) -> Vec<Ids> {
+        let mut counts = vec![Ids::default(); self.shards.len()];
         for Slot { shard, doc, .. } in hits.map(|hit| &self.slots[hit]) {
-            let (count, bytes) = &mut counts[*shard as usize];
-            *count += 1;
+            let Ids { hits, bytes } = &mut counts[*shard as usize];
+            *hits += 1;
             *bytes += wanted_doc_len(doc.len());
         }
         counts
     }
 
-    /// Appends each hit, as a `WantedHit`, to its source's list. `routes` has each shard's source
-    /// and its index there. A list without capacity is left empty.
+    /// Appends each hit, as a `WantedHit`, to its source's list. A list without
+    /// capacity is left empty.
     pub(super) fn deal(
         &self,
         hits: impl Iterator<Item = usize>,
-        routes: &[(u32, u32)],
+        routes: &[Route],
         lists: &mut [Vec<u8>],
     ) {
         let (slots, runs) = (&self.slots[..], &self.runs[..]);
         let (mut current, mut list) = (0, lists.first_mut().map(mem::take).unwrap_or_default());
         for Slot { shard, run, doc, .. } in hits.map(|hit| &slots[hit]) {
-            let (source, shard) = routes[*shard as usize];
+            let Route { source, index: shard } = routes[*shard as usize];
             if source as usize != current {
                 lists[current] = list;
                 current = source as usize;

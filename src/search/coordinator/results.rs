@@ -6,12 +6,13 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::lease::Lease;
+use super::nodes::{NodeId, Nodes};
 use super::ranking::Ranking;
 use super::{Fetch, Hit, Settings};
 use crate::ShardId;
 use crate::breaker::{Charged, Tally};
-use crate::rpc::Remote;
-use crate::search::{Aggregation, Query, ShardFailure, Total};
+use crate::search::messages::SearchId;
+use crate::search::{Aggregation, Attempt, Query, ShardFailure, Total};
 
 /// The ranked hits of a search, its total and its aggregation.
 ///
@@ -24,22 +25,33 @@ pub struct SearchResults<Q: Query> {
     pub(super) best_score: Option<f32>,
     pub(super) aggregation: Aggregation<Q>,
     pub(super) missing: Vec<ShardFailure>,
+    pub(super) attempts: Vec<Attempt>,
 }
 
 /// What a fetch needs of its search. The contexts live as long as this does.
 pub(super) struct Session {
     pub settings: Settings,
+    pub nodes: Nodes,
     pub ranking: Arc<Ranking>,
     /// For each of the ranking's shards.
     pub answered: Vec<Option<Answered>>,
     pub kept: Arc<Tally>,
-    pub lease: Lease,
+    pub _leases: Vec<Lease>,
 }
 
 pub(super) struct Answered {
-    pub node: Remote,
+    pub place: Place,
     pub has_context: bool,
+    /// Without a context, the copies that can serve its fetch.
+    pub copies: Vec<NodeId>,
     pub statistics: Charged<Bytes>,
+}
+
+/// Where a shard's documents are fetched: the node, and the id of the attempt whose answer was taken.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Place {
+    pub node: NodeId,
+    pub search: SearchId,
 }
 
 impl<Q: Query> SearchResults<Q> {
@@ -67,6 +79,11 @@ impl<Q: Query> SearchResults<Q> {
     /// The shards that the results lack. Empty unless partial results were allowed.
     pub fn missing(&self) -> &[ShardFailure] {
         &self.missing
+    }
+
+    /// Every request that the query made, in order, with what came of it.
+    pub fn attempts(&self) -> &[Attempt] {
+        &self.attempts
     }
 
     /// What the engine reported for each shard that answered.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use shardwire::search::{
@@ -73,6 +74,13 @@ pub struct Faults {
     pub gone_in_each_window: Option<usize>,
     pub keeps_no_context: bool,
     pub reverses_results: bool,
+    /// How long a query takes.
+    pub delay: Duration,
+    /// These never finish, unless the node gives up on them.
+    pub hanging_shards: Vec<u32>,
+    /// How the failing shards fail, if not by recovering.
+    pub failure: Option<fn(&ShardQuery<Numbers>) -> Failure>,
+    pub fetch_hangs: bool,
 }
 
 #[derive(Default)]
@@ -82,6 +90,9 @@ pub struct Toy {
     pub is_held: watch::Sender<bool>,
     pub queries: AtomicUsize,
     pub documents_read: AtomicUsize,
+    /// The most queries that were in their delay at once, each of which holds a clone of `running`.
+    pub most_running: AtomicUsize,
+    running: Arc<()>,
     /// Every snapshot holds a clone.
     pub snapshots: Arc<()>,
 }
@@ -96,11 +107,32 @@ impl Engine for Toy {
     ) -> Vec<Result<ShardResult<Numbers, Arc<()>>, Failure>> {
         self.queries.fetch_add(1, SeqCst);
         self.is_held.subscribe().wait_for(|is_held| !is_held).await.unwrap();
+        let (delay, hanging) = {
+            let faults = self.faults.lock().unwrap();
+            (faults.delay, faults.hanging_shards.clone())
+        };
+        if !delay.is_zero() {
+            let running = self.running.clone();
+            self.most_running.fetch_max(Arc::strong_count(&running) - 1, SeqCst);
+            tokio::time::sleep(delay).await;
+        }
+        let mut given_up = BTreeMap::new();
+        for request in
+            shards.iter().filter(|request| hanging.contains(&request.shard().to_u32().unwrap()))
+        {
+            let never = request.in_time(std::future::pending::<Result<(), _>>());
+            given_up.insert(request.shard(), never.await.unwrap_err());
+        }
         let faults = self.faults.lock().unwrap();
         let answer = |request: &ShardQuery<Numbers>| {
             let (shard, query) = (request.shard().to_u32().unwrap(), request.query());
+            if let Some(failure) = given_up.get(request.shard()) {
+                return Err(failure.clone());
+            }
             if faults.failing_shards.contains(&shard) {
-                return Err(Failure::temporary(Code::UNAVAILABLE, "the shard is recovering"));
+                let recovering =
+                    || Failure::temporary(Code::UNAVAILABLE, "the shard is recovering");
+                return Err(faults.failure.map_or_else(recovering, |failure| failure(request)));
             }
             let numbers = (shard..query.documents).step_by(query.shards as usize);
             let count = numbers.len() as u64;
@@ -132,6 +164,9 @@ impl Engine for Toy {
         window: FetchWindow<Numbers, Arc<()>>,
         sources: &mut Sources,
     ) -> Result<(), Failure> {
+        if self.faults.lock().unwrap().fetch_hangs {
+            std::future::pending::<()>().await;
+        }
         let faults = self.faults.lock().unwrap();
         self.documents_read.fetch_add(window.documents().len(), SeqCst);
         if let Some(trace) = window.call().header("trace") {
@@ -265,6 +300,13 @@ impl Cluster {
             Shard::new(shard as u32, (0..copies).map(|copy| (shard / 2 + copy) % nodes))
         });
         Search::new(&self.client, Numbers { shards: 2 * nodes as u32, ..query }, shards).size(size)
+    }
+
+    /// A search for 60 documents, over shards whose copies are on these nodes.
+    pub fn search_in(&self, copies: &[&[usize]]) -> Search<Numbers> {
+        let query = Numbers { documents: 60, shards: copies.len() as u32, ..Numbers::default() };
+        let shards = (0..).zip(copies).map(|(shard, copies)| Shard::new(shard, *copies));
+        Search::new(&self.client, query, shards).size(60)
     }
 
     pub async fn assert_no_contexts(&self) {

@@ -1,0 +1,72 @@
+//! Keeps the failures of a search's copies, within a bound however many shards fail.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::failure::{Code, Failure};
+use crate::search::error::CopyFailure;
+use crate::search::messages::EVERY_COPY;
+
+/// So many different failures are kept as they came. Each takes a few KiB at most.
+const WHOLE_FAILURES: usize = 64;
+
+/// Of the further ones, this many kinds are told apart by their codes.
+const KINDS: usize = 1024;
+
+/// All that is kept of a failure beyond the first few.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Kind {
+    node: Arc<str>,
+    code: Code,
+    is_temporary: bool,
+    is_on_every_copy: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Failures {
+    whole: Vec<Arc<CopyFailure>>,
+    abridged: BTreeMap<Kind, Arc<CopyFailure>>,
+}
+
+impl Failures {
+    /// For the failure of a whole request. There are as few of those as there are requests.
+    pub(super) fn of_request(node: &Arc<str>, failure: Failure) -> Arc<CopyFailure> {
+        let with_node = failure.clone().on_node(node);
+        Arc::new(CopyFailure { node: node.clone(), failure: Arc::new(failure), with_node })
+    }
+
+    /// For the failure of one shard in a node's answer.
+    pub(super) fn of_shard(&mut self, node: &Arc<str>, failure: Failure) -> Arc<CopyFailure> {
+        let is_same = |known: &&Arc<CopyFailure>| known.node == *node && *known.failure == failure;
+        if let Some(known) = self.whole.iter().find(is_same) {
+            return known.clone();
+        }
+        if self.whole.len() < WHOLE_FAILURES {
+            let kept = Self::of_request(node, failure);
+            self.whole.push(kept.clone());
+            return kept;
+        }
+        let kind = Kind {
+            node: node.clone(),
+            code: if self.abridged.len() < KINDS { failure.code() } else { Code::INTERNAL },
+            is_temporary: failure.is_temporary(),
+            is_on_every_copy: failure.detail(EVERY_COPY).is_some(),
+        };
+        self.abridged
+            .entry(kind)
+            .or_insert_with_key(|kind| Self::of_request(node, kind.failure()))
+            .clone()
+    }
+}
+
+impl Kind {
+    fn failure(&self) -> Failure {
+        let message =
+            format!("{}, whose text was left out because so many shards failed", self.code);
+        let failure = match self.is_temporary {
+            true => Failure::temporary(self.code, message),
+            false => Failure::permanent(self.code, message),
+        };
+        if self.is_on_every_copy { failure.with_detail(EVERY_COPY, true) } else { failure }
+    }
+}

@@ -1,0 +1,130 @@
+//! Checks the nodes' answers, and adds up those that are taken.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::ranking::{Ranker, Run};
+use crate::breaker::{Charged, Tally};
+use crate::failure::{Code, Failure};
+use crate::search::merge::best_score;
+use crate::search::messages::{NodeQueryResponse, Reduction, ShardOutcome};
+use crate::search::{Aggregation, Query, Reducer, Stage, Total};
+
+pub(super) struct Merger<Q: Query> {
+    pub ranker: Ranker,
+    pub reducer: Q::Reducer,
+    pub total: Total,
+    pub best_score: Option<f32>,
+    count_up_to: Option<u64>,
+}
+
+/// An answer that is sound, and can be merged.
+pub(super) struct Checked<Q: Query> {
+    pub shards: Vec<AnsweredShard>,
+    /// For each shard of the request.
+    pub failures: Vec<Option<Failure>>,
+    hits: Run,
+    total: Total,
+    best_score: Option<f32>,
+    aggregation: Aggregation<Q>,
+    /// What decoding the aggregation was charged.
+    _decoded: Charged<()>,
+}
+
+pub(super) struct AnsweredShard {
+    /// Its place in the search.
+    pub shard: usize,
+    pub has_context: bool,
+    pub statistics: Charged<Bytes>,
+}
+
+/// What can keep an answer out of the results.
+pub(super) enum Fault {
+    /// A reducer's failure.
+    Reduction(Failure),
+    /// An answer that is wrong, or one that the budget has no room for.
+    Other(Failure),
+}
+
+impl From<Failure> for Fault {
+    fn from(failure: Failure) -> Self {
+        Self::Other(failure)
+    }
+}
+
+impl<Q: Query> Merger<Q> {
+    pub(super) fn new(query: &Q, kept: Arc<Tally>, top: usize, count_up_to: Option<u64>) -> Self {
+        Self {
+            ranker: Ranker::new(kept, top),
+            reducer: Q::Reducer::new(query, Stage::Final),
+            total: Total::exact(0),
+            best_score: None,
+            count_up_to,
+        }
+    }
+
+    /// Copies what is needed out of the response to a request for `shards`.
+    pub(super) fn check(
+        &self,
+        shards: &[usize],
+        response: Charged<NodeQueryResponse<Aggregation<Q>>>,
+    ) -> Result<Checked<Q>, Fault> {
+        let (NodeQueryResponse { shards: outcomes, reduction }, decoded) = split(response);
+        if outcomes.len() != shards.len() {
+            let message =
+                format_args!("it answered for {} shards of {}", outcomes.len(), shards.len());
+            return Err(Failure::permanent(Code::BAD_MESSAGE, message).into());
+        }
+        let reduced = match reduction {
+            Reduction::Done(reduced) => reduced,
+            Reduction::Failed(failure) => return Err(Fault::Reduction(failure)),
+        };
+        let numbers: Vec<_> = (outcomes.iter().zip(shards))
+            .map(|(outcome, &shard)| matches!(outcome, ShardOutcome::Answered(_)).then_some(shard))
+            .collect();
+        let mut checked = Checked {
+            shards: Vec::new(),
+            failures: Vec::with_capacity(shards.len()),
+            hits: self.ranker.check(&reduced.hits.into_cursor(), &numbers)?,
+            total: reduced.total,
+            best_score: reduced.best_score,
+            aggregation: reduced.aggregation.0,
+            _decoded: decoded,
+        };
+        for (outcome, &shard) in outcomes.into_iter().zip(shards) {
+            checked.failures.push(match outcome {
+                ShardOutcome::Failed(failure) => Some(failure),
+                ShardOutcome::Answered(answer) => {
+                    // A copy, because a slice would keep the whole answer.
+                    let charge = self.ranker.reserve(answer.statistics.len())?;
+                    let statistics = charge.pay_for(Bytes::copy_from_slice(&answer.statistics));
+                    checked.shards.push(AnsweredShard {
+                        shard,
+                        has_context: answer.has_context,
+                        statistics,
+                    });
+                    None
+                }
+            });
+        }
+        Ok(checked)
+    }
+
+    /// Returns the shards that it has answered.
+    pub(super) fn add(&mut self, answer: Checked<Q>) -> Result<Vec<AnsweredShard>, Fault> {
+        if !answer.shards.is_empty() {
+            self.total = self.total.plus(answer.total, self.count_up_to);
+            self.best_score = best_score(self.best_score, answer.best_score);
+            self.reducer.add(answer.aggregation).map_err(Fault::Reduction)?;
+            self.ranker.add(answer.hits)?;
+        }
+        Ok(answer.shards)
+    }
+}
+
+fn split<T>(charged: Charged<T>) -> (T, Charged<()>) {
+    let mut value = None;
+    let charge = Charged::map(charged, |taken| value = Some(taken));
+    (value.expect("`map` calls its function"), charge)
+}

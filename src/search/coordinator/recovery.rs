@@ -1,0 +1,119 @@
+//! What a fetch does when the node that owes its next hit fails. It starts anew with each hit.
+//!
+//! | failure | remedy |
+//! | --- | --- |
+//! | a request that the node could never admit | ask for half as much |
+//! | no room for now | ask again, for as long as the budget waits |
+//! | the node cannot be reached | a copy that has not been tried in this round, or else pause and begin another |
+//! | the connection was lost | pause, and ask again |
+//! | any other, such as the engine's, or one of these too often | give that copy up, and go to one that has not been |
+//!
+//! Only shards without a context have other copies. A shard with none left is lost.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+
+use super::nodes::NodeId;
+use super::plan::Plan;
+use crate::failure::{Code, Failure};
+
+#[derive(Default)]
+pub(super) struct Recovery {
+    /// Built on demand: seeding the jitter is not free, and most chunks arrive without a pause.
+    redials: Option<ExponentialBackoff>,
+    refusals: Option<ExponentialBackoff>,
+    /// The nodes that could not be reached in this round, and in any.
+    unreached: Vec<NodeId>,
+    ever_unreached: Vec<NodeId>,
+    /// By shard and node.
+    given_up: BTreeSet<(usize, NodeId)>,
+}
+
+pub(super) enum Remedy {
+    /// Ask whoever owes the hit now, after this pause.
+    Ask(Duration),
+    /// The plan has changed, and the node that owes the hit has not used any of its time.
+    StartAnew,
+}
+
+impl Recovery {
+    /// An error is this node's own, and ends the fetch.
+    pub(super) fn handle_failure(
+        &mut self,
+        plan: &mut Plan,
+        failure: Failure,
+    ) -> Result<Remedy, Failure> {
+        let (session, due) = (plan.session.clone(), plan.due());
+        let (source, settings) = (&mut plan.sources[due], &session.settings);
+        let (node, at_once) = (source.place.node, Ok(Remedy::Ask(Duration::ZERO)));
+        let pauses =
+            ExponentialBuilder::new().with_jitter().with_max_delay(Duration::from_millis(500));
+        let pause = match failure.code() {
+            _ if failure.detail("shard").is_some() => None,
+            Code::UNSUPPORTED if failure.never_ran() && !source.is_paged() => {
+                source.use_pages();
+                return at_once;
+            }
+            Code::TOO_LARGE if failure.never_ran() && source.halve() => return at_once,
+            _ if !failure.is_temporary() => None,
+            // A node with a hard send budget also drops an answer that is not read for a while.
+            Code::OVER_BUDGET
+                if failure.is_remote() || failure.never_ran() || source.is_paged() =>
+            {
+                let pauses = pauses.with_min_delay(Duration::from_millis(2)).without_max_times();
+                let pauses = pauses.with_total_delay(Some(settings.budget.wait()));
+                self.refusals.get_or_insert_with(|| pauses.build()).next()
+            }
+            // A stream that trips here has had its wait in the budget's queue.
+            Code::OVER_BUDGET => None,
+            _ => {
+                if failure.never_ran()
+                    && let Some(remedy) = self.try_another_copy(plan, node)?
+                {
+                    return Ok(remedy);
+                }
+                let pauses = pauses.with_min_delay(Duration::from_millis(50));
+                let pauses = pauses.with_max_times(settings.max_redials);
+                self.redials.get_or_insert_with(|| pauses.build()).next()
+            }
+        };
+        match pause {
+            Some(pause) => Ok(Remedy::Ask(pause)),
+            None if failure.is_own_trip() => Err(failure),
+            None => self.give_up(plan, failure),
+        }
+    }
+
+    /// The node that is due will not be asked for this hit again.
+    pub(super) fn give_up(&mut self, plan: &mut Plan, failure: Failure) -> Result<Remedy, Failure> {
+        let (node, blamed) = (plan.sources[plan.due()].place.node, plan.blamed_for(&failure));
+        self.given_up.extend(blamed.iter().map(|&shard| (shard, node)));
+        (self.redials, self.refusals) = (None, None);
+        plan.give_up(&blamed, failure, |shard, copy| !self.given_up.contains(&(shard, copy)))?;
+        Ok(Remedy::StartAnew)
+    }
+
+    fn try_another_copy(
+        &mut self,
+        plan: &mut Plan,
+        node: NodeId,
+    ) -> Result<Option<Remedy>, Failure> {
+        self.unreached.push(node);
+        if !self.ever_unreached.contains(&node) {
+            self.ever_unreached.push(node);
+        }
+        let may_use = |shard, copy| {
+            !self.unreached.contains(&copy) && !self.given_up.contains(&(shard, copy))
+        };
+        if !plan.fail_over(may_use)? {
+            self.unreached.clear();
+            return Ok(None);
+        }
+        Ok(Some(match self.ever_unreached.contains(&plan.sources[plan.due()].place.node) {
+            true => Remedy::Ask(Duration::ZERO),
+            false => Remedy::StartAnew,
+        }))
+    }
+}
