@@ -1,6 +1,6 @@
 //! Real clients and servers on a simulated network, under loads that a seed decides.
 //!
-//! `SEEDS=20000` runs that many, `SEED_SECONDS=60` as many as fit, and `SEED=7` replays one.
+//! Each seed has a run of calls and a run of searches. `SEEDS=20000` runs that many, `SEED_SECONDS=60` as many as fit, and `SEED=7` replays one.
 
 mod fairness;
 mod faults;
@@ -9,6 +9,7 @@ mod memory;
 mod node;
 mod plan;
 mod report;
+mod search;
 mod world;
 
 use std::env;
@@ -23,7 +24,7 @@ use crate::report::{Report, Violation};
 const DEFAULT_SEEDS: u64 = 120;
 
 /// A simulation that no longer reaches one of these would pass for the wrong reason.
-const OUTCOMES: [&str; 11] = [
+const CALL_OUTCOMES: &[&str] = &[
     "answered",
     "cancelled",
     "failed as planned",
@@ -38,11 +39,32 @@ const OUTCOMES: [&str; 11] = [
 ];
 
 #[test]
-fn every_seed_keeps_every_promise() {
+fn calls_keep_every_promise() {
+    check_seeds(|seed| format!("{:#?}", Plan::new(seed)), world::run, CALL_OUTCOMES);
+}
+
+#[test]
+fn searches_keep_every_promise() {
+    check_seeds(|seed| format!("{:#?}", search::Plan::new(seed)), search::run, search::OUTCOMES);
+}
+
+#[test]
+fn a_seed_does_the_same_each_time() {
+    for seed in 0..12 {
+        assert_eq!(run(seed, world::run), run(seed, world::run), "seed {seed}");
+        assert_eq!(run(seed, search::run), run(seed, search::run), "seed {seed}");
+    }
+}
+
+fn check_seeds<F: Future<Output = Report>>(
+    plan: fn(u64) -> String,
+    world: fn(u64) -> F,
+    outcomes: &[&str],
+) {
     let number = |name| env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
     if let Some(seed) = number("SEED") {
-        println!("{:#?}", Plan::new(seed));
-        return run(seed).assert_clean();
+        println!("{}", plan(seed));
+        return run(seed, world).assert_clean();
     }
     let (started, seconds) = (Instant::now(), number("SEED_SECONDS"));
     let seeds = number("SEEDS").unwrap_or(if seconds.is_some() { u64::MAX } else { DEFAULT_SEEDS });
@@ -53,7 +75,7 @@ fn every_seed_keeps_every_promise() {
             if seed >= seeds {
                 break;
             }
-            let report = run(seed);
+            let report = run(seed, world);
             total.lock().unwrap().add(report);
         }
     };
@@ -64,24 +86,17 @@ fn every_seed_keeps_every_promise() {
     });
     let total = total.into_inner().unwrap();
     total.assert_clean();
-    for outcome in OUTCOMES.iter().filter(|_| total.seeds >= DEFAULT_SEEDS) {
-        assert!(total.outcomes.contains_key(*outcome), "no call had the outcome {outcome:?}");
+    for outcome in outcomes.iter().filter(|_| total.seeds >= DEFAULT_SEEDS) {
+        assert!(total.outcomes.contains_key(*outcome), "no seed had the outcome {outcome:?}");
     }
 }
 
-#[test]
-fn a_seed_does_the_same_each_time() {
-    for seed in 0..12 {
-        assert_eq!(run(seed), run(seed), "seed {seed}");
-    }
-}
-
-fn run(seed: u64) -> Report {
+fn run<F: Future<Output = Report>>(seed: u64, world: fn(u64) -> F) -> Report {
     let ran = catch_unwind(|| {
         // The jitter of the client's back-off comes from this thread's generator.
         fastrand::seed(seed);
         let mut runtime = tokio::runtime::Builder::new_current_thread();
-        runtime.enable_time().start_paused(true).build().unwrap().block_on(world::run(seed))
+        runtime.enable_time().start_paused(true).build().unwrap().block_on(world(seed))
     });
     ran.unwrap_or_else(|_| {
         let mut report = Report::for_seed(seed);

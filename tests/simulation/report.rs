@@ -18,6 +18,8 @@ pub enum Violation {
     FailureWithoutCause,
     /// A call waited much longer than its fair share explains.
     Starvation,
+    /// A search lacks a shard or a hit that a healthy copy has, or blames such a copy.
+    HealthyCopyUnused,
     ReceiveSideOverBound,
     SendSideOverBound,
     /// After the load and the faults had ended, a small call failed.
