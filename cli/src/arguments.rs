@@ -147,11 +147,23 @@ pub struct Search {
     /// How long the query may take, and then each wait for more hits
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = timeout)]
     pub timeout: Duration,
+    /// Also ask the next copy when one has not answered in this time, or `off`
+    #[arg(long, value_name = "TIME", default_value = "250ms", value_parser = hedge)]
+    pub hedge_after: Hedge,
+    /// List on standard error which node was asked for what, and how that ended
+    #[arg(long)]
+    pub explain: bool,
     /// Print a line of JSON for each hit, and then a summary
     #[arg(long)]
     pub json: bool,
     #[command(flatten)]
     pub transport: Transport,
+}
+
+#[derive(Clone, Copy)]
+pub enum Hedge {
+    After(Duration),
+    Off,
 }
 
 #[derive(Args)]
@@ -228,6 +240,15 @@ fn budget(text: &str) -> Result<usize, String> {
 fn timeout(text: &str) -> Result<Duration, String> {
     let time = humantime::parse_duration(text).ok().filter(|time| !time.is_zero());
     time.ok_or("expected a time above zero, such as 20s or 500ms".into())
+}
+
+fn hedge(text: &str) -> Result<Hedge, String> {
+    match text.eq_ignore_ascii_case("off") {
+        true => Ok(Hedge::Off),
+        false => humantime::parse_duration(text)
+            .map(Hedge::After)
+            .map_err(|_| "expected a time such as 250ms, or off".into()),
+    }
 }
 
 fn version(text: &str) -> Result<Version, String> {

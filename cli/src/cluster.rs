@@ -1,9 +1,14 @@
 //! Finds out which of the given addresses holds which shard.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::pin::pin;
 use std::time::Duration;
 
+use futures_util::StreamExt;
 use futures_util::future::join_all;
+use futures_util::stream::FuturesUnordered;
 use shardwire::{Client, Code, Config, Failure, Remote};
+use tokio::time::sleep;
 
 use crate::arguments::Transport;
 use crate::mapping::Mapping;
@@ -14,27 +19,68 @@ pub fn client(transport: &Transport, config: Config) -> anyhow::Result<Client> {
     Ok(tls::secure_client(Client::builder(config), transport)?.build()?)
 }
 
+pub type Answer = Result<(Remote, NodeInfo), Failure>;
+
 /// What each address says about itself. One that is given twice is asked once.
-pub async fn ask(
+pub async fn ask(client: &Client, addresses: &[String], timeout: Duration) -> Vec<Answer> {
+    join_all(distinct(addresses).map(|address| ask_one(client, address, timeout))).await
+}
+
+/// Like [`ask`], but once `patience` has passed it goes on as soon as every shard has a copy.
+pub async fn ask_until_covered(
     client: &Client,
     addresses: &[String],
     timeout: Duration,
-) -> Vec<Result<(Remote, NodeInfo), Failure>> {
-    let distinct =
-        addresses.iter().enumerate().filter(|(at, address)| !addresses[..*at].contains(address));
-    let questions = distinct.map(|(_, address)| async move {
-        let node = client.remote(address);
-        match node.call(INFO, ()).timeout(timeout).await {
-            Ok(info) => Ok((node, info.into_inner())),
-            Err(failure) if failure.message().contains(address) => Err(failure),
-            Err(failure) => {
-                let make =
-                    if failure.is_temporary() { Failure::temporary } else { Failure::permanent };
-                Err(make(failure.code(), format!("{address} did not answer: {failure}")))
-            }
+    patience: Duration,
+) -> Vec<Answer> {
+    let addresses = Vec::from_iter(distinct(addresses));
+    let question = async |index: usize| (index, ask_one(client, addresses[index], timeout).await);
+    let mut questions: FuturesUnordered<_> = (0..addresses.len()).map(question).collect();
+    let (mut answers, mut time) = (BTreeMap::new(), pin!(sleep(patience)));
+    loop {
+        let is_covered = covers_every_shard(answers.values());
+        tokio::select! {
+            biased;
+            next = questions.next() => match next {
+                Some((index, answer)) => drop(answers.insert(index, answer)),
+                None => break,
+            },
+            () = &mut time, if is_covered => break,
         }
-    });
-    join_all(questions).await
+    }
+    let late = |address: &str| {
+        let message = format!(
+            "{address} did not answer within {patience:?}, and every shard has another copy"
+        );
+        Err(Failure::temporary(Code::TIMED_OUT, message))
+    };
+    (0..addresses.len())
+        .map(|index| answers.remove(&index).unwrap_or_else(|| late(addresses[index])))
+        .collect()
+}
+
+fn distinct(addresses: &[String]) -> impl Iterator<Item = &String> {
+    let first =
+        addresses.iter().enumerate().filter(|(at, address)| !addresses[..*at].contains(address));
+    first.map(|(_, address)| address)
+}
+
+async fn ask_one(client: &Client, address: &str, timeout: Duration) -> Answer {
+    let node = client.remote(address);
+    match node.call(INFO, ()).timeout(timeout).await {
+        Ok(info) => Ok((node, info.into_inner())),
+        Err(failure) if failure.message().contains(address) => Err(failure),
+        Err(failure) => {
+            let make = if failure.is_temporary() { Failure::temporary } else { Failure::permanent };
+            Err(make(failure.code(), format!("{address} did not answer: {failure}")))
+        }
+    }
+}
+
+fn covers_every_shard<'a>(answers: impl Iterator<Item = &'a Answer>) -> bool {
+    let infos = Vec::from_iter(answers.flatten().map(|(_, info)| info));
+    let held: BTreeSet<_> = infos.iter().flat_map(|info| &info.shards).collect();
+    infos.first().is_some_and(|info| held.len() >= info.of as usize)
 }
 
 /// The shards of one index, and where they are.

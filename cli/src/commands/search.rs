@@ -8,9 +8,11 @@ use futures_util::{FutureExt, TryStreamExt};
 use serde::Serialize;
 use serde_json::{Value, json};
 use shardwire::Client;
-use shardwire::search::{self, Fetched, SearchResults, Shard, SortKeyError, SortKeyReader};
+use shardwire::search::{
+    self, Fetched, Router, SearchError, SearchResults, Shard, SortKeyError, SortKeyReader,
+};
 
-use crate::arguments::{Search, wrong_usage};
+use crate::arguments::{Hedge, Search, wrong_usage};
 use crate::cluster::{self, Layout};
 use crate::mapping::FieldType;
 use crate::output::{self, escape, size};
@@ -65,13 +67,22 @@ pub async fn search_with(client: &Client, search: &Search) -> Result<()> {
     let shards = (0u32..)
         .zip(&layout.copies)
         .map(|(shard, copies)| Shard::new(shard, copies.iter().map(|node| node.address())));
-    let results = search::Search::new(client, query, shards)
+    let mut searching = search::Search::new(client, query, shards)
         .skip(search.from)
         .size(search.size)
         .allow_partial(search.allow_partial)
         .fail_fast(search.fail_fast)
-        .timeout(search.timeout)
-        .await?;
+        .timeout(search.timeout);
+    if let Hedge::After(delay) = search.hedge_after {
+        // A new router keeps the copies in their order, and one search cannot overload a cluster.
+        searching = searching.router(&Router::new().hedge_after(delay).backup_share(f64::INFINITY));
+    }
+    let results = searching.await;
+    if search.explain {
+        let attempts = results.as_ref().map_or_else(SearchError::attempts, SearchResults::attempts);
+        attempts.iter().for_each(|attempt| output::tell("attempt", format_args!("{attempt}")));
+    }
+    let results = results?;
     for missing in results.missing() {
         output::tell("warning", format_args!("the results are partial: {missing}"));
     }
@@ -97,8 +108,15 @@ pub async fn search_with(client: &Client, search: &Search) -> Result<()> {
 }
 
 async fn find_shards(client: &Client, search: &Search) -> Result<Layout> {
+    let timeout = search.timeout.min(ASK_TIMEOUT);
+    let answers = match search.hedge_after {
+        Hedge::After(delay) => {
+            cluster::ask_until_covered(client, &search.nodes, timeout, delay).await
+        }
+        Hedge::Off => cluster::ask(client, &search.nodes, timeout).await,
+    };
     let mut nodes = Vec::new();
-    for answer in cluster::ask(client, &search.nodes, search.timeout.min(ASK_TIMEOUT)).await {
+    for answer in answers {
         match answer {
             Ok(node) => nodes.push(node),
             Err(failure) if search.nodes.len() == 1 => return Err(failure.into()),

@@ -114,8 +114,16 @@ impl BlockingEngine for Node {
         request: &ShardQuery<TextQuery>,
     ) -> Result<ShardResult<TextQuery, Searcher>, Failure> {
         let shard = self.shard(request.shard())?;
-        let (snapshot, query) = (shard.snapshot(), shard.parse(&request.query().text)?);
-        Ok(rank::run(&snapshot, &*query, &self.mapping, request)?.with_context(snapshot))
+        // All the nodes of an index have one mapping, so a query is valid on all or on none.
+        let judge = |failure: Failure| match failure.code() {
+            Code::INVALID_REQUEST => request.on_every_copy(failure),
+            _ => failure,
+        };
+        let (snapshot, query) =
+            (shard.snapshot(), shard.parse(&request.query().text).map_err(judge)?);
+        Ok(rank::run(&snapshot, &*query, &self.mapping, request)
+            .map_err(judge)?
+            .with_context(snapshot))
     }
 
     fn fetch(&self, wanted: &Wanted<'_, TextQuery, Searcher>) -> Result<Option<Bytes>, Failure> {

@@ -251,3 +251,75 @@ fn the_demo_runs_from_any_folder_and_cleans_up_also_when_interrupted() {
     assert!(matches!(wait(interrupted).code, Some(0 | 130)));
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
 }
+
+fn two_copies() -> Cluster {
+    let cluster = Cluster::start(&["--shards 0,1 --of 2"; 2]);
+    cluster.fill("books.jsonl", books(300));
+    cluster
+}
+
+fn attempts(ran: &Ran) -> Vec<&str> {
+    ran.err.lines().filter(|line| line.starts_with("attempt: ")).collect()
+}
+
+#[test]
+fn a_copy_that_is_stopped_before_the_search_is_skipped_after_the_hedge() {
+    let cluster = two_copies();
+    let expected = cluster.search("--sort year", "red").found().0;
+    signal(&cluster.nodes[0].child, "STOP");
+    let ran = cluster.search("--sort year", "red");
+    assert_eq!(ran.found().0, expected);
+    assert!(ran.err.contains("did not answer within 250ms"), "{ran:?}");
+}
+
+#[test]
+fn a_copy_that_falls_silent_at_the_query_gets_a_backup_which_explain_shows() {
+    let cluster = two_copies();
+    let expected = cluster.search("--sort year", "red").found().0;
+    let (silent, healthy) =
+        (silent_from_the_query_on(&cluster.nodes[0].address), &cluster.nodes[1].address);
+    let ran = run(
+        &format!(
+            "search red --json --sort year --explain --hedge-after 2s --nodes {silent},{healthy}"
+        ),
+        &[],
+    );
+    assert_eq!(ran.found().0, expected);
+    let [first, backup] = attempts(&ran)[..] else { panic!("{ran:?}") };
+    assert!(first.contains(&format!("asked {silent} for shard 0, shard 1: cancelled")), "{first}");
+    assert!(
+        backup.contains(&format!("{healthy} for shard 0, shard 1 as a backup: answered")),
+        "{backup}"
+    );
+}
+
+/// A relay for one connection, which passes nothing on from the first query.
+fn silent_from_the_query_on(node: &str) -> String {
+    use std::io::{Read, Write};
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let (address, mut far) =
+        (listener.local_addr().unwrap(), std::net::TcpStream::connect(node).unwrap());
+    std::thread::spawn(move || {
+        let (mut near, mut buffer) = (listener.accept().unwrap().0, [0; 4096]);
+        let (mut from, mut to) = (far.try_clone().unwrap(), near.try_clone().unwrap());
+        std::thread::spawn(move || std::io::copy(&mut from, &mut to));
+        while let Ok(count @ 1..) = near.read(&mut buffer) {
+            if String::from_utf8_lossy(&buffer[..count]).contains("shardwire/query") {
+                return drop(std::io::copy(&mut near, &mut std::io::sink()));
+            }
+            far.write_all(&buffer[..count]).unwrap();
+        }
+    });
+    address.to_string()
+}
+
+#[test]
+fn a_query_that_does_not_parse_is_tried_on_one_copy_and_reported_once() {
+    let cluster = two_copies();
+    let ran = cluster.search("--explain --hedge-after off", "(red");
+    assert_eq!((ran.code, attempts(&ran).len()), (Some(1), 1), "{ran:?}");
+    let error = ran.err.lines().last().unwrap();
+    assert!(error.starts_with("error: the query is not valid"), "{error}");
+    assert_eq!(error.matches("not valid").count(), 1, "{error}");
+    cluster.search("--hedge-after soon", "red").assert_fails(2, &["250ms, or off"]);
+}
