@@ -148,7 +148,13 @@ impl Failure {
         }
     }
 
-    /// Whether this node's own budget refused something.
+    /// For a call that timed out while its answer was ready.
+    pub(crate) fn for_want_of_own_room(mut self) -> Self {
+        self.0.is_own_trip = true;
+        self.with_context("while its answer waited for room in this node's budget")
+    }
+
+    /// Whether this node's own budget refused something, or had no room for it in time.
     pub(crate) fn is_own_trip(&self) -> bool {
         self.0.is_own_trip
     }

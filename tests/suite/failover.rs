@@ -142,3 +142,14 @@ async fn a_fetch_that_waits_for_its_own_budget_does_not_blame_the_node() {
         cluster.finish().await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_query_that_waits_for_its_own_budget_does_not_blame_the_node() {
+    let cluster = Cluster::simulated(&[3], with_budget(4 * MIB)).await;
+    let in_the_way = cluster.client.budget().try_reserve(3 * MIB).unwrap();
+    let error = cluster.search(3).timeout(Duration::from_secs(2)).await.unwrap_err();
+    assert!(matches!(error, SearchError::Coordinator { .. }), "{error}");
+    assert!(error.to_string().contains("this node's budget"), "{error}");
+    drop(in_the_way);
+    cluster.finish().await;
+}

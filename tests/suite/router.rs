@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use shardwire::Config;
 use shardwire::search::{Attempt, Router};
+use tokio::time::sleep;
 
 use crate::support::cluster::Cluster;
 
@@ -95,23 +96,18 @@ async fn backups_keep_to_their_share_when_every_answer_is_late() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_third_of_the_time_earns_a_free_backup_only_on_a_copy_that_is_not_as_slow() {
-    let (cluster, router) = (with_delays(&[2000, 10]).await, Router::new().backup_share(0.0));
-    let backups = async || {
+async fn a_third_of_the_time_earns_a_free_backup_unless_the_other_copy_is_as_slow_just_then() {
+    let (cluster, router) = (with_delays(&[2000; 2]).await, Router::new().backup_share(0.0));
+    let backups_after = async |pause| {
+        sleep(pause).await;
         let search = cluster.search_in(&[&[0, 1], &[1, 0]]).timeout(ms(3000)).router(&router);
-        search
-            .await
-            .unwrap()
-            .attempts()
-            .iter()
-            .filter(|attempt| Attempt::is_backup(attempt))
-            .count()
+        search.await.unwrap().attempts().iter().filter(|&one| Attempt::is_backup(one)).count()
     };
-    assert_eq!(backups().await, 1);
-    cluster.nodes[1].faults().delay = ms(2000);
-    for _ in 0..5 {
-        backups().await;
-    }
-    assert_eq!(backups().await, 0);
+    let under_load = join_all((0..60).map(|search| backups_after(ms(100) * search))).await;
+    assert_eq!(under_load[20..], [0; 40]);
+
+    cluster.nodes[0].faults().delay = ms(60_000);
+    cluster.nodes[1].faults().delay = ms(10);
+    assert_eq!(backups_after(ms(5000)).await, 1);
     cluster.finish().await;
 }

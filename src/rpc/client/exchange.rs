@@ -214,8 +214,7 @@ impl Attempt {
                 Received::Failed(failure)
                     if self.waiter.is_some() && failure.code() == Code::TIMED_OUT =>
                 {
-                    break Err(failure
-                        .with_context("while its answer waited for room in this node's budget"));
+                    break Err(failure.for_want_of_own_room());
                 }
                 Received::Failed(failure) => break Err(failure),
                 Received::Wants(bytes) => match self.poll_grant(cx, options, bytes) {

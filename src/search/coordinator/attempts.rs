@@ -329,7 +329,7 @@ impl Attempts {
             }
         }
         let overdue = self.running[&id].overdue;
-        let is_quick = |&copy: &NodeId| !self.nodes.takes_at_least(copy, waited / 2);
+        let is_quick = |&copy: &NodeId| !self.nodes.is_as_slow(copy, waited);
         let is_free = batches.is_empty()
             || self.nodes.is_down(node)
             || (overdue <= now && batches.keys().all(is_quick));

@@ -102,9 +102,9 @@ impl Nodes {
         self.router.as_ref().is_none_or(|(router, _)| router.pay_for_backup(shards))
     }
 
-    /// Whether the node is known to have taken this long lately.
-    pub(super) fn takes_at_least(&self, node: NodeId, time: Duration) -> bool {
+    /// Whether a backup there, after this long a wait for another node, is known to be of little use.
+    pub(super) fn is_as_slow(&self, node: NodeId, waited: Duration) -> bool {
         let address = self.address(node);
-        self.router.as_ref().is_some_and(|(router, _)| router.takes_at_least(address, time))
+        self.router.as_ref().is_some_and(|(router, _)| router.is_as_slow(address, waited))
     }
 }

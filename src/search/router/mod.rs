@@ -84,8 +84,8 @@ impl Router {
     /// How many shard queries may be backups, as a part of those that are not. Zero turns hedging
     /// off, and infinity its limit. Default: 0.05.
     ///
-    /// A copy that has used up a third of a search's time gets its backup regardless, if the other
-    /// copy has lately been much quicker than that.
+    /// A copy that has used up a third of a search's time gets its backup regardless, unless the
+    /// other copy has meanwhile been seen to be about as slow.
     #[must_use]
     pub fn backup_share(mut self, share: f64) -> Self {
         self.backup_share = share.max(0.0);
@@ -154,13 +154,12 @@ impl Router {
         can_pay
     }
 
-    /// Whether the node has lately taken this long to answer.
-    pub(super) fn takes_at_least(&self, address: &str, time: Duration) -> bool {
-        lock(&self.state)
-            .nodes
-            .get(address)
-            .and_then(Record::latency)
-            .is_some_and(|own| own >= time)
+    /// Whether the node has shown, during a wait of this length for another, that it takes at least
+    /// half as long itself. What it did before says too little to lose a search by.
+    pub(super) fn is_as_slow(&self, address: &str, waited: Duration) -> bool {
+        let state = lock(&self.state);
+        let latest = state.nodes.get(address).and_then(|record| record.latest_within(waited));
+        latest.is_some_and(|own| own >= waited / 2)
     }
 
     pub(super) fn begin_attempt(&self, search: u64, address: &Arc<str>) -> Flight {

@@ -6,6 +6,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use tokio::time::Instant;
+
 /// How many of a node's times are kept, and by how many of the latest its speed is judged.
 const KEPT_TIMES: usize = 64;
 const RECENT_TIMES: usize = 5;
@@ -42,6 +44,8 @@ pub(super) struct Record {
     pub last_named: u64,
     /// The latest is last.
     times: VecDeque<Duration>,
+    /// When the latest was added.
+    last_timed: Option<Instant>,
     /// How many of the last times still speak for its speed.
     recent: usize,
     failure_rate: f64,
@@ -58,8 +62,13 @@ pub(super) struct Typical {
 }
 
 impl Record {
-    pub(super) fn latency(&self) -> Option<Duration> {
+    fn latency(&self) -> Option<Duration> {
         median(self.times.iter().rev().take(self.recent).copied().collect())
+    }
+
+    /// The latest time, if it was taken within the last `age`.
+    pub(super) fn latest_within(&self, age: Duration) -> Option<Duration> {
+        self.times.back().copied().filter(|_| self.last_timed.is_some_and(|at| at.elapsed() <= age))
     }
 
     /// A node that has yet to answer counts as `typical`.
@@ -104,6 +113,7 @@ impl Record {
             self.times.pop_front();
         }
         self.times.push_back(time.max(SHORTEST));
+        self.last_timed = Some(Instant::now());
         self.recent = RECENT_TIMES.min(self.recent + 1);
     }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use shardwire::ShardId;
 use shardwire::search::{
     Attempt, MissingHit, Outcome, Search, SearchError, SearchResults, Shard, ShardFailure,
 };
@@ -96,7 +97,9 @@ impl Judge<'_> {
                 Outcome::Unused => self.cluster.count("an answer was not used"),
                 _ => {}
             }
-            for (shard, _) in attempt.failed_shards() {
+            // A node may run out of time for a shard, and answer a backup for it.
+            let answers = |shard| answerer(results, shard) == Some(attempt.node());
+            for (shard, _) in attempt.failed_shards().filter(|(shard, _)| !answers(shard)) {
                 let lives =
                     self.cluster.lives[attempt.node().parse::<usize>().unwrap()].lock().unwrap();
                 let (search, shard) = (self.search.query.search, shard.to_u32().unwrap());
@@ -143,13 +146,7 @@ impl Judge<'_> {
         let mut fetch = results.fetch((query.search, *document_bytes)).allow_partial();
         for hit in results.hits() {
             let shard = hit.shard().to_u32().unwrap();
-            let answered_by = results.attempts().iter().find(|attempt| {
-                let has_failed = attempt.failed_shards().any(|(failed, _)| failed == hit.shard());
-                matches!(attempt.outcome(), Outcome::Answered)
-                    && !has_failed
-                    && attempt.shards().any(|own| own == hit.shard())
-            });
-            let node: usize = answered_by.unwrap().node().parse().unwrap();
+            let node: usize = answerer(results, hit.shard()).unwrap().parse().unwrap();
             match fetch.next().await {
                 Some(Ok(Ok(fetched))) if fetched.hit().index() == hit.index() => {
                     if fetched.source() != Some(&document(shard, hit.doc()[0], *document_bytes)) {
@@ -206,6 +203,16 @@ impl Judge<'_> {
     fn violate(&self, violation: Violation, sign: impl std::fmt::Display) {
         self.cluster.violate(violation, || format!("the search at {:?}: {sign}", self.search.at));
     }
+}
+
+/// The node whose answer was taken for the shard.
+fn answerer<'a>(results: &'a SearchResults<Ranked>, shard: &ShardId) -> Option<&'a str> {
+    let taken = results.attempts().iter().find(|attempt| {
+        matches!(attempt.outcome(), Outcome::Answered)
+            && attempt.shards().any(|own| own == shard)
+            && attempt.failed_shards().all(|(failed, _)| failed != shard)
+    });
+    taken.map(Attempt::node)
 }
 
 fn number(failure: &ShardFailure) -> u32 {
