@@ -2,18 +2,18 @@
 
 use std::error::Error;
 
-use shardwire::breaker::{Breaker, Charged, Reservation, Tally, Trip};
+use shardwire::breaker::{Breaker, Charged, Reservation, Share, Tally, Trip};
 use shardwire::bulk::{Indexer, JobError, Progress, ShardCopies};
 use shardwire::frame::FrameError;
 use shardwire::replica::{Gate, NotCurrent};
 use shardwire::search::{
-    DataNode, Fetch, FetchWindow, Fetched, Hit, Search, SearchError, SearchResults, ShardQuery,
-    ShardResult, SortKeyError, Sources, Wanted,
+    Attempt, DataNode, Fetch, FetchWindow, Fetched, Hit, MissingHit, PartialFetch, Router, Search,
+    SearchError, SearchResults, ShardQuery, ShardResult, SortKeyError, Sources, Wanted,
 };
 use shardwire::wire::{DecodeError, EncodeError};
 use shardwire::{
-    Action, Call, CallContext, ChunkSender, Client, ClientBuilder, Config, ConfigError, Failure,
-    Remote, Server, ServerBuilder, Streaming,
+    Action, Call, CallContext, ChunkSender, Client, ClientBuilder, Config, ConfigError, FailedDial,
+    Failure, Remote, Server, ServerBuilder, Streaming,
 };
 
 use crate::support::cluster::{Numbers, Toy};
@@ -31,7 +31,8 @@ const _: fn() = || {
     shared::<(FetchWindow<Numbers>, Wanted<'_, Numbers>)>();
     shared::<(Search<Numbers>, SearchResults<Numbers>, Hit, Fetched)>();
     shared::<(Indexer, Progress, ShardCopies, Gate)>();
-    movable::<(Streaming<()>, Fetch<Numbers>)>();
+    shared::<(Router, Attempt, MissingHit, Share, FailedDial)>();
+    movable::<(Streaming<()>, Fetch<Numbers>, PartialFetch<Numbers>)>();
 
     error::<Failure>();
     error::<Trip>();
