@@ -93,14 +93,17 @@ async fn a_shard_without_another_copy_is_asked_for_apart_from_one_that_hangs() {
     let cluster = with_delays(&[Duration::ZERO; 2]).await;
     cluster.nodes[0].faults().hanging_shards = vec![1];
     let story = assert_whole(cluster.search_in(&[&[0], &[0, 1]])).await;
-    assert_eq!(story, ["0s 0 [01] Cancelled", "10s 0 [0] Answered", "10s 1 [1] Answered"]);
+    assert_eq!(story, ["0s 0 [01] Cancelled", "10s 1 [1] Answered", "10s 0 [0] Answered"]);
     cluster.finish().await;
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_late_answer_that_lacks_a_shard_is_completed_by_the_copy_whose_backup_it_beat() {
+async fn a_late_answer_that_lacks_a_shard_gives_way_to_its_backup_or_is_completed_by_that_copy() {
     let cluster = with_delays(&[Duration::from_secs(12), Duration::from_secs(5)]).await;
     cluster.nodes[0].faults().failing_shards = vec![1];
+    let story = assert_whole(cluster.search_in(&[&[0, 1], &[0, 1]])).await;
+    assert_eq!(story, ["0s 0 [01] Unused", "10s 1 [01] Answered", "12s 1 [1] Cancelled"]);
+    cluster.nodes[1].faults().hanging_shards = vec![0];
     let story = assert_whole(cluster.search_in(&[&[0, 1], &[0, 1]])).await;
     assert_eq!(story, ["0s 0 [01] Answered", "10s 1 [01] Cancelled", "12s 1 [1] Answered"]);
     cluster.finish().await;
@@ -227,4 +230,29 @@ async fn closing_does_not_wait_to_release_on_a_node_that_never_answered() {
     let started = Instant::now();
     cluster.client.close().await;
     assert!(started.elapsed().as_millis() <= 201, "{:?}", started.elapsed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shard_whose_other_copy_is_dead_is_asked_for_apart_from_one_that_hangs() {
+    let cluster = with_delays(&[Duration::ZERO; 3]).await;
+    cluster.nodes[0].faults().hanging_shards = vec![0];
+    cluster.network.node("2").refuse_dials(true);
+    assert_whole(cluster.search_in(&[&[0, 1], &[0, 2]])).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shard_that_the_backup_fails_is_asked_for_apart_from_one_that_hangs() {
+    let cluster = with_delays(&[Duration::ZERO; 2]).await;
+    cluster.nodes[0].faults().hanging_shards = vec![0];
+    cluster.nodes[1].faults().failing_shards = vec![1];
+    assert_whole(cluster.search_in(&[&[0, 1], &[0, 1]])).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_partial_search_does_not_lose_a_shard_that_a_backup_has_answered() {
+    let cluster = with_delays(&[0, 3].map(Duration::from_secs)).await;
+    cluster.nodes[0].faults().hanging_shards = vec![1, 2];
+    let search = cluster.search_in(&[&[0, 1], &[0, 1], &[0]]).allow_partial(true);
+    let results = search.timeout(TIMEOUT).await.unwrap();
+    assert_eq!(missing(&results), [2], "{:#?}", results.attempts());
 }

@@ -2,16 +2,19 @@
 //! answers are taken. `handle_*` feeds it, `poll_*` drains it, and time is an argument.
 //!
 //! ```text
-//!              it answers          no older attempt on its shards is running
+//!              it answers          no other attempt on its shards is running
 //!    Running ─────────────▶ Held ────────────────────────────────────────────▶ Answered
-//!     │   │                  └──▶ Unused      an older one has answered for any of them
-//!     │   └──▶ Cancelled          the same, or younger ones have for all of them
+//!     │   │                  └──▶ Unused      it overlaps answers that have more shards
+//!     │   └──▶ Cancelled          others have answered for all its shards
 //!     └──▶ Failed
 //! ```
 //!
 //! An answer is reduced over its shards, so it is taken whole or not at all. A backup that is split
 //! over several nodes therefore wins only with all its parts, and until then they are held. No two
 //! answers that are held or taken have a shard in common, so each shard counts once.
+//!
+//! A running attempt is *overtaken* once others have answered for some of its shards. One of those
+//! may be what holds it up, so the rest are asked for apart, and it runs on beside that.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -82,6 +85,8 @@ struct Entry {
     node: NodeId,
     /// In ascending order, each with its own failure if the answer had one.
     shards: Vec<(usize, Option<Arc<Failure>>)>,
+    /// How many of them are answered, by any attempt.
+    answered: usize,
     is_backup: bool,
     started: Instant,
     ended: Instant,
@@ -159,12 +164,11 @@ impl Attempts {
         id: AttemptId,
         failures: Vec<Option<Failure>>,
     ) {
-        let (node, mut rivals, mut is_at_fault) = (self.node_of(id), BTreeSet::new(), false);
+        let (node, mut answered, mut is_at_fault) = (self.node_of(id), Vec::new(), false);
         for (place, failure) in failures.into_iter().enumerate() {
             let shard = self.all[id].shards[place].0;
             let Some(failure) = failure else {
-                rivals.extend(self.shards[shard].attempts.iter().filter(|&&other| other > id));
-                self.set_state(shard, ShardState::Answered(id));
+                answered.push(shard);
                 continue;
             };
             let is_final = failure.detail(EVERY_COPY).is_some();
@@ -179,7 +183,15 @@ impl Attempts {
         let verdict =
             if is_at_fault { Verdict::Failed } else { Verdict::Answered(self.age(now, id)) };
         self.stop_running(now, id, State::Held, verdict);
-        rivals.iter().for_each(|&rival| self.discard(now, rival, Verdict::Unknown));
+
+        let rivals = BTreeSet::from_iter(answered.iter().filter_map(|&shard| self.owner(shard)));
+        let theirs: usize = rivals.iter().map(|&rival| self.owned_by(rival).count()).sum();
+        if rivals.is_empty() || answered.len() > theirs {
+            rivals.iter().for_each(|&rival| self.discard(now, rival, Verdict::Unknown));
+            answered.into_iter().for_each(|shard| self.set_state(shard, ShardState::Answered(id)));
+        } else {
+            self.discard(now, id, Verdict::Unknown);
+        }
         self.settle(now, rivals.into_iter().chain([id]).collect());
     }
 
@@ -284,6 +296,9 @@ impl Attempts {
                         self.discard(now, other, if was_late { late } else { Verdict::Unknown });
                         changed.push(other);
                     }
+                    State::Running(_) if self.is_overtaken(other) => {
+                        touched.extend(self.shards_of(other));
+                    }
                     State::Held if !self.has_running_rival(other) => {
                         self.all[other].state = State::Ended(Outcome::Answered);
                         self.steps.push_back(Step::Merge(other));
@@ -295,13 +310,14 @@ impl Attempts {
         self.ask_next_copies(now, touched);
     }
 
-    /// For those of `shards` that are open, and whose youngest attempt has come to nothing.
+    /// For those of `shards` that are open, and whose youngest attempt has ended or is overtaken.
     fn ask_next_copies(&mut self, now: Instant, shards: impl IntoIterator<Item = usize>) {
         // Whoever were asked after the deadline would get the blame for it.
         let may_ask = self.may_ask && (self.all.is_empty() || !self.time_left(now).is_zero());
-        let mut batches = Batches::new();
+        let (mut batches, mut apart) = (Batches::new(), Batches::new());
         for shard in shards {
-            let is_asked = self.youngest(shard).is_some_and(|id| self.running.contains_key(&id));
+            let is_on_course = |id| self.running.contains_key(&id) && !self.is_overtaken(id);
+            let is_asked = self.youngest(shard).is_some_and(is_on_course);
             if is_asked || self.shards[shard].state != ShardState::Open {
                 continue;
             }
@@ -310,22 +326,27 @@ impl Attempts {
                 None if self.running_on(shard).next().is_none() => {
                     self.set_state(shard, ShardState::Lost);
                 }
+                None if may_ask && !self.running_on(shard).any(is_on_course) => {
+                    let up = self.shards[shard].copies.left().filter(|&at| !self.nodes.is_down(at));
+                    up.for_each(|busy| apart.entry(busy).or_default().push(shard));
+                }
                 None => {}
             }
         }
         batches.into_iter().for_each(|(node, shards)| self.ask(now, node, shards, false));
+        apart.into_iter().for_each(|(node, shards)| self.ask(now, node, shards, true));
     }
 
     fn back_up(&mut self, now: Instant, id: AttemptId) {
         let (node, waited) = (self.node_of(id), self.age(now, id));
-        let (mut batches, mut without_copy) = (Batches::new(), Vec::new());
+        let mut batches = Batches::new();
         let may_ask = self.may_ask && !self.time_left(now).is_zero();
         for shard in self.shards_of(id).filter(|&shard| may_ask && self.youngest(shard) == Some(id))
         {
-            match self.next_copy(shard) {
-                _ if self.shards[shard].state != ShardState::Open => {}
-                Some(copy) => batches.entry(copy).or_default().push(shard),
-                None => without_copy.push(shard),
+            if self.shards[shard].state == ShardState::Open
+                && let Some(copy) = self.next_copy(shard)
+            {
+                batches.entry(copy).or_default().push(shard);
             }
         }
         let overdue = self.running[&id].overdue;
@@ -333,11 +354,6 @@ impl Attempts {
         let is_free = batches.is_empty()
             || self.nodes.is_down(node)
             || (overdue <= now && batches.keys().all(is_quick));
-        // A backup wins only with every shard. If it is one of the others that holds the node up,
-        // the node can answer for these at once.
-        if !without_copy.is_empty() && batches.keys().any(|&copy| !self.nodes.is_down(copy)) {
-            batches.insert(node, without_copy);
-        }
         let may_go = is_free || self.nodes.pay_for_backup(batches.values().map(Vec::len).sum());
 
         let later = after(now, (waited / 2).max(Duration::from_millis(1)));
@@ -354,6 +370,7 @@ impl Attempts {
         self.all.push(Entry {
             node,
             shards: shards.into_iter().map(|shard| (shard, None)).collect(),
+            answered: 0,
             is_backup,
             started: now,
             ended: now,
@@ -434,10 +451,8 @@ impl Attempts {
             State::Held => self.all[id].state = State::Ended(Outcome::Unused),
             State::Ended(_) => return,
         }
-        for shard in Vec::from_iter(self.shards_of(id)) {
-            if self.shards[shard].state == ShardState::Answered(id) {
-                self.set_state(shard, ShardState::Open);
-            }
+        for shard in Vec::from_iter(self.owned_by(id)) {
+            self.set_state(shard, ShardState::Open);
         }
         self.steps.push_back(Step::Discard(id));
     }
@@ -455,6 +470,10 @@ impl Attempts {
         let old = std::mem::replace(&mut self.shards[shard].state, state);
         self.lost += usize::from(state == ShardState::Lost);
         self.lost -= usize::from(old == ShardState::Lost);
+        for &id in &self.shards[shard].attempts {
+            self.all[id].answered += usize::from(matches!(state, ShardState::Answered(_)));
+            self.all[id].answered -= usize::from(matches!(old, ShardState::Answered(_)));
+        }
     }
 
     fn next_copy(&self, shard: usize) -> Option<NodeId> {
@@ -478,8 +497,23 @@ impl Attempts {
     }
 
     fn has_running_rival(&self, id: AttemptId) -> bool {
-        let is_own = |&shard: &usize| self.shards[shard].state == ShardState::Answered(id);
-        self.shards_of(id).filter(is_own).any(|shard| self.running_on(shard).next().is_some())
+        self.owned_by(id).any(|shard| self.running_on(shard).next().is_some())
+    }
+
+    fn is_overtaken(&self, running: AttemptId) -> bool {
+        self.all[running].answered > 0
+    }
+
+    /// The attempt whose answer for the shard is held or taken.
+    fn owner(&self, shard: usize) -> Option<AttemptId> {
+        match self.shards[shard].state {
+            ShardState::Answered(id) => Some(id),
+            ShardState::Open | ShardState::Lost => None,
+        }
+    }
+
+    fn owned_by(&self, id: AttemptId) -> impl Iterator<Item = usize> {
+        self.shards_of(id).filter(move |&shard| self.owner(shard) == Some(id))
     }
 
     fn age(&self, now: Instant, id: AttemptId) -> Duration {
