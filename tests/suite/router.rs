@@ -111,3 +111,28 @@ async fn a_third_of_the_time_earns_a_free_backup_unless_the_other_copy_is_as_slo
     assert_eq!(backups_after(ms(5000)).await, 1);
     cluster.finish().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn two_preferred_copies_that_are_far_slower_are_left() {
+    let (cluster, router) =
+        (with_delays(&[10, 10, 10]).await, Router::new().prefer(|node| node != "2"));
+    // The router knows all three.
+    for _ in 0..10 {
+        cluster.search_in(&[&[0], &[1], &[2]]).size(0).router(&router).await.unwrap();
+    }
+    cluster.nodes[..2].iter().for_each(|node| node.faults().delay = ms(1000));
+    queries(&cluster, &router, 50).await;
+    let asked = queries(&cluster, &router, 100).await;
+    assert!(asked[2] > 80, "{asked:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_preferred_copy_that_always_fails_is_left() {
+    let (cluster, router) =
+        (with_delays(&[10, 60]).await, Router::new().prefer(|node| node == "0"));
+    queries(&cluster, &router, 20).await;
+    cluster.nodes[0].faults().failing_shards = vec![0];
+    queries(&cluster, &router, 50).await;
+    let asked = queries(&cluster, &router, 200).await;
+    assert!(asked[0] < 20, "{asked:?}");
+}

@@ -3,9 +3,9 @@
 mod record;
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
+use std::{fmt, iter, mem};
 
 pub(super) use self::record::Verdict;
 use self::record::{Record, Typical};
@@ -123,18 +123,23 @@ impl Router {
         for group in [near, far].into_iter().filter(|group| !group.is_empty()) {
             group.rotate_left((search % group.len() as u64) as usize);
         }
-        let &[first, second, ..] = &order[..] else { return 0 };
+        let &[mut winner, second, ..] = &order[..] else { return 0 };
+        // The better of two preferred copies must still stand up to one that is not.
+        let outsider = order.get(preferred).copied().filter(|_| preferred >= 2);
 
         let mut state = lock(&self.state);
-        let [one, other] = [first, second].map(|index| candidates[index]);
-        let (winner, loser) = match state.is_notably_better(search, other, one) {
-            true => (second, first),
-            false => (first, second),
-        };
-        let may_be_tried = candidates[loser].is_preferred || !candidates[winner].is_preferred;
-        let record = state.record(search, candidates[loser].address);
-        let is_due = record.lose(search) >= SEARCHES_BETWEEN_TRIALS && record.in_flight == 0;
-        if may_be_tried && is_due { loser } else { winner }
+        for mut loser in iter::once(second).chain(outsider) {
+            if state.is_notably_better(search, candidates[loser], candidates[winner]) {
+                mem::swap(&mut winner, &mut loser);
+            }
+            let may_be_tried = candidates[loser].is_preferred || !candidates[winner].is_preferred;
+            let record = state.record(search, candidates[loser].address);
+            let is_due = record.lose(search) >= SEARCHES_BETWEEN_TRIALS && record.in_flight == 0;
+            if may_be_tried && is_due {
+                return loser;
+            }
+        }
+        winner
     }
 
     /// How long an answer may take before it gets a backup, if that is known.

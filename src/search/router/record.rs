@@ -22,8 +22,8 @@ const LATE_MARGIN: f64 = 1.25;
 /// The clock has no finer steps, so quicker answers count as taking this long.
 const SHORTEST: Duration = Duration::from_millis(1);
 
-/// How much of the failure rate the latest attempt makes up, and what a rate of one multiplies the
-/// cost by. One failure makes a node lose to an equal, even if it is preferred.
+/// How much of the failure rate the latest attempt makes up, and how many answers a failure costs
+/// as much as. One failure makes a node lose to an equal, even if it is preferred.
 const FAILURE_WEIGHT: f64 = 0.25;
 const FAILURE_COST: f64 = 16.0;
 
@@ -71,10 +71,12 @@ impl Record {
         self.times.back().copied().filter(|_| self.last_timed.is_some_and(|at| at.elapsed() <= age))
     }
 
-    /// A node that has yet to answer counts as `typical`.
+    /// What one answer costs, with the failures that come before it. A node that has yet to answer
+    /// counts as `typical`.
     pub(super) fn cost(&self, typical: Option<Duration>) -> f64 {
         let latency = self.latency().or(typical).unwrap_or(SHORTEST);
-        latency.as_secs_f64() * (1.0 + FAILURE_COST * self.failure_rate)
+        let failures_per_answer = self.failure_rate / (1.0 - self.failure_rate).max(f64::EPSILON);
+        latency.as_secs_f64() * (1.0 + FAILURE_COST * failures_per_answer)
     }
 
     /// Returns in how many searches it has lost by now.
