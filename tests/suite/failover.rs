@@ -153,3 +153,27 @@ async fn a_query_that_waits_for_its_own_budget_does_not_blame_the_node() {
     drop(in_the_way);
     cluster.finish().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_fetch_does_not_return_to_a_copy_that_it_has_given_up() {
+    let cluster = without_contexts(3).await;
+    cluster.nodes[0].faults().fetch_hangs = true;
+    cluster.nodes[1].faults().failing_document = Some(30);
+    let results = cluster.search_in(&[&[0, 1, 2]]).timeout(TIMEOUT).await.unwrap();
+    let started = Instant::now();
+    assert_eq!(read(results.fetch(vec![MIB]), &[MIB]).await.unwrap(), all(60));
+    assert_eq!(started.elapsed().as_secs(), 10, "one wait for the copy that hangs");
+}
+
+/// FET-4
+#[tokio::test(start_paused = true)]
+async fn a_fetch_does_not_ask_a_node_again_whose_engine_failed_the_shard() {
+    let cluster = without_contexts(3).await;
+    cluster.nodes[0].faults().failing_document = Some(0);
+    cluster.nodes[1].faults().failing_document = Some(30);
+    let mut fetch = cluster.search_in(&[&[0, 1, 2]]).await.unwrap().fetch(vec![MIB]);
+    fetch.try_next().await.unwrap();
+    cluster.nodes[0].toy().documents_read.store(0, SeqCst);
+    while fetch.try_next().await.unwrap().is_some() {}
+    assert_eq!(cluster.nodes[0].toy().documents_read.load(SeqCst), 0);
+}

@@ -31,6 +31,7 @@ pub(super) struct Gather<O> {
     options: Arc<O>,
     /// For each of the plan's sources.
     requests: Vec<Request>,
+    recovery: Recovery,
     /// What the chunks are charged to.
     budget: Breaker,
     share: Option<Share>,
@@ -60,6 +61,7 @@ impl<O: Message> Gather<O> {
             plan: Plan::new(session, order),
             options: Arc::new(options),
             requests: Vec::new(),
+            recovery: Recovery::default(),
             share: None,
             is_collecting: false,
             statistics: Vec::new(),
@@ -78,7 +80,8 @@ impl<O: Message> Gather<O> {
             self.begin().map_err(SearchError::coordinator)?;
         }
         let timeout = self.plan.session.settings.timeout;
-        let (mut patience, mut recovery) = (Patience::new(timeout), Recovery::default());
+        let mut patience = Patience::new(timeout);
+        self.recovery.begin_hit();
         let (mut pause, mut own_trip) = (Duration::ZERO, None);
         loop {
             self.requests.resize_with(self.plan.sources.len(), Request::default);
@@ -87,11 +90,11 @@ impl<O: Message> Gather<O> {
                 Some(Err(failure)) => {
                     self.end_failed_request(&failure);
                     own_trip = failure.is_own_trip().then(|| failure.clone());
-                    recovery.handle_failure(&mut self.plan, failure)
+                    self.recovery.handle_failure(&mut self.plan, failure)
                 }
                 None => self
                     .time_out(timeout, own_trip.take())
-                    .and_then(|failure| recovery.give_up(&mut self.plan, failure)),
+                    .and_then(|failure| self.recovery.give_up(&mut self.plan, failure)),
             };
             pause = match remedy.map_err(|failure| self.own_error(failure))? {
                 Remedy::Ask(pause) => pause,

@@ -1,4 +1,4 @@
-//! What a fetch does when the node that owes its next hit fails. It starts anew with each hit.
+//! What a fetch does when the node that owes its next hit fails.
 //!
 //! | failure | remedy |
 //! | --- | --- |
@@ -11,6 +11,7 @@
 //! Only shards without a context have other copies. A shard with none left is lost.
 
 use std::collections::BTreeSet;
+use std::mem;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
@@ -27,7 +28,7 @@ pub(super) struct Recovery {
     /// The nodes that could not be reached in this round, and in any.
     unreached: Vec<NodeId>,
     ever_unreached: Vec<NodeId>,
-    /// By shard and node.
+    /// By shard and node, for the whole fetch.
     given_up: BTreeSet<(usize, NodeId)>,
 }
 
@@ -39,6 +40,11 @@ pub(super) enum Remedy {
 }
 
 impl Recovery {
+    /// Each hit has its own redials and rounds.
+    pub(super) fn begin_hit(&mut self) {
+        *self = Self { given_up: mem::take(&mut self.given_up), ..Self::default() };
+    }
+
     /// An error is this node's own, and ends the fetch.
     pub(super) fn handle_failure(
         &mut self,
@@ -86,7 +92,7 @@ impl Recovery {
         }
     }
 
-    /// The node that is due will not be asked for this hit again.
+    /// The node that is due will not be asked again for the shards that it is blamed for.
     pub(super) fn give_up(&mut self, plan: &mut Plan, failure: Failure) -> Result<Remedy, Failure> {
         let (node, blamed) = (plan.sources[plan.due()].place.node, plan.blamed_for(&failure));
         self.given_up.extend(blamed.iter().map(|&shard| (shard, node)));
