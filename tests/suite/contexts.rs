@@ -211,3 +211,19 @@ async fn a_drain_concerns_only_the_searches_of_its_own_server() {
     drop(held);
     beside.finish().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_shard_that_needs_no_context_is_not_failed_for_want_of_one() {
+    let node = DataNode::new(Toy::default()).max_contexts(1);
+    let link =
+        Link::simulated(node.register(Server::builder(Config::default())), Config::default());
+    // Shard 100 has the documents from 100 on, and so none of the best two, with shard 1 or without.
+    let shards = [0, 1, 100].map(|shard| Shard::new(shard, ["server"]));
+    let query = Numbers { documents: 200, shards: 2, ..Numbers::default() };
+    let results =
+        Search::new(&link.client, query, shards).size(2).allow_partial(true).await.unwrap();
+    assert_eq!(
+        Vec::from_iter(results.missing().iter().map(|lost| lost.shard().to_u32())),
+        [Some(1)]
+    );
+}

@@ -14,6 +14,9 @@ use crate::search::{Aggregation, Query, Reducer, Stage, Total};
 use crate::util::saturating_usize;
 use crate::wire::Nested;
 
+/// Each round of admitting contexts costs a merge, so the last one admits those of all shards.
+const ROUNDS: usize = 8;
+
 type Results<Q, C> = Vec<Result<ShardResult<Q, C>, Failure>>;
 type Reduction<Q> = Result<Reduced<Aggregation<Q>>, Failure>;
 
@@ -38,10 +41,12 @@ pub(super) fn reduce<E: Engine>(
     results.iter_mut().flatten().for_each(|result| sort(&mut result.hits));
     let mut opened: Vec<_> = results.iter().map(|_| None).collect();
     let mut top = Top::of(request, &results);
-    let has_hit = |shard: usize| top.has_hit[shard];
-    if !admit(node, job, &mut results, &mut opened, has_hit) {
-        // Any of the other shards may have a hit in place of one that has dropped out.
-        admit(node, job, &mut results, &mut opened, |_| true);
+    // Another shard may have a hit in place of one that drops out, and then needs its context.
+    for round in 1..=ROUNDS {
+        let is_chosen = |shard: usize| top.has_hit[shard] || round == ROUNDS;
+        if admit(node, job, &mut results, &mut opened, is_chosen) && round < ROUNDS {
+            break;
+        }
         top = Top::of(request, &results);
     }
 
