@@ -101,3 +101,17 @@ fn text_that_is_cut_says_so() {
     let almost_full = Failure::permanent(Code::INTERNAL, "").with_detail("a", "x".repeat(1020));
     assert_eq!(almost_full.with_detail("b", "long").detail("b"), None);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_one_shard_that_is_lost_keeps_its_cause_after_others_have_failed_over() {
+    let cluster = Cluster::simulated(&[3, 3], Config::default()).await;
+    cluster.nodes[0].faults().failing_shards = all(100);
+    cluster.nodes[0].faults().failure = Some(|shard| {
+        Failure::temporary(Code::UNAVAILABLE, format!("shard {} is recovering", shard.shard()))
+    });
+    cluster.nodes[1].faults().failing_shards = vec![99];
+    cluster.nodes[1].faults().failure =
+        Some(|_| Failure::permanent(Code::INTERNAL, "segment 7 is corrupt"));
+    let error = cluster.search_in(&[&[0_usize, 1][..]; 100]).await.unwrap_err();
+    assert!(error.to_string().contains("segment 7 is corrupt"), "{error}");
+}

@@ -7,7 +7,8 @@ use crate::failure::{Code, Failure};
 use crate::search::error::CopyFailure;
 use crate::search::messages::EVERY_COPY;
 
-/// So many different failures are kept as they came. Each takes a few KiB at most.
+/// So many different failures are kept as they came, and as many again that are each the first of
+/// their kind: the earliest are often mended by another copy. Each takes a few KiB at most.
 const WHOLE_FAILURES: usize = 64;
 
 /// Of the further ones, this many kinds are told apart by their codes.
@@ -41,17 +42,18 @@ impl Failures {
         if let Some(known) = self.whole.iter().find(is_same) {
             return known.clone();
         }
-        if self.whole.len() < WHOLE_FAILURES {
-            let kept = Self::of_request(node, failure);
-            self.whole.push(kept.clone());
-            return kept;
-        }
         let kind = Kind {
             node: node.clone(),
             code: if self.abridged.len() < KINDS { failure.code() } else { Code::INTERNAL },
             is_temporary: failure.is_temporary(),
             is_on_every_copy: failure.detail(EVERY_COPY).is_some(),
         };
+        let is_first_of_kind = !self.whole.iter().any(|known| kind.includes(known));
+        if self.whole.len() < if is_first_of_kind { 2 * WHOLE_FAILURES } else { WHOLE_FAILURES } {
+            let kept = Self::of_request(node, failure);
+            self.whole.push(kept.clone());
+            return kept;
+        }
         self.abridged
             .entry(kind)
             .or_insert_with_key(|kind| Self::of_request(node, kind.failure()))
@@ -60,6 +62,10 @@ impl Failures {
 }
 
 impl Kind {
+    fn includes(&self, known: &CopyFailure) -> bool {
+        known.node == self.node && known.failure.code() == self.code
+    }
+
     fn failure(&self) -> Failure {
         let message =
             format!("{}, whose text was left out because so many shards failed", self.code);

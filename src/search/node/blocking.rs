@@ -57,6 +57,8 @@ impl<E: BlockingEngine> Blocking<E> {
     }
 
     /// How many shards of one query run at once. Zero counts as one. Default: 4.
+    ///
+    /// A shard that blocks keeps its place, so this many of them hold up the rest of their query.
     #[must_use]
     pub fn parallel_shards(mut self, count: usize) -> Self {
         self.parallel_shards = count.max(1);
@@ -82,7 +84,7 @@ impl<E: BlockingEngine> Engine for Blocking<E> {
             let work = move || still_wanted(lent.call()).and_then(|()| engine.query(&lent));
             async move { (index, shard.in_time(off_thread(work)).await) }
         });
-        // In any order, so that a shard which hangs holds up no other.
+        // In any order, so that a shard which hangs takes up only its own place.
         let mut results: Vec<_> = queries.buffer_unordered(self.parallel_shards).collect().await;
         results.sort_unstable_by_key(|&(index, _)| index);
         results.into_iter().map(|(_, result)| result).collect()
