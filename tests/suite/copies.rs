@@ -256,3 +256,17 @@ async fn a_partial_search_does_not_lose_a_shard_that_a_backup_has_answered() {
     let results = search.timeout(TIMEOUT).await.unwrap();
     assert_eq!(missing(&results), [2], "{:#?}", results.attempts());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_copy_whose_answer_was_not_used_is_free_for_a_backup() {
+    let cluster = with_delays(&[Duration::from_secs(12), Duration::ZERO, NEVER]).await;
+    let search = assert_whole(cluster.search_in(&[&[0, 1], &[0, 1], &[0, 2]]));
+    let recovering = async {
+        cluster.nodes[0].faults().failing_shards = vec![0];
+        sleep(Duration::from_secs(13)).await;
+        cluster.nodes[0].faults().delay = Duration::ZERO;
+    };
+    let story = tokio::join!(recovering, search).1;
+    assert!(story.contains(&"0s 0 [012] Unused".to_owned()), "{story:?}");
+    assert!(story.last().unwrap().ends_with(" 0 [2] Answered"), "{story:?}");
+}

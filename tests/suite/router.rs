@@ -136,3 +136,12 @@ async fn a_preferred_copy_that_always_fails_is_left() {
     let asked = queries(&cluster, &router, 200).await;
     assert!(asked[0] < 20, "{asked:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn one_shards_slow_copy_does_not_cost_another_shard_its_free_backup() {
+    let (cluster, router) = (with_delays(&[60_000, 900, 0]).await, Router::new().backup_share(0.0));
+    let search = cluster.search_in(&[&[0, 1], &[0, 2], &[1]]).timeout(ms(3000)).router(&router);
+    let results = search.await.unwrap();
+    let backup = results.attempts().iter().find(|attempt| attempt.is_backup()).unwrap();
+    assert_eq!((backup.node(), backup.started().as_secs()), ("2", 1));
+}

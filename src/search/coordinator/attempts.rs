@@ -100,7 +100,9 @@ enum State {
 }
 
 struct Clocks {
-    /// When to think of a backup next.
+    /// From when it deserves a backup.
+    late: Instant,
+    /// When to think of one next.
     backup: Option<Instant>,
     /// When it has used up its part of the search's time.
     overdue: Instant,
@@ -317,8 +319,14 @@ impl Attempts {
         let (mut batches, mut apart) = (Batches::new(), Batches::new());
         for shard in shards {
             let is_on_course = |id| self.running.contains_key(&id) && !self.is_overtaken(id);
-            let is_asked = self.youngest(shard).is_some_and(is_on_course);
-            if is_asked || self.shards[shard].state != ShardState::Open {
+            if self.shards[shard].state != ShardState::Open {
+                continue;
+            }
+            if let Some(id) = self.youngest(shard).filter(|&id| is_on_course(id)) {
+                // A copy that was busy when this attempt began may have become free for a backup.
+                self.running.entry(id).and_modify(|clocks| {
+                    clocks.backup.get_or_insert(clocks.late);
+                });
                 continue;
             }
             match may_ask.then(|| self.next_copy(shard)).flatten() {
@@ -338,23 +346,15 @@ impl Attempts {
     }
 
     fn back_up(&mut self, now: Instant, id: AttemptId) {
-        let (node, waited) = (self.node_of(id), self.age(now, id));
-        let mut batches = Batches::new();
-        let may_ask = self.may_ask && !self.time_left(now).is_zero();
-        for shard in self.shards_of(id).filter(|&shard| may_ask && self.youngest(shard) == Some(id))
-        {
-            if self.shards[shard].state == ShardState::Open
-                && let Some(copy) = self.next_copy(shard)
-            {
-                batches.entry(copy).or_default().push(shard);
-            }
+        let (waited, overdue) = (self.age(now, id), self.running[&id].overdue);
+        if overdue <= now {
+            let free = self.backups(now, id, |copy| !self.nodes.is_as_slow(copy, waited));
+            free.into_iter().for_each(|(node, shards)| self.ask(now, node, shards, true));
         }
-        let overdue = self.running[&id].overdue;
-        let is_quick = |&copy: &NodeId| !self.nodes.is_as_slow(copy, waited);
-        let is_free = batches.is_empty()
-            || self.nodes.is_down(node)
-            || (overdue <= now && batches.keys().all(is_quick));
-        let may_go = is_free || self.nodes.pay_for_backup(batches.values().map(Vec::len).sum());
+        let batches = self.backups(now, id, |_| true);
+        let may_go = batches.is_empty()
+            || self.nodes.is_down(self.node_of(id))
+            || self.nodes.pay_for_backup(batches.values().map(Vec::len).sum());
 
         let later = after(now, (waited / 2).max(Duration::from_millis(1)));
         let retry = if now < overdue { later.min(overdue) } else { later };
@@ -362,6 +362,22 @@ impl Attempts {
         if may_go {
             batches.into_iter().for_each(|(node, shards)| self.ask(now, node, shards, true));
         }
+    }
+
+    /// Where the attempt's open shards could go that have no backup yet.
+    fn backups(&self, now: Instant, id: AttemptId, may_use: impl Fn(NodeId) -> bool) -> Batches {
+        let mut batches = Batches::new();
+        let may_ask = self.may_ask && !self.time_left(now).is_zero();
+        for shard in self.shards_of(id).filter(|_| may_ask) {
+            let Progress { copies, attempts, state } = &self.shards[shard];
+            let is_out = |copy| self.is_busy(shard, copy) || !may_use(copy);
+            if (*state, attempts.last()) == (ShardState::Open, Some(&id))
+                && let Some(copy) = copies.next(&self.nodes, is_out)
+            {
+                batches.entry(copy).or_default().push(shard);
+            }
+        }
+        batches
     }
 
     fn ask(&mut self, now: Instant, node: NodeId, shards: Vec<usize>, is_backup: bool) {
@@ -397,6 +413,7 @@ impl Attempts {
         };
         let optional = failed_dial.filter(|_| self.allows_partial);
         Clocks {
+            late: after(now, delay),
             backup: (spare_copies > 0).then(|| after(now, delay)),
             overdue: after(now, part),
             optional: optional.map(|dial| if dial.age < STALE_DIAL { now } else { now + MOMENT }),
