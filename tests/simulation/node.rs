@@ -159,6 +159,7 @@ impl Handler {
         let index = world.plan.flows[self.flow].listener;
         let (plan, node) = (&world.plan.nodes[index], &world.nodes[index]);
         let flows = world.plan.flows.iter().filter(|flow| flow.listener == index);
+        let longest_request = flows.clone().map(|flow| flow.request_bytes).max().unwrap_or(0);
         let longest = flows.map(|flow| flow.answer_bytes).max().unwrap_or(0);
         let check = |what: &str, held: usize, limit: usize| {
             // One answer that could never fit goes alone.
@@ -178,7 +179,8 @@ impl Handler {
             SendBudget::Separate(limit) => check("to send", unsent, limit),
             SendBudget::Within(limit) => {
                 check("to send", unsent, limit);
-                if longest <= limit / 2 {
+                // So does one for which a request leaves no room.
+                if longest <= limit / 2 && longest + longest_request <= plan.budget_bytes {
                     check("in both directions", unsent + node.received.get(), plan.budget_bytes);
                 }
             }
