@@ -1,23 +1,55 @@
 //! A sink that writes each item to every copy of its shard.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
 
+use super::guard::{COPIES, CopyIds, LOAD, PAGE};
 use super::indexer::miscounted;
-use super::{BULK, BulkRequest, Item, PageSink};
+use super::{BULK, BulkRequest, BulkResponse, Item, PageSink};
 use crate::ShardId;
+use crate::breaker::{Breaker, Charged};
 use crate::failure::{Code, Failure};
 use crate::rpc::Remote;
+use crate::wire::{self, AppVersion, Version, Versions};
 
 /// A [`PageSink`] that sends each node one [`BULK`] request for a page. An item is stored when
 /// every copy of its shard has it.
+///
+/// It numbers its requests, so that a node's [`CopyGuard`](super::CopyGuard) can refuse one that
+/// its repeat has overtaken. Each sink is a load of its own, and so is each clone.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ShardCopies {
-    copies: BTreeMap<ShardId, Vec<Remote>>,
+    copies: BTreeMap<ShardId, Vec<ShardCopy>>,
     params: Bytes,
+    headers: Vec<(String, Bytes)>,
+    budget: Option<Breaker>,
+    timeout: Option<Duration>,
+    load: Load,
+}
+
+#[derive(Clone, Debug)]
+struct ShardCopy {
+    node: Remote,
+    id: Option<String>,
+}
+
+#[derive(Debug)]
+struct Load {
+    id: u64,
+    next_page: u64,
+}
+
+/// What one node gets of a page.
+struct NodePage<'a> {
+    node: &'a Remote,
+    /// The items' places in the page.
+    indexes: Vec<usize>,
+    copy_ids: CopyIds,
 }
 
 impl ShardCopies {
@@ -33,11 +65,30 @@ impl ShardCopies {
         copies: impl IntoIterator<Item = Remote>,
     ) -> Self {
         let known = self.copies.entry(shard.into()).or_default();
-        for copy in copies {
-            if known.iter().all(|node| node.address() != copy.address()) {
-                known.push(copy);
+        for node in copies {
+            if known.iter().all(|copy| copy.node.address() != node.address()) {
+                known.push(ShardCopy { node, id: None });
             }
         }
+        self
+    }
+
+    /// Says that `node` holds the copy of `shard` that has this id. A node with a
+    /// [`CopyGuard`](super::CopyGuard) then refuses each request that finds another copy there.
+    pub fn copy(mut self, shard: impl Into<ShardId>, node: Remote, id: impl Into<String>) -> Self {
+        let known = self.copies.entry(shard.into()).or_default();
+        known.retain(|copy| copy.node.address() != node.address());
+        known.push(ShardCopy { node, id: Some(id.into()) });
+        self
+    }
+
+    /// Takes the place of earlier sinks with the same `id`, as after a restart, so that what they
+    /// still have on its way cannot overwrite what this one stores.
+    ///
+    /// `first_page` must be above every number that they have used, of which each write takes
+    /// one. The time in microseconds will do. By default the id is random, and pages count from 0.
+    pub fn load(mut self, id: u64, first_page: u64) -> Self {
+        self.load = Load { id, next_page: first_page };
         self
     }
 
@@ -46,42 +97,93 @@ impl ShardCopies {
         self.params = params.into();
         self
     }
-}
 
-impl PageSink for ShardCopies {
-    async fn write(&mut self, items: &[Item]) -> Result<Vec<Result<(), Failure>>, Failure> {
-        let mut outcomes = vec![Ok(()); items.len()];
-        let mut nodes = BTreeMap::new();
+    /// Adds a header to every request.
+    pub fn header(mut self, name: impl Into<String>, value: impl Into<Bytes>) -> Self {
+        self.headers.push((name.into(), value.into()));
+        self
+    }
+
+    /// Charges the calls to `budget`, which must be a child of the client's.
+    pub fn budget(mut self, budget: &Breaker) -> Self {
+        self.budget = Some(budget.clone());
+        self
+    }
+
+    /// How long a node may take to store a request's items.
+    /// Default: [`Config::call_timeout`](crate::Config::call_timeout).
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// Deals the items out to the nodes, and fails those whose shard has no copy.
+    fn split(&self, items: &[Item], outcomes: &mut [Result<(), Failure>]) -> Vec<NodePage<'_>> {
+        let mut pages = BTreeMap::new();
         for (index, item) in items.iter().enumerate() {
             let copies = self.copies.get(item.shard()).map_or(&[][..], Vec::as_slice);
             if copies.is_empty() {
                 let message = format!("no node holds shard {}; name one that does", item.shard());
                 outcomes[index] = Err(Failure::permanent(Code::NOT_FOUND, message));
             }
-            for node in copies {
-                nodes.entry(node.address()).or_insert((node, Vec::new())).1.push(index);
+            for ShardCopy { node, id } in copies {
+                let empty = || NodePage { node, indexes: Vec::new(), copy_ids: CopyIds::new() };
+                let page = pages.entry(node.address()).or_insert_with(empty);
+                page.indexes.push(index);
+                if let Some(id) = id {
+                    page.copy_ids.entry(item.shard().clone()).or_insert_with(|| id.clone());
+                }
             }
         }
-        let calls = nodes.values().map(|(node, indexes)| {
-            let items = indexes.iter().map(|&index| items[index].clone()).collect();
-            node.call(BULK, BulkRequest::new(self.params.clone(), items)).into_future()
-        });
-        let responses = join_all(calls).await;
-        for ((node, indexes), response) in nodes.values().zip(responses) {
-            let response = response.and_then(|response| {
-                let count = response.outcomes().len();
-                if count == indexes.len() {
-                    Ok(response)
-                } else {
-                    Err(miscounted(count, indexes.len()))
-                }
-            });
+        pages.into_values().collect()
+    }
+
+    async fn send(
+        &self,
+        page: &NodePage<'_>,
+        number: u64,
+        items: &[Item],
+    ) -> Result<Charged<BulkResponse>, Failure> {
+        let items = page.indexes.iter().map(|&index| items[index].clone()).collect();
+        let mut call = page
+            .node
+            .call(BULK, BulkRequest::new(self.params.clone(), items))
+            .header(LOAD, format!("{:016x}", self.load.id))
+            .header(PAGE, format!("{number:x}"));
+        if !page.copy_ids.is_empty() {
+            // A map is written alike at every version.
+            let versions = Versions::new(Version::OLDEST, AppVersion::FIRST);
+            call = call.header(COPIES, wire::to_bytes(&page.copy_ids, versions)?);
+        }
+        for (name, value) in &self.headers {
+            call = call.header(name, value.clone());
+        }
+        if let Some(budget) = &self.budget {
+            call = call.budget(budget);
+        }
+        if let Some(timeout) = self.timeout {
+            call = call.timeout(timeout);
+        }
+        let response = call.await?;
+        let count = response.outcomes().len();
+        if count != page.indexes.len() {
+            return Err(miscounted(count, page.indexes.len()));
+        }
+        Ok(response)
+    }
+}
+
+impl PageSink for ShardCopies {
+    async fn write(&mut self, items: &[Item]) -> Result<Vec<Result<(), Failure>>, Failure> {
+        let number = self.load.next_page;
+        self.load.next_page = number.saturating_add(1);
+        let mut outcomes = vec![Ok(()); items.len()];
+        let pages = self.split(items, &mut outcomes);
+        let responses = join_all(pages.iter().map(|page| self.send(page, number, items))).await;
+        for (NodePage { node, indexes, .. }, response) in pages.iter().zip(responses) {
             let mut note = |index: usize, failure: &Failure| {
-                if outcomes[index]
-                    .as_ref()
-                    .err()
-                    .is_none_or(|known| gravity(failure) > gravity(known))
-                {
+                let known = outcomes[index].as_ref().err();
+                if known.is_none_or(|known| gravity(failure) > gravity(known)) {
                     outcomes[index] = Err(failure.clone().on_node(node.address()));
                 }
             };
@@ -98,7 +200,21 @@ impl PageSink for ShardCopies {
     }
 }
 
+impl Default for Load {
+    fn default() -> Self {
+        Self { id: RandomState::new().hash_one(()), next_page: 0 }
+    }
+}
+
+/// Clones that write at once would overtake each other, so they share no id.
+impl Clone for Load {
+    fn clone(&self) -> Self {
+        Self::default()
+    }
+}
+
 /// Where copies disagree, the failure that decides what the indexer does next is the one to keep.
-fn gravity(failure: &Failure) -> (bool, bool) {
-    (failure.code() == Code::TOO_LARGE, !failure.is_temporary())
+fn gravity(failure: &Failure) -> (bool, bool, bool) {
+    let code = failure.code();
+    (code == Code::TOO_LARGE, !failure.is_temporary(), code == Code::TIMED_OUT)
 }

@@ -3,16 +3,19 @@
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
+use bytes::Bytes;
+use tokio::time::Instant;
 
+use super::batch_size::BatchSize;
 use super::{CursorStore, Item, JobError, PageSink, PageSource, Progress, State, Status, Step};
 use crate::failure::{Code, Failure};
 use crate::util::lock;
 
 /// One indexing job.
 ///
-/// A temporary failure has the whole page read and sent again, with back-off. One irrecoverable
-/// item fails the job without a retry. No loss is accepted: the job finishes only if every document
-/// is stored.
+/// A temporary failure has the whole page read and sent again, with back-off, and after a
+/// timeout in halves. One irrecoverable item fails the job without a retry. No loss is accepted: the
+/// job finishes only if every document is stored.
 #[derive(Debug)]
 #[must_use]
 pub struct Indexer {
@@ -20,8 +23,7 @@ pub struct Indexer {
     first_pause: Duration,
     longest_pause: Duration,
     progress: Progress,
-    /// How many items the sink is thought to take at once.
-    batch_items: usize,
+    batch_size: BatchSize,
 }
 
 impl Default for Indexer {
@@ -31,7 +33,7 @@ impl Default for Indexer {
             first_pause: Duration::from_millis(100),
             longest_pause: Duration::from_secs(2),
             progress: Progress::default(),
-            batch_items: usize::MAX,
+            batch_size: BatchSize::WHOLE_PAGES,
         }
     }
 }
@@ -73,7 +75,7 @@ impl Indexer {
         sink: &mut impl PageSink,
         cursors: &mut impl CursorStore<S::Cursor>,
     ) -> Result<Status, JobError> {
-        let mut end = End(self.progress(), State::Failed);
+        let _running = Running(self.progress());
         lock(&self.progress.0).state = State::Running;
         let pauses = ExponentialBuilder::new()
             .with_min_delay(self.first_pause)
@@ -88,8 +90,7 @@ impl Indexer {
                 Err(error) => tokio::time::sleep(self.handle(error, backoff.next())?).await,
             }
         }
-        end.1 = State::Finished;
-        drop(end);
+        lock(&self.progress.0).state = State::Finished;
         Ok(self.progress.status())
     }
 
@@ -104,8 +105,10 @@ impl Indexer {
             Step::Read => status.read_failures += 1,
             Step::Write => status.write_failures += 1,
         }
+        error.retries = retry.map_or(self.max_retries, |(earlier, _)| earlier) as u64;
+        status.last_failure = Some(error.clone());
         let Some((earlier, pause)) = retry.filter(|_| error.failure.is_temporary()) else {
-            error.retries = self.max_retries;
+            status.state = State::Failed;
             return Err(error);
         };
         status.retries += 1;
@@ -123,9 +126,7 @@ impl Indexer {
         cursors: &mut impl CursorStore<S::Cursor>,
         cursor: &mut Option<Option<S::Cursor>>,
     ) -> Result<bool, JobError> {
-        let failed = |step| {
-            move |failure| JobError { step, failure, item: None, failed_items: 0, retries: 0 }
-        };
+        let failed = |step| move |failure| JobError::of_page(step, failure);
         let cursor = match cursor {
             Some(loaded) => loaded,
             None => cursor.insert(cursors.load().await.map_err(failed(Step::Read))?),
@@ -146,15 +147,19 @@ impl Indexer {
     async fn write(&mut self, sink: &mut impl PageSink, items: &[Item]) -> Result<(), JobError> {
         let (mut start, mut failed_items, mut worst) = (0, 0, None::<(usize, Failure)>);
         while start < items.len() {
-            let batch = &items[start..items.len().min(start.saturating_add(self.batch_items))];
+            let batch =
+                &items[start..items.len().min(start.saturating_add(self.batch_size.items()))];
+            let started = Instant::now();
             let outcomes = write_batch(sink, batch).await;
             let is_too_large = |failure: &Failure| failure.code() == Code::TOO_LARGE;
             if batch.len() > 1
                 && outcomes.iter().any(|outcome| outcome.as_ref().is_err_and(is_too_large))
             {
-                self.batch_items = batch.len() / 2;
+                self.batch_size.was_too_large(batch.len());
                 continue;
             }
+            let is_timeout = |failure: &Failure| failure.code() == Code::TIMED_OUT;
+            let timed_out = outcomes.iter().any(|outcome| outcome.as_ref().is_err_and(is_timeout));
             for (index, failure) in
                 (start..).zip(outcomes).filter_map(|(index, outcome)| Some((index, outcome.err()?)))
             {
@@ -169,12 +174,17 @@ impl Indexer {
                     worst = Some((index, failure));
                 }
             }
+            if timed_out {
+                // The try has failed, and each further batch could take as long.
+                self.batch_size.timed_out(batch.len(), started.elapsed());
+                break;
+            }
+            self.batch_size.was_answered(started.elapsed());
             start += batch.len();
-            // One large document should not slow the rest of the job for good.
-            self.batch_items = self.batch_items.saturating_add(self.batch_items.div_ceil(4));
         }
         worst.map_or(Ok(()), |(index, failure)| {
-            let item = Some((index, items[index].id().clone()));
+            // A copy, because the job's status must not keep the whole page alive.
+            let item = Some((index as u64, Bytes::copy_from_slice(items[index].id())));
             Err(JobError { step: Step::Write, failure, item, failed_items, retries: 0 })
         })
     }
@@ -197,11 +207,21 @@ pub(super) fn miscounted(outcomes: usize, items: usize) -> Failure {
     )
 }
 
-/// Sets the job's last state, also when its future is dropped.
-struct End(Progress, State);
+/// Marks a job as failed if its future is dropped.
+struct Running(Progress);
 
-impl Drop for End {
+impl Drop for Running {
     fn drop(&mut self) {
-        lock(&self.0.0).state = self.1;
+        let mut status = lock(&self.0.0);
+        if status.state != State::Running {
+            return;
+        }
+        let failure = Failure::permanent(Code::CANCELLED, "the job was stopped before its end");
+        let failure = match &status.last_failure {
+            Some(earlier) => failure.with_detail("earlier_failure", earlier),
+            None => failure,
+        };
+        status.state = State::Failed;
+        status.last_failure = Some(JobError::of_page(Step::Write, failure));
     }
 }

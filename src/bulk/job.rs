@@ -7,7 +7,8 @@ use bytes::Bytes;
 
 use super::Item;
 use crate::failure::Failure;
-use crate::util::lock;
+use crate::message;
+use crate::util::{lock, saturating_usize};
 
 /// Where pages come from.
 pub trait PageSource: Send {
@@ -42,8 +43,8 @@ pub trait PageSink: Send {
     /// Stores `items`, and gives each one's outcome, in order. `Ok` means durable. An outer error
     /// is that of every item.
     ///
-    /// For items that fail with [`Code::TOO_LARGE`](crate::Code::TOO_LARGE), the indexer tries
-    /// fewer at a time.
+    /// For items that fail with [`Code::TOO_LARGE`](crate::Code::TOO_LARGE) or
+    /// [`Code::TIMED_OUT`](crate::Code::TIMED_OUT), the indexer tries fewer at a time.
     fn write(
         &mut self,
         items: &[Item],
@@ -81,58 +82,76 @@ impl Progress {
     }
 }
 
-/// A job's state and counts at one moment. The counts are of this run alone.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Status {
-    /// What the job is doing.
-    pub state: State,
-    /// The documents of the pages that the cursor has moved past.
-    pub documents: u64,
-    /// Those pages.
-    pub pages: u64,
-    /// How often a page was not stored, or its cursor not saved. One try counts once, however
-    /// many of its items failed.
-    pub write_failures: u64,
-    /// How often a page, or the cursor, could not be read.
-    pub read_failures: u64,
-    /// How often a page was tried again.
-    pub retries: u64,
+message! {
+    /// A job's state and counts at one moment. The counts are of this run alone.
+    ///
+    /// It is a message, so a node can serve it as the reply of an action.
+    #[derive(Clone, Debug, Default, PartialEq, Eq)]
+    #[non_exhaustive]
+    pub struct Status {
+        /// What the job is doing.
+        pub state: State,
+        /// The documents of the pages that the cursor has moved past.
+        pub documents: u64,
+        /// Those pages.
+        pub pages: u64,
+        /// How often a page was not stored, or its cursor not saved. One try counts once, however
+        /// many of its items failed.
+        pub write_failures: u64,
+        /// How often a page, or the cursor, could not be read.
+        pub read_failures: u64,
+        /// How often a page was tried again.
+        pub retries: u64,
+        /// The last try that failed, also if a retry then succeeded. In a job that has failed, it is
+        /// the cause.
+        pub last_failure: Option<JobError>,
+    }
+
+    /// What a job is doing.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[non_exhaustive]
+    pub enum State {
+        /// It has not been run yet.
+        0 => Waiting,
+        /// It is reading or writing, or pausing before a retry.
+        1 => Running,
+        /// Every document is stored.
+        2 => Finished,
+        /// It has ended with an error, or its future was dropped.
+        3 => Failed,
+    }
+
+    /// What a job was doing when it failed.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[non_exhaustive]
+    pub enum Step {
+        /// Loading the cursor, or reading a page.
+        0 => Read,
+        /// Writing a page, or saving the cursor.
+        1 => Write,
+    }
+
+    /// Why a job failed. Its cursor stands before the page, and nothing was rolled back.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub struct JobError {
+        /// What the job was doing.
+        pub(super) step: Step,
+        /// What went wrong.
+        pub(super) failure: Failure,
+        /// The index in its page, and the id, of the item that had that failure.
+        pub(super) item: Option<(u64, Bytes)>,
+        /// How many items of the page failed.
+        pub(super) failed_items: u64,
+        /// How often the page had been tried again.
+        pub(super) retries: u64,
+    }
 }
 
-/// What a job is doing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum State {
-    /// It has not been run yet.
-    #[default]
-    Waiting,
-    /// It is reading or writing, or pausing before a retry.
-    Running,
-    /// Every document is stored.
-    Finished,
-    /// It has ended with an error, or its future was dropped.
-    Failed,
-}
-
-/// What a job was doing when it failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Step {
-    /// Loading the cursor, or reading a page.
-    Read,
-    /// Writing a page, or saving the cursor.
-    Write,
-}
-
-/// Why a job failed. Its cursor stands before the page, and nothing was rolled back.
-#[derive(Clone, Debug)]
-pub struct JobError {
-    pub(super) step: Step,
-    pub(super) failure: Failure,
-    pub(super) item: Option<(usize, Bytes)>,
-    pub(super) failed_items: usize,
-    pub(super) retries: usize,
+#[expect(clippy::derivable_impls, reason = "`message!` takes no `#[default]`")]
+impl Default for State {
+    fn default() -> Self {
+        Self::Waiting
+    }
 }
 
 impl JobError {
@@ -141,20 +160,25 @@ impl JobError {
         self.step
     }
 
-    /// The page's first irrecoverable failure, or else its first. If it is temporary, the retries
-    /// ran out.
+    /// The page's first irrecoverable failure, or else its first. If it is temporary and ended
+    /// the job, the retries ran out.
     pub fn failure(&self) -> &Failure {
         &self.failure
     }
 
     /// The index in its page, and the id, of the item that had that failure.
     pub fn item(&self) -> Option<(usize, &[u8])> {
-        self.item.as_ref().map(|(index, id)| (*index, &id[..]))
+        self.item.as_ref().map(|(index, id)| (saturating_usize(*index), &id[..]))
     }
 
     /// How many items of the page failed.
     pub fn failed_items(&self) -> usize {
-        self.failed_items
+        saturating_usize(self.failed_items)
+    }
+
+    /// A failure of the page as a whole.
+    pub(super) fn of_page(step: Step, failure: Failure) -> Self {
+        Self { step, failure, item: None, failed_items: 0, retries: 0 }
     }
 }
 

@@ -7,7 +7,8 @@ use crate::rpc::Action;
 use crate::{ShardId, message};
 
 /// Stores documents. The handler answers for each item, and says that one is stored only once it
-/// is durable. An item replaces the document with its id, so a request is safe to repeat.
+/// is durable. An item replaces the document with its id, so a request is safe to repeat, as long
+/// as a [`CopyGuard`](super::CopyGuard) keeps the repeats in order.
 pub const BULK: Action<BulkRequest, BulkResponse> = Action::new("shardwire/bulk");
 
 message! {

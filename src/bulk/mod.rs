@@ -2,7 +2,8 @@
 //!
 //! A node stores documents by handling [`BULK`]. An [`Indexer`] reads pages from a [`PageSource`],
 //! writes them to a [`PageSink`] such as [`ShardCopies`], and moves the cursor in a [`CursorStore`]
-//! only when every item of a page is stored.
+//! only when every item of a page is stored. A [`CopyGuard`] keeps a node from storing a page that
+//! is late, or meant for another copy.
 //!
 //! ```
 //! use shardwire::bulk::{BULK, Indexer, Item, Page, PageSource, ShardCopies};
@@ -35,12 +36,15 @@
 //! # Ok(()) }
 //! ```
 
+mod batch_size;
 mod copies;
+mod guard;
 mod indexer;
 mod job;
 mod messages;
 
 pub use self::copies::ShardCopies;
+pub use self::guard::{CopyGuard, PageStamp};
 pub use self::indexer::Indexer;
 pub use self::job::{
     CursorStore, JobError, Page, PageSink, PageSource, Progress, State, Status, Step,

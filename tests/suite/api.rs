@@ -3,7 +3,7 @@
 use std::error::Error;
 
 use shardwire::breaker::{Breaker, Charged, Reservation, Share, Tally, Trip};
-use shardwire::bulk::{Indexer, JobError, Progress, ShardCopies};
+use shardwire::bulk::{CopyGuard, Indexer, JobError, PageStamp, Progress, ShardCopies};
 use shardwire::frame::FrameError;
 use shardwire::replica::{Gate, NotCurrent};
 use shardwire::search::{
@@ -30,7 +30,7 @@ const _: fn() = || {
     shared::<(DataNode<Toy>, ShardQuery<Numbers>, ShardResult<Numbers>, Sources)>();
     shared::<(FetchWindow<Numbers>, Wanted<'_, Numbers>)>();
     shared::<(Search<Numbers>, SearchResults<Numbers>, Hit, Fetched)>();
-    shared::<(Indexer, Progress, ShardCopies, Gate)>();
+    shared::<(Indexer, Progress, ShardCopies, CopyGuard, PageStamp, Gate)>();
     shared::<(Router, Attempt, MissingHit, Share, FailedDial)>();
     movable::<(Streaming<()>, Fetch<Numbers>, PartialFetch<Numbers>)>();
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use shardwire::bulk::{
     BULK, Indexer, Item, JobError, Page, PageSink, PageSource, ShardCopies, State, Status, Step,
 };
-use shardwire::{Bytes, Code, Config, Failure, Server};
+use shardwire::{Action, Bytes, Code, Config, Failure, Server};
 
 use crate::support::*;
 
@@ -309,4 +309,42 @@ async fn exactly_the_temporary_failures_are_sent_again_whatever_their_status() {
         let (documents, requests) = store.finish().await;
         assert_eq!((documents == 4, requests.len() > 1), (is_temporary, is_temporary), "{name}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_can_serve_why_its_job_stopped() {
+    const JOB: Action<(), Status> = Action::new("job");
+    let mut store = Store::new(Config::default(), |request, number| match (request, number) {
+        (0, 3) => Some(busy()),
+        (2, 507) => Some(conflict()),
+        _ => None,
+    });
+    let (_, mended) = store.index(Indexer::new(), numbered(500)).await;
+    assert_eq!(mended.last_failure.unwrap().failure().code(), Code::OVER_BUDGET);
+
+    let (result, status) = store.index(Indexer::new(), numbered(1000)).await;
+    let server = Server::builder(Config::default())
+        .handle(JOB, move |(), _| std::future::ready(Ok(status.clone())));
+    let link = Link::simulated(server, Config::default());
+    let served = link.node.call(JOB, ()).await.unwrap().into_inner();
+    assert_eq!((served.state, served.last_failure), (State::Failed, result.err()));
+}
+
+/// BULK-3
+#[tokio::test(start_paused = true)]
+async fn a_page_that_times_out_is_halved_until_it_is_in_time_and_stays_so() {
+    let sizes = Arc::new(Mutex::new(Vec::new()));
+    let seen = sizes.clone();
+    let server = Server::builder(Config::default()).handle(BULK, move |request, _| {
+        seen.lock().unwrap().push(request.items().len());
+        async move {
+            tokio::time::sleep(Duration::from_millis(7) * request.items().len() as u32).await;
+            Ok(request.items().iter().map(|_| Ok(())).collect())
+        }
+    });
+    let link = Link::simulated(server, Config::default());
+    let mut sink = ShardCopies::new().shard(0, [link.node.clone()]).timeout(Duration::from_secs(1));
+    let status = Indexer::new().run(&mut numbered(1500), &mut sink, &mut None).await.unwrap();
+    assert_eq!(counts(&status), (State::Finished, [1500, 3, 2, 0, 2]));
+    assert_eq!(*sizes.lock().unwrap(), [&[500, 250][..], &[125; 12]].concat());
 }

@@ -2,6 +2,7 @@
 
 mod api;
 mod bulk;
+mod bulk_order;
 mod calls;
 mod clocks;
 mod contexts;

@@ -1,0 +1,36 @@
+//! How many of a page's items the sink is given at once.
+
+use std::time::Duration;
+
+/// Halved when a batch is too large or too slow, and a quarter more after each that is neither, so
+/// that one large document or one slow moment does not hold back the rest of the job.
+#[derive(Debug)]
+pub(super) struct BatchSize {
+    items: usize,
+    /// How long the last batch that timed out had taken.
+    time_limit: Duration,
+}
+
+impl BatchSize {
+    pub(super) const WHOLE_PAGES: Self = Self { items: usize::MAX, time_limit: Duration::MAX };
+
+    pub(super) fn items(&self) -> usize {
+        self.items
+    }
+
+    pub(super) fn was_too_large(&mut self, items: usize) {
+        self.items = (items / 2).max(1);
+    }
+
+    pub(super) fn timed_out(&mut self, items: usize, took: Duration) {
+        self.was_too_large(items);
+        self.time_limit = took;
+    }
+
+    /// A timeout has the whole page sent again, so a size that has come near the limit stays.
+    pub(super) fn was_answered(&mut self, took: Duration) {
+        if took <= self.time_limit / 2 {
+            self.items = self.items.saturating_add(self.items.div_ceil(4));
+        }
+    }
+}
