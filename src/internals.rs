@@ -67,5 +67,7 @@ pub fn built_in_messages() -> Vec<BuiltIn> {
         entry::<bulk::BulkResponse>(),
         entry::<replica::CheckpointRequest>(),
         entry::<replica::PrimaryState>(),
+        entry::<bulk::Status>(),
+        entry::<replica::Report>(),
     ]
 }

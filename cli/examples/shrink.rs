@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use shardwire::replica::{CHECKPOINT, Checkpoint, Gate, PrimaryState, Reason};
+use shardwire::replica::{CHECKPOINT, Checkpoint, Gate, PrimaryState, Report};
 use shardwire::{Action, Client, Code, Config, Failure, Remote, Server, ShardId};
 use tantivy::directory::MmapDirectory;
 use tantivy::indexer::{NoMergePolicy, merge_indices};
@@ -18,6 +18,9 @@ const TERM: u64 = 1;
 
 /// Replication, at its simplest: the names and contents of the files of a shard's last commit.
 const FILES: Action<u32, Vec<(String, shardwire::Bytes)>> = Action::new("example/files");
+
+/// Where an operator sees how far each replica is behind.
+const FRESHNESS: Action<(), Report> = Action::new("example/freshness");
 
 /// A copy's checkpoint is its last commit, which Tantivy numbers.
 fn checkpoint(index: &Index) -> Result<Checkpoint, Failure> {
@@ -121,7 +124,8 @@ async fn main() -> Result<()> {
             std::future::ready(copied[shard as usize].files().map_err(failed))
         })
         .build()?;
-    let primary = Client::new(Config::default())?.remote(server.listen("127.0.0.1:0").await?);
+    let client = Client::new(Config::default())?;
+    let primary = client.remote(server.listen("127.0.0.1:0").await?);
 
     let replicas = [at("replica-0"), at("replica-1")];
     for (shard, documents) in [0..100, 100..200].into_iter().enumerate() {
@@ -144,14 +148,30 @@ async fn main() -> Result<()> {
                 .and_then(|index| checkpoint(&index)),
         )
     };
-    let gate =
-        Gate::new(read_replica).shard(0, primary.clone(), TERM).shard(1, primary.clone(), TERM);
-    let target = at("shrunken");
-    ensure!(matches!(gate.check().await.shards()[1].reason(), Some(Reason::Behind)));
-    let gate = gate.wait(Duration::from_millis(200));
+    let new_gate = || {
+        let gate = Gate::new(read_replica.clone()).recheck_command(FRESHNESS.name());
+        gate.shard(0, primary.clone(), TERM).shard(1, primary.clone(), TERM)
+    };
+    let served = Arc::new(new_gate());
+    let replica_server = Server::builder(Config::default())
+        .handle(FRESHNESS, move |(), _| {
+            let gate = served.clone();
+            async move { Ok(gate.check().await) }
+        })
+        .build()?;
+    let operator = client.remote(replica_server.listen("127.0.0.1:0").await?);
+
+    let (gate, target) = (new_gate().wait(Duration::from_millis(200)), at("shrunken"));
     let refusal = gated_shrink(&gate, &replicas, &target).await.expect_err("a replica is behind");
     ensure!(!target.exists(), "a wait that times out creates nothing");
     println!("with it: {refusal}");
+
+    let report = operator.call(FRESHNESS, ()).await?;
+    for shard in report.shards() {
+        let (name, lag, uncovered) = (shard.shard(), shard.lag(), shard.uncovered_writes());
+        println!("the operator sees shard {name}: lag {lag:?}, uncovered writes {uncovered:?}");
+    }
+    ensure!(report.shards()[0].lag() == Some(0) && report.shards()[1].lag() > Some(0));
 
     let gate = gate.wait(Duration::from_secs(30));
     let (documents, ()) = tokio::try_join!(

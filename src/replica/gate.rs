@@ -4,13 +4,16 @@ use std::fmt;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt, stream};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{CHECKPOINT, Checkpoint, CheckpointRequest, NotCurrent, Report, ShardReport};
+use super::{
+    CHECKPOINT, Checkpoint, CheckpointRequest, NotCurrent, PrimaryState, Report, ShardReport,
+};
 use crate::ShardId;
-use crate::breaker::Charged;
+use crate::breaker::{Breaker, Charged};
 use crate::failure::{Code, Failure};
 use crate::rpc::Remote;
 
@@ -30,7 +33,9 @@ pub struct Gate {
     shards: Vec<(ShardId, Remote, u64)>,
     timeout: Duration,
     wait: Option<Duration>,
-    recheck: String,
+    recheck: Option<String>,
+    headers: Vec<(String, Bytes)>,
+    budget: Option<Breaker>,
 }
 
 impl Gate {
@@ -44,7 +49,9 @@ impl Gate {
             shards: Vec::new(),
             timeout: Duration::from_secs(10),
             wait: None,
-            recheck: "Gate::check".to_owned(),
+            recheck: None,
+            headers: Vec::new(),
+            budget: None,
         }
     }
 
@@ -66,9 +73,22 @@ impl Gate {
         self
     }
 
-    /// The command that the error tells an operator to check again with. Default: `Gate::check`.
+    /// What the error tells an operator to check again with, such as the action or the route at
+    /// which the node serves the [`Report`] of [`Gate::check`]. By default it names nothing.
     pub fn recheck_command(mut self, command: impl Into<String>) -> Self {
-        self.recheck = command.into();
+        self.recheck = Some(command.into());
+        self
+    }
+
+    /// Adds a header to every question to a primary.
+    pub fn header(mut self, name: impl Into<String>, value: impl Into<Bytes>) -> Self {
+        self.headers.push((name.into(), value.into()));
+        self
+    }
+
+    /// Charges those calls to `budget`, which must be a child of the client's.
+    pub fn budget(mut self, budget: &Breaker) -> Self {
+        self.budget = Some(budget.clone());
         self
     }
 
@@ -118,7 +138,7 @@ impl Gate {
         // In any order, so that a primary which hangs holds up no shards of the others.
         let mut reports: Vec<_> = checks.buffer_unordered(PARALLEL_SHARDS).collect().await;
         reports.sort_unstable_by_key(|&(index, _)| index);
-        Report(reports.into_iter().map(|(_, report)| report).collect())
+        Report { shards: reports.into_iter().map(|(_, report)| report).collect() }
     }
 
     async fn check_shard(&self, index: usize, next_timeout: impl Fn() -> Duration) -> ShardReport {
@@ -128,9 +148,7 @@ impl Gate {
                 Code::TIMED_OUT,
                 "the gate's time ran out before it was asked; wait longer",
             )),
-            left => {
-                primary.call(CHECKPOINT, CheckpointRequest::new(shard.clone())).timeout(left).await
-            }
+            left => self.ask(primary, shard, left).await,
         };
         // The replica is read last, so that it is not found behind for having been read too early.
         let read = (self.read_replica)(shard.clone());
@@ -139,9 +157,23 @@ impl Gate {
             left => timeout(left, read).await.ok(),
         };
         let too_slow = || Err(Failure::temporary(Code::TIMED_OUT, "it took too long"));
-        let (primary, replica) =
-            (primary.map(Charged::into_inner), replica.unwrap_or_else(too_slow));
-        ShardReport::judge(shard.clone(), *term, primary, replica)
+        ShardReport::judge(shard.clone(), *term, primary, replica.unwrap_or_else(too_slow))
+    }
+
+    async fn ask(
+        &self,
+        primary: &Remote,
+        shard: &ShardId,
+        timeout: Duration,
+    ) -> Result<PrimaryState, Failure> {
+        let mut call = primary.call(CHECKPOINT, CheckpointRequest::new(shard.clone()));
+        for (name, value) in &self.headers {
+            call = call.header(name, value.clone());
+        }
+        if let Some(budget) = &self.budget {
+            call = call.budget(budget);
+        }
+        call.timeout(timeout).await.map(Charged::into_inner)
     }
 }
 

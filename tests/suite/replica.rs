@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use shardwire::replica::{CHECKPOINT, Checkpoint, Gate, PrimaryState, Reason};
-use shardwire::{Config, Server};
+use shardwire::replica::{CHECKPOINT, Checkpoint, Gate, PrimaryState, Reason, Report};
+use shardwire::{Action, Code, Config, Server};
 use tokio::time::Instant;
 
 use crate::support::Link;
@@ -72,7 +72,7 @@ async fn r3_a_wait_that_times_out_names_each_shard_and_how_to_check_again() {
     let (link, gate, _) =
         gate(&[(blocked.clone(), at(7)), (blocked, at(8)), (PrimaryState::writable(at(3)), at(3))]);
     let started = Instant::now();
-    assert!(gate.pass().await.unwrap_err().to_string().contains("`Gate::check`"));
+    assert!(gate.pass().await.unwrap_err().to_string().contains("; try again when they have"));
     assert_eq!(started.elapsed(), Duration::ZERO);
     let error = gate
         .wait(Duration::from_secs(30))
@@ -170,4 +170,36 @@ async fn a_gate_keeps_to_its_wait_however_many_shards_hang() {
     assert!(shards.iter().map(|report| report.shard().to_u32().unwrap()).eq(0..1024));
     assert!(shards[1023].to_string().contains("before it was asked"), "{}", shards[1023]);
     link.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_can_serve_the_report_with_each_shards_lag_and_uncovered_writes() {
+    const FRESHNESS: Action<(), Report> = Action::new("freshness");
+    let (_primaries, gate, _) = gate(&[
+        (PrimaryState::blocked(at(8), 0), at(9)),
+        (PrimaryState::blocked(at(8), 4), at(5)),
+        (PrimaryState::writable(at(8)), Checkpoint::new(1, 5)),
+    ]);
+    let checked = gate.check().await;
+    let server = Server::builder(Config::default())
+        .handle(FRESHNESS, move |(), _| std::future::ready(Ok(checked.clone())));
+    let link = Link::simulated(server, Config::default());
+    let report = link.node.call(FRESHNESS, ()).await.unwrap();
+    let figures = report.shards().iter().map(|shard| (shard.lag(), shard.uncovered_writes()));
+    assert_eq!(Vec::from_iter(figures), [(Some(0), Some(0)), (Some(3), Some(4)), (None, None)]);
+    assert!(matches!(report.shards()[1].reason(), Some(Reason::UncoveredWrites)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_gate_sends_its_headers_and_charges_its_own_budget() {
+    let server = Server::builder(Config::default()).handle(CHECKPOINT, |_, call| {
+        let version = call.header("version").map_or(0, |text| text.parse().unwrap());
+        std::future::ready(Ok(PrimaryState::blocked(at(version), 0)))
+    });
+    let link = Link::simulated(server, Config::default());
+    let gate = || Gate::new(|_| std::future::ready(Ok(at(5)))).shard(0, link.node.clone(), TERM);
+    assert_eq!(gate().header("version", "7").check().await.shards()[0].lag(), Some(2));
+    let report = gate().budget(&link.client.budget().child("gate", 1)).check().await;
+    let Some(Reason::PrimaryUnknown(failure)) = report.shards()[0].reason() else { panic!() };
+    assert!([Code::OVER_BUDGET, Code::TOO_LARGE].contains(&failure.code()), "{failure}");
 }
