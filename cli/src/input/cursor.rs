@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
@@ -35,6 +35,29 @@ impl Position {
         self.line += 1;
     }
 
+    /// Whether `file` still begins with the bytes that were read up to here.
+    pub(super) fn holds_for(&self, file: impl BufRead) -> io::Result<bool> {
+        Ok(self.reread(file)?.0 == *self)
+    }
+
+    /// This position in `file` as it is now, and the start of the line that it lies in.
+    fn reread(&self, file: impl BufRead) -> io::Result<(Self, Self)> {
+        let mut file = file.take(self.offset);
+        let (mut found, mut line_start) =
+            (Self { line: self.line, ..Self::default() }, Self::default());
+        while let bytes @ [_, ..] = file.fill_buf()? {
+            let ended = bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
+            found.add(&bytes[..ended]);
+            if ended > 0 {
+                line_start = found;
+            }
+            found.add(&bytes[ended..]);
+            let length = bytes.len();
+            file.consume(length);
+        }
+        Ok((found, line_start))
+    }
+
     fn add(&mut self, bytes: &[u8]) {
         let mut hasher = crc32fast::Hasher::new_with_initial(self.crc32);
         hasher.update(bytes);
@@ -51,6 +74,13 @@ struct Stored {
     /// The ids of the shards' copies that have every line before the position.
     copies: BTreeSet<String>,
     position: Position,
+    /// What the nodes know the load by, through all its runs. The first release did not write it.
+    #[serde(default = "new_load_id")]
+    load: u64,
+}
+
+fn new_load_id() -> u64 {
+    fastrand::u64(..)
 }
 
 /// Keeps the position in a file, or without one only in memory.
@@ -109,6 +139,7 @@ impl CursorFile {
             input_format: input.format,
             copies: BTreeSet::new(),
             position: Position::default(),
+            load: new_load_id(),
         };
         let mut real_path = None;
         if let Some(path) = path {
@@ -134,6 +165,10 @@ impl CursorFile {
         Ok(Self { path: real_path, stored, written_to: Arc::default() })
     }
 
+    pub fn load_id(&self) -> u64 {
+        self.stored.load
+    }
+
     pub fn copy_check(&self) -> CopyCheck {
         CopyCheck {
             lines: self.stored.position.line,
@@ -153,26 +188,15 @@ fn resume(bytes: &[u8], expected: &Stored, input: &Path) -> Result<Stored> {
         "it belongs to a load with another --format; {ADVICE}"
     );
 
-    let mut file = BufReader::new(File::open(input)?).take(position.offset);
-    let mut found = Position { line: position.line, ..Position::default() };
-    let mut line_start = Position::default();
-    while let bytes @ [_, ..] = file.fill_buf()? {
-        let ended = bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
-        found.add(&bytes[..ended]);
-        if ended > 0 {
-            line_start = found;
-        }
-        found.add(&bytes[ended..]);
-        let length = bytes.len();
-        file.consume(length);
-    }
+    let mut file = BufReader::new(File::open(input)?);
+    let (mut found, line_start) = position.reread(&mut file)?;
     ensure!(
         found == position,
         "it belongs to another input: the first {} lines of {name} have changed; {ADVICE}",
         position.line
     );
     // A last line without a line end may have been half written. If it has grown, it goes again.
-    if line_start.offset < found.offset && !file.into_inner().fill_buf()?.is_empty() {
+    if line_start.offset < found.offset && !file.fill_buf()?.is_empty() {
         found = Position { line: position.line.saturating_sub(1), ..line_start };
     }
     Ok(Stored { position: found, ..stored })

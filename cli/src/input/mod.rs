@@ -64,15 +64,13 @@ impl Input {
         loop {
             let mut line = Vec::new();
             let most = self.max_line_bytes.saturating_add(BOM.len() + b"\r\n".len());
-            if self
-                .reader
-                .by_ref()
-                .take(self.end.saturating_sub(position.offset).min(most as u64))
-                .read_until(b'\n', &mut line)
-                .map_err(unreadable)?
-                == 0
-            {
+            let allowed = self.end.saturating_sub(position.offset).min(most as u64);
+            if allowed == 0 {
                 return Ok(None);
+            }
+            self.reader.by_ref().take(allowed).read_until(b'\n', &mut line).map_err(unreadable)?;
+            if !line.ends_with(b"\n") && (line.len() as u64) < allowed {
+                return Err(changed("was cut short"));
             }
             let number = position.line + 1;
             let refuse = |cause| {
@@ -142,7 +140,15 @@ impl PageSource for Input {
                 Ok(None) | Err(_) => break,
             }
         }
-        Ok((!items.is_empty()).then(|| Page::new(items, position)))
+        if !items.is_empty() {
+            return Ok(Some(Page::new(items, position)));
+        }
+        // A file that was emptied and has grown again gave the start of one text and the end of another.
+        self.reader.rewind().map_err(unreadable)?;
+        match position.holds_for(&mut self.reader).map_err(unreadable)? {
+            true => Ok(None),
+            false => Err(changed("was rewritten")),
+        }
     }
 }
 
@@ -155,4 +161,9 @@ fn format_of(path: &Path) -> Format {
 
 fn unreadable(error: std::io::Error) -> Failure {
     Failure::temporary(Code::UNAVAILABLE, format!("cannot read the file: {error}"))
+}
+
+fn changed(how: &str) -> Failure {
+    let message = format!("the file {how} during the load; load it again when it is complete");
+    Failure::permanent(Code::CONFLICT, message)
 }
