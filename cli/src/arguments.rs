@@ -35,6 +35,8 @@ pub enum Command {
     Load(Load),
     /// Search the nodes, and print the hits as they arrive
     Search(Search),
+    /// Check that the copies of each shard hold the same documents
+    Verify(Verify),
     /// Show a node's documents, contexts and budget
     Stats(Stats),
     /// Relay connections to a node, and print each frame
@@ -99,6 +101,9 @@ pub struct Load {
     /// How often to try a page again. The default rides out a node that is away for 40 s
     #[arg(long, value_name = "N", default_value_t = 25)]
     pub retries: usize,
+    /// How long a node may take to store a page. One that takes longer is halved and sent again
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = timeout)]
+    pub timeout: Duration,
     /// End with a line of JSON that has the state and the counts
     #[arg(long)]
     pub json: bool,
@@ -164,6 +169,21 @@ pub struct Search {
 pub enum Hedge {
     After(Duration),
     Off,
+}
+
+#[derive(Args)]
+pub struct Verify {
+    /// The addresses of the nodes to compare
+    #[arg(long, required = true, value_delimiter = ',', value_name = "A,B,C", value_parser = address)]
+    pub nodes: Vec<String>,
+    /// How long a node may take to read one shard
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = timeout)]
+    pub timeout: Duration,
+    /// Print one line of JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub transport: Transport,
 }
 
 #[derive(Args)]

@@ -13,7 +13,10 @@ use tokio::time::sleep;
 use crate::arguments::Transport;
 use crate::mapping::Mapping;
 use crate::protocol::{INFO, MAX_SHARDS, NodeInfo};
-use crate::tls;
+use crate::{output, tls};
+
+/// How long an address may take to say what it holds, where no other can stand in for it.
+pub const ASK_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn client(transport: &Transport, config: Config) -> anyhow::Result<Client> {
     Ok(tls::secure_client(Client::builder(config), transport)?.build()?)
@@ -59,7 +62,7 @@ pub async fn ask_until_covered(
         .collect()
 }
 
-fn distinct(addresses: &[String]) -> impl Iterator<Item = &String> {
+pub fn distinct(addresses: &[String]) -> impl Iterator<Item = &String> {
     let first =
         addresses.iter().enumerate().filter(|(at, address)| !addresses[..*at].contains(address));
     first.map(|(_, address)| address)
@@ -106,6 +109,9 @@ impl Layout {
                 });
                 return Err(invalid(format!("{one}, but {other}; name the nodes of one index")));
             }
+            if info.copy_ids.len() != info.shards.len() {
+                return Err(invalid(format!("{} lacks the ids of its copies", node.address())));
+            }
             for &shard in &info.shards {
                 let unknown =
                     || invalid(format!("{} claims shard {shard} of {}", node.address(), info.of));
@@ -118,16 +124,21 @@ impl Layout {
         Ok(Self { mapping: index.mapping.parse().map_err(invalid)?, copies })
     }
 
-    /// Fails if any shard has no copy, and names those.
+    /// The shards that have no copy.
+    pub fn missing(&self) -> Vec<u32> {
+        let shards = (0..).zip(&self.copies);
+        shards.filter(|(_, copies)| copies.is_empty()).map(|(shard, _)| shard).collect()
+    }
+
+    /// Fails if there are any, and names them.
     pub fn require_all(&self) -> Result<(), Failure> {
-        let missing = self.copies.iter().enumerate().filter(|(_, copies)| copies.is_empty());
-        let missing: Vec<_> = missing.map(|(shard, _)| format!("shard {shard}")).collect();
+        let missing = self.missing();
         if missing.is_empty() {
             return Ok(());
         }
         let message = format!(
             "no node that answered holds {}; add its address to --nodes",
-            missing.join(", ")
+            output::shards(&missing)
         );
         Err(Failure::permanent(Code::NOT_FOUND, message))
     }

@@ -56,6 +56,7 @@ fn run(command: Command) -> Result<()> {
             Command::Serve(serve) => commands::serve::run(serve).await,
             Command::Load(load) => commands::load::run(load).await,
             Command::Search(search) => commands::search::run(search).await,
+            Command::Verify(verify) => commands::verify::run(verify).await,
             Command::Stats(stats) => commands::stats::run(stats).await,
             Command::Tap(tap) => commands::tap::run(tap).await,
         }

@@ -5,6 +5,9 @@ use std::io::{self, Write};
 
 use bytesize::ByteSize;
 
+/// How many shards a message names.
+pub const LISTED: usize = 16;
+
 /// Escapes what a terminal would act on: control characters, and those that reorder text.
 pub fn escape(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
@@ -20,6 +23,16 @@ pub fn escape(text: &str) -> String {
 
 pub fn size(bytes: impl TryInto<u64>) -> impl Display {
     ByteSize(bytes.try_into().unwrap_or(u64::MAX)).display().iec()
+}
+
+/// Names the first few shards, and counts the others.
+pub fn shards(numbers: &[u32]) -> String {
+    let named = numbers.iter().take(LISTED).map(|number| format!("shard {number}"));
+    let named = Vec::from_iter(named).join(", ");
+    match numbers.len().saturating_sub(LISTED) {
+        0 => named,
+        more => format!("{named} and {more} more"),
+    }
 }
 
 /// Writes one line to standard output, and flushes it.

@@ -18,7 +18,18 @@ pub const JSON_PARAMS: &[u8] = b"json";
 /// Essential, so that a node with a full budget can still be asked about it.
 pub const INFO: Action<(), NodeInfo> = Action::new("reference/info").essential();
 
+/// Reads the whole shard with that number. Nodes of the first release do not have it.
+pub const DIGEST: Action<u32, Digest> = Action::new("reference/digest");
+
 message! {
+    #[derive(Clone, Debug, PartialEq)]
+    pub struct Digest {
+        pub documents: u64,
+        /// Each document gives the first 16 bytes of the SHA-256 of its id's length in 8 bytes, its
+        /// id and its source. This is their sum modulo 2^128. All numbers are big-endian.
+        pub sum: [u8; 16],
+    }
+
     #[derive(Debug)]
     pub struct NodeInfo {
         pub shards: Vec<u32>,

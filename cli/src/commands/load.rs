@@ -1,6 +1,6 @@
 //! `shardwire load`.
 
-use std::time::Duration;
+use std::time::UNIX_EPOCH;
 
 use anyhow::{Result, anyhow};
 use indicatif::ProgressStyle;
@@ -9,12 +9,10 @@ use shardwire::bulk::{Indexer, Item, JobError, PageSink, ShardCopies, Status};
 use shardwire::{Client, Code, Failure};
 
 use crate::arguments::{Format, Load};
-use crate::cluster::{self, Layout};
+use crate::cluster::{self, ASK_TIMEOUT, Layout};
 use crate::input::{CopyCheck, CursorFile, Input};
 use crate::output;
 use crate::protocol::{JSON_PARAMS, shard_of};
-
-const ASK_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub async fn run(load: Load) -> Result<()> {
     let indexer = Indexer::new().max_retries(load.retries);
@@ -47,7 +45,7 @@ async fn index(load: &Load, indexer: Indexer) -> Result<()> {
     let mut nodes = Nodes {
         client: &client,
         addresses: &load.nodes,
-        format: input.format,
+        blank: Some(blank_sink(load, input.format, cursor.load_id())?),
         check: cursor.copy_check(),
         found: None,
     };
@@ -70,6 +68,13 @@ async fn index(load: &Load, indexer: Indexer) -> Result<()> {
     outcome
 }
 
+fn blank_sink(load: &Load, format: Format, id: u64) -> Result<ShardCopies> {
+    // Counted from the time, a resumed load's pages come after those of its earlier runs.
+    let first_page = UNIX_EPOCH.elapsed()?.as_micros().try_into()?;
+    let params = if format == Format::Jsonl { JSON_PARAMS } else { b"" };
+    Ok(ShardCopies::new().params(params).timeout(load.timeout).load(id, first_page))
+}
+
 fn explain(error: &JobError, input: &Input, load: &Load) -> anyhow::Error {
     let (file, failure) = (load.file.display(), error.failure());
     let place = match error.item() {
@@ -77,6 +82,12 @@ fn explain(error: &JobError, input: &Input, load: &Load) -> anyhow::Error {
         None => format!("{file},"),
     };
     let more = match error.failed_items() {
+        _ if failure.code() == Code::TIMED_OUT => {
+            format!(" (gave up after {} retries; a longer --timeout may help)", load.retries)
+        }
+        _ if failure.detail("wanted_copy").is_some() => {
+            "; it runs on another data folder, so check its --data, and load again".to_owned()
+        }
         _ if failure.is_temporary() => format!(" (gave up after {} retries)", load.retries),
         count @ 2.. if failure.code() == Code::INVALID_DOCUMENT => {
             format!(" ({count} lines of its page failed)")
@@ -90,15 +101,16 @@ fn explain(error: &JobError, input: &Input, load: &Load) -> anyhow::Error {
 struct Nodes<'a> {
     client: &'a Client,
     addresses: &'a [String],
-    format: Format,
+    /// The sink before it knows the copies.
+    blank: Option<ShardCopies>,
     check: CopyCheck,
     /// The number of shards, and their copies.
     found: Option<(u32, ShardCopies)>,
 }
 
 impl Nodes<'_> {
-    /// Checks that the nodes are the ones that the load began with. One that is away now has
-    /// stored all that it was sent.
+    /// Checks that the nodes are the ones that the load began with, which is all that can be done
+    /// for those of the first release. One that is away now has stored all that it was sent.
     async fn confirm(&self) -> Result<()> {
         let answers = cluster::ask(self.client, self.addresses, ASK_TIMEOUT).await;
         answers.iter().flatten().try_for_each(|node| self.check.confirm(node))
@@ -115,18 +127,13 @@ impl Nodes<'_> {
                 let layout = Layout::of(&nodes)?;
                 layout.require_all()?;
                 self.check.admit(&nodes)?;
-                let sink = ShardCopies::new().params(if self.format == Format::Jsonl {
-                    JSON_PARAMS
-                } else {
-                    b""
-                });
-                let shards = layout.copies.len() as u32;
-                (
-                    shards,
-                    (0..shards)
-                        .zip(layout.copies)
-                        .fold(sink, |sink, (shard, copies)| sink.shard(shard, copies)),
-                )
+                let mut sink = self.blank.take().unwrap_or_default();
+                for (node, info) in &nodes {
+                    for (&shard, id) in info.shards.iter().zip(&info.copy_ids) {
+                        sink = sink.copy(shard, node.clone(), id);
+                    }
+                }
+                (layout.copies.len() as u32, sink)
             }
         };
         Ok(self.found.insert(found))

@@ -6,3 +6,4 @@ pub mod search;
 pub mod serve;
 pub mod stats;
 pub mod tap;
+pub mod verify;

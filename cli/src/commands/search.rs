@@ -15,7 +15,7 @@ use shardwire::search::{
 use crate::arguments::{Hedge, Search, wrong_usage};
 use crate::cluster::{self, Layout};
 use crate::mapping::FieldType;
-use crate::output::{self, escape, size};
+use crate::output::{self, LISTED, escape, size};
 use crate::protocol::{MAX_SORT_FIELDS, SCORE, SortField, TextQuery};
 use crate::signals::{Interrupted, Signals};
 
@@ -83,8 +83,11 @@ pub async fn search_with(client: &Client, search: &Search) -> Result<()> {
         attempts.iter().for_each(|attempt| output::tell("attempt", format_args!("{attempt}")));
     }
     let results = results?;
-    for missing in results.missing() {
+    for missing in results.missing().iter().take(LISTED) {
         output::tell("warning", format_args!("the results are partial: {missing}"));
+    }
+    if let more @ 1.. = results.missing().len().saturating_sub(LISTED) {
+        output::tell("warning", format_args!("{more} more shards are missing; --json lists all"));
     }
 
     let mut fetch = results.fetch(());
@@ -202,10 +205,10 @@ impl Printer<'_> {
         for (value, count) in buckets {
             writeln!(self.out, "{count:>9}  {}", escape(value))?;
         }
-        let without = if missing.is_empty() {
-            String::new()
-        } else {
-            format!(", without shards {missing:?}")
+        let without = match missing.len() {
+            0 => String::new(),
+            1..=LISTED => format!(", without shards {missing:?}"),
+            count => format!(", without {count} shards"),
         };
         let (shown, peak, limit) =
             (results.hits().len(), size(budget.peak()), size(budget.limit()));

@@ -1,20 +1,25 @@
 //! `shardwire serve`.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use shardwire::breaker::Breaker;
 use shardwire::bulk::{BULK, BulkRequest, BulkResponse};
 use shardwire::search::{Blocking, DataNode};
-use shardwire::{Code, Failure, Server};
+use shardwire::{CallContext, Code, Failure, Server};
+use tokio::task::spawn_blocking;
 
 use crate::arguments::{Serve, wrong_usage};
 use crate::node::Node;
-use crate::protocol::{INFO, NodeInfo};
+use crate::protocol::{DIGEST, INFO, NodeInfo};
 use crate::signals::Signals;
 use crate::{output, tls};
 
 type Served = DataNode<Blocking<Node>>;
+
+/// A shard's writer ends when it has been idle for between one and two of these.
+const IDLE_CHECKS: Duration = Duration::from_secs(1);
 
 pub async fn run(serve: Serve) -> Result<()> {
     let shards = Vec::from_iter(BTreeSet::from_iter(serve.shards));
@@ -32,14 +37,20 @@ pub async fn run(serve: Serve) -> Result<()> {
     let config = config.budget(budget.clone()).send_budget(budget);
     let server = tls::secure_server(Server::builder(config), &serve.transport)?;
 
+    // Each shard holds a descriptor, for its lock. If this fails, the shard that lacks one says so.
+    rlimit::increase_nofile_limit(u64::MAX).ok();
     let node =
         DataNode::new(Blocking::new(Node::open(&serve.data, &shards, serve.of, serve.mapping)?));
-    let (storing, describing) = (node.clone(), node.clone());
+    let (storing, digesting, describing) = (node.clone(), node.clone(), node.clone());
     let server = node
         .register(server)
         .handle(BULK, move |request, call| store(storing.clone(), request, call))
+        .handle(DIGEST, move |shard, call| {
+            off_thread(digesting.clone(), move |node| node.digest(shard, &call))
+        })
         .handle(INFO, move |(), call| std::future::ready(Ok(describe(&describing, &call.budget()))))
         .build()?;
+    tokio::spawn(close_idle_writers(node.clone()));
 
     let mut signals = Signals::catch()?;
     let address = server.listen(&serve.listen).await.with_context(|| {
@@ -52,7 +63,7 @@ pub async fn run(serve: Serve) -> Result<()> {
         );
     }
     tracing::info!(
-        ?shards,
+        shards = output::shards(&shards),
         of = serve.of,
         documents = node.engine().get_ref().documents(),
         "serving"
@@ -71,17 +82,30 @@ pub async fn run(serve: Serve) -> Result<()> {
     Ok(())
 }
 
+async fn off_thread<T: Send + 'static>(
+    node: Served,
+    work: impl FnOnce(&Node) -> Result<T, Failure> + Send + 'static,
+) -> Result<T, Failure> {
+    let working = spawn_blocking(move || work(node.engine().get_ref()));
+    working.await.map_err(|error| Failure::permanent(Code::INTERNAL, error))?
+}
+
+async fn close_idle_writers(served: Served) {
+    loop {
+        tokio::time::sleep(IDLE_CHECKS).await;
+        let served = served.clone();
+        spawn_blocking(move || served.engine().get_ref().close_idle_writers()).await.ok();
+    }
+}
+
 async fn store(
     node: Served,
     request: BulkRequest,
-    call: shardwire::CallContext,
+    call: CallContext,
 ) -> Result<BulkResponse, Failure> {
-    let storing = tokio::task::spawn_blocking(move || {
-        // The call stays charged until the work has really ended.
-        (node.engine().get_ref().store(&request), call)
-    });
+    // The call stays charged until the work has really ended.
     let (response, call) =
-        storing.await.map_err(|error| Failure::permanent(Code::INTERNAL, error))?;
+        off_thread(node, move |node| Ok((node.store(&request, &call)?, call))).await?;
     // The page is stored, so its answer must not be dropped for want of room.
     call.wait_for_room(shardwire::wire::to_bytes(&response, call.peer().versions())?.len()).await?;
     Ok(response)

@@ -1,7 +1,5 @@
 //! `shardwire stats`.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result};
 use serde_json::json;
 
@@ -11,7 +9,7 @@ use crate::output::{self, escape, size};
 
 pub async fn run(stats: Stats) -> Result<()> {
     let client = cluster::client(&stats.transport, stats.transport.config())?;
-    let answer = cluster::ask(&client, &[stats.node], Duration::from_secs(10)).await.pop();
+    let answer = cluster::ask(&client, &[stats.node], cluster::ASK_TIMEOUT).await.pop();
     let (node, info) = answer.context("no node was asked")??;
     let version = node.connect().await?.versions().transport().get();
     client.close().await;

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::mapping::Mapping;
+use crate::output::shards;
 use crate::stored::{self, replace_file, sync};
 
 const DESCRIPTION: &str = "shardwire.json";
@@ -65,15 +66,17 @@ pub fn shard_paths(data: &Path, numbers: &[u32]) -> Result<Vec<PathBuf>> {
     let names: Vec<_> = numbers.iter().map(|number| format!("{SHARD_PREFIX}{number}")).collect();
     let (found, served) = (shard_names(data)?, BTreeSet::from_iter(&names));
     let left_out = found.iter().find(|name| !served.contains(name));
-    for (number, _) in numbers.iter().zip(&names).filter(|(_, name)| !found.contains(*name)) {
-        if let Some(other) = left_out {
-            bail!(
-                "{} has {other} but no shard {number}; check --shards and --data, or move {other} away",
-                data.display()
-            );
-        } else if !found.is_empty() {
-            tracing::warn!("shard {number} is new, and empty until everything is loaded again");
-        }
+    let new = numbers.iter().zip(&names).filter(|(_, name)| !found.contains(*name));
+    let new = Vec::from_iter(new.map(|(&number, _)| number));
+    if let (Some(number), Some(other)) = (new.first(), left_out) {
+        bail!(
+            "{} has {other} but no shard {number}; check --shards and --data, or move {other} away",
+            data.display()
+        );
+    }
+    if !new.is_empty() && !found.is_empty() {
+        let verb = if new.len() == 1 { "is" } else { "are" };
+        tracing::warn!("{} {verb} new, and empty until everything is loaded again", shards(&new));
     }
     Ok(names.iter().map(|name| data.join(name)).collect())
 }

@@ -1,22 +1,28 @@
 //! The reference node: shards in Tantivy, behind shardwire's search and bulk actions.
 
+mod digest;
+mod disk;
 mod folder;
+mod numbers;
 mod query;
 mod rank;
+mod score;
 mod shard;
+mod writer;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Context;
-use shardwire::bulk::{BulkRequest, BulkResponse, Item};
+use shardwire::bulk::{BulkRequest, BulkResponse, Item, PageStamp};
 use shardwire::search::{BlockingEngine, ShardQuery, ShardResult, Wanted};
-use shardwire::{Bytes, Code, Failure, ShardId};
+use shardwire::{Bytes, CallContext, Code, Failure, ShardId};
 use tantivy::Searcher;
 
-use self::shard::Shard;
+use self::shard::{Page, Shard};
+use self::writer::Places;
 use crate::mapping::Mapping;
-use crate::protocol::{JSON_PARAMS, TextQuery, shard_of};
+use crate::protocol::{Digest, JSON_PARAMS, TextQuery, shard_of};
 use crate::stored;
 
 pub struct Node {
@@ -33,9 +39,9 @@ impl Node {
         mapping: Option<Mapping>,
     ) -> anyhow::Result<Self> {
         let mapping = folder::open(data, of, mapping)?;
-        let mut shards = BTreeMap::new();
+        let (mut shards, places) = (BTreeMap::new(), Places::default());
         for (&number, path) in numbers.iter().zip(folder::shard_paths(data, numbers)?) {
-            let shard = Shard::open(&path, &mapping)
+            let shard = Shard::open(number, &path, &mapping, &places)
                 .with_context(|| format!("cannot open {}", path.display()))?;
             shards.insert(number, shard);
         }
@@ -55,8 +61,21 @@ impl Node {
         self.shards.values().map(|shard| shard.snapshot().num_docs()).sum()
     }
 
+    pub fn digest(&self, shard: u32, call: &CallContext) -> Result<Digest, Failure> {
+        digest::of(&self.shard(&shard.into())?.snapshot(), call)
+    }
+
+    /// Ends the writers that have done nothing since this was last called.
+    pub fn close_idle_writers(&self) {
+        self.shards.values().for_each(Shard::close_idle_writer);
+    }
+
     /// Stores the good items durably, whatever becomes of the others.
-    pub fn store(&self, request: &BulkRequest) -> BulkResponse {
+    pub fn store(
+        &self,
+        request: &BulkRequest,
+        call: &CallContext,
+    ) -> Result<BulkResponse, Failure> {
         let is_json = request.params() == JSON_PARAMS;
         if !is_json && !request.params().is_empty() {
             let message = format!(
@@ -64,8 +83,9 @@ impl Node {
                 request.params()[..request.params().len().min(64)].escape_ascii()
             );
             let unknown = Failure::permanent(Code::UNSUPPORTED, message);
-            return request.items().iter().map(|_| Err(unknown.clone())).collect();
+            return Ok(request.items().iter().map(|_| Err(unknown.clone())).collect());
         }
+        let page = Page { call, stamp: PageStamp::of(call)?, is_json, mapping: &self.mapping };
         let mut by_shard = BTreeMap::<u32, Vec<_>>::new();
         let mut outcomes = vec![Ok(()); request.items().len()];
         for (index, item) in request.items().iter().enumerate() {
@@ -75,14 +95,11 @@ impl Node {
             }
         }
         for (number, items) in by_shard {
-            let stored = self.shards[&number].store(
-                items.iter().map(|(_, item)| *item),
-                is_json,
-                &self.mapping,
-            );
-            items.iter().zip(stored).for_each(|((index, _), outcome)| outcomes[*index] = outcome);
+            let (indexes, items): (Vec<_>, Vec<_>) = items.into_iter().unzip();
+            let stored = self.shards[&number].store(&items, &page);
+            indexes.into_iter().zip(stored).for_each(|(index, outcome)| outcomes[index] = outcome);
         }
-        outcomes.into_iter().collect()
+        Ok(outcomes.into_iter().collect())
     }
 
     fn route(&self, item: &Item) -> Result<u32, Failure> {
@@ -121,7 +138,7 @@ impl BlockingEngine for Node {
         };
         let (snapshot, query) =
             (shard.snapshot(), shard.parse(&request.query().text).map_err(judge)?);
-        Ok(rank::run(&snapshot, &*query, &self.mapping, request)
+        Ok(rank::run(&snapshot, &query, &self.mapping, request)
             .map_err(judge)?
             .with_context(snapshot))
     }
@@ -139,4 +156,11 @@ impl BlockingEngine for Node {
 /// A failure of the index or its disk, which an operator can mend.
 fn broken(error: impl std::fmt::Display) -> Failure {
     Failure::temporary(Code::INTERNAL, format!("the node's index failed: {error}; check its disk"))
+}
+
+fn still_wanted(call: &CallContext) -> Result<(), Failure> {
+    match call.is_cancelled() {
+        true => Err(Failure::temporary(Code::CANCELLED, "the call was cancelled or timed out")),
+        false => Ok(()),
+    }
 }

@@ -1,14 +1,23 @@
 //! From a query's text to what Tantivy runs.
 
 use shardwire::{Code, Failure};
-use tantivy::query::{Query, QueryParser, QueryParserError};
+use tantivy::query::{BooleanQuery, EmptyQuery, Query, QueryParser, QueryParserError};
 use tantivy::query_grammar::{self, Occur, UserInputAst, UserInputLeaf};
+use tantivy::schema::Schema;
+
+use super::numbers;
+use super::score::Tree;
 
 const MAX_BYTES: usize = 16 << 10;
 /// Tantivy's parser calls itself for each bracket and each NOT.
 const MAX_NESTING: usize = 64;
 
-pub fn parse(parser: &QueryParser, text: &str) -> Result<Box<dyn Query>, Failure> {
+pub struct Parsed {
+    pub matches: Box<dyn Query>,
+    pub scores: Tree<Box<dyn Query>>,
+}
+
+pub fn parse(parser: &QueryParser, schema: &Schema, text: &str) -> Result<Parsed, Failure> {
     let invalid = |cause: &str| {
         Failure::permanent(Code::INVALID_REQUEST, format!("the query is not valid: {cause}"))
     };
@@ -18,11 +27,14 @@ pub fn parse(parser: &QueryParser, text: &str) -> Result<Box<dyn Query>, Failure
             "it may have {MAX_BYTES} bytes, and {MAX_NESTING} brackets and NOTs; shorten it"
         )));
     }
-    let mut tree = query_grammar::parse_query(text).map_err(|_| {
+    let mut tree = query_grammar::parse_query(&numbers::hide_signs(text)).map_err(|_| {
         invalid("check its brackets, and put words with punctuation in double quotes")
     })?;
-    complete_negations(&mut tree);
-    parser.build_query_from_user_input_ast(tree).map_err(|error| {
+    mend(&mut tree, schema);
+    let parsed = parser.build_query_from_user_input_ast(tree.clone()).and_then(|matches| {
+        Ok(Parsed { matches, scores: scores(parser, tree)?.unwrap_or(Tree::Clause(Vec::new())) })
+    });
+    parsed.map_err(|error| {
         invalid(&match error {
             QueryParserError::FieldDoesNotExist(name) => format!(
                 "{name:?} is not in the nodes' --mapping; if it is no field, put it in double quotes"
@@ -35,19 +47,53 @@ pub fn parse(parser: &QueryParser, text: &str) -> Result<Box<dyn Query>, Failure
     })
 }
 
+/// `None` for a part without any word, which Tantivy leaves out of its clause.
+fn scores(
+    parser: &QueryParser,
+    tree: UserInputAst,
+) -> Result<Option<Tree<Box<dyn Query>>>, QueryParserError> {
+    Ok(match tree {
+        UserInputAst::Leaf(_) => {
+            let query = parser.build_query_from_user_input_ast(tree)?;
+            // A word without a field is looked for in each text field.
+            match query.downcast_ref::<BooleanQuery>() {
+                Some(fields) => {
+                    let leaf = |(occur, query): &(_, Box<dyn Query>)| {
+                        (*occur, Tree::Leaf(query.box_clone()))
+                    };
+                    Some(Tree::Clause(fields.clauses().iter().map(leaf).collect()))
+                }
+                None => (!query.is::<EmptyQuery>()).then_some(Tree::Leaf(query)),
+            }
+        }
+        UserInputAst::Boost(inner, boost) => {
+            scores(parser, *inner)?.map(|inner| Tree::Boost(Box::new(inner), *boost as f32))
+        }
+        UserInputAst::Clause(parts) => {
+            let mut kept = Vec::new();
+            for (occur, part) in parts {
+                kept.extend(
+                    scores(parser, part)?.map(|part| (occur.unwrap_or(Occur::Should), part)),
+                );
+            }
+            (!kept.is_empty()).then_some(Tree::Clause(kept))
+        }
+    })
+}
+
 /// In Tantivy a clause that only excludes matches nothing, so `a AND NOT b` would never match.
 /// This gives each such clause all the documents to exclude from, with no score.
-fn complete_negations(tree: &mut UserInputAst) {
+fn mend(tree: &mut UserInputAst, schema: &Schema) {
     match tree {
-        UserInputAst::Leaf(_) => {}
-        UserInputAst::Boost(inner, _) => complete_negations(inner),
+        UserInputAst::Leaf(leaf) => numbers::mend(leaf, schema),
+        UserInputAst::Boost(inner, _) => mend(inner, schema),
         UserInputAst::Clause(parts) => {
             for (occur, part) in parts.iter_mut() {
                 // `a NOT b` is `a -b`, which Tantivy's parser knows only outside a boost.
                 if let (None, Some(excluded)) = (*occur, negated(part)) {
                     (*occur, *part) = (Some(Occur::MustNot), excluded.clone());
                 }
-                complete_negations(part);
+                mend(part, schema);
             }
             if !parts.is_empty() && parts.iter().all(|(occur, _)| *occur == Some(Occur::MustNot)) {
                 let all = UserInputAst::Boost(Box::new(UserInputLeaf::All.into()), 0.0.into());

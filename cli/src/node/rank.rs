@@ -8,21 +8,23 @@ use std::collections::HashMap;
 use shardwire::search::{ShardQuery, ShardResult, SortKey, Total};
 use shardwire::{CallContext, Code, Failure};
 use tantivy::columnar::{Column, StrColumn};
-use tantivy::query::{EnableScoring, Query, Weight};
+use tantivy::query::{EnableScoring, Scorer, Weight};
 use tantivy::{
     DocId, DocSet, Searcher, SegmentReader, TERMINATED, f64_to_u64, u64_to_f64, u64_to_i64,
 };
 
-use super::broken;
+use super::query::Parsed;
+use super::score::Tree;
 use super::shard::ID;
+use super::{broken, still_wanted};
 use crate::mapping::{FieldType, Mapping};
 use crate::protocol::{Buckets, MAX_SORT_FIELDS, SCORE, SortField, TextQuery};
 
-const CANCEL_CHECK_DOCS: u64 = 1 << 16;
+const CANCEL_CHECK_DOCS: u64 = 1 << 10;
 
 pub fn run(
     snapshot: &Searcher,
-    query: &dyn Query,
+    query: &Parsed,
     mapping: &Mapping,
     request: &ShardQuery<TextQuery>,
 ) -> Result<ShardResult<TextQuery, Searcher>, Failure> {
@@ -31,13 +33,13 @@ pub fn run(
     if sort.len() > MAX_SORT_FIELDS {
         return Err(invalid(format!("a search can sort by {MAX_SORT_FIELDS} fields at most")));
     }
-    let scoring = match sort.iter().any(|field| field.name == SCORE) {
-        true => EnableScoring::enabled_from_searcher(snapshot),
-        false => EnableScoring::disabled_from_searcher(snapshot),
-    };
-    let weight = query
-        .weight(scoring)
-        .map_err(|error| invalid(format!("the query cannot be run: {error}")))?;
+    let cannot_run = |error| invalid(format!("the query cannot be run: {error}"));
+    let matches = query.matches.weight(EnableScoring::disabled_from_searcher(snapshot));
+    let needs_scores = request.top() > 0 && sort.iter().any(|field| field.name == SCORE);
+    let weights =
+        needs_scores.then(|| query.scores.weights(EnableScoring::enabled_from_searcher(snapshot)));
+    let (matches, weights) =
+        (matches.map_err(cannot_run)?, weights.transpose().map_err(cannot_run)?);
 
     let mut segments = Vec::new();
     for reader in snapshot.segment_readers() {
@@ -46,6 +48,11 @@ pub fn run(
             sort.iter().map(|field| (field.name != SCORE).then(|| open(&field.name)).transpose());
         let mut segment = Segment {
             sort,
+            scorers: weights
+                .as_ref()
+                .map(|tree| tree.scorers(reader))
+                .transpose()
+                .map_err(broken)?,
             columns: columns.collect::<Result<_, _>>()?,
             ids: Values::open(reader, ID, FieldType::Keyword)?,
             counted: count_by.as_deref().map(open).transpose()?,
@@ -53,7 +60,7 @@ pub fn run(
             counts: HashMap::new(),
             total: 0,
         };
-        segment.scan(reader, &*weight, request.top(), request.call())?;
+        segment.scan(reader, &*matches, request.top(), request.call())?;
         segments.push(segment);
     }
 
@@ -69,6 +76,7 @@ pub fn run(
 
 struct Segment<'a> {
     sort: &'a [SortField],
+    scorers: Option<Tree<Box<dyn Scorer>>>,
     /// For each sort field. The score has none.
     columns: Vec<Option<Values>>,
     ids: Values,
@@ -99,11 +107,8 @@ impl Segment<'_> {
         while scorer.doc() != TERMINATED {
             let doc = scorer.doc();
             if !reader.is_deleted(doc) {
-                if self.total.is_multiple_of(CANCEL_CHECK_DOCS) && call.is_cancelled() {
-                    return Err(Failure::temporary(
-                        Code::CANCELLED,
-                        "the search was cancelled or timed out",
-                    ));
+                if self.total.is_multiple_of(CANCEL_CHECK_DOCS) {
+                    still_wanted(call)?;
                 }
                 self.total += 1;
                 distinct.clear();
@@ -112,7 +117,8 @@ impl Segment<'_> {
                 distinct.dedup();
                 distinct.iter().for_each(|&value| *self.counts.entry(value).or_default() += 1);
                 if top > 0 {
-                    self.best.push(self.candidate(doc, scorer.score()));
+                    let score = self.scorers.as_mut().and_then(|tree| tree.score(doc));
+                    self.best.push(self.candidate(doc, score.unwrap_or(0.0)));
                 }
                 if self.best.len() >= top.saturating_mul(2).max(1024) {
                     self.keep_best(top);

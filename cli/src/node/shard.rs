@@ -3,45 +3,59 @@
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
-use anyhow::bail;
-use shardwire::bulk::Item;
-use shardwire::{Bytes, Code, Failure};
-use tantivy::directory::error::LockError;
-use tantivy::directory::{Directory, MmapDirectory};
-use tantivy::query::{Query, QueryParser};
+use anyhow::anyhow;
+use shardwire::bulk::{CopyGuard, Item, PageStamp};
+use shardwire::{Bytes, CallContext, Code, Failure};
+use tantivy::query::QueryParser;
 use tantivy::schema::{
     FAST, Field, INDEXED, IndexRecordOption, STORED, STRING, Schema, TEXT, Value as _,
 };
 use tantivy::{
-    DocAddress, DocSet, Index, IndexReader, IndexSettings, IndexWriter, ReloadPolicy, Searcher,
-    TERMINATED, TantivyDocument, TantivyError, Term,
+    DocAddress, DocSet, Index, IndexReader, IndexSettings, ReloadPolicy, Searcher, TERMINATED,
+    TantivyDocument, Term,
 };
 
-use super::{broken, folder, query};
+use super::disk::Disk;
+use super::query::{self, Parsed};
+use super::writer::{Places, Writer};
+use super::{folder, still_wanted};
 use crate::document::{MAX_ID_BYTES, Object, Value};
 use crate::mapping::{FieldType, Mapping};
 
 pub const ID: &str = "_id";
-
-const WRITER_BYTES: usize = 32 << 20;
+pub const SOURCE: &str = "_source";
 
 pub struct Shard {
     /// Tells this copy from any other of the shard.
     pub copy_id: String,
-    index: Index,
+    schema: Schema,
     reader: IndexReader,
-    writer: Mutex<IndexWriter>,
+    /// Under one lock, so that pages are stored in the order in which they are admitted.
+    writing: Mutex<(CopyGuard, Writer)>,
     parser: QueryParser,
     id: Field,
     source: Field,
     text: Field,
 }
 
+/// What the items of one bulk request have in common.
+pub struct Page<'a> {
+    pub call: &'a CallContext,
+    pub stamp: PageStamp,
+    pub is_json: bool,
+    pub mapping: &'a Mapping,
+}
+
 impl Shard {
-    pub fn open(path: &Path, mapping: &Mapping) -> anyhow::Result<Self> {
+    pub fn open(
+        number: u32,
+        path: &Path,
+        mapping: &Mapping,
+        places: &Places,
+    ) -> anyhow::Result<Self> {
         let mut schema = Schema::builder();
         let id = schema.add_text_field(ID, STRING | FAST);
-        let source = schema.add_bytes_field("_source", STORED);
+        let source = schema.add_bytes_field(SOURCE, STORED);
         let text = schema.add_text_field("_text", TEXT);
         let mut searched = vec![text];
         for (name, kind) in mapping.fields() {
@@ -56,71 +70,48 @@ impl Shard {
         folder::prepare_shard(path)?;
         // Hits are read in rank order, which is all over the store, so its blocks are small.
         let settings = IndexSettings { docstore_blocksize: 4096, ..IndexSettings::default() };
-        let index = Index::builder()
-            .schema(schema.build())
-            .settings(settings)
-            .open_or_create(MmapDirectory::open(path)?)?;
-        let writer = match index.writer_with_num_threads(1, WRITER_BYTES) {
-            Err(TantivyError::LockFailure(LockError::LockBusy, _)) => {
-                bail!("another node is serving it; stop that one, or use another folder")
-            }
-            writer => writer?,
+        let (disk, schema) = (Disk::open(path)?, schema.build());
+        let explain = |error: tantivy::TantivyError| {
+            disk.failure().map_or_else(|| anyhow!(error), anyhow::Error::msg)
         };
-        pass_last_commit(&writer)?;
-        let (writer, copy_id) = (Mutex::new(writer), folder::copy_id(path)?);
-        let reader = index
-            .reader_builder()
-            .reload_policy(ReloadPolicy::Manual)
-            .doc_store_cache_num_blocks(4)
-            .try_into()?;
-        let parser = QueryParser::for_index(&index, searched);
-        Ok(Self { copy_id, index, reader, writer, parser, id, source, text })
+        let index = Index::builder().schema(schema.clone()).settings(settings);
+        let index = index.open_or_create(disk.clone()).map_err(explain)?;
+        let reader = index.reader_builder().reload_policy(ReloadPolicy::Manual);
+        let reader = reader.doc_store_cache_num_blocks(4).try_into().map_err(explain)?;
+        let (parser, copy_id) = (QueryParser::for_index(&index, searched), folder::copy_id(path)?);
+        let writing = Mutex::new((
+            CopyGuard::new(number, &copy_id),
+            Writer::new(index, disk, places.clone()),
+        ));
+        Ok(Self { copy_id, schema, reader, writing, parser, id, source, text })
     }
 
     pub fn snapshot(&self) -> Searcher {
         self.reader.searcher()
     }
 
-    pub fn parse(&self, text: &str) -> Result<Box<dyn Query>, Failure> {
-        query::parse(&self.parser, text)
+    pub fn parse(&self, text: &str) -> Result<Parsed, Failure> {
+        query::parse(&self.parser, &self.schema, text)
     }
 
     /// Gives each item's outcome. Those that are `Ok` are durable and searchable.
-    pub fn store<'a>(
-        &self,
-        items: impl Iterator<Item = &'a Item>,
-        is_json: bool,
-        mapping: &Mapping,
-    ) -> Vec<Result<(), Failure>> {
-        let mut writer = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
-        let (mut outcomes, mut written) = (Vec::new(), Ok(()));
-        for item in items {
-            let built = self.build(item, is_json, mapping);
-            outcomes.push(
-                built.map_err(|cause| Failure::permanent(Code::INVALID_DOCUMENT, cause)).map(
-                    |(id, document)| {
-                        if written.is_ok() {
-                            writer.delete_term(id);
-                            written = writer.add_document(document).map(drop);
-                        }
-                    },
-                ),
-            );
-        }
-        if outcomes.iter().any(Result::is_ok)
-            && let Err(error) = written.and_then(|()| self.commit(&mut writer))
-        {
-            tracing::error!(%error, "a page was not stored");
-            // Without this, a delete whose add was lost would go out with the next commit.
-            if let Err(error) = writer.rollback().and_then(|_| pass_last_commit(&writer)) {
-                tracing::error!(%error, "a shard cannot take writes until the node is restarted");
-            }
-            outcomes
-                .iter_mut()
-                .filter(|outcome| outcome.is_ok())
-                .for_each(|outcome| *outcome = Err(broken(&error)));
+    pub fn store(&self, items: &[&Item], page: &Page<'_>) -> Vec<Result<(), Failure>> {
+        let mut outcomes = vec![Ok(()); items.len()];
+        let documents = items.iter().zip(&mut outcomes).filter_map(|(item, outcome)| {
+            let refuse = |cause| *outcome = Err(Failure::permanent(Code::INVALID_DOCUMENT, cause));
+            self.build(item, page).map_err(refuse).ok()
+        });
+        if let Err(failure) = self.write(documents, page) {
+            let good = outcomes.iter_mut().filter(|outcome| outcome.is_ok());
+            good.for_each(|outcome| *outcome = Err(failure.clone()));
         }
         outcomes
+    }
+
+    pub fn close_idle_writer(&self) {
+        if let Ok(mut writing) = self.writing.try_lock() {
+            writing.1.close_if_idle();
+        }
     }
 
     pub fn source(&self, snapshot: &Searcher, id: &[u8]) -> tantivy::Result<Option<Bytes>> {
@@ -145,29 +136,40 @@ impl Shard {
         Ok(None)
     }
 
-    fn commit(&self, writer: &mut IndexWriter) -> tantivy::Result<()> {
-        writer.commit()?;
-        // Tantivy syncs the folder before it renames the new `meta.json` into place, but not after.
-        self.index.directory().sync_directory()?;
-        self.reader.reload()
+    fn write(
+        &self,
+        documents: impl Iterator<Item = (Term, TantivyDocument)>,
+        page: &Page<'_>,
+    ) -> Result<(), Failure> {
+        let (guard, writer) = &mut *self.writing.lock().unwrap_or_else(PoisonError::into_inner);
+        self.writing.clear_poison();
+        // Its repeat may be waiting for the lock. This also stops most late pages of older senders.
+        still_wanted(page.call)?;
+        guard.admit(&page.stamp)?;
+        let mut documents = documents.peekable();
+        if documents.peek().is_none() {
+            return Ok(());
+        }
+        let committed = writer.commit(documents);
+        let stored =
+            committed.and_then(|()| self.reader.reload().map_err(|error| writer.explain(&error)));
+        stored.map_err(|cause| {
+            tracing::error!(cause, "a page was not stored");
+            Failure::temporary(Code::INTERNAL, format!("the node cannot store it: {cause}"))
+        })
     }
 
-    fn build(
-        &self,
-        item: &Item,
-        is_json: bool,
-        mapping: &Mapping,
-    ) -> Result<(Term, TantivyDocument), String> {
+    fn build(&self, item: &Item, page: &Page<'_>) -> Result<(Term, TantivyDocument), String> {
         let id = str::from_utf8(item.id()).ok().filter(|id| (1..=MAX_ID_BYTES).contains(&id.len()));
         let id = id.ok_or(format!("its id is not UTF-8 of 1 to {MAX_ID_BYTES} bytes"))?;
         let line = str::from_utf8(item.source()).map_err(|_| "it is not UTF-8")?;
         let mut document = TantivyDocument::new();
         document.add_text(self.id, id);
         document.add_bytes(self.source, item.source());
-        if is_json {
-            let schema = self.index.schema();
-            for (name, value) in Object::parse(line)?.values(mapping)? {
-                let field = name.and_then(|name| schema.get_field(name).ok()).unwrap_or(self.text);
+        if page.is_json {
+            for (name, value) in Object::parse(line)?.values(page.mapping)? {
+                let field =
+                    name.and_then(|name| self.schema.get_field(name).ok()).unwrap_or(self.text);
                 match value {
                     Value::I64(number) => document.add_i64(field, number),
                     Value::F64(number) => document.add_f64(field, number),
@@ -179,10 +181,4 @@ impl Shard {
         }
         Ok((Term::from_field_text(self.id, id), document))
     }
-}
-
-/// A new or rolled-back writer gives its first operation the number of the last commit. A merge
-/// would take a delete with that number for committed, and drop a document before it is replaced.
-fn pass_last_commit(writer: &IndexWriter) -> tantivy::Result<()> {
-    writer.run([]).map(drop)
 }

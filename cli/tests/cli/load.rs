@@ -97,26 +97,11 @@ fn every_line_is_stored_once_although_the_node_and_the_load_are_killed() {
     let before = line();
     let resumed = start(&cluster);
     until("the load goes on", || line() >= before + 100);
-    cluster.nodes[1].kill();
-    let restart = format!("--shards 1 --of 2 --listen {}", cluster.nodes[1].address);
-    cluster.nodes[1] = serve(&cluster.folder.path().join("1"), &restart);
+    cluster.restart(1, "1", "--shards 1 --of 2");
 
     let counts = wait(resumed).lines().remove(0);
     assert!(counts["state"] == "finished" && counts["documents"] == 1500 - before, "{counts}");
     assert_eq!(cluster.sources(), sorted_lines(&text));
-}
-
-#[test]
-fn a_node_that_comes_back_empty_fails_the_load() {
-    let mut cluster = Cluster::single();
-    let (file, cursor) = (cluster.file("a.txt", "line\n".repeat(300)), cluster.file("cursor", ""));
-    let line = format!("load --page 2 --cursor {}", cursor.display());
-    let load = cluster.command(&line, file.to_str().unwrap()).spawn().unwrap();
-    until("a page is stored", || fs::read_to_string(&cursor).unwrap().contains("\"copies\":[\""));
-    cluster.nodes[0].kill();
-    let restart = format!("--shards 0 --of 1 --listen {}", cluster.nodes[0].address);
-    cluster.nodes[0] = serve(&cluster.folder.path().join("other"), &restart);
-    wait(load).assert_fails(1, &[&cluster.nodes[0].address, "another data folder"]);
 }
 
 #[test]

@@ -2,8 +2,13 @@
 
 #![cfg(unix)]
 
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+mod crashes;
 mod faults;
 mod load;
+mod load_order;
+mod ranking;
 mod search;
 mod serve;
 mod support;
+mod verify;

@@ -153,3 +153,34 @@ fn one_budget_covers_a_nodes_answers_too_and_they_wait_for_it() {
     });
     assert!((250_000..=2 << 20).contains(&peak()), "{}", peak());
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn only_shards_that_are_being_written_have_threads() {
+    let shards = Vec::from_iter((0..60).map(|shard| shard.to_string())).join(",");
+    let cluster = Cluster::start(&[&format!("--shards {shards} --of 60")]);
+    let writers = || {
+        let threads = fs::read_dir(format!("/proc/{}/task", cluster.nodes[0].child.id())).unwrap();
+        let names = threads.flatten().flat_map(|thread| fs::read(thread.path().join("comm")));
+        names.filter(|name| name.starts_with(b"segment_updater")).count()
+    };
+    assert_eq!(writers(), 0);
+    for _ in 0..2 {
+        cluster.fill("books.jsonl", books(300));
+        assert!(writers() < 20, "{}", writers());
+        until("the writers have ended", || writers() == 0);
+        assert_eq!(cluster.sources().len(), 300);
+    }
+}
+
+#[test]
+fn messages_stay_short_however_many_shards_are_missing() {
+    let cluster = Cluster::start(&["--shards 0 --of 65536"]);
+    let partial = cluster.search("--allow-partial", "*");
+    assert_eq!(partial.found().1["missing_shards"].as_array().unwrap().len(), 65_535);
+    let plain = wait(cluster.command("search --allow-partial", "*").spawn().unwrap());
+    let load = cluster.load("", &cluster.file("a.txt", "a"));
+    for ran in [plain, cluster.search("", "*"), load, cluster.verify()] {
+        assert!(ran.err.contains("65519 more") && ran.err.len() + ran.out.len() < 4000, "{ran:?}");
+    }
+}

@@ -107,6 +107,10 @@ pub fn signal(child: &Child, name: &str) {
     );
 }
 
+pub fn copy_folder(from: &Path, to: &Path) {
+    assert!(Command::new("cp").arg("-R").args([from, to]).status().unwrap().success());
+}
+
 pub fn serve(data: &Path, options: &str) -> Listener {
     let listen = if options.contains("--listen") { "" } else { "--listen 127.0.0.1:0" };
     Listener::start(command(&format!("serve {listen} {options} --data"), &[data.to_str().unwrap()]))
@@ -144,7 +148,7 @@ impl Cluster {
         let folder = tempfile::tempdir().unwrap();
         let frozen = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format-1");
         let data = folder.path().join("data");
-        assert!(Command::new("cp").arg("-R").args([&frozen, &data]).status().unwrap().success());
+        copy_folder(&frozen, &data);
         Self { nodes: vec![serve(&data, "--shards 0,1 --of 2")], folder }
     }
 
@@ -174,6 +178,17 @@ impl Cluster {
 
     pub fn search(&self, options: &str, query: &str) -> Ran {
         wait(self.command(&format!("search --json {options}"), query).spawn().unwrap())
+    }
+
+    pub fn verify(&self) -> Ran {
+        wait(self.command("verify", "--json").spawn().unwrap())
+    }
+
+    /// Kills a node, and starts it at the same address on the folder of that name.
+    pub fn restart(&mut self, node: usize, folder: &str, options: &str) {
+        self.nodes[node].kill();
+        let options = format!("{options} --listen {}", self.nodes[node].address);
+        self.nodes[node] = serve(&self.folder.path().join(folder), &options);
     }
 
     pub fn sources(&self) -> Vec<String> {

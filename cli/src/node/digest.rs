@@ -1,0 +1,38 @@
+//! Sums up a shard's ids and sources, so that copies can be compared whatever their segments.
+
+use sha2::{Digest as _, Sha256};
+use shardwire::{CallContext, Failure};
+use tantivy::schema::Value;
+use tantivy::{Searcher, TantivyDocument};
+
+use super::shard::{ID, SOURCE};
+use super::{broken, still_wanted};
+use crate::protocol::Digest;
+
+pub fn of(snapshot: &Searcher, call: &CallContext) -> Result<Digest, Failure> {
+    let source = snapshot.schema().get_field(SOURCE).map_err(broken)?;
+    let (mut sum, mut id) = (0_u128, Vec::new());
+    for segment in snapshot.segment_readers() {
+        let ids = segment.fast_fields().str(ID).map_err(broken)?;
+        let ids = ids.ok_or_else(|| broken("a segment has no ids"))?;
+        let store = segment.get_store_reader(1).map_err(broken)?;
+        for doc in segment.doc_ids_alive() {
+            still_wanted(call)?;
+            let document: TantivyDocument = store.get(doc).map_err(broken)?;
+            let source = document.get_first(source).and_then(|value| value.as_bytes());
+            let (Some(ordinal), Some(source)) = (ids.ords().first(doc), source) else {
+                return Err(broken("a document has no id or no source"));
+            };
+            id.clear();
+            ids.ord_to_bytes(ordinal, &mut id).map_err(broken)?;
+            sum = sum.wrapping_add(hash(&id, source));
+        }
+    }
+    Ok(Digest { documents: snapshot.num_docs(), sum: sum.to_be_bytes() })
+}
+
+fn hash(id: &[u8], source: &[u8]) -> u128 {
+    let length = (id.len() as u64).to_be_bytes();
+    let hash = Sha256::new_with_prefix(length).chain_update(id).chain_update(source).finalize();
+    u128::from_be_bytes(std::array::from_fn(|at| hash[at]))
+}
