@@ -2,6 +2,9 @@
 
 use std::time::Duration;
 
+/// A size that has come near the time limit grows only after this many answers.
+const SLOW_ANSWERS: u32 = 8;
+
 /// Halved when a batch is too large or too slow, and a quarter more after each that is neither, so
 /// that one large document or one slow moment does not hold back the rest of the job.
 #[derive(Debug)]
@@ -9,10 +12,12 @@ pub(super) struct BatchSize {
     items: usize,
     /// How long the last batch that timed out had taken.
     time_limit: Duration,
+    slow_answers: u32,
 }
 
 impl BatchSize {
-    pub(super) const WHOLE_PAGES: Self = Self { items: usize::MAX, time_limit: Duration::MAX };
+    pub(super) const WHOLE_PAGES: Self =
+        Self { items: usize::MAX, time_limit: Duration::MAX, slow_answers: 0 };
 
     pub(super) fn items(&self) -> usize {
         self.items
@@ -24,13 +29,14 @@ impl BatchSize {
 
     pub(super) fn timed_out(&mut self, items: usize, took: Duration) {
         self.was_too_large(items);
-        self.time_limit = took;
+        (self.time_limit, self.slow_answers) = (took, 0);
     }
 
-    /// A timeout has the whole page sent again, so a size that has come near the limit stays.
     pub(super) fn was_answered(&mut self, took: Duration) {
-        if took <= self.time_limit / 2 {
+        self.slow_answers += 1;
+        if took <= self.time_limit / 2 || self.slow_answers == SLOW_ANSWERS {
             self.items = self.items.saturating_add(self.items.div_ceil(4));
+            self.slow_answers = 0;
         }
     }
 }

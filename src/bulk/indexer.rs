@@ -1,5 +1,6 @@
 //! The loop that reads a page, writes it, and moves the cursor, with one handler for every failure.
 
+use std::mem;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
@@ -24,6 +25,8 @@ pub struct Indexer {
     longest_pause: Duration,
     progress: Progress,
     batch_size: BatchSize,
+    /// The start of the current page, as far as it was stored before a try failed.
+    stored: Vec<Item>,
 }
 
 impl Default for Indexer {
@@ -34,6 +37,7 @@ impl Default for Indexer {
             longest_pause: Duration::from_secs(2),
             progress: Progress::default(),
             batch_size: BatchSize::WHOLE_PAGES,
+            stored: Vec::new(),
         }
     }
 }
@@ -82,12 +86,18 @@ impl Indexer {
             .with_max_delay(self.longest_pause)
             .with_max_times(self.max_retries);
         // The outer `None` is a cursor that has not been loaded yet.
-        let (mut cursor, mut backoff) = (None, pauses.build().enumerate());
+        let (mut cursor, mut backoff, mut furthest) = (None, pauses.build().enumerate(), 0);
         loop {
             match self.next_page(source, sink, cursors, &mut cursor).await {
-                Ok(true) => backoff = pauses.build().enumerate(),
+                Ok(true) => (backoff, furthest) = (pauses.build().enumerate(), 0),
                 Ok(false) => break,
-                Err(error) => tokio::time::sleep(self.handle(error, backoff.next())?).await,
+                Err(error) => {
+                    // A page that goes in several batches has its retries for each place in it.
+                    if self.stored.len() > furthest {
+                        (backoff, furthest) = (pauses.build().enumerate(), self.stored.len());
+                    }
+                    tokio::time::sleep(self.handle(error, backoff.next())?).await;
+                }
             }
         }
         lock(&self.progress.0).state = State::Finished;
@@ -145,7 +155,9 @@ impl Indexer {
 
     /// Writes every item, in as few batches as the sink takes, and gives the page's verdict.
     async fn write(&mut self, sink: &mut impl PageSink, items: &[Item]) -> Result<(), JobError> {
-        let (mut start, mut failed_items, mut worst) = (0, 0, None::<(usize, Failure)>);
+        let stored = mem::take(&mut self.stored);
+        let mut start = if items.starts_with(&stored) { stored.len() } else { 0 };
+        let (mut failed_items, mut worst) = (0, None::<(usize, Failure)>);
         while start < items.len() {
             let batch =
                 &items[start..items.len().min(start.saturating_add(self.batch_size.items()))];
@@ -163,6 +175,9 @@ impl Indexer {
             for (index, failure) in
                 (start..).zip(outcomes).filter_map(|(index, outcome)| Some((index, outcome.err()?)))
             {
+                if failed_items == 0 {
+                    self.stored = items[..start].to_vec();
+                }
                 failed_items += 1;
                 // One document that can never fit is irrecoverable, whatever the sink thinks.
                 let failure =

@@ -344,7 +344,7 @@ async fn a_page_that_times_out_is_halved_until_it_is_in_time_and_stays_so() {
     });
     let link = Link::simulated(server, Config::default());
     let mut sink = ShardCopies::new().shard(0, [link.node.clone()]).timeout(Duration::from_secs(1));
-    let status = Indexer::new().run(&mut numbered(1500), &mut sink, &mut None).await.unwrap();
-    assert_eq!(counts(&status), (State::Finished, [1500, 3, 2, 0, 2]));
-    assert_eq!(*sizes.lock().unwrap(), [&[500, 250][..], &[125; 12]].concat());
+    let status = Indexer::new().run(&mut numbered(1000), &mut sink, &mut None).await.unwrap();
+    assert_eq!(counts(&status), (State::Finished, [1000, 2, 2, 0, 2]));
+    assert_eq!(*sizes.lock().unwrap(), [&[500, 250][..], &[125; 8]].concat());
 }

@@ -3,6 +3,7 @@
 mod api;
 mod bulk;
 mod bulk_order;
+mod bulk_timeouts;
 mod calls;
 mod clocks;
 mod contexts;
