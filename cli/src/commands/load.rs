@@ -1,5 +1,6 @@
 //! `shardwire load`.
 
+use std::mem;
 use std::time::UNIX_EPOCH;
 
 use anyhow::{Result, anyhow};
@@ -46,6 +47,7 @@ async fn index(load: &Load, indexer: Indexer) -> Result<()> {
         client: &client,
         addresses: &load.nodes,
         blank: Some(blank_sink(load, input.format, cursor.load_id())?),
+        id: cursor.load_id(),
         check: cursor.copy_check(),
         found: None,
     };
@@ -62,7 +64,7 @@ async fn index(load: &Load, indexer: Indexer) -> Result<()> {
     input.progress.finish_and_clear();
     let outcome = match result {
         Ok(_) => nodes.confirm().await,
-        Err(error) => Err(explain(&error, &input, load)),
+        Err(error) => Err(explain(&error, &input, load, nodes.found.is_some())),
     };
     client.close().await;
     outcome
@@ -75,14 +77,14 @@ fn blank_sink(load: &Load, format: Format, id: u64) -> Result<ShardCopies> {
     Ok(ShardCopies::new().params(params).timeout(load.timeout).load(id, first_page))
 }
 
-fn explain(error: &JobError, input: &Input, load: &Load) -> anyhow::Error {
+fn explain(error: &JobError, input: &Input, load: &Load, has_sent: bool) -> anyhow::Error {
     let (file, failure) = (load.file.display(), error.failure());
     let place = match error.item() {
         Some((index, _)) => format!("{file}, line {}:", input.lines[index]),
         None => format!("{file},"),
     };
     let more = match error.failed_items() {
-        _ if failure.code() == Code::TIMED_OUT => {
+        _ if has_sent && failure.code() == Code::TIMED_OUT => {
             format!(" (gave up after {} retries; a longer --timeout may help)", load.retries)
         }
         _ if failure.detail("wanted_copy").is_some() => {
@@ -103,6 +105,7 @@ struct Nodes<'a> {
     addresses: &'a [String],
     /// The sink before it knows the copies.
     blank: Option<ShardCopies>,
+    id: u64,
     check: CopyCheck,
     /// The number of shards, and their copies.
     found: Option<(u32, ShardCopies)>,
@@ -142,10 +145,19 @@ impl Nodes<'_> {
 
 impl PageSink for Nodes<'_> {
     async fn write(&mut self, items: &[Item]) -> Result<Vec<Result<(), Failure>>, Failure> {
+        let id = self.id;
         let (shards, sink) = self.find().await?;
         let route = |item: &Item| {
             Item::new(shard_of(item.id(), *shards), item.id().clone(), item.source().clone())
         };
-        sink.write(&items.iter().map(route).collect::<Vec<_>>()).await
+        let outcomes = sink.write(&items.iter().map(route).collect::<Vec<_>>()).await?;
+        // If the clock was set back, an earlier run has used higher numbers.
+        let latest = |outcome: &Result<(), Failure>| {
+            outcome.as_ref().err()?.detail("latest_page")?.parse::<u64>().ok()
+        };
+        if let Some(latest) = outcomes.iter().filter_map(latest).max() {
+            *sink = mem::take(sink).load(id, latest.saturating_add(1));
+        }
+        Ok(outcomes)
     }
 }

@@ -35,11 +35,6 @@ impl Position {
         self.line += 1;
     }
 
-    /// Whether `file` still begins with the bytes that were read up to here.
-    pub(super) fn holds_for(&self, file: impl BufRead) -> io::Result<bool> {
-        Ok(self.reread(file)?.0 == *self)
-    }
-
     /// This position in `file` as it is now, and the start of the line that it lies in.
     fn reread(&self, file: impl BufRead) -> io::Result<(Self, Self)> {
         let mut file = file.take(self.offset);

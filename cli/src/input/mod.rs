@@ -1,9 +1,10 @@
 //! A file of lines as a source of pages.
 
 mod cursor;
+mod unchanged;
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
+use std::io::{BufRead, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -13,6 +14,7 @@ use shardwire::bulk::{Item, Page, PageSource};
 use shardwire::{Code, Failure};
 
 pub use self::cursor::{CopyCheck, CursorFile, Position};
+use self::unchanged::Unchanged;
 use crate::arguments::{Format, Load};
 use crate::document::Object;
 use crate::output::size;
@@ -23,9 +25,7 @@ const BOM: &[u8] = b"\xef\xbb\xbf";
 pub struct Input {
     pub path: PathBuf,
     pub format: Format,
-    reader: BufReader<File>,
-    /// The file's length when it was opened. Reading on could make two lines of one that grows.
-    end: u64,
+    reader: Unchanged,
     /// What the ids of lines without one begin with.
     id_prefix: String,
     page_documents: usize,
@@ -46,15 +46,15 @@ impl Input {
         );
         let path = fs::canonicalize(&load.file).with_context(unreadable)?;
         let hash = Sha256::digest(path.as_os_str().as_encoded_bytes());
+        let reader = File::open(&path).and_then(Unchanged::new).with_context(unreadable)?;
         Ok(Self {
             format: load.format.unwrap_or_else(|| format_of(&load.file)),
-            reader: BufReader::new(File::open(&path).with_context(unreadable)?),
-            end: metadata.len(),
             id_prefix: hash[..6].iter().map(|byte| format!("{byte:02x}")).collect(),
             page_documents: load.page.get(),
             max_line_bytes: load.max_line,
             lines: Vec::new(),
-            progress: ProgressBar::new(metadata.len()),
+            progress: ProgressBar::new(reader.length()),
+            reader,
             path,
         })
     }
@@ -64,13 +64,9 @@ impl Input {
         loop {
             let mut line = Vec::new();
             let most = self.max_line_bytes.saturating_add(BOM.len() + b"\r\n".len());
-            let allowed = self.end.saturating_sub(position.offset).min(most as u64);
-            if allowed == 0 {
+            let mut reader = self.reader.by_ref().take(most as u64);
+            if reader.read_until(b'\n', &mut line).map_err(unreadable)? == 0 {
                 return Ok(None);
-            }
-            self.reader.by_ref().take(allowed).read_until(b'\n', &mut line).map_err(unreadable)?;
-            if !line.ends_with(b"\n") && (line.len() as u64) < allowed {
-                return Err(changed("was cut short"));
             }
             let number = position.line + 1;
             let refuse = |cause| {
@@ -125,7 +121,7 @@ impl PageSource for Input {
     async fn read(&mut self, cursor: Option<&Position>) -> Result<Option<Page<Position>>, Failure> {
         let mut position = cursor.copied().unwrap_or_default();
         self.progress.set_position(position.offset);
-        self.reader.seek(SeekFrom::Start(position.offset)).map_err(unreadable)?;
+        self.reader.go_to(position.offset);
         self.lines.clear();
         let (mut items, mut bytes) = (Vec::new(), 0);
         while items.len() < self.page_documents && bytes < PAGE_BYTES {
@@ -140,15 +136,7 @@ impl PageSource for Input {
                 Ok(None) | Err(_) => break,
             }
         }
-        if !items.is_empty() {
-            return Ok(Some(Page::new(items, position)));
-        }
-        // A file that was emptied and has grown again gave the start of one text and the end of another.
-        self.reader.rewind().map_err(unreadable)?;
-        match position.holds_for(&mut self.reader).map_err(unreadable)? {
-            true => Ok(None),
-            false => Err(changed("was rewritten")),
-        }
+        Ok((!items.is_empty()).then(|| Page::new(items, position)))
     }
 }
 
@@ -160,10 +148,7 @@ fn format_of(path: &Path) -> Format {
 }
 
 fn unreadable(error: std::io::Error) -> Failure {
-    Failure::temporary(Code::UNAVAILABLE, format!("cannot read the file: {error}"))
-}
-
-fn changed(how: &str) -> Failure {
-    let message = format!("the file {how} during the load; load it again when it is complete");
-    Failure::permanent(Code::CONFLICT, message)
+    error.downcast().unwrap_or_else(|error| {
+        Failure::temporary(Code::UNAVAILABLE, format!("cannot read the file: {error}"))
+    })
 }

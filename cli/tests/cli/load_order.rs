@@ -47,7 +47,8 @@ fn a_file_that_is_cut_short_or_rewritten_fails_the_load_and_no_half_line_is_stor
         ("", "cut short"),
         (&at_a_line_end, "cut short"),
         (within_a_line, "cut short"),
-        (&numbered("LINE", 200), "rewritten"),
+        (&numbered("another, longer line", 200), "rewritten"),
+        (&(numbered("line", 80) + &numbered("corrected", 20)), "rewritten"),
     ];
     for (changed, cause) in changes {
         let cluster = Cluster::single();
@@ -55,7 +56,7 @@ fn a_file_that_is_cut_short_or_rewritten_fails_the_load_and_no_half_line_is_stor
         cluster.file("a.txt", changed);
         signal(&load, "CONT");
         wait(load).assert_fails(1, &["a.txt", cause]);
-        let is_whole = |source: &String| text.lines().any(|line| line.eq_ignore_ascii_case(source));
+        let is_whole = |source: &String| text.lines().any(|line| line == source);
         assert!(cluster.sources().iter().all(is_whole));
     }
 }
@@ -88,4 +89,22 @@ async fn a_page_of_an_earlier_run_does_not_overwrite_what_the_resumed_load_has_s
         (outcome.unwrap_err().code(), cluster.sources()),
         (Code::CONFLICT, vec![new.into()])
     );
+}
+
+#[tokio::test]
+async fn a_load_resumes_after_the_clock_was_set_back() {
+    let cluster = Cluster::single();
+    let cursor = cluster.file("cursor", "");
+    let options = format!("--retries 3 --cursor {}", cursor.display());
+    cluster.load(&options, &cluster.file("a.txt", "one\n"));
+    let stored: serde_json::Value = serde_json::from_slice(&fs::read(&cursor).unwrap()).unwrap();
+    // What the first run would have sent with a clock that was an hour ahead.
+    let ahead = std::time::UNIX_EPOCH.elapsed().unwrap().as_micros() as u64 + 3_600_000_000;
+    let node = Client::new(Config::default()).unwrap().remote(&cluster.nodes[0].address);
+    let mut first =
+        ShardCopies::new().shard(0, [node]).load(stored["load"].as_u64().unwrap(), ahead);
+    first.write(&[Item::new(0, "1", "one")]).await.unwrap().remove(0).unwrap();
+
+    let ran = cluster.load(&options, &cluster.file("a.txt", "one\ntwo\n"));
+    assert_eq!(ran.code, Some(0), "{ran:?}");
 }
