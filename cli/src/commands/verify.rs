@@ -1,6 +1,6 @@
 //! `shardwire verify`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -41,17 +41,39 @@ pub async fn run(verify: Verify) -> Result<()> {
             Err(failure) => findings.unchecked.push((address.clone(), failure.to_string())),
         }
     }
-    if !nodes.is_empty() {
-        if let Err(failure) = Layout::of(&nodes)?.require_all() {
-            output::tell("warning", format_args!("{failure}"));
+    match Layout::of(&nodes) {
+        Ok(layout) => {
+            warn_of_gaps(&layout, &nodes);
+            let read = join_all(nodes.iter().map(|node| digests(node, verify.timeout))).await;
+            nodes.iter().zip(read).for_each(|((node, _), digests)| findings.add(node, digests));
         }
-        let read = join_all(nodes.iter().map(|node| digests(node, verify.timeout))).await;
-        nodes.iter().zip(read).for_each(|((node, _), digests)| findings.add(node, digests));
+        Err(failure) => findings
+            .unchecked
+            .extend(nodes.iter().map(|(node, _)| (node.address().to_owned(), failure.to_string()))),
     }
     client.close().await;
     // The exit code is the verdict, even if nobody reads the rest.
     let printed = findings.print(verify.json);
     findings.verdict().and(printed)
+}
+
+/// Says where there is less to compare than the addresses suggest.
+fn warn_of_gaps(layout: &Layout, nodes: &[(Remote, NodeInfo)]) {
+    if let Err(failure) = layout.require_all() {
+        output::tell("warning", format_args!("{failure}"));
+    }
+    let mut holders = BTreeMap::new();
+    for (node, info) in nodes {
+        let address = node.address();
+        if let Some(other) = info.copy_ids.iter().find_map(|id| holders.insert(id, address)) {
+            let advice =
+                "name each node once, and delete copy.json in a folder that you have copied";
+            output::tell(
+                "warning",
+                format_args!("{other} and {address} have the same copy; {advice}"),
+            );
+        }
+    }
 }
 
 /// One for each of the node's shards, up to the first that it does not answer for.
@@ -106,7 +128,8 @@ impl Findings {
             let variants = Vec::from_iter(variants.iter().map(describe)).join("; ");
             output::tell("error", format_args!("the copies of shard {shard} differ: {variants}"));
         }
-        self.unchecked.iter().for_each(|(_, why)| output::tell("error", format_args!("{why}")));
+        let reasons = BTreeSet::from_iter(self.unchecked.iter().map(|(_, why)| why));
+        reasons.iter().for_each(|why| output::tell("error", format_args!("{why}")));
 
         let agree = self.verdict().is_ok();
         let agreed = self.shards.values().filter(|variants| variants.len() == 1);

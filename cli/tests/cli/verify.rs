@@ -69,3 +69,19 @@ async fn a_node_that_is_down_or_of_the_first_release_is_named() {
     ran.assert_fails(1, &[&cluster.nodes[1].address]);
     assert_eq!(ran.lines()[0]["unchecked"][0]["node"], *cluster.nodes[1].address);
 }
+
+#[test]
+fn one_node_under_two_names_is_warned_of() {
+    let cluster = Cluster::single();
+    let address = &cluster.nodes[0].address;
+    let alias = address.replace("127.0.0.1", "localhost");
+    let ran = run(&format!("verify --json --nodes {address},{alias}"), &[]);
+    assert!(ran.code == Some(0) && ran.err.contains("have the same copy"), "{ran:?}");
+}
+
+#[test]
+fn nodes_of_different_indexes_are_not_compared() {
+    let ran = Cluster::start(&["--shards 0 --of 1", "--shards 0,1 --of 2"]).verify();
+    ran.assert_fails(1, &["--of 1", "--of 2"]);
+    assert_eq!(ran.lines()[0]["unchecked"].as_array().unwrap().len(), 2);
+}
