@@ -11,9 +11,11 @@ mod shard;
 mod writer;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use rayon::ThreadPoolBuilder;
+use rayon::prelude::*;
 use shardwire::bulk::{BulkRequest, BulkResponse, Item, PageStamp};
 use shardwire::search::{BlockingEngine, ShardQuery, ShardResult, Wanted};
 use shardwire::{Bytes, CallContext, Code, Failure, ShardId};
@@ -24,6 +26,9 @@ use self::writer::Places;
 use crate::mapping::Mapping;
 use crate::protocol::{Digest, JSON_PARAMS, TextQuery, shard_of};
 use crate::stored;
+
+/// A new shard mostly waits for its files to be synced, and a disk syncs many as fast as one.
+const OPENING_THREADS: usize = 16;
 
 pub struct Node {
     pub of: u32,
@@ -39,12 +44,15 @@ impl Node {
         mapping: Option<Mapping>,
     ) -> anyhow::Result<Self> {
         let mapping = folder::open(data, of, mapping)?;
-        let (mut shards, places) = (BTreeMap::new(), Places::default());
-        for (&number, path) in numbers.iter().zip(folder::shard_paths(data, numbers)?) {
-            let shard = Shard::open(number, &path, &mapping, &places)
-                .with_context(|| format!("cannot open {}", path.display()))?;
-            shards.insert(number, shard);
-        }
+        let (paths, places) = (folder::shard_paths(data, numbers)?, Places::default());
+        let open = |(&number, path): (&u32, &PathBuf)| {
+            let shard = Shard::open(number, path, &mapping, &places);
+            Ok((number, shard.with_context(|| format!("cannot open {}", path.display()))?))
+        };
+        let threads = ThreadPoolBuilder::new().num_threads(OPENING_THREADS.min(numbers.len()));
+        let shards = threads
+            .build()?
+            .install(|| numbers.par_iter().zip(&paths).map(open).collect::<anyhow::Result<_>>())?;
         stored::sync(data)?;
         Ok(Self { of, mapping, shards })
     }
