@@ -10,21 +10,25 @@ const MINUS: char = '\u{fdd0}';
 /// sign hidden it is a word, which is read whole.
 pub fn hide_signs(text: &str) -> String {
     let mut hidden = String::with_capacity(text.len());
-    let (mut last, mut is_in_brackets, mut is_quoted) = (' ', false, false);
+    let (mut last, mut quote, mut is_in_brackets, mut is_at_value) = (' ', None, false, false);
     for (at, c) in text.char_indices() {
-        match c {
-            _ if last == '\\' => {}
-            '"' => is_quoted = !is_quoted,
-            '[' | '{' | ']' | '}' if !is_quoted => is_in_brackets = matches!(c, '[' | '{'),
-            _ => {}
-        }
         let is_sign = c == '-'
-            && (is_in_brackets || ":<>=".contains(last))
+            && (is_in_brackets || is_at_value)
             && text[at + 1..].starts_with(|next: char| next.is_ascii_digit() || next == '.');
         hidden.push(if is_sign { MINUS } else { c });
-        if !c.is_whitespace() {
-            last = c;
+        let is_plain = last != '\\' && quote.is_none();
+        match c {
+            _ if last != '\\' && quote == Some(c) => quote = None,
+            '"' | '\'' if is_plain => quote = Some(c),
+            '[' | '{' | ']' | '}' if is_plain => is_in_brackets = matches!(c, '[' | '{'),
+            _ => {}
         }
+        is_at_value = match c {
+            ':' => is_plain,
+            '<' | '>' => is_at_value || last.is_whitespace() || last == '(',
+            _ => is_at_value && (c == '=' || c.is_whitespace()),
+        };
+        last = c;
     }
     hidden
 }

@@ -15,6 +15,7 @@ const MAX_NESTING: usize = 64;
 pub struct Parsed {
     pub matches: Box<dyn Query>,
     pub scores: Tree<Box<dyn Query>>,
+    pub has_slop: bool,
 }
 
 pub fn parse(parser: &QueryParser, schema: &Schema, text: &str) -> Result<Parsed, Failure> {
@@ -32,7 +33,8 @@ pub fn parse(parser: &QueryParser, schema: &Schema, text: &str) -> Result<Parsed
     })?;
     mend(&mut tree, schema);
     let parsed = parser.build_query_from_user_input_ast(tree.clone()).and_then(|matches| {
-        Ok(Parsed { matches, scores: scores(parser, tree)?.unwrap_or(Tree::Clause(Vec::new())) })
+        let scores = scores(parser, tree)?.unwrap_or(Tree::Clause(Vec::new()));
+        Ok(Parsed { matches, scores, has_slop: text.contains('~') })
     });
     parsed.map_err(|error| {
         invalid(&match error {

@@ -20,7 +20,8 @@ use super::{broken, still_wanted};
 use crate::mapping::{FieldType, Mapping};
 use crate::protocol::{Buckets, MAX_SORT_FIELDS, SCORE, SortField, TextQuery};
 
-const CANCEL_CHECK_DOCS: u64 = 1 << 10;
+/// How many matches are scored at once, and between two looks at whether the search is still wanted.
+const BATCH_DOCS: usize = 256;
 
 pub fn run(
     snapshot: &Searcher,
@@ -34,10 +35,13 @@ pub fn run(
         return Err(invalid(format!("a search can sort by {MAX_SORT_FIELDS} fields at most")));
     }
     let cannot_run = |error| invalid(format!("the query cannot be run: {error}"));
-    let matches = query.matches.weight(EnableScoring::disabled_from_searcher(snapshot));
+    let scoring = EnableScoring::enabled_from_searcher(snapshot);
+    // Without scores, Tantivy lets the words of a phrase stand further apart than its slop allows.
+    let matching =
+        if query.has_slop { scoring } else { EnableScoring::disabled_from_searcher(snapshot) };
+    let matches = query.matches.weight(matching);
     let needs_scores = request.top() > 0 && sort.iter().any(|field| field.name == SCORE);
-    let weights =
-        needs_scores.then(|| query.scores.weights(EnableScoring::enabled_from_searcher(snapshot)));
+    let weights = needs_scores.then(|| query.scores.weights(scoring));
     let (matches, weights) =
         (matches.map_err(cannot_run)?, weights.transpose().map_err(cannot_run)?);
 
@@ -102,33 +106,49 @@ impl Segment<'_> {
         top: usize,
         call: &CallContext,
     ) -> Result<(), Failure> {
-        let mut scorer = weight.scorer(reader, 1.0).map_err(broken)?;
-        let mut distinct = Vec::new();
-        while scorer.doc() != TERMINATED {
-            let doc = scorer.doc();
-            if !reader.is_deleted(doc) {
-                if self.total.is_multiple_of(CANCEL_CHECK_DOCS) {
-                    still_wanted(call)?;
-                }
-                self.total += 1;
-                distinct.clear();
-                distinct.extend(self.counted.iter().flat_map(|counted| counted.of(doc)));
-                distinct.sort_unstable();
-                distinct.dedup();
-                distinct.iter().for_each(|&value| *self.counts.entry(value).or_default() += 1);
-                if top > 0 {
-                    let score = self.scorers.as_mut().and_then(|tree| tree.score(doc));
-                    self.best.push(self.candidate(doc, score.unwrap_or(0.0)));
-                }
-                if self.best.len() >= top.saturating_mul(2).max(1024) {
-                    self.keep_best(top);
-                }
+        let mut matches = weight.scorer(reader, 1.0).map_err(broken)?;
+        let mut docs = Vec::with_capacity(BATCH_DOCS);
+        while matches.doc() != TERMINATED {
+            still_wanted(call)?;
+            docs.clear();
+            while matches.doc() != TERMINATED && docs.len() < BATCH_DOCS {
+                docs.extend(Some(matches.doc()).filter(|&doc| !reader.is_deleted(doc)));
+                matches.advance();
             }
-            scorer.advance();
+            self.count(&docs);
+            if top > 0 {
+                self.add_candidates(&docs);
+            }
+            if self.best.len() >= top.saturating_mul(2).max(1024) {
+                self.keep_best(top);
+            }
         }
         self.keep_best(top);
         self.best.sort_unstable();
         Ok(())
+    }
+
+    fn count(&mut self, docs: &[DocId]) {
+        self.total += docs.len() as u64;
+        let Some(counted) = &self.counted else { return };
+        let mut distinct = Vec::new();
+        for &doc in docs {
+            distinct.clear();
+            distinct.extend(counted.of(doc));
+            distinct.sort_unstable();
+            distinct.dedup();
+            distinct.iter().for_each(|&value| *self.counts.entry(value).or_default() += 1);
+        }
+    }
+
+    fn add_candidates(&mut self, docs: &[DocId]) {
+        let mut scores = [0.0; BATCH_DOCS];
+        if let Some(tree) = &mut self.scorers {
+            tree.score(docs, &mut |at, score| scores[at] = score);
+        }
+        for (&doc, score) in docs.iter().zip(scores) {
+            self.best.push(self.candidate(doc, score));
+        }
     }
 
     fn candidate(&self, doc: DocId, score: f32) -> Candidate {

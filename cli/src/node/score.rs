@@ -43,27 +43,53 @@ impl Tree<Box<dyn Weight>> {
 }
 
 impl Tree<Box<dyn Scorer>> {
-    /// `None` if the document does not match. Documents must be given in ascending order.
-    pub fn score(&mut self, doc: DocId) -> Option<Score> {
+    /// Gives the index and the score of each of `docs` that matches. Documents must ascend, also
+    /// from call to call. With many at once, a part costs little for those that it does not match.
+    pub fn score(&mut self, docs: &[DocId], found: &mut dyn FnMut(usize, Score)) {
         match self {
             Self::Leaf(scorer) => {
-                if scorer.doc() < doc {
-                    scorer.seek(doc);
+                let mut at = 0;
+                while let Some(&doc) = docs.get(at) {
+                    let next = if scorer.doc() < doc { scorer.seek(doc) } else { scorer.doc() };
+                    if next == doc {
+                        found(at, scorer.score());
+                    }
+                    at += 1 + docs[at + 1..].partition_point(|&later| later < next);
                 }
-                (scorer.doc() == doc).then(|| scorer.score())
             }
-            Self::Boost(inner, boost) => inner.score(doc).map(|score| score * *boost),
+            Self::Boost(inner, boost) => {
+                inner.score(docs, &mut |at, score| found(at, score * *boost))
+            }
             Self::Clause(parts) => {
-                let mut sum = None;
-                for (occur, part) in parts {
-                    match (occur, part.score(doc)) {
-                        (Occur::Must, None) | (Occur::MustNot, Some(_)) => return None,
-                        (_, Some(score)) => sum = Some(sum.unwrap_or(0.0) + score),
-                        (_, None) => {}
+                let mut sums = vec![Sum::default(); docs.len()];
+                for (occur, part) in parts.iter_mut() {
+                    part.score(docs, &mut |at, score| sums[at].add(*occur, score));
+                }
+                let musts = parts.iter().filter(|(occur, _)| *occur == Occur::Must).count();
+                for (at, sum) in sums.into_iter().enumerate() {
+                    if let Some(score) =
+                        sum.score.filter(|_| sum.musts == musts && !sum.is_excluded)
+                    {
+                        found(at, score);
                     }
                 }
-                sum
             }
         }
+    }
+}
+
+/// What the parts of a clause have found of one document.
+#[derive(Clone, Default)]
+struct Sum {
+    score: Option<Score>,
+    musts: usize,
+    is_excluded: bool,
+}
+
+impl Sum {
+    fn add(&mut self, occur: Occur, score: Score) {
+        self.score = Some(self.score.unwrap_or(0.0) + score);
+        self.musts += usize::from(occur == Occur::Must);
+        self.is_excluded |= occur == Occur::MustNot;
     }
 }

@@ -135,3 +135,30 @@ fn negative_numbers_zeros_and_open_ranges_match_what_they_say() {
     }
     cluster.search("", "other:[* TO *]").assert_fails(1, &["--mapping"]);
 }
+
+fn texts(texts: &[&str]) -> String {
+    let line = |(id, text)| format!("{{\"id\": {id}, \"text\": \"{text}\"}}\n");
+    texts.iter().enumerate().map(line).collect()
+}
+
+#[test]
+fn a_phrase_matches_within_its_slop_however_the_hits_are_sorted() {
+    let cluster = loaded(9, &texts(&["a b c", "a x b x c", "a x x b x x c"]));
+    assert_eq!(ids(&cluster, "\"a b c\"~2"), ["0", "1"]);
+    assert_eq!(cluster.search("--sort year", "\"a b c\"~2").found().1["total"], 2);
+}
+
+#[test]
+fn a_clause_with_a_range_can_be_negated() {
+    let found = loaded(100, &books(40)).search("", "red AND NOT (year:>1992 AND NOT fox)").found();
+    let is_excluded = |number: &usize| number % 10 != 9 && number % 7 > 2 && number % 3 == 1;
+    let red = (0..40).filter(|number| number % 3 != 2);
+    assert_eq!(found.1["total"], red.filter(|number| !is_excluded(number)).count());
+}
+
+#[test]
+fn a_minus_that_is_no_sign_still_excludes() {
+    let cluster = loaded(9, &texts(&["a b", "a b 404"]));
+    let found = ["a -404", "a= -404", "a> -404", "'a [b' -404"].map(|query| ids(&cluster, query));
+    assert_eq!(found, [["0"]; 4]);
+}
