@@ -131,9 +131,10 @@ impl Drop for Reservation {
         }
         let mut tree = self.budget.tree();
         tree.ledger.remove(self.budget.0.id, self.pool, self.bytes);
-        let timers = tree.queue.room_came_free();
-        drop(tree);
-        timers.into_iter().for_each(Waker::wake);
+        if let Some(timers) = tree.queue.room_came_free() {
+            drop(tree);
+            timers.into_iter().for_each(Waker::wake);
+        }
     }
 }
 

@@ -107,16 +107,32 @@ impl<K: Id, V> IdMap<K, V> {
     }
 
     /// Keeps the memory within four slots for each entry, and the spare ones.
+    #[inline]
     fn tidy(&mut self) {
         while self.slots.front().is_some_and(|(_, value)| value.is_none()) {
             self.slots.pop_front();
         }
-        if self.slots.len() > 2 * self.len + Self::SPARE_SLOTS / 2 {
+        if self.has_many_gaps() || self.is_oversized() {
+            self.compact();
+        }
+    }
+
+    #[cold]
+    fn compact(&mut self) {
+        if self.has_many_gaps() {
             self.slots.retain(|(_, value)| value.is_some());
         }
-        if self.slots.capacity() > 4 * self.len + Self::SPARE_SLOTS {
+        if self.is_oversized() {
             self.slots.shrink_to(self.len + self.len / 2 + Self::SPARE_SLOTS / 2);
         }
+    }
+
+    fn has_many_gaps(&self) -> bool {
+        self.slots.len() > 2 * self.len + Self::SPARE_SLOTS / 2
+    }
+
+    fn is_oversized(&self) -> bool {
+        self.slots.capacity() > 4 * self.len + Self::SPARE_SLOTS
     }
 }
 

@@ -206,12 +206,13 @@ impl Queue {
 
     /// The timers to wake after a release, if anyone could use the room.
     #[inline]
-    pub(super) fn room_came_free(&mut self) -> Vec<Waker> {
-        let mut wake = Vec::new();
-        if !self.line.is_empty() {
-            self.timers.wake(&mut wake);
+    pub(super) fn room_came_free(&mut self) -> Option<Vec<Waker>> {
+        if self.line.is_empty() {
+            return None;
         }
-        wake
+        let mut wake = Vec::new();
+        self.timers.wake(&mut wake);
+        Some(wake)
     }
 
     pub(super) fn wake_all(&mut self, wake: &mut Vec<Waker>) {

@@ -82,7 +82,7 @@ impl Task {
         let movable = buffer_charge.filter(|_| admission == Admission::Ordinary);
         let request = Request {
             route,
-            body: Body { bytes: body, admission, held_bytes },
+            body: Body { bytes: body, admission, held_bytes, own_budget: None },
             movable: movable.map(|charge| (setup.clone(), charge)),
         };
         Self { stage: Stage::New(request), call }
@@ -118,27 +118,38 @@ impl Task {
     /// Starts the handler if its answer is likely to find room. An error means that it never runs.
     fn try_start(&mut self, cx: &mut task::Context<'_>) -> Result<(), Failure> {
         let CallState { inbound, answering, .. } = &*self.call.0;
-        let (mut want, must_claim) = match &self.stage {
+        let mut want = match &mut self.stage {
             Stage::New(request) => {
                 request.move_to_own_budget(&self.call)?;
-                request.want().map_or((None, false), |want| (Some(want), true))
+                match request.want() {
+                    Some(want) => Some(want),
+                    None => return self.start(),
+                }
             }
-            Stage::Claiming(_) => (None, true),
+            Stage::Claiming(_) => None,
             _ => return Ok(()),
         };
-        let claimed = match must_claim {
-            true => inbound.poll_claim(cx.waker(), answering.key, &mut want),
-            false => Poll::Ready(Ok(true)),
-        };
-        let (Stage::New(request) | Stage::Claiming(request)) =
-            mem::replace(&mut self.stage, Stage::Ended)
-        else {
-            return Ok(());
-        };
+        let claimed = inbound.poll_claim(cx.waker(), answering.key, &mut want);
         match claimed.map_err(|trip| Failure::tripped("waiting for room to answer", &trip))? {
-            Poll::Ready(true) => self.stage = start(&self.call, request)?,
+            Poll::Ready(true) => return self.start(),
             // If the call has ended, its cancellation ends this task.
-            Poll::Ready(false) | Poll::Pending => self.stage = Stage::Claiming(request),
+            Poll::Ready(false) | Poll::Pending => {
+                self.stage = match mem::replace(&mut self.stage, Stage::Ended) {
+                    Stage::New(request) => Stage::Claiming(request),
+                    unchanged => unchanged,
+                };
+            }
+        }
+        Ok(())
+    }
+
+    /// The steps before a handler runs. An error means that it never does.
+    fn start(&mut self) -> Result<(), Failure> {
+        if let Stage::New(request) | Stage::Claiming(request) =
+            mem::replace(&mut self.stage, Stage::Ended)
+        {
+            let route = request.route?;
+            self.stage = Stage::Running(route.start(&self.call, &request.body)?, route);
         }
         Ok(())
     }
@@ -161,11 +172,12 @@ impl Request {
     }
 
     /// Comes before any wait, so that a tenant's waiting calls count against that tenant.
-    fn move_to_own_budget(&self, call: &CallContext) -> Result<(), Failure> {
+    fn move_to_own_budget(&mut self, call: &CallContext) -> Result<(), Failure> {
         if let (Ok(_), Some((setup, buffer_charge))) = (&self.route, &self.movable)
             && let Some(budget) = setup.choose_budget.as_ref().and_then(|choose| choose(call))
         {
             charge_to(call, buffer_charge, &budget)?;
+            self.body.own_budget = Some(budget);
         }
         Ok(())
     }
@@ -215,12 +227,6 @@ impl Future for Task {
         }
         Poll::Ready(())
     }
-}
-
-/// The steps before a handler runs. An error means that it never does.
-fn start(call: &CallContext, request: Request) -> Result<Stage, Failure> {
-    let route = request.route?;
-    Ok(Stage::Running(route.start(call, &request.body)?, route))
 }
 
 /// Moves all that the call holds to `budget`.

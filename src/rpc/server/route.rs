@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use super::context::CallContext;
-use crate::breaker::Admission;
+use crate::breaker::{Admission, Breaker};
 use crate::failure::{Code, Failure};
 use crate::frame::RequestHead;
 use crate::rpc::Message;
@@ -27,7 +27,7 @@ pub(super) type Running = BoxFuture<'static, Result<Payload, Failure>>;
 
 type Start = Box<dyn Fn(&CallContext, &Body) -> Result<Running, Failure> + Send + Sync>;
 
-/// Sorted by name.
+/// Sorted by the length of the name, which is quicker to compare, and then by the name.
 #[derive(Default)]
 pub(super) struct Routes(Vec<Arc<Route>>);
 
@@ -43,6 +43,8 @@ pub(super) struct Body {
     pub admission: Admission,
     /// All that the call holds so far.
     pub held_bytes: usize,
+    /// The call's budget, if that is not the server's.
+    pub own_budget: Option<Breaker>,
 }
 
 impl Routes {
@@ -79,7 +81,8 @@ impl Routes {
     }
 
     fn position(&self, name: &[u8]) -> Result<usize, usize> {
-        self.0.binary_search_by_key(&name, |route| route.action.name.as_bytes())
+        let key = |route: &Arc<Route>| (route.action.name.len(), route.action.name.as_bytes());
+        self.0.binary_search_by_key(&(name.len(), name), key)
     }
 }
 
@@ -111,8 +114,8 @@ impl Route {
 
 /// What decoding builds stays charged until the handler has ended.
 fn decode_request<Request: Message>(call: &CallContext, body: &Body) -> Result<Request, Failure> {
-    let budget = call.budget();
-    let decoded = Reader::new(&body.bytes, call.peer().versions(), Some(&budget))
+    let budget = body.own_budget.as_ref().unwrap_or(&call.0.inbound.config.budget);
+    let decoded = Reader::new(&body.bytes, call.peer().versions(), Some(budget))
         .received(call.0.inbound.config.max_depth, body.admission, body.held_bytes)
         .finish::<Request>();
     let what = format_args!("the request for {:?}", call.action());
