@@ -34,6 +34,8 @@ pub const OUTCOMES: &[&str] = &[
     "a hit was missing",
 ];
 
+type Life = (DataNode<Planned>, Server);
+
 struct Cluster {
     plan: Arc<Plan>,
     started: Instant,
@@ -41,7 +43,7 @@ struct Cluster {
     client: Client,
     router: Option<Router>,
     /// For each node, all that it has been. A restart loses its contexts.
-    lives: Vec<Mutex<Vec<(DataNode<Planned>, Server)>>>,
+    lives: Vec<Mutex<Vec<Life>>>,
     report: Mutex<Report>,
 }
 
