@@ -7,6 +7,7 @@
 use std::fmt;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::bail;
@@ -20,8 +21,8 @@ use tantivy::directory::{
 pub struct Disk {
     files: MmapDirectory,
     error: FirstError,
-    /// Each file that is being written has a clone.
-    open_files: Arc<Arc<()>>,
+    /// How many files are being written.
+    open_files: Arc<AtomicUsize>,
     _lock: Arc<DirectoryLock>,
 }
 
@@ -31,7 +32,7 @@ struct FirstError(Arc<Mutex<Option<Arc<io::Error>>>>);
 struct OpenFile {
     file: Box<dyn TerminatingWrite + Send + Sync>,
     error: FirstError,
-    _counted: Arc<()>,
+    open_files: Arc<AtomicUsize>,
 }
 
 impl Disk {
@@ -58,7 +59,7 @@ impl Disk {
     }
 
     pub fn is_writing(&self) -> bool {
-        Arc::strong_count(&*self.open_files) > 1
+        self.open_files.load(Relaxed) > 0
     }
 
     fn note_read(&self, error: &OpenReadError) {
@@ -127,11 +128,10 @@ impl Directory for Disk {
                 self.error.note(io_error);
             }
         })?;
-        Ok(BufWriter::new(Box::new(OpenFile {
-            file: opened.into_inner().map_err(|error| wrap(error.into_error()))?,
-            error: self.error.clone(),
-            _counted: Arc::clone(&*self.open_files),
-        })))
+        let file = opened.into_inner().map_err(|error| wrap(error.into_error()))?;
+        self.open_files.fetch_add(1, Relaxed);
+        let (error, open_files) = (self.error.clone(), self.open_files.clone());
+        Ok(BufWriter::new(Box::new(OpenFile { file, error, open_files })))
     }
 
     fn atomic_write(&self, path: &Path, data: &[u8]) -> io::Result<()> {
@@ -186,5 +186,11 @@ impl Write for OpenFile {
 impl TerminatingWrite for OpenFile {
     fn terminate_ref(&mut self, token: AntiCallToken) -> io::Result<()> {
         self.error.watch(|| self.file.terminate_ref(token))
+    }
+}
+
+impl Drop for OpenFile {
+    fn drop(&mut self) {
+        self.open_files.fetch_sub(1, Relaxed);
     }
 }
