@@ -52,6 +52,8 @@ fn searches_keep_every_promise() {
 fn a_seed_does_the_same_each_time() {
     for seed in 0..12 {
         assert_eq!(run(seed, world::run), run(seed, world::run), "seed {seed}");
+    }
+    for seed in 0..DEFAULT_SEEDS {
         assert_eq!(run(seed, search::run), run(seed, search::run), "seed {seed}");
     }
 }

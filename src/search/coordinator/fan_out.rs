@@ -190,7 +190,7 @@ impl<Q: Query> FanOut<Q> {
             }
             Err(Fault::Other(failure)) => return Err(failure),
         };
-        let place = Place { node: self.attempts.node_of(id), search: lease.id };
+        let place = Place { node: self.attempts.node_of(id), attempt: id, search: lease.id };
         for AnsweredShard { shard, has_context, statistics } in shards {
             let copies = if has_context { Vec::new() } else { self.attempts.fit_for_fetch(shard) };
             self.answered[shard] = Some(Answered { place, has_context, copies, statistics });

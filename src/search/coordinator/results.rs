@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::attempts::AttemptId;
 use super::lease::Lease;
 use super::nodes::{NodeId, Nodes};
 use super::ranking::Ranking;
@@ -51,6 +52,8 @@ pub(super) struct Answered {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Place {
     pub node: NodeId,
+    /// Orders the places on one node, which the random id would do differently in each run.
+    pub attempt: AttemptId,
     pub search: SearchId,
 }
 
