@@ -14,9 +14,9 @@ use crate::util::lock;
 
 /// One indexing job.
 ///
-/// A temporary failure has the whole page read and sent again, with back-off, and after a
-/// timeout in halves. One irrecoverable item fails the job without a retry. No loss is accepted: the
-/// job finishes only if every document is stored.
+/// A temporary failure has the page read again, with back-off, and sent from the first batch that
+/// failed. A timeout also halves the batches. One irrecoverable item fails the job without a retry.
+/// No loss is accepted: the job finishes only if every document is stored.
 #[derive(Debug)]
 #[must_use]
 pub struct Indexer {
