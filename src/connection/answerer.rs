@@ -20,9 +20,9 @@ use super::{
 use crate::breaker::{Admission, Charged, Class, Reservation};
 use crate::failure::{Code, Failure};
 use crate::frame::{Flags, Goodbye, Header, Kind, RequestHead};
-use crate::send_budget::{PeerState, Room};
+use crate::send_budget::Room;
 use crate::util::{after, lock};
-use crate::wire::{Payload, Reader};
+use crate::wire::Reader;
 
 /// A connection with more calls than this leaves the last of the budget to other peers.
 const CROWDED_CALLS: usize = 64;
@@ -156,70 +156,9 @@ impl Connection<Answerer> {
         mem::take(&mut self.side.events)
     }
 
-    /// Whether the call may [send](Connection::send), or `None` if it has ended.
-    pub fn has_room(&self, key: Key) -> Option<bool> {
-        let sending = &self.side.calls.get(key)?.sending;
-        sending.is_open().then(|| sending.has_room())
-    }
-
-    /// Whether a message of this length could go without waiting for credit.
-    pub fn has_credit_for(&self, key: Key, bytes: usize) -> bool {
-        self.side.calls.get(key).is_some_and(|call| call.sending.has_credit_for(bytes))
-    }
-
-    pub fn peer_state(&self) -> PeerState {
-        let has_stopped_reading = self.link.writing.peer_has_stopped();
-        PeerState { has_stopped_reading, answered_ping: self.link.answered_ping }
-    }
-
-    /// Sends a PING behind all that is in a batch by now. Tokens must rise.
-    pub fn ping(&mut self, token: u64) {
-        if matches!(self.link.phase, Phase::Open) {
-            self.link.control.push_ping(token);
-        }
-    }
-
-    /// Sends a CHUNK or the REPLY of a call that has room, now or when its credit covers it.
-    pub fn send(
-        &mut self,
-        now: Instant,
-        key: Key,
-        kind: Kind,
-        payload: Payload,
-        room: Option<Room>,
-    ) {
-        let (link, side) = (&mut self.link, &mut self.side);
-        if let Err(failure) =
-            check_length("an answer", payload.len(), link.peer_max_message_bytes())
-        {
-            return self.interrupt(key, &failure);
-        }
-        let message = Outgoing::new(kind, Flags::NONE, payload).in_room(room);
-        side.change_sending(link, now, key, |sending, link| {
-            sending.send(&mut link.scheduler, key, message);
-        });
-    }
-
     /// Ends a call with a failure, behind the chunks that are queued.
     pub fn fail(&mut self, key: Key, failure: &Failure, flags: Flags, room: Option<Room>) {
-        let (link, side) = (&mut self.link, &mut self.side);
-        let Some(call) = side.calls.get_mut(key).filter(|call| call.sending.is_open()) else {
-            return;
-        };
-        let message = Outgoing::new(Kind::Failure, flags, encode_control(failure)).in_room(room);
-        call.sending.fail(&mut link.scheduler, key, message);
-        link.timers.set(key, &mut call.timer, None);
-        side.open -= 1;
-    }
-
-    /// Like [`Connection::fail`], for a call whose handler may still be running.
-    pub fn interrupt(&mut self, key: Key, failure: &Failure) {
-        self.side.tell_handler(AnswererEvent::Failed, key);
-        self.fail(key, failure, Flags::NONE, None);
-    }
-
-    pub fn waits_for_credit(&self, key: Key) -> bool {
-        self.side.calls.get(key).is_some_and(|call| call.sending.is_blocked())
+        self.side.fail(&mut self.link, key, failure, flags, room);
     }
 
     pub fn handler_ended(&mut self) {
@@ -249,6 +188,23 @@ impl Answerer {
             link.timers.set(key, &mut call.timer, call.deadline.into_iter().chain(gives_up).min());
         }
         Some(result)
+    }
+
+    fn fail(
+        &mut self,
+        link: &mut Link,
+        key: Key,
+        failure: &Failure,
+        flags: Flags,
+        room: Option<Room>,
+    ) {
+        let Some(call) = self.calls.get_mut(key).filter(|call| call.sending.is_open()) else {
+            return;
+        };
+        let message = Outgoing::new(Kind::Failure, flags, encode_control(failure)).in_room(room);
+        call.sending.fail(&mut link.scheduler, key, message);
+        link.timers.set(key, &mut call.timer, None);
+        self.open -= 1;
     }
 
     /// Cancels the call's handler, if it has one.
@@ -448,6 +404,22 @@ impl Side for Answerer {
             self.events.push(AnswererEvent::Room(key));
         }
         Ok(())
+    }
+
+    fn sending(&self, key: Key) -> Option<&SendHalf> {
+        self.calls.get(key).map(|call| &call.sending)
+    }
+
+    #[inline]
+    fn send(&mut self, link: &mut Link, now: Instant, key: Key, message: Outgoing) {
+        self.change_sending(link, now, key, |sending, link| {
+            sending.send(&mut link.scheduler, key, message);
+        });
+    }
+
+    fn interrupt(&mut self, link: &mut Link, key: Key, failure: &Failure) {
+        self.tell_handler(AnswererEvent::Failed, key);
+        self.fail(link, key, failure, Flags::NONE, None);
     }
 
     fn is_open(&self, id: CallId) -> Result<bool, Failure> {

@@ -140,11 +140,6 @@ impl Connection<Caller> {
         self.side.calls.remove(key);
     }
 
-    /// Ends a call as a timeout would, with this failure.
-    pub fn interrupt(&mut self, key: Key, failure: Failure) {
-        self.side.end(&mut self.link, key, Err(failure), EndedBy::Caller);
-    }
-
     /// Whether nothing of the call's request is in a batch yet.
     pub fn is_unsent(&self, key: Key) -> bool {
         self.side.calls.get(key).is_some_and(|call| call.id.is_none())
@@ -362,6 +357,20 @@ impl Side for Caller {
             }
         }
         Ok(())
+    }
+
+    fn sending(&self, key: Key) -> Option<&SendHalf> {
+        self.calls.get(key).map(|call| &call.sending)
+    }
+
+    fn send(&mut self, link: &mut Link, _: Instant, key: Key, message: Outgoing) {
+        if let Some(call) = self.calls.get_mut(key) {
+            call.sending.send(&mut link.scheduler, key, message);
+        }
+    }
+
+    fn interrupt(&mut self, link: &mut Link, key: Key, failure: &Failure) {
+        self.end(link, key, Err(failure.clone()), EndedBy::Caller);
     }
 
     fn is_open(&self, id: CallId) -> Result<bool, Failure> {

@@ -11,7 +11,7 @@ use crate::wire::Payload;
 
 /// What a call sends: a message, or a NEED or FAILURE that must stay behind the call's messages.
 #[derive(Debug)]
-pub(super) struct Outgoing {
+pub struct Outgoing {
     /// The kind of the next frame, which is MORE once the message has begun.
     pub kind: Kind,
     flags: Flags,

@@ -14,6 +14,7 @@
 
 mod answerer;
 mod caller;
+mod calls;
 mod close;
 mod config;
 mod control;
@@ -44,12 +45,14 @@ pub use self::caller::{CallOptions, Caller, PreparedCall, StreamOptions};
 pub use self::close::{Cause, Close};
 pub use self::config::{Config, ConfigError};
 use self::deframer::{Buffer, Lent, Step};
+use self::framer::Outgoing;
 pub use self::framer::Transmit;
 use self::handshake::Terms;
 pub(crate) use self::id_map::IdMap;
 pub use self::ids::{CallId, Key};
 use self::link::{Link, Phase};
 pub use self::receive_half::Received;
+use self::send_half::SendHalf;
 use self::writing::Writing;
 use crate::breaker::Reservation;
 use crate::failure::{Code, Failure};
@@ -95,6 +98,13 @@ pub trait Side {
         header: Header,
         body: &[u8],
     ) -> Result<(), Failure>;
+
+    fn sending(&self, key: Key) -> Option<&SendHalf>;
+
+    /// Hands a message to the sending half of a call, if that is open.
+    fn send(&mut self, link: &mut Link, now: Instant, key: Key, message: Outgoing);
+
+    fn interrupt(&mut self, link: &mut Link, key: Key, failure: &Failure);
 
     /// Whether a call goes on. Fails for one that was never opened.
     fn is_open(&self, id: CallId) -> Result<bool, Failure>;

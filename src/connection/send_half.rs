@@ -27,7 +27,7 @@ use crate::wire::Payload;
 const QUEUE_ROOM_BYTES: usize = 32 << 10;
 
 #[derive(Debug, Default)]
-pub(super) struct SendHalf {
+pub struct SendHalf {
     state: State,
     credit: Option<Credit>,
     /// The queue's front stands apart, so that a call with one message allocates nothing.

@@ -18,7 +18,9 @@ mod client;
 mod driver;
 mod io;
 mod peer;
+mod receiving;
 mod roster;
+mod sending;
 mod server;
 mod stats;
 #[cfg(feature = "tls")]

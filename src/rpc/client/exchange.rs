@@ -8,27 +8,26 @@
 //!     └────────────────────────────────────┘
 //! ```
 
-use std::future::poll_fn;
 use std::mem;
-use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use tokio::time::{sleep_until, timeout_at};
+use tokio::time::timeout_at;
 
 use super::Remote;
 use super::outbound::Owner;
 use super::watchdog::{Alarm, Watchdog};
-use crate::breaker::waiter::{QueueTimer, Waiter};
+use crate::breaker::waiter::Waiter;
 use crate::breaker::{Breaker, Charged};
 use crate::connection::{CallOptions, Key, MESSAGE_BYTES, Received, timed_out};
 use crate::failure::{Code, Failure};
 use crate::rpc::driver::Endpoint;
 use crate::rpc::io::lost;
-use crate::rpc::{current_runtime, current_runtime_number, now};
+use crate::rpc::receiving::RoomWait;
+use crate::rpc::{current_runtime, now};
 use crate::wire::{Decode, Encode, Reader, Version, Versions};
 
 /// How often a request that never ran, because its connection went away, is sent on a new one.
@@ -66,8 +65,7 @@ enum Stage {
 struct Attempt {
     owner: Arc<Owner>,
     key: Key,
-    /// Its place in the budget's queue, while its next message waits for room.
-    waiter: Option<Box<Waiter>>,
+    room_wait: RoomWait,
     /// Present if the connection's task runs on another runtime.
     watchdog: Option<Box<Watchdog>>,
     is_stream: bool,
@@ -136,7 +134,7 @@ impl Exchange {
     }
 
     pub(super) fn is_waiting_for_room(&self) -> bool {
-        matches!(&self.stage, Stage::Open(attempt) if attempt.waiter.is_some())
+        matches!(&self.stage, Stage::Open(attempt) if attempt.room_wait.is_waiting())
     }
 
     pub(super) fn decode<T: Decode>(&self, bytes: &Bytes) -> Result<Charged<T>, Failure> {
@@ -201,7 +199,14 @@ impl Attempt {
     fn new(owner: Arc<Owner>, key: Key, options: &CallOptions) -> Self {
         let is_stream = options.stream.is_some();
         owner.outbound.counters().call_began(is_stream);
-        Self { owner, key, waiter: None, watchdog: None, is_stream, has_ended: false }
+        Self {
+            owner,
+            key,
+            room_wait: RoomWait::default(),
+            watchdog: None,
+            is_stream,
+            has_ended: false,
+        }
     }
 
     fn poll_answer(&mut self, cx: &mut Context<'_>, plan: &Plan) -> Poll<Result<Answer, Failure>> {
@@ -212,7 +217,7 @@ impl Attempt {
                 Received::Chunk(chunk) => return Poll::Ready(Ok(Answer::Chunk(chunk))),
                 Received::Reply(reply) => break Ok(Answer::Reply(reply)),
                 Received::Failed(failure)
-                    if self.waiter.is_some() && failure.code() == Code::TIMED_OUT =>
+                    if self.room_wait.is_waiting() && failure.code() == Code::TIMED_OUT =>
                 {
                     break Err(failure.for_want_of_own_room());
                 }
@@ -227,7 +232,8 @@ impl Attempt {
                 },
             }
         };
-        (self.waiter, self.has_ended) = (None, true);
+        self.room_wait.give_up();
+        self.has_ended = true;
         if let Err(failure) = &ended {
             tracing::debug!(action = options.action, %failure, "call failed");
             self.owner.outbound.counters().call_failed(failure.never_ran());
@@ -252,7 +258,7 @@ impl Attempt {
                     lost("the runtime that dialled it is not running; keep that runtime going")
                 }
             };
-        outbound.update(|connection| connection.interrupt(self.key, failure));
+        outbound.update(|connection| connection.interrupt(self.key, &failure));
         Poll::Ready(())
     }
 
@@ -263,19 +269,12 @@ impl Attempt {
         options: &CallOptions,
         bytes: usize,
     ) -> Poll<Result<(), Failure>> {
-        let new_waiter = || Box::new(Waiter::new(&options.budget, bytes, options.keeps.as_ref()));
-        let waiter = self.waiter.get_or_insert_with(new_waiter);
-        let reserved = waiter.poll(now(), cx.waker());
-        if reserved.is_pending()
-            && let Some(timer) = waiter.timer(current_runtime_number())
-        {
-            tokio::spawn(serve_queue(timer));
-        }
+        let begin = || Waiter::new(&options.budget, bytes, options.keeps.as_ref());
+        let reserved = self.room_wait.poll(cx, begin);
         let room = ready!(reserved).map_err(|trip| {
             let what = if options.keeps.is_some() { "keeping all of" } else { "a message of" };
             Failure::tripped(format_args!("{what} {:?}", options.action), &trip)
         })?;
-        self.waiter = None;
         self.owner.outbound.update(|connection| connection.grant(self.key, room));
         Poll::Ready(Ok(()))
     }
@@ -290,17 +289,4 @@ impl Drop for Attempt {
             outbound.cancel(self.key);
         }
     }
-}
-
-/// Moves a budget's queue along, for as long as anyone is in it.
-async fn serve_queue(mut timer: QueueTimer) {
-    let mut sleep = pin!(sleep_until(now().into()));
-    poll_fn(|cx| {
-        while let Some(deadline) = timer.poll(now(), cx.waker()) {
-            sleep.as_mut().reset(deadline.into());
-            ready!(sleep.as_mut().poll(cx));
-        }
-        Poll::Ready(())
-    })
-    .await;
 }

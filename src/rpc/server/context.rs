@@ -11,18 +11,18 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::future::{Either, select};
 use futures_util::{Stream, StreamExt};
-use tokio::task::yield_now;
 
 use super::cancellation::{Cancellable, Cancellation};
-use super::inbound::{Answer, Answering, Inbound};
+use super::inbound::Inbound;
 use crate::breaker::{Breaker, Charged, Reservation};
 use crate::connection::MESSAGE_BYTES;
 use crate::failure::{Code, Failure};
 use crate::frame::{Kind, Name};
+use crate::rpc::sending::{Encoded, Sending, pause_after};
 use crate::rpc::{Message, Peer, now};
 use crate::send_budget::{Estimate, SMALL_ANSWER_BYTES, Want};
 use crate::util::lock;
-use crate::wire::{self, Payload};
+use crate::wire;
 
 /// A handler's view of its call.
 ///
@@ -33,7 +33,7 @@ pub struct CallContext(pub(super) Arc<CallState>);
 
 pub(super) struct CallState {
     pub inbound: Arc<Inbound>,
-    pub answering: Answering,
+    pub sending: Sending,
     pub headers: Charged<Vec<(Name, Bytes)>>,
     pub deadline: Option<Instant>,
     /// The largest chunk that the caller wants, if it gave credit.
@@ -50,7 +50,7 @@ impl CallContext {
 
     /// The action's name.
     pub fn action(&self) -> &'static str {
-        self.0.answering.terms.action
+        self.0.sending.terms.action
     }
 
     /// The first header with this name, if it is text.
@@ -107,13 +107,13 @@ impl CallContext {
     pub(super) fn poll_send(
         &self,
         cx: &task::Context<'_>,
-        answer: &mut Option<Answer>,
+        answer: &mut Option<Encoded>,
     ) -> Poll<bool> {
-        self.0.inbound.poll_send(cx.waker(), self.0.answering, &self.0.cancellation, answer)
+        self.0.inbound.poll_send(cx.waker(), self.0.sending, &self.0.cancellation, answer)
     }
 
     async fn claim(&self, bytes: usize) -> Result<(), Failure> {
-        let Answering { key, terms } = self.0.answering;
+        let Sending { key, terms } = self.0.sending;
         let mut want =
             Some(Want { action: terms.action, bytes, unstarted_bytes: 0, estimate: None });
         self.while_open(|cx| {
@@ -122,7 +122,7 @@ impl CallContext {
         .await
     }
 
-    async fn send_chunk(&self, mut chunk: Option<Answer>) -> Result<(), Failure> {
+    async fn send_chunk(&self, mut chunk: Option<Encoded>) -> Result<(), Failure> {
         self.while_open(|cx| self.poll_send(cx, &mut chunk)).await
     }
 
@@ -147,7 +147,7 @@ impl Cancellable for CallState {
 impl Drop for CallState {
     fn drop(&mut self) {
         self.inbound.counters.call_ended(self.chunk_bytes.is_some());
-        self.inbound.handler_ended(self.answering.key);
+        self.inbound.handler_ended(self.sending.key);
     }
 }
 
@@ -181,20 +181,14 @@ impl<Chunk: Message> ChunkSender<Chunk> {
     pub async fn send(&mut self, chunk: Chunk) -> Result<(), Failure> {
         let payload = wire::to_payload(&chunk, self.call.peer().versions())?;
         drop(chunk);
-        let is_large = payload.len() >= Payload::BY_REFERENCE_BYTES * 8;
-        let chunk = Answer::new(Kind::Chunk, payload);
+        let bytes = payload.len();
+        let chunk = Encoded::new(Kind::Chunk, payload);
         self.action_estimate.learn(chunk.cost());
         self.estimate.learn(chunk.cost());
         self.call.send_chunk(Some(chunk)).await?;
         self.call.send_chunk(None).await?;
         self.call.claim(self.estimate.get().unwrap_or_default()).await?;
-        if is_large {
-            // A producer and a driver that wake each other in turn would keep the runtime from
-            // looking at its sockets. The first pause lets it see anyone else's request, and the
-            // second lets the answer go out before the next chunk is made.
-            yield_now().await;
-            yield_now().await;
-        }
+        pause_after(bytes).await;
         Ok(())
     }
 

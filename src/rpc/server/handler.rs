@@ -13,13 +13,14 @@ use futures_util::FutureExt;
 use tracing::Instrument;
 
 use super::context::{CallContext, CallState};
-use super::inbound::{Answer, Answering, Inbound};
+use super::inbound::Inbound;
 use super::route::{Body, Route, Running};
 use super::setup::Setup;
 use crate::breaker::{Admission, Breaker, Charged, Class, Reservation};
 use crate::connection::Incoming;
 use crate::failure::{Code, Failure};
 use crate::frame::{Flags, Kind};
+use crate::rpc::sending::{Encoded, Sending};
 use crate::send_budget::{SMALL_ANSWER_BYTES, Terms, Want};
 use crate::util::lock;
 
@@ -34,7 +35,7 @@ enum Stage {
     Claiming(Request),
     Running(Running, Arc<Route>),
     /// The reply waits behind a chunk whose `send` was given up.
-    Replying(Box<Option<Answer>>),
+    Replying(Box<Option<Encoded>>),
     Ended,
 }
 
@@ -46,7 +47,7 @@ struct Request {
 }
 
 enum Outcome {
-    Ran(Result<Answer, Failure>),
+    Ran(Result<Encoded, Failure>),
     Refused(Failure),
 }
 
@@ -69,10 +70,7 @@ impl Task {
         inbound.counters.call_began(chunk_bytes.is_some());
         let call = CallContext(Arc::new(CallState {
             inbound: inbound.clone(),
-            answering: Answering {
-                key,
-                terms: Terms { action, admission, request_bytes: held_bytes },
-            },
+            sending: Sending { key, terms: Terms { action, admission, request_bytes: held_bytes } },
             headers: Charged::map(head, |head| head.headers),
             deadline,
             chunk_bytes,
@@ -92,7 +90,7 @@ impl Task {
         let span = tracing::debug_span!(
             "call",
             action = self.call.action(),
-            id = self.call.0.answering.key.0
+            id = self.call.0.sending.key.0
         );
         if span.is_disabled() {
             tokio::spawn(self);
@@ -106,10 +104,10 @@ impl Task {
             return Poll::Ready(Outcome::Refused(failure));
         }
         let Stage::Running(running, route) = &mut self.stage else { return Poll::Pending };
-        let reply = ready!(running.poll_unpin(cx)).map(|reply| Answer::new(Kind::Reply, reply));
+        let reply = ready!(running.poll_unpin(cx)).map(|reply| Encoded::new(Kind::Reply, reply));
         // The short reply that ends a stream says nothing of its chunks.
         let is_telling = |&bytes: &usize| !route.action.is_stream || bytes > SMALL_ANSWER_BYTES;
-        if let Some(bytes) = reply.as_ref().ok().map(Answer::cost).filter(is_telling) {
+        if let Some(bytes) = reply.as_ref().ok().map(Encoded::cost).filter(is_telling) {
             route.estimate.learn(bytes);
         }
         Poll::Ready(Outcome::Ran(reply))
@@ -117,7 +115,7 @@ impl Task {
 
     /// Starts the handler if its answer is likely to find room. An error means that it never runs.
     fn try_start(&mut self, cx: &mut task::Context<'_>) -> Result<(), Failure> {
-        let CallState { inbound, answering, .. } = &*self.call.0;
+        let CallState { inbound, sending, .. } = &*self.call.0;
         let mut want = match &mut self.stage {
             Stage::New(request) => {
                 request.move_to_own_budget(&self.call)?;
@@ -129,7 +127,7 @@ impl Task {
             Stage::Claiming(_) => None,
             _ => return Ok(()),
         };
-        let claimed = inbound.poll_claim(cx.waker(), answering.key, &mut want);
+        let claimed = inbound.poll_claim(cx.waker(), sending.key, &mut want);
         match claimed.map_err(|trip| Failure::tripped("waiting for room to answer", &trip))? {
             Poll::Ready(true) => return self.start(),
             // If the call has ended, its cancellation ends this task.
@@ -156,7 +154,7 @@ impl Task {
 
     fn fail(&self, failure: Failure, flags: Flags) {
         tracing::debug!(%failure, "call failed");
-        self.call.0.inbound.fail(self.call.0.answering, failure, flags);
+        self.call.0.inbound.fail(self.call.0.sending, failure, flags);
     }
 }
 

@@ -11,23 +11,17 @@ use tokio::runtime::Handle;
 use super::cancellation::{Cancellable, Cancellation};
 use crate::breaker::Trip;
 use crate::connection::{
-    Actions, Answerer, AnswererEvent, Cause, Config, Connection, IdMap, Incoming, Key,
-    MESSAGE_BYTES,
+    Actions, Answerer, AnswererEvent, Config, Connection, IdMap, Incoming, Key,
 };
 use crate::failure::Failure;
 use crate::frame::{Flags, Kind};
 use crate::rpc::driver::register;
 use crate::rpc::roster::{Idle, Member, Parting, evict_if_idle};
+use crate::rpc::sending::{self, Encoded, FREE_ANSWER_BYTES, Producer, Sending};
 use crate::rpc::stats::Counters;
 use crate::rpc::{Peer, now};
-use crate::send_budget::{
-    Account, Clock, Order, Owner, PeerState, Room, SendBudget, TICK, Terms, Want,
-};
+use crate::send_budget::{Account, Order, Owner, PeerState, SendBudget, Want};
 use crate::util::lock;
-use crate::wire::Payload;
-
-/// A reply or a failure of up to this length is paid for by its call, and needs no room.
-const FREE_ANSWER_BYTES: usize = 512;
 
 pub(super) struct Inbound {
     pub config: Arc<Config>,
@@ -53,50 +47,7 @@ struct State {
 
 struct Handler {
     call: Weak<dyn Cancellable>,
-    /// Who waits for the call's own queue or credit.
-    sender: Option<Waker>,
-    /// The room for the call's next answer.
-    claim: Option<Room>,
-}
-
-/// Which call is meant, and on what terms it answers.
-#[derive(Clone, Copy)]
-pub(super) struct Answering {
-    pub key: Key,
-    pub terms: Terms,
-}
-
-/// A chunk or a reply that has been made, and is not yet with the connection.
-pub(super) struct Answer {
-    kind: Kind,
-    payload: Payload,
-    room: Option<Room>,
-    /// Whether it stands behind a chunk that waits for credit, and so does that itself.
-    is_blocked: bool,
-}
-
-impl Answer {
-    pub(super) fn new(kind: Kind, mut payload: Payload) -> Self {
-        payload.trim();
-        Self { kind, payload, room: None, is_blocked: false }
-    }
-
-    /// What it counts for in the send budget, and in an estimate.
-    pub(super) fn cost(&self) -> usize {
-        self.payload.len() + if self.kind == Kind::Chunk { MESSAGE_BYTES } else { 0 }
-    }
-
-    fn set_blocked(&mut self, key: Key, is_blocked: bool) {
-        match (&self.room, mem::replace(&mut self.is_blocked, is_blocked), is_blocked) {
-            (Some(room), false, true) => room.block(key.0, true),
-            (Some(room), true, false) => room.unblock(),
-            _ => {}
-        }
-    }
-
-    fn lacks_room(&self) -> bool {
-        self.room.is_none() && (self.kind == Kind::Chunk || self.cost() > FREE_ANSWER_BYTES)
-    }
+    producer: Producer,
 }
 
 impl Inbound {
@@ -144,7 +95,7 @@ impl Inbound {
             for incoming in requests {
                 let key = incoming.call;
                 let (call, prepared) = prepare(incoming);
-                state.handlers.insert(key, Handler { call, sender: None, claim: None });
+                state.handlers.insert(key, Handler { call, producer: Producer::default() });
                 calls.push(prepared);
             }
         }
@@ -157,8 +108,7 @@ impl Inbound {
         self.update_state(|state| work(&mut state.connection))
     }
 
-    /// Claims the room in `want`, if anything is there, and waits for the call's claim. Gives
-    /// `false` if the call has ended, and fails if it has not started and may not wait.
+    /// See [`Producer::poll_claim`].
     pub(super) fn poll_claim(
         &self,
         waker: &Waker,
@@ -166,69 +116,39 @@ impl Inbound {
         want: &mut Option<Want>,
     ) -> Poll<Result<bool, Trip>> {
         let claimed = self.update_state(|State { connection, handlers, .. }| {
-            let handler = handlers.get_mut(key).filter(|_| connection.has_room(key).is_some());
-            let Some(Handler { claim, .. }) = handler else { return Poll::Ready(Ok(false)) };
-            if let Some(want) = want.take() {
-                let has_credit = has_credit(connection, key, want.bytes);
-                *claim = Some(self.account.claim(claim.take(), want, has_credit)?);
-            }
-            claim.as_ref().map_or(Poll::Ready(()), |claim| claim.poll(waker)).map(|()| Ok(true))
+            let Some(handler) = handlers.get_mut(key) else { return Poll::Ready(Ok(false)) };
+            handler.producer.poll_claim((connection, &self.account), waker, key, want)
         });
-        if claimed.is_pending()
-            && let Some(clock) = self.account.clock()
-        {
-            Handle::try_current().as_ref().unwrap_or(&self.runtime).spawn(run_clock(clock));
+        if claimed.is_pending() {
+            sending::keep_time(&self.account, &self.runtime);
         }
         claimed
     }
 
-    /// Once the call's own queue and credit allow, sends what is in `answer`, if anything. Gives
-    /// `false` if the call has ended, as it has if a hard send budget has no room for the answer.
+    /// See [`Producer::poll_send`].
     pub(super) fn poll_send(
         &self,
         waker: &Waker,
-        Answering { key, terms }: Answering,
+        call: Sending,
         cancellation: &Cancellation,
-        answer: &mut Option<Answer>,
+        answer: &mut Option<Encoded>,
     ) -> Poll<bool> {
-        let is_reply = matches!(answer, Some(Answer { kind: Kind::Reply, .. }));
+        let is_reply = matches!(answer, Some(Encoded { kind: Kind::Reply, .. }));
         self.update_state(|State { connection, handlers, .. }| {
             // Checked under the lock, so that a late chunk never takes the place of the reply's waker.
             let is_wanted = is_reply || !cancellation.is_set();
-            let (Some(may_send), Some(handler)) =
-                (connection.has_room(key).filter(|_| is_wanted), handlers.get_mut(key))
-            else {
+            let Some(handler) = handlers.get_mut(call.key).filter(|_| is_wanted) else {
                 return Poll::Ready(false);
             };
-            if let Some(answer) = answer {
-                let claim = handler.claim.take();
-                if answer.lacks_room() {
-                    match self.account.hold(claim, terms, answer.cost()) {
-                        Ok(room) => answer.room = Some(room),
-                        Err(trip) => {
-                            let what = format_args!("an answer to {:?}", terms.action);
-                            connection.interrupt(key, &Failure::tripped(what, &trip));
-                            return Poll::Ready(false);
-                        }
-                    }
-                }
-                answer.set_blocked(key, !may_send && connection.waits_for_credit(key));
-            }
-            if !may_send {
-                register(&mut handler.sender, Some(waker));
-                return Poll::Pending;
-            }
-            if let Some(Answer { kind, payload, room, .. }) = answer.take() {
-                connection.send(now(), key, kind, payload, room);
-            }
-            Poll::Ready(true)
+            handler.producer.poll_send((connection, &self.account), waker, call, answer)
         })
     }
 
     /// Ends a call with a failure. One that a hard send budget has no room for is cut short.
-    pub(super) fn fail(&self, call: Answering, mut failure: Failure, flags: Flags) {
+    pub(super) fn fail(&self, call: Sending, mut failure: Failure, flags: Flags) {
         self.update_state(|State { connection, handlers, .. }| {
-            let claim = handlers.get_mut(call.key).and_then(|handler| handler.claim.take());
+            let claim =
+                handlers.get_mut(call.key).and_then(|handler| handler.producer.claim.take());
             if connection.has_room(call.key).is_none() {
                 return;
             }
@@ -301,12 +221,9 @@ impl Inbound {
             };
             counter.inspect(|counter| counter.add(1));
             let Some(handler) = handlers.get_mut(key) else { continue };
-            wakers.extend(handler.sender.take());
+            wakers.extend(handler.producer.update(connection, key));
             if counter.is_some() {
-                handler.claim = None;
                 cancelled.extend(handler.call.upgrade());
-            } else if let Some(claim) = &handler.claim {
-                claim.note_credit(|bytes| has_credit(connection, key, bytes));
             }
         }
         drop(state);
@@ -329,20 +246,7 @@ impl Member for Inbound {
 
 impl Owner for Inbound {
     fn obey(&self, order: Order) {
-        let failure =
-            |what: &str, trip| Failure::tripped("what waits for room", trip).with_context(what);
-        self.update(|connection| match &order {
-            &Order::Ping(token) => connection.ping(token),
-            Order::DropAnswer { call, trip } if connection.waits_for_credit(Key(*call)) => {
-                let what = "the node dropped an answer that was not being read";
-                connection.interrupt(Key(*call), &failure(what, trip));
-            }
-            Order::Close(trip) if connection.peer_state().has_stopped_reading => {
-                let what = "the node closed a connection whose answers were not being read";
-                connection.close(Cause::Evicted.with(failure(what, trip)));
-            }
-            Order::DropAnswer { .. } | Order::Close(_) => {}
-        });
+        self.update(|connection| sending::obey(connection, &order));
     }
 }
 
@@ -350,19 +254,5 @@ impl State {
     fn forget_handler(&mut self, key: Key) {
         self.connection.handler_ended();
         self.handlers.remove(key);
-    }
-}
-
-/// Whether the call's credit covers an answer of about this cost.
-fn has_credit(connection: &Connection<Answerer>, key: Key, cost: usize) -> bool {
-    connection.has_credit_for(key, cost.saturating_sub(MESSAGE_BYTES))
-}
-
-async fn run_clock(mut clock: Clock) {
-    loop {
-        tokio::time::sleep(TICK).await;
-        if !clock.tick() {
-            return;
-        }
     }
 }

@@ -1,0 +1,194 @@
+//! Between whoever makes a call's messages and its connection: the wait for the call's own queue
+//! and credit, and for room in the send budget. Both ends of a call go through this.
+
+use std::mem;
+use std::task::{Poll, Waker};
+
+use tokio::runtime::Handle;
+use tokio::task::yield_now;
+
+use super::driver::register;
+use super::now;
+use crate::breaker::Trip;
+use crate::connection::{Cause, Connection, Key, MESSAGE_BYTES, Side};
+use crate::failure::Failure;
+use crate::frame::Kind;
+use crate::send_budget::{Account, Clock, Order, Room, TICK, Terms, Want};
+use crate::wire::Payload;
+
+/// A reply or a failure of up to this length is paid for by its call, and needs no room.
+pub(super) const FREE_ANSWER_BYTES: usize = 512;
+
+/// After a chunk of this length, its producer lets others run.
+const LARGE_CHUNK_BYTES: usize = 32 << 10;
+
+/// Which call is meant, and on what terms it sends.
+#[derive(Clone, Copy)]
+pub(super) struct Sending {
+    pub key: Key,
+    pub terms: Terms,
+}
+
+/// A chunk or a reply that has been made, and is not yet with the connection.
+pub(super) struct Encoded {
+    pub kind: Kind,
+    payload: Payload,
+    room: Option<Room>,
+    /// Whether it stands behind a chunk that waits for credit, and so does that itself.
+    is_blocked: bool,
+}
+
+impl Encoded {
+    pub(super) fn new(kind: Kind, mut payload: Payload) -> Self {
+        payload.trim();
+        Self { kind, payload, room: None, is_blocked: false }
+    }
+
+    /// What it counts for in the send budget, and in an estimate.
+    pub(super) fn cost(&self) -> usize {
+        self.payload.len() + if self.kind == Kind::Chunk { MESSAGE_BYTES } else { 0 }
+    }
+
+    fn set_blocked(&mut self, key: Key, is_blocked: bool) {
+        match (&self.room, mem::replace(&mut self.is_blocked, is_blocked), is_blocked) {
+            (Some(room), false, true) => room.block(key.0, true),
+            (Some(room), true, false) => room.unblock(),
+            _ => {}
+        }
+    }
+
+    fn lacks_room(&self) -> bool {
+        self.room.is_none() && (self.kind == Kind::Chunk || self.cost() > FREE_ANSWER_BYTES)
+    }
+}
+
+/// What is kept, under the connection's lock, for the one who makes a call's messages.
+#[derive(Default)]
+pub(super) struct Producer {
+    /// Who waits for the call's own queue or credit.
+    waker: Option<Waker>,
+    /// The room for the call's next message.
+    pub claim: Option<Room>,
+}
+
+impl Producer {
+    /// Claims the room in `want`, if anything is there, and waits for the call's claim. Gives
+    /// `false` if the call can send no more, and fails if it has not started and may not wait.
+    ///
+    /// While this is pending, the budget must [keep time](keep_time).
+    pub(super) fn poll_claim<S: Side>(
+        &mut self,
+        (connection, account): (&Connection<S>, &Account),
+        waker: &Waker,
+        key: Key,
+        want: &mut Option<Want>,
+    ) -> Poll<Result<bool, Trip>> {
+        if connection.has_room(key).is_none() {
+            return Poll::Ready(Ok(false));
+        }
+        if let Some(want) = want.take() {
+            let has_credit = has_credit(connection, key, want.bytes);
+            self.claim = Some(account.claim(self.claim.take(), want, has_credit)?);
+        }
+        self.claim.as_ref().map_or(Poll::Ready(()), |claim| claim.poll(waker)).map(|()| Ok(true))
+    }
+
+    /// Once the call's own queue and credit allow, sends what is in `message`, if anything. Gives
+    /// `false` if the call can send no more, as when a hard send budget has no room for the message.
+    #[inline]
+    pub(super) fn poll_send<S: Side>(
+        &mut self,
+        (connection, account): (&mut Connection<S>, &Account),
+        waker: &Waker,
+        Sending { key, terms }: Sending,
+        message: &mut Option<Encoded>,
+    ) -> Poll<bool> {
+        let Some(may_send) = connection.has_room(key) else { return Poll::Ready(false) };
+        if let Some(message) = message {
+            let claim = self.claim.take();
+            if message.lacks_room() {
+                match account.hold(claim, terms, message.cost()) {
+                    Ok(room) => message.room = Some(room),
+                    Err(trip) => {
+                        let what = if S::DIALS { "a chunk of" } else { "an answer to" };
+                        let what = format_args!("{what} {:?}", terms.action);
+                        connection.interrupt(key, &Failure::tripped(what, &trip));
+                        return Poll::Ready(false);
+                    }
+                }
+            }
+            message.set_blocked(key, !may_send && connection.waits_for_credit(key));
+        }
+        if !may_send {
+            register(&mut self.waker, Some(waker));
+            return Poll::Pending;
+        }
+        if let Some(Encoded { kind, payload, room, .. }) = message.take() {
+            connection.send(now(), key, kind, payload, room);
+        }
+        Poll::Ready(true)
+    }
+
+    /// The call has more room or credit, or can send no more. Returns whom to wake.
+    pub(super) fn update<S: Side>(
+        &mut self,
+        connection: &Connection<S>,
+        key: Key,
+    ) -> Option<Waker> {
+        self.claim.take_if(|_| connection.has_room(key).is_none());
+        if let Some(claim) = &self.claim {
+            claim.note_credit(|bytes| has_credit(connection, key, bytes));
+        }
+        self.waker.take()
+    }
+}
+
+/// Does what the send budget has ordered, if its reason still holds.
+pub(super) fn obey<S: Side>(connection: &mut Connection<S>, order: &Order) {
+    let failure =
+        |what: &str, trip| Failure::tripped("what waits for room", trip).with_context(what);
+    match order {
+        &Order::Ping(token) => connection.ping(token),
+        Order::DropAnswer { call, trip } if connection.waits_for_credit(Key(*call)) => {
+            let what = "the node dropped an answer that was not being read";
+            connection.interrupt(Key(*call), &failure(what, trip));
+        }
+        Order::Close(trip) if connection.peer_state().has_stopped_reading => {
+            let what = "the node closed a connection whose answers were not being read";
+            connection.close(Cause::Evicted.with(failure(what, trip)));
+        }
+        Order::DropAnswer { .. } | Order::Close(_) => {}
+    }
+}
+
+/// Runs the send budget's clock, unless it is running. A producer that has a thread of its own
+/// borrows the connection's `runtime`.
+pub(super) fn keep_time(account: &Account, runtime: &Handle) {
+    if let Some(clock) = account.clock() {
+        Handle::try_current().as_ref().unwrap_or(runtime).spawn(run_clock(clock));
+    }
+}
+
+/// A producer and a driver that wake each other in turn would keep the runtime from looking at its
+/// sockets. The first pause lets it see anyone else's request, and the second lets the answer go
+/// out before the next chunk is made.
+pub(super) async fn pause_after(chunk_bytes: usize) {
+    if chunk_bytes >= LARGE_CHUNK_BYTES {
+        yield_now().await;
+        yield_now().await;
+    }
+}
+
+/// Whether the call's credit covers a message of about this cost.
+fn has_credit<S: Side>(connection: &Connection<S>, key: Key, cost: usize) -> bool {
+    connection.has_credit_for(key, cost.saturating_sub(MESSAGE_BYTES))
+}
+
+async fn run_clock(mut clock: Clock) {
+    loop {
+        tokio::time::sleep(TICK).await;
+        if !clock.tick() {
+            return;
+        }
+    }
+}
