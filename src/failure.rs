@@ -1,6 +1,6 @@
 //! The one typed failure that crosses the wire.
 
-use std::fmt;
+use std::{fmt, io};
 
 use crate::breaker::Trip;
 use crate::message;
@@ -241,6 +241,18 @@ fn cut(mut text: String, bytes: usize) -> String {
 impl From<Trip> for Failure {
     fn from(trip: Trip) -> Self {
         Self::tripped("a reservation", &trip)
+    }
+}
+
+/// For the reading and writing around a stream. An error that holds a failure, as one from
+/// [`ChunkReceiver::into_reader`](crate::ChunkReceiver::into_reader) does, gives that back.
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        error.downcast().unwrap_or_else(|error: io::Error| match error.kind() {
+            io::ErrorKind::NotFound => Self::permanent(Code::NOT_FOUND, error),
+            io::ErrorKind::TimedOut => Self::temporary(Code::TIMED_OUT, error),
+            _ => Self::permanent(Code::INTERNAL, error),
+        })
     }
 }
 

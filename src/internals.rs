@@ -9,8 +9,9 @@ use bytes::Bytes;
 use crate::breaker::Breaker;
 pub use crate::breaker::class::Admission;
 pub use crate::connection::{
-    Actions, Answerer, AnswererEvent, CONNECTION_BYTES, CallOptions, Caller, Connection, Incoming,
-    Key, MESSAGE_BYTES, Received, Side, StreamOptions, Transmit,
+    ActionTerms, Actions, Answerer, AnswererEvent, CONNECTION_BYTES, CallOptions, Caller,
+    Connection, Incoming, Key, MESSAGE_BYTES, Received, Request, Side, StreamOptions, Transmit,
+    UploadOptions,
 };
 pub use crate::failure::CODES;
 pub use crate::inspect::json::{Style, whole as to_json};

@@ -30,6 +30,8 @@
 //! | declare messages, and change them between releases | [`message!`], [`wire`] |
 //! | answer calls and streams | [`Action`], [`StreamAction`], [`Server`], [`CallContext`] |
 //! | make them | [`Client`], [`Remote`], [`Call`], [`Streaming`] |
+//! | send a stream, alone or with one back | [`UploadAction`], [`DuplexAction`], [`Upload`], [`ChunkSink`], [`ChunkReceiver`] |
+//! | keep consensus quick beside a load | [`Priority`], [`Call::queue_for_room`] |
 //! | set the budget and the limits | [`Config`], [`breaker`] |
 //! | say what went wrong | [`Failure`], [`Code`] |
 //! | search across shards | [`search`] |
@@ -89,11 +91,13 @@ pub use bytes::Bytes;
 #[cfg(feature = "tls")]
 pub use tokio_rustls::rustls;
 
+pub use crate::breaker::priority::Priority;
 pub use crate::connection::{Config, ConfigError};
 pub use crate::failure::{Code, Failure};
 pub use crate::rpc::{
-    Action, Call, CallContext, ChunkSender, Client, ClientBuilder, Collected, FailedDial, Message,
-    Peer, Remote, Server, ServerBuilder, Stats, StreamAction, Streaming,
+    Action, Call, CallContext, ChunkReceiver, ChunkSender, ChunkSink, Client, ClientBuilder,
+    Collected, DuplexAction, FailedDial, Message, Peer, Remote, Server, ServerBuilder, Stats,
+    StreamAction, Streaming, Upload, UploadAction,
 };
 pub use crate::shard::ShardId;
 

@@ -16,6 +16,8 @@ const SMALL_BYTES: usize = 32 << 10;
 pub enum Admission {
     /// It is refused when the budget is full.
     Ordinary,
+    /// It has a part of the budget that other traffic leaves free.
+    Urgent,
     /// It may use the last of the budget, because it frees memory or reports on it.
     Essential,
 }
@@ -23,13 +25,14 @@ pub enum Admission {
 impl Admission {
     /// The terms for one of the call's messages. A long one is never essential.
     pub(crate) fn for_message(self, bytes: usize) -> Self {
-        if bytes <= MAX_ESSENTIAL_BYTES { self } else { Self::Ordinary }
+        if self == Self::Essential && bytes > MAX_ESSENTIAL_BYTES { Self::Ordinary } else { self }
     }
 
     /// The class of the call's own state, and of what decoding builds.
     pub(crate) fn class(self) -> Class {
         match self {
             Self::Ordinary => Class::Call,
+            Self::Urgent => Class::Urgent,
             Self::Essential => Class::Essential,
         }
     }
@@ -38,6 +41,7 @@ impl Admission {
     pub(crate) fn class_of_message(self, bytes: usize, arrived: bool) -> Class {
         match self.for_message(bytes) {
             Self::Essential => Class::Essential,
+            Self::Urgent => Class::Urgent,
             Self::Ordinary if arrived || bytes <= TINY_BYTES => Class::Call,
             Self::Ordinary if bytes <= SMALL_BYTES => Class::SmallUnfinished,
             Self::Ordinary => Class::Unfinished,
@@ -66,6 +70,15 @@ pub(crate) enum Class {
     SmallUnfinished,
     /// A call's own state, a message that is already here, and what decoding builds.
     Call,
+    /// What a listener keeps for a call that sends under credit. These get a sixteenth, so that
+    /// such calls cannot take the room that their own messages wait for.
+    Intake,
+    /// Credit for an urgent stream that no consumer is waiting for yet: half of the reserve.
+    UrgentReadAhead,
+    /// The eighth that is kept for urgent calls. It does not count against the streams' marks.
+    UrgentReserve,
+    /// Anything of an urgent call: the reserve, and beyond that what any long request may have.
+    Urgent,
     /// A connection for which nothing else can make way. It may carry an essential call.
     LastConnection,
     /// What lets a full node empty again.
@@ -79,13 +92,15 @@ pub(super) enum Pool {
     FirstCredit,
     Connections,
     Sending,
+    Intake,
+    Urgent,
 }
 
 /// What one budget holds.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Usage {
     pub total: usize,
-    by_pool: [usize; 4],
+    by_pool: [usize; 6],
     /// Each reservation in [`Pool::Connections`] is one.
     connections: usize,
 }
@@ -95,6 +110,8 @@ impl Class {
         match self {
             Self::Connection | Self::LastConnection => Pool::Connections,
             Self::FirstCredit => Pool::FirstCredit,
+            Self::Intake => Pool::Intake,
+            Self::UrgentReadAhead | Self::UrgentReserve | Self::Urgent => Pool::Urgent,
             _ => Pool::Received,
         }
     }
@@ -104,7 +121,8 @@ impl Class {
     pub(super) fn room(self, limit: usize, usage: &Usage) -> usize {
         let quarter = limit / 4;
         let first_credit = usage.of(Pool::FirstCredit);
-        let received = usage.of(Pool::Received) + first_credit;
+        let (urgent, reserve) = (usage.of(Pool::Urgent), limit / 8);
+        let received = usage.of(Pool::Received) + first_credit + urgent.saturating_sub(reserve);
         let below_own_mark = match self {
             Self::FirstCredit => {
                 quarter.saturating_sub(received).min((quarter / 2).saturating_sub(first_credit))
@@ -114,21 +132,31 @@ impl Class {
             Self::Connection | Self::LastConnection => {
                 quarter.saturating_sub(usage.of(Pool::Connections))
             }
+            Self::Intake => (limit / 16).saturating_sub(usage.of(Pool::Intake)),
+            Self::UrgentReadAhead => (reserve / 2).saturating_sub(urgent),
+            Self::UrgentReserve => reserve.saturating_sub(urgent),
+            Self::Urgent => {
+                reserve.saturating_sub(urgent).max(Self::Unfinished.below_top(limit, usage))
+            }
             _ => usize::MAX,
         };
-        let top = limit - limit / 128 * self.margin();
-        below_own_mark.min(top.saturating_sub(usage.total))
+        below_own_mark.min(self.below_top(limit, usage))
+    }
+
+    #[inline]
+    fn below_top(self, limit: usize, usage: &Usage) -> usize {
+        (limit - limit / 128 * self.margin()).saturating_sub(usage.total)
     }
 
     /// What this kind leaves free at the top of a budget, in 128ths.
     fn margin(self) -> usize {
         match self {
             Self::FirstCredit | Self::ReadAhead | Self::Stream => 6,
-            Self::Unfinished | Self::Crowded => 6,
+            Self::Unfinished | Self::Crowded | Self::Intake | Self::UrgentReadAhead => 6,
             Self::Connection => 4,
             Self::SmallUnfinished => 3,
             Self::Call => 2,
-            Self::LastConnection => 1,
+            Self::UrgentReserve | Self::Urgent | Self::LastConnection => 1,
             Self::Essential => 0,
         }
     }

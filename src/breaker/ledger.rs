@@ -87,14 +87,14 @@ impl Ledger {
     pub(super) fn try_add(
         &mut self,
         id: AccountId,
-        class: Class,
+        (class, pool): (Class, Pool),
         bytes: usize,
         held: usize,
     ) -> Result<(), Trip> {
         match self.lacking(id, class, bytes) {
             Some(lacking) => Err(self.trip(lacking, class, bytes, held)),
             None => {
-                self.add(id, class.pool(), bytes);
+                self.add(id, pool, bytes);
                 Ok(())
             }
         }

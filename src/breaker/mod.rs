@@ -18,6 +18,7 @@
 
 pub(crate) mod class;
 mod ledger;
+pub(crate) mod priority;
 mod queue;
 mod reservation;
 mod share;
@@ -31,6 +32,7 @@ use std::time::Duration;
 
 pub(crate) use self::class::{Admission, Class};
 use self::ledger::{AccountId, Ledger};
+pub(crate) use self::priority::Priority;
 use self::queue::Queue;
 pub use self::reservation::{Charged, Reservation};
 use self::share::Allowances;
@@ -123,7 +125,7 @@ impl Breaker {
         bytes: usize,
         held: usize,
     ) -> Result<Reservation, Trip> {
-        self.tree().ledger.try_add(self.0.id, class, bytes, held)?;
+        self.tree().ledger.try_add(self.0.id, (class, class.pool()), bytes, held)?;
         Ok(Reservation::adopt(self.clone(), class.pool(), bytes))
     }
 
@@ -135,7 +137,9 @@ impl Breaker {
         most: usize,
     ) -> Option<Reservation> {
         let mut tree = self.tree();
-        let room = match tree.queue.is_held_up(&tree.ledger, self.0.id) {
+        // Those who wait have no claim on what is kept for urgent calls.
+        let may_pass = class.pool() == class::Pool::Urgent;
+        let room = match !may_pass && tree.queue.is_held_up(&tree.ledger, self.0.id) {
             true => 0,
             false => tree.ledger.room(self.0.id, class),
         };
@@ -232,7 +236,7 @@ pub struct BudgetStats {
     pub used_bytes: usize,
     /// The most that was ever reserved at once.
     pub peak_bytes: usize,
-    /// Streams that are waiting for room now, and in a send budget handlers too.
+    /// Streams and requests that are waiting for room now, and in a send budget handlers too.
     pub waiters: usize,
     /// Reservations refused so far.
     pub trips: u64,

@@ -30,6 +30,11 @@ impl Reservation {
         Self::adopt(budget.clone(), Pool::Received, 0)
     }
 
+    /// An empty one that will be counted with this kind of traffic, whatever is merged into it.
+    pub(crate) fn empty_for(budget: &Breaker, class: Class) -> Self {
+        Self::adopt(budget.clone(), class.pool(), 0)
+    }
+
     /// An empty one for answers on their way out, which do not count against the streams' marks.
     pub(crate) fn for_sending(budget: &Breaker) -> Self {
         Self::adopt(budget.clone(), Pool::Sending, 0)
@@ -46,9 +51,8 @@ impl Reservation {
 
     /// Adds `bytes`. See [`Breaker::reserve`] for `held`, to which what is here already is added.
     pub(crate) fn grow(&mut self, class: Class, bytes: usize, held: usize) -> Result<(), Trip> {
-        debug_assert_eq!(class.pool(), self.pool);
         let held = held.saturating_add(self.bytes);
-        self.budget.tree().ledger.try_add(self.budget.0.id, class, bytes, held)?;
+        self.budget.tree().ledger.try_add(self.budget.0.id, (class, self.pool), bytes, held)?;
         self.bytes += bytes;
         Ok(())
     }
@@ -79,16 +83,19 @@ impl Reservation {
     pub(crate) fn merge(&mut self, mut other: Self) {
         debug_assert!(self.budget.shares_tree_with(&other.budget));
         debug_assert_eq!(self.budget.0.id, other.budget.0.id);
-        debug_assert_eq!(self.pool, other.pool);
+        if self.pool != other.pool {
+            return self.draw_from(&mut other, usize::MAX);
+        }
         self.bytes += mem::take(&mut other.bytes);
     }
 
-    /// Merges `more` into what `slot` has, if anything.
+    /// Merges `more` into what `slot` has, if anything. It is ordinary traffic from then on.
     #[inline]
     pub(crate) fn gather(slot: &mut Option<Self>, more: Self) {
         match slot {
             Some(held) => held.merge(more),
-            None => *slot = Some(more),
+            None if more.pool == Pool::Received => *slot = Some(more),
+            None => slot.insert(Self::empty(&more.budget)).merge(more),
         }
     }
 
@@ -114,12 +121,12 @@ impl Reservation {
         let (from, bytes) = (self.budget.0.id, self.bytes);
         let mut tree = target.tree();
         tree.ledger.remove(from, self.pool, bytes);
-        if let Err(trip) = tree.ledger.try_add(target.0.id, class, bytes, held) {
+        if let Err(trip) = tree.ledger.try_add(target.0.id, (class, class.pool()), bytes, held) {
             tree.ledger.add(from, self.pool, bytes);
             return Err(trip);
         }
         drop(tree);
-        self.budget = target.clone();
+        (self.budget, self.pool) = (target.clone(), class.pool());
         Ok(())
     }
 }
@@ -168,6 +175,10 @@ impl<T> Charged<T> {
 
     pub(crate) fn new(value: T, charge: Option<Reservation>) -> Self {
         Self { value, charge }
+    }
+
+    pub(crate) fn charged_bytes(&self) -> usize {
+        self.charge.as_ref().map_or(0, Reservation::bytes)
     }
 
     pub(crate) fn into_parts(self) -> (T, Option<Reservation>) {

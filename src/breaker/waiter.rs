@@ -5,30 +5,67 @@ use std::task::{Poll, Waker};
 use std::time::Instant;
 
 use super::class::Pool;
-pub(crate) use super::queue::RuntimeId;
+pub(crate) use super::queue::{Purpose, RuntimeId};
 use super::queue::{Ticket, Want};
-use super::{Breaker, Reservation, Tree, Trip};
+use super::{Breaker, Class, Priority, Reservation, Tree, Trip};
 
-/// A stream's wish for one whole message. Dropping it gives up its place.
+/// A wish for one whole message. Dropping it gives up its place.
 #[derive(Debug)]
 pub(crate) struct Waiter {
     budget: Breaker,
     bytes: usize,
+    held_bytes: usize,
+    priority: Priority,
+    purpose: Purpose,
     keeps: Option<Breaker>,
     ticket: Option<Ticket>,
 }
 
 impl Waiter {
+    pub(crate) fn new(
+        budget: &Breaker,
+        bytes: usize,
+        priority: Priority,
+        purpose: Purpose,
+    ) -> Self {
+        Self {
+            budget: budget.clone(),
+            bytes,
+            held_bytes: 0,
+            priority,
+            purpose,
+            keeps: None,
+            ticket: None,
+        }
+    }
+
+    /// Says what the call holds already, which decides whether its message could ever fit.
+    pub(crate) fn beside(mut self, held_bytes: usize) -> Self {
+        self.held_bytes = held_bytes;
+        self
+    }
+
     /// A collector passes the budget, of the same tree, that holds what it `keeps`.
-    pub(crate) fn new(budget: &Breaker, bytes: usize, keeps: Option<&Breaker>) -> Self {
-        debug_assert!(keeps.is_none_or(|keeps| keeps.shares_tree_with(budget)));
-        Self { budget: budget.clone(), bytes, keeps: keeps.cloned(), ticket: None }
+    pub(crate) fn keeping(mut self, keeps: Option<&Breaker>) -> Self {
+        debug_assert!(keeps.is_none_or(|keeps| keeps.shares_tree_with(&self.budget)));
+        self.keeps = keeps.cloned();
+        self
     }
 
     /// Takes the bytes if it is this waiter's turn. While this is pending, a [`QueueTimer`] must run.
     pub(crate) fn poll(&mut self, now: Instant, waker: &Waker) -> Poll<Result<Reservation, Trip>> {
+        let Self { bytes, held_bytes, priority, purpose, .. } = *self;
+        if priority == Priority::Urgent
+            && let Some(room) = self.budget.read_ahead(Class::UrgentReserve, bytes, bytes)
+        {
+            return Poll::Ready(Ok(room));
+        }
+        // Waiting must not make a request too large that could have come without.
+        let is_huge_request = purpose != Purpose::Chunk && bytes > self.budget.limit() / 2;
+        let class = if is_huge_request { Class::Unfinished } else { Class::Stream };
         let keeps = self.keeps.as_ref().map(|keeps| keeps.0.id);
-        let want = Want { account: self.budget.0.id, bytes: self.bytes, keeps };
+        let want =
+            Want { account: self.budget.0.id, bytes, held_bytes, class, priority, purpose, keeps };
         let taken = with_tree(&self.budget, |Tree { ledger, queue, .. }, wake| {
             let ticket = match self.ticket.take() {
                 Some(ticket) => ticket,

@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use crate::Priority;
 use crate::failure::Failure;
 use crate::rpc::Action;
 use crate::{ShardId, message};
@@ -9,7 +10,8 @@ use crate::{ShardId, message};
 /// Stores documents. The handler answers for each item, and says that one is stored only once it
 /// is durable. An item replaces the document with its id, so a request is safe to repeat, as long
 /// as a [`CopyGuard`](super::CopyGuard) keeps the repeats in order.
-pub const BULK: Action<BulkRequest, BulkResponse> = Action::new("shardwire/bulk");
+pub const BULK: Action<BulkRequest, BulkResponse> =
+    Action::new("shardwire/bulk").priority(Priority::Bulk);
 
 message! {
     /// Documents for one node to store.

@@ -12,42 +12,21 @@ use super::framer::Outgoing;
 use super::link::{Link, Phase};
 use super::receive_half::{ReceiveHalf, Received};
 use super::send_half::SendHalf;
+use super::timers::CallClock;
 use super::window::Window;
 use super::{
-    CallId, Config, Connection, IdMap, Key, MESSAGE_BYTES, Side, Transmit, check_length,
-    control_body, handshake, violation,
+    CallId, CallOptions, Config, Connection, IdMap, Key, MESSAGE_BYTES, PreparedCall, Side,
+    Transmit, check_length, control_body, handshake, violation,
 };
 use crate::breaker::{Admission, Breaker, Class, Reservation};
 use crate::failure::{Code, Failure};
-use crate::frame::{Flags, Goodbye, Header, Kind, Name, RequestHead, StreamTerms};
-use crate::util::millis;
-use crate::wire::{Encode, Payload, Version, Versions, Writer};
+use crate::frame::{Flags, Goodbye, Header, Kind};
 
 /// What an open call costs its caller.
 pub const CALLER_BYTES: usize = 1536;
 
 /// How much of a failure's text [`CALLER_BYTES`] pays for: enough for a refusal with its numbers.
 const FREE_FAILURE_BYTES: usize = 512;
-
-/// How to make one call.
-#[derive(Clone, Debug)]
-pub struct CallOptions {
-    pub action: &'static str,
-    pub admission: Admission,
-    pub deadline: Option<Instant>,
-    pub headers: Vec<(Name, Bytes)>,
-    pub budget: Breaker,
-    /// For a collector, the budget that holds what it keeps.
-    pub keeps: Option<Breaker>,
-    /// Present if the answer travels under credit.
-    pub stream: Option<StreamOptions>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct StreamOptions {
-    pub window_bytes: usize,
-    pub chunk_bytes: usize,
-}
 
 #[derive(Debug, Default)]
 pub struct Caller {
@@ -60,19 +39,37 @@ pub struct Caller {
     /// Calls that have not ended, whether or not their request was written.
     open: usize,
     ready: Vec<Key>,
+    writable: Vec<Key>,
     draining: Option<Failure>,
 }
 
 #[derive(Debug)]
-struct Call {
+pub(super) struct Call {
     sending: SendHalf,
     receiving: ReceiveHalf,
+    stage: Stage,
+    sends_chunks: bool,
     id: Option<CallId>,
     action: &'static str,
     admission: Admission,
-    timer: Option<Instant>,
+    clock: CallClock,
     charge: Reservation,
     keeps: Option<Breaker>,
+}
+
+/// How far a call is with what it sends under the listener's credit.
+///
+/// ```text
+///                  an ACK covers the body               the next ACK, or END
+///    AwaitsRoom ───────────────────────────▶ AwaitsStart ───────────────────▶ Started
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Stage {
+    /// It sends nothing but a whole REQUEST.
+    WithoutCredit,
+    AwaitsRoom,
+    AwaitsStart,
+    Started,
 }
 
 impl Connection<Caller> {
@@ -89,16 +86,19 @@ impl Connection<Caller> {
     }
 
     /// Queues a request. On an error, it never ran.
-    pub fn open(&mut self, now: Instant, request: PreparedCall) -> Result<Key, Failure> {
-        let PreparedCall { mut call, payload, deadline } = request;
+    pub fn open(&mut self, now: Instant, prepared: PreparedCall) -> Result<Key, Failure> {
+        let PreparedCall { mut call, request, waiting } = prepared;
+        let is_late = call.clock.deadline.is_some_and(|deadline| deadline <= now);
         let (link, side) = (&mut self.link, &mut self.side);
         match (&link.phase, &side.draining) {
             (Phase::Closed(close), _) => Err(close.failure.clone()),
             (_, Some(reason)) => Err(reason.clone()),
-            _ if deadline.is_some_and(|deadline| deadline <= now) => Err(timed_out(call.action)),
+            _ if is_late => Err(timed_out(call.action)),
             _ => {
                 let what = format_args!("the request for {:?}", call.action);
-                check_length(what, payload.len(), link.peer_max_message_bytes())
+                let bytes =
+                    request.whole_bytes + waiting.as_ref().map_or(0, |body| body.whole_bytes);
+                check_length(what, bytes, link.peer_max_message_bytes())
             }
         }
         .map_err(|failure| failure.with_never_ran(true))?;
@@ -106,9 +106,14 @@ impl Connection<Caller> {
         side.last_key.0 += 1;
         side.open += 1;
         let key = side.last_key;
-        let flags = Flags::ESSENTIAL.when(call.admission == Admission::Essential);
-        call.sending.send(&mut link.scheduler, key, Outgoing::new(Kind::Request, flags, payload));
-        link.timers.set(key, &mut call.timer, deadline);
+        call.sending.send(&mut link.scheduler, key, request);
+        if call.sending.is_open() {
+            call.sending.limit_to(0);
+            call.stage = if waiting.is_some() { Stage::AwaitsRoom } else { Stage::AwaitsStart };
+            waiting.into_iter().for_each(|body| call.sending.block(*body));
+            call.clock.note_blocked(&link.config, now, call.waits_for_listener());
+        }
+        call.clock.set(&mut link.timers, key, None);
         side.calls.insert(key, call);
         Ok(key)
     }
@@ -140,6 +145,26 @@ impl Connection<Caller> {
         self.side.calls.remove(key);
     }
 
+    /// Ends the caller's stream behind its chunks. The answers go on.
+    pub fn end_stream(&mut self, key: Key) {
+        if let Some(call) = self.side.calls.get_mut(key) {
+            call.sending.end_stream(&mut self.link.scheduler, key);
+        }
+    }
+
+    /// Whether the listener has started the handler of a call that sends chunks. `None` means that
+    /// the call has ended without word of that.
+    pub fn has_started(&self, key: Key) -> Option<bool> {
+        let call = self.side.calls.get(key)?;
+        let has_started = call.stage == Stage::Started;
+        (has_started || call.receiving.is_open()).then_some(has_started)
+    }
+
+    /// The failure that has ended a call, until that is read.
+    pub fn failure(&self, key: Key) -> Option<&Failure> {
+        self.side.calls.get(key)?.receiving.failure()
+    }
+
     /// Whether nothing of the call's request is in a batch yet.
     pub fn is_unsent(&self, key: Key) -> bool {
         self.side.calls.get(key).is_some_and(|call| call.id.is_none())
@@ -153,73 +178,14 @@ impl Connection<Caller> {
     pub fn take_ready(&mut self) -> Vec<Key> {
         mem::take(&mut self.side.ready)
     }
-}
 
-/// A call with its memory reserved and its request encoded. Making one needs no connection, so
-/// that no lock is held while a user's encoder runs.
-#[derive(Debug)]
-pub struct PreparedCall {
-    call: Box<Call>,
-    payload: Payload,
-    deadline: Option<Instant>,
-}
-
-impl CallOptions {
-    /// On an error, the request never ran.
-    pub fn prepare(
-        &self,
-        now: Instant,
-        versions: Versions,
-        request: &(impl Encode + ?Sized),
-    ) -> Result<PreparedCall, Failure> {
-        self.try_prepare(now, versions, request).map_err(|failure| failure.with_never_ran(true))
+    pub fn has_writable(&self) -> bool {
+        !self.side.writable.is_empty()
     }
 
-    fn try_prepare(
-        &self,
-        now: Instant,
-        versions: Versions,
-        request: &(impl Encode + ?Sized),
-    ) -> Result<PreparedCall, Failure> {
-        let Self { action, admission, deadline, .. } = *self;
-        if self.stream.is_some() && versions.transport() < Version::STREAMS {
-            let message = format_args!(
-                "{action:?} is a stream, which needs transport version {}, but the connection \
-                 speaks version {}; upgrade the older node, or lift its pin",
-                Version::STREAMS,
-                versions.transport()
-            );
-            return Err(Failure::permanent(Code::UNSUPPORTED, message));
-        }
-        let charge = self.budget.reserve(admission.class(), CALLER_BYTES, 0);
-        let charge =
-            charge.map_err(|trip| Failure::tripped(format_args!("calling {action:?}"), &trip))?;
-        let window = self
-            .stream
-            .map(|stream| Window::open(&self.budget, stream.window_bytes, stream.chunk_bytes));
-        let head = RequestHead {
-            action: action.into(),
-            timeout_ms: deadline.map(|deadline| millis(deadline.saturating_duration_since(now))),
-            headers: self.headers.clone(),
-            stream: window.as_ref().zip(self.stream).map(|(window, stream)| StreamTerms {
-                credit: window.granted(),
-                chunk_bytes: u32::try_from(stream.chunk_bytes).unwrap_or(u32::MAX),
-            }),
-        };
-        let mut writer = Writer::new(versions);
-        head.encode(&mut writer)?;
-        request.encode(&mut writer)?;
-        let call = Box::new(Call {
-            sending: SendHalf::default(),
-            receiving: ReceiveHalf::new(window),
-            id: None,
-            action,
-            admission,
-            timer: None,
-            charge,
-            keeps: self.keeps.clone(),
-        });
-        Ok(PreparedCall { call, payload: writer.finish(), deadline })
+    /// The calls with chunks to send that have more room or credit, or can send no more.
+    pub fn take_writable(&mut self) -> Vec<Key> {
+        mem::take(&mut self.side.writable)
     }
 }
 
@@ -251,7 +217,8 @@ impl Caller {
     fn detach(&mut self, link: &mut Link, key: Key, by: EndedBy) -> Option<&mut Call> {
         let call = self.calls.get_mut(key).filter(|call| call.receiving.is_open())?;
         self.open -= 1;
-        link.timers.set(key, &mut call.timer, None);
+        self.writable.extend(call.sends_chunks.then_some(key));
+        call.clock.stop(&mut link.timers, key);
         call.sending.abandon(&mut link.scheduler);
         if let Some(id) = call.id {
             self.on_the_wire.remove(id);
@@ -262,6 +229,41 @@ impl Caller {
             }
         }
         Some(call)
+    }
+
+    /// Takes an ACK or an END, which are about what the caller sends.
+    fn steer_sending(
+        &mut self,
+        link: &mut Link,
+        now: Instant,
+        header: Header,
+        body: &[u8],
+    ) -> Result<(), Failure> {
+        let Some((key, call)) = self.find(header)? else { return Ok(()) };
+        let stage = call.stage;
+        match (header.kind, stage) {
+            (_, Stage::WithoutCredit) | (Kind::End, Stage::AwaitsRoom) => {
+                let kind = header.kind;
+                return Err(violation(format_args!(
+                    "it sent {kind} for a call that sends no chunks"
+                )));
+            }
+            (Kind::End, _) => call.sending.abandon(&mut link.scheduler),
+            _ if !call.sending.is_open() => {}
+            _ => call.sending.acknowledge(&mut link.scheduler, key, BigEndian::read_u64(body))?,
+        }
+        call.stage = match stage {
+            Stage::AwaitsRoom if call.sending.is_blocked() => Stage::AwaitsRoom,
+            Stage::AwaitsRoom => Stage::AwaitsStart,
+            _ => Stage::Started,
+        };
+        call.keep_time(link, now, key);
+        if call.sends_chunks {
+            let has_just_started = call.stage == Stage::Started && stage != Stage::Started;
+            self.ready.extend(has_just_started.then_some(key));
+            self.writable.push(key);
+        }
+        Ok(())
     }
 
     /// Fails the calls that `affected` picks by their id.
@@ -279,13 +281,41 @@ impl Caller {
 }
 
 impl Call {
+    pub(super) fn new(options: &CallOptions, window: Option<Window>, charge: Reservation) -> Self {
+        let mut clock = CallClock::default();
+        clock.deadline = options.deadline;
+        Self {
+            sending: SendHalf::new(options.priority),
+            receiving: ReceiveHalf::new(window),
+            stage: Stage::WithoutCredit,
+            sends_chunks: options.sends_chunks(),
+            id: None,
+            action: options.action,
+            admission: options.admission,
+            clock,
+            charge,
+            keeps: options.keeps.clone(),
+        }
+    }
+
+    /// Whether it cannot send on until the listener gives it credit, or starts its handler.
+    fn waits_for_listener(&self) -> bool {
+        self.sending.is_blocked() || (self.sends_chunks && self.stage == Stage::AwaitsStart)
+    }
+
+    fn keep_time(&mut self, link: &mut Link, now: Instant, key: Key) {
+        if self.clock.note_blocked(&link.config, now, self.waits_for_listener()) {
+            self.clock.set(&mut link.timers, key, None);
+        }
+    }
+
     /// Pays for a failure's text, or cuts it down to what the call has paid for.
     fn keep_failure(&mut self, mut failure: Failure) -> Failure {
         let beyond = failure.text_bytes().saturating_sub(FREE_FAILURE_BYTES);
         if beyond > 0 && self.charge.grow(Class::Essential, beyond, 0).is_err() {
             failure.abridge(FREE_FAILURE_BYTES);
         }
-        let never_ran = failure.never_ran() || self.id.is_none();
+        let never_ran = failure.never_ran() || self.id.is_none() || self.stage == Stage::AwaitsRoom;
         failure.with_never_ran(never_ran)
     }
 
@@ -341,10 +371,13 @@ impl Side for Caller {
     fn control(
         &mut self,
         link: &mut Link,
-        _: Instant,
+        now: Instant,
         header: Header,
         body: &[u8],
     ) -> Result<(), Failure> {
+        if matches!(header.kind, Kind::Ack | Kind::End) {
+            return self.steer_sending(link, now, header, body);
+        }
         let Some((key, call)) = self.find(header)? else { return Ok(()) };
         if header.kind == Kind::Failure {
             let failure: Failure = control_body(header, body)?;
@@ -363,9 +396,10 @@ impl Side for Caller {
         self.calls.get(key).map(|call| &call.sending)
     }
 
-    fn send(&mut self, link: &mut Link, _: Instant, key: Key, message: Outgoing) {
-        if let Some(call) = self.calls.get_mut(key) {
+    fn send(&mut self, link: &mut Link, now: Instant, key: Key, message: Outgoing) {
+        if let Some(call) = self.calls.get_mut(key).filter(|call| call.sending.is_open()) {
             call.sending.send(&mut link.scheduler, key, message);
+            call.keep_time(link, now, key);
         }
     }
 
@@ -387,10 +421,26 @@ impl Side for Caller {
         goodbye.reason.code() == Code::DRAINING && matches!(link.phase, Phase::Open)
     }
 
-    fn expired(&mut self, link: &mut Link, _: Instant, key: Key) {
-        if let Some(call) = self.calls.get(key) {
-            self.end(link, key, Err(timed_out(call.action)), EndedBy::Caller);
-        }
+    fn expired(&mut self, link: &mut Link, now: Instant, key: Key) {
+        let Some(call) = self.calls.get(key) else { return };
+        let action = call.action;
+        let failure = if call.stage == Stage::AwaitsRoom {
+            let message = format_args!(
+                "{action:?} timed out while it waited for room in the node's budget; retry later, \
+                 or allow the call more time"
+            );
+            Failure::temporary(Code::TIMED_OUT, message)
+        } else if call.clock.deadline.is_some_and(|deadline| deadline <= now) {
+            timed_out(action)
+        } else {
+            let message = format_args!(
+                "{action:?} got no credit for {:?}; check that its handler reads its chunks, or \
+                 raise credit_timeout",
+                link.config.credit_timeout
+            );
+            Failure::temporary(Code::TIMED_OUT, message)
+        };
+        self.end(link, key, Err(failure), EndedBy::Caller);
     }
 
     fn closed(&mut self, link: &mut Link, reason: &Failure) -> CallId {
@@ -405,7 +455,11 @@ impl Side for Caller {
             self.on_the_wire.insert(self.last_id, key);
             self.last_id
         });
+        let had_room = call.sending.has_room();
         call.sending.write_frame(&mut link.scheduler, (key, id), batch);
+        if !had_room && call.sending.has_room() {
+            self.writable.push(key);
+        }
     }
 
     fn has_calls(&self) -> bool {

@@ -1,11 +1,13 @@
 //! A node's identity, budget and limits.
 
 use std::ops::RangeInclusive;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::MESSAGE_BYTES;
 use crate::breaker::Breaker;
 use crate::frame::MAX_CONTROL_BYTES;
+use crate::send_budget::SendBudget;
 use crate::util::size;
 use crate::wire::{AppVersion, DEFAULT_MAX_DEPTH, Version};
 
@@ -28,6 +30,8 @@ const MIN_SEND_BUDGET_BYTES: usize = 128 << 10;
 pub struct Config {
     pub(crate) budget: Breaker,
     pub(crate) send_budget: Option<Breaker>,
+    /// Made when it is first needed, and shared by clones until a setting that it follows changes.
+    send_books: Arc<OnceLock<SendBudget>>,
     pub(crate) cluster: String,
     pub(crate) node: String,
     pub(crate) app_versions: RangeInclusive<AppVersion>,
@@ -58,6 +62,7 @@ impl Default for Config {
         Self {
             budget: Breaker::new(256 << 20),
             send_budget: None,
+            send_books: Arc::default(),
             cluster: "shardwire".to_owned(),
             node: String::new(),
             app_versions: AppVersion::FIRST..=AppVersion::FIRST,
@@ -108,7 +113,7 @@ impl Config {
         self
     }
 
-    /// Makes the bound on a server's unwritten answers hard, and charges them to `budget`.
+    /// Makes the bound on the node's unwritten answers and chunks hard, and charges them to `budget`.
     ///
     /// Handlers and producers wait for room either way. By default the send budget is as large as
     /// [`budget`](Self::budget) or [`send_queue_bytes`](Self::send_queue_bytes), whichever is more,
@@ -125,13 +130,25 @@ impl Config {
     /// let config = Config::default().budget(budget.clone()).send_budget(budget);
     /// ```
     pub fn send_budget(mut self, budget: Breaker) -> Self {
-        self.send_budget = Some(budget);
+        (self.send_budget, self.send_books) = (Some(budget), Arc::default());
+        self
+    }
+
+    /// What bounds the memory that this node holds of what it receives. Default: 256 MiB.
+    pub fn budget(mut self, value: Breaker) -> Self {
+        (self.budget, self.send_books) = (value, Arc::default());
+        self
+    }
+
+    /// How many bytes of answers and chunks may wait to be written to one connection before its
+    /// next handlers and producers wait too. One message counts for an eighth at most.
+    /// Default: 32 MiB.
+    pub fn send_queue_bytes(mut self, value: usize) -> Self {
+        (self.send_queue_bytes, self.send_books) = (value, Arc::default());
         self
     }
 
     setters! {
-        /// What bounds the memory that this node holds of what it receives. Default: 256 MiB.
-        budget: Breaker,
         /// The versions of the application's own messages that this node speaks. Default: 1 only.
         app_versions: RangeInclusive<AppVersion>,
         /// The oldest transport version to speak. Default: [`Version::OLDEST`].
@@ -151,14 +168,11 @@ impl Config {
         max_calls: usize,
         /// How deeply the lists, maps and boxes of a message may nest. Default: 128.
         max_depth: usize,
-        /// The largest chunk that a stream asks for, and its first credit. Default: 255 KiB, so that
+        /// The chunk that a stream asks for or cuts from a reader, and its first credit. Default: 255 KiB, so that
         /// four fit the default window with what each costs beyond its length.
         chunk_bytes: usize,
         /// How far a stream may run ahead of its consumer. Default: 1 MiB.
         window_bytes: usize,
-        /// How many bytes of answers may wait to be written to one connection before its
-        /// next handlers and producers wait too. One answer counts for an eighth at most. Default: 32 MiB.
-        send_queue_bytes: usize,
         /// How much a TCP socket takes beyond what it has sent (`TCP_NOTSENT_LOWAT`, on Linux). A
         /// small call waits behind this much. Default: 128 KiB.
         unsent_socket_bytes: usize,
@@ -169,7 +183,7 @@ impl Config {
         arrival_period: Duration,
         /// The deadline of a call with a single reply, unless the call sets one. Default: 60 s.
         call_timeout: Duration,
-        /// How long a handler's stream waits for credit before it fails. Default: 1 hour.
+        /// How long a stream, in either direction, waits for credit before it fails. Default: 1 hour.
         credit_timeout: Duration,
         /// How long dialling and the handshake may take, on either side. Default: 5 s.
         connect_timeout: Duration,
@@ -183,6 +197,12 @@ impl Config {
         /// connection is closed. While it has read nothing for a tenth of that, its new calls are
         /// refused. Default: 30 s.
         write_timeout: Duration,
+    }
+
+    /// The one send budget of the clients and servers that have clones of this.
+    pub(crate) fn shared_send_budget(&self) -> &SendBudget {
+        let Self { budget, send_budget: hard, send_queue_bytes, .. } = self;
+        self.send_books.get_or_init(|| SendBudget::new(budget, hard.as_ref(), *send_queue_bytes))
     }
 
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {

@@ -9,31 +9,33 @@ use crate::frame::{Flags, Header, Kind};
 use crate::send_budget::Room;
 use crate::wire::Payload;
 
-/// What a call sends: a message, or a NEED or FAILURE that must stay behind the call's messages.
+/// What a call sends: a message, or a NEED, END or FAILURE that must stay behind the call's messages.
 #[derive(Debug)]
 pub struct Outgoing {
     /// The kind of the next frame, which is MORE once the message has begun.
-    pub kind: Kind,
+    pub(super) kind: Kind,
     flags: Flags,
     /// What is not yet in a frame.
-    pub payload: Payload,
-    pub whole_bytes: usize,
+    pub(super) payload: Payload,
+    pub(super) whole_bytes: usize,
+    /// Whether its half sends nothing after it.
+    pub(super) is_last: bool,
     /// Each batch that has a slice of the message keeps all of it in memory, and so shares this.
-    pub room: Option<Arc<Room>>,
+    pub(super) room: Option<Arc<Room>>,
 }
 
 impl Outgoing {
     pub(super) fn new(kind: Kind, flags: Flags, payload: Payload) -> Self {
-        Self { kind, flags, whole_bytes: payload.len(), payload, room: None }
+        let is_last = matches!(kind, Kind::Reply | Kind::Failure | Kind::End);
+        Self { kind, flags, whole_bytes: payload.len(), payload, is_last, room: None }
+    }
+
+    pub(super) fn last_if(self, is_last: bool) -> Self {
+        Self { is_last, ..self }
     }
 
     pub(super) fn in_room(self, room: Option<Room>) -> Self {
         Self { room: room.map(Arc::new), ..self }
-    }
-
-    /// Ask this before the message has begun.
-    pub(super) fn ends_its_call(&self) -> bool {
-        !matches!(self.kind, Kind::Chunk | Kind::Need)
     }
 
     pub(super) fn has_begun(&self) -> bool {

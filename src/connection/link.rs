@@ -51,6 +51,8 @@ pub struct Link {
     pub(super) last_used: Option<Instant>,
     /// The highest token that a PONG has had.
     pub(super) answered_ping: u64,
+    /// All that was read and written.
+    pub(super) carried_bytes: u64,
     pace: Pace,
     is_reading: bool,
 }
@@ -71,6 +73,7 @@ impl Link {
             began: now,
             last_used: None,
             answered_ping: 0,
+            carried_bytes: 0,
             pace: Pace::default(),
             is_reading: true,
         }
@@ -97,12 +100,14 @@ impl Link {
     #[inline]
     pub(super) fn heard(&mut self, now: Instant, bytes: usize) {
         self.liveness.heard(now);
+        self.carried_bytes += bytes as u64;
         self.deframer.carried(&self.config, now, bytes);
     }
 
     #[inline]
     pub(super) fn written(&mut self, now: Instant) {
         let Some((bytes, waited)) = self.writing.finish(now) else { return };
+        self.carried_bytes += bytes as u64;
         if self.pace.wrote(bytes, waited)
             && let Some(terms) = &self.terms
         {

@@ -27,6 +27,7 @@ mod link;
 mod liveness;
 mod receive_half;
 mod refusals;
+mod request;
 mod scheduler;
 mod send_half;
 mod timers;
@@ -39,9 +40,9 @@ use std::time::Instant;
 
 use byteorder::{BigEndian, ByteOrder};
 
-pub use self::answerer::{Actions, Answerer, AnswererEvent, Incoming};
+pub use self::answerer::{ActionTerms, Actions, Answerer, AnswererEvent, Incoming};
+pub use self::caller::Caller;
 pub(crate) use self::caller::timed_out;
-pub use self::caller::{CallOptions, Caller, PreparedCall, StreamOptions};
 pub use self::close::{Cause, Close};
 pub use self::config::{Config, ConfigError};
 use self::deframer::{Buffer, Lent, Step};
@@ -52,13 +53,14 @@ pub(crate) use self::id_map::IdMap;
 pub use self::ids::{CallId, Key};
 use self::link::{Link, Phase};
 pub use self::receive_half::Received;
+pub use self::request::{CallOptions, PreparedCall, Request, StreamOptions, UploadOptions};
 use self::send_half::SendHalf;
 use self::writing::Writing;
 use crate::breaker::Reservation;
 use crate::failure::{Code, Failure};
 use crate::frame::{Goodbye, HEADER_BYTES, Header, Kind, decode_control};
 use crate::util::{after, size};
-use crate::wire::{Decode, Version};
+use crate::wire::Decode;
 
 /// What a message costs beyond its length, in credit and in the budget.
 pub const MESSAGE_BYTES: usize = 256;
@@ -90,7 +92,7 @@ pub trait Side {
         body: Buffer,
     ) -> Result<(), Failure>;
 
-    /// A FAILURE, CANCEL, ACK or NEED.
+    /// A FAILURE, CANCEL, ACK, NEED or END.
     fn control(
         &mut self,
         link: &mut Link,
@@ -106,7 +108,7 @@ pub trait Side {
 
     fn interrupt(&mut self, link: &mut Link, key: Key, failure: &Failure);
 
-    /// Whether a call goes on. Fails for one that was never opened.
+    /// Whether a call takes more frames. Fails for one that was never opened.
     fn is_open(&self, id: CallId) -> Result<bool, Failure>;
 
     /// Returns whether the connection goes on.
@@ -335,16 +337,14 @@ impl<S: Side> Connection<S> {
     ) -> Result<bool, Close> {
         let link = &mut self.link;
         let is_open = matches!(link.phase, Phase::Open);
-        let has_streams = link.versions().transport() >= Version::STREAMS;
         let allowed = match header.kind {
             Kind::Goodbye => true,
             Kind::Hello => link.terms.is_none(),
-            _ if !is_open => false,
-            Kind::More | Kind::Ping | Kind::Pong => true,
+            _ if !is_open || link.versions().transport() < header.since(!S::DIALS) => false,
             Kind::Request | Kind::Cancel => !S::DIALS,
             Kind::Reply | Kind::Failure => S::DIALS,
-            Kind::Ack => !S::DIALS && has_streams,
-            Kind::Chunk | Kind::Need => S::DIALS && has_streams,
+            Kind::Chunk | Kind::Ack | Kind::Need | Kind::End => true,
+            Kind::More | Kind::Ping | Kind::Pong => true,
         };
         if !allowed {
             return Err(violation(format_args!("it may not send {} here", header.kind)).into());

@@ -21,7 +21,8 @@ use crate::breaker::Reservation;
 use crate::failure::{Code, Failure};
 use crate::frame::{Header, Kind};
 
-/// What a call has for its reader. A reply or a failure is its last.
+/// What a call has for its reader. A reply or a failure is its last, and on a listener the caller's
+/// END reads as an empty reply.
 #[derive(Debug)]
 pub enum Received {
     Chunk(Bytes),
@@ -58,6 +59,27 @@ impl ReceiveHalf {
     pub(super) fn new(window: Option<Window>) -> Self {
         let state = window.map_or(State::Whole, |window| State::UnderCredit(Box::new(window)));
         Self { state, chunks: VecDeque::new() }
+    }
+
+    pub(super) fn window(&mut self) -> Option<&mut Window> {
+        match &mut self.state {
+            State::UnderCredit(window) => Some(window),
+            _ => None,
+        }
+    }
+
+    /// Whether the reader has read all that has come, and the sender waits for credit.
+    pub(super) fn is_starved(&self) -> bool {
+        self.chunks.is_empty()
+            && matches!(&self.state, State::UnderCredit(window) if window.has_need())
+    }
+
+    /// The failure that ended the call, until it has been read.
+    pub(super) fn failure(&self) -> Option<&Failure> {
+        match &self.state {
+            State::Ended(Err(failure)) => Some(failure),
+            _ => None,
+        }
     }
 
     /// Whether more is to come.
@@ -98,10 +120,9 @@ impl ReceiveHalf {
         self.state = State::Ended(end);
     }
 
-    /// The last message has gone straight to its reader.
-    pub(super) fn hand_over(&mut self) {
-        debug_assert!(self.is_open() && self.chunks.is_empty());
-        self.state = State::Done;
+    /// Drops all that has come, and gives back the unused credit.
+    pub(super) fn abandon(&mut self) {
+        *self = Self { state: State::Done, chunks: VecDeque::new() };
     }
 
     /// Takes the next message, and returns with it the offset of an ACK if one is due. Asking is
@@ -132,7 +153,7 @@ impl ReceiveHalf {
 
     /// Hands over what [`Received::Wants`] asked for. Returns the offset to ACK.
     pub(super) fn grant(&mut self, whole_message: Reservation) -> Option<u64> {
-        let State::UnderCredit(window) = &mut self.state else { return None };
+        let window = self.window()?;
         window.grant(whole_message);
         Some(window.granted())
     }

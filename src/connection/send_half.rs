@@ -19,6 +19,7 @@ use std::mem;
 use super::framer::{Outgoing, Transmit};
 use super::scheduler::{Scheduler, Ticket};
 use super::{CallId, Key, MESSAGE_BYTES, violation};
+use crate::breaker::Priority;
 use crate::failure::Failure;
 use crate::frame::{Flags, Kind};
 use crate::wire::Payload;
@@ -29,6 +30,7 @@ const QUEUE_ROOM_BYTES: usize = 32 << 10;
 #[derive(Debug, Default)]
 pub struct SendHalf {
     state: State,
+    pub(super) priority: Priority,
     credit: Option<Credit>,
     /// The queue's front stands apart, so that a call with one message allocates nothing.
     first: Option<Outgoing>,
@@ -42,9 +44,16 @@ pub struct SendHalf {
 enum State {
     #[default]
     Open,
-    Blocked(Box<Outgoing>),
+    Blocked(Box<Blocked>),
     Ending,
     Done,
+}
+
+#[derive(Debug)]
+struct Blocked {
+    message: Outgoing,
+    /// Whether the stream has been ended meanwhile, so that an END must follow the message.
+    is_followed_by_end: bool,
 }
 
 /// Offsets, which count each message as its length plus [`MESSAGE_BYTES`].
@@ -64,6 +73,10 @@ impl SendHalf {
     /// Has all messages from now on travel under credit, which starts at `limit`.
     pub(super) fn limit_to(&mut self, limit: u64) {
         self.credit = Some(Credit { sent: 0, limit });
+    }
+
+    pub(super) fn new(priority: Priority) -> Self {
+        Self { priority, ..Self::default() }
     }
 
     /// Whether the last message is yet to be queued.
@@ -89,7 +102,7 @@ impl SendHalf {
         self.credit.is_none_or(|credit| credit.offset_after(bytes) <= credit.limit)
     }
 
-    /// Queues a message, or keeps it and asks for credit. Any but a CHUNK is the last.
+    /// Queues a message, or keeps it and asks for credit.
     #[inline]
     pub(super) fn send(&mut self, scheduler: &mut Scheduler, key: Key, message: Outgoing) {
         let is_covered = self.has_credit_for(message.whole_bytes);
@@ -99,7 +112,7 @@ impl SendHalf {
                 need.put_slice(&credit.offset_after(message.whole_bytes).to_be_bytes());
                 self.push(scheduler, key, Outgoing::new(Kind::Need, Flags::NONE, need));
                 message.room.iter().for_each(|room| room.block(key.0, false));
-                self.state = State::Blocked(Box::new(message));
+                self.block(message);
             }
             (State::Open, Some(credit)) => {
                 credit.sent = credit.offset_after(message.whole_bytes);
@@ -109,6 +122,22 @@ impl SendHalf {
                 self.push(scheduler, key, message)
             }
             _ => {}
+        }
+    }
+
+    /// Keeps a message until an ACK covers it. The peer must have been told how long it is.
+    pub(super) fn block(&mut self, message: Outgoing) {
+        self.state = State::Blocked(Box::new(Blocked { message, is_followed_by_end: false }));
+    }
+
+    /// Ends a caller's stream behind all its chunks. That needs no credit.
+    pub(super) fn end_stream(&mut self, scheduler: &mut Scheduler, key: Key) {
+        match &mut self.state {
+            State::Open => {
+                self.push(scheduler, key, Outgoing::new(Kind::End, Flags::NONE, Payload::default()))
+            }
+            State::Blocked(blocked) => blocked.is_followed_by_end = true,
+            State::Ending | State::Done => {}
         }
     }
 
@@ -132,9 +161,13 @@ impl SendHalf {
         };
         credit.limit = offset;
         match mem::take(&mut self.state) {
-            State::Blocked(message) if self.has_credit_for(message.whole_bytes) => {
+            State::Blocked(blocked) if self.has_credit_for(blocked.message.whole_bytes) => {
+                let Blocked { message, is_followed_by_end } = *blocked;
                 message.room.iter().for_each(|room| room.unblock());
-                self.send(scheduler, key, *message);
+                self.send(scheduler, key, message);
+                if is_followed_by_end {
+                    self.end_stream(scheduler, key);
+                }
             }
             unchanged => self.state = unchanged,
         }
@@ -156,7 +189,7 @@ impl SendHalf {
         if message.payload.is_empty() {
             if let (State::Blocked(blocked), true) = (&self.state, self.later.is_empty()) {
                 // That was its NEED.
-                blocked.room.iter().for_each(|room| room.block(key.0, true));
+                blocked.message.room.iter().for_each(|room| room.block(key.0, true));
             }
             self.queued_bytes -= MESSAGE_BYTES;
             self.first = self.later.pop_front();
@@ -164,7 +197,7 @@ impl SendHalf {
                 self.later = VecDeque::new();
             }
         }
-        self.ticket = self.first.as_ref().map(|next| scheduler.push(key, next));
+        self.ticket = self.first.as_ref().map(|next| scheduler.push(key, self.priority, next));
         debug_assert_eq!(self.first.is_none(), self.queued_bytes == 0);
         if self.first.is_none() && matches!(self.state, State::Ending) {
             self.state = State::Done;
@@ -174,23 +207,23 @@ impl SendHalf {
     /// Drops all that is not yet in a batch.
     pub(super) fn abandon(&mut self, scheduler: &mut Scheduler) {
         if let Some(ticket) = self.ticket {
-            scheduler.remove(ticket);
+            scheduler.remove(self.priority, ticket);
         }
         if !self.is_done() {
-            *self = Self { state: State::Done, ..Self::default() };
+            *self = Self { state: State::Done, ..Self::new(self.priority) };
         }
     }
 
     #[inline]
     fn push(&mut self, scheduler: &mut Scheduler, key: Key, message: Outgoing) {
-        if message.ends_its_call() {
+        if message.is_last {
             self.state = State::Ending;
         }
         self.queued_bytes += message.whole_bytes + MESSAGE_BYTES;
         if self.first.is_some() {
             return self.later.push_back(message);
         }
-        self.ticket = Some(scheduler.push(key, &message));
+        self.ticket = Some(scheduler.push(key, self.priority, &message));
         self.first = Some(message);
     }
 }

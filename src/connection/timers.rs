@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use super::{IdMap, Key};
+use super::{Config, IdMap, Key};
+use crate::util::after;
 
 #[derive(Debug, Default)]
 pub(super) struct Timers {
@@ -14,9 +15,42 @@ pub(super) struct Timers {
     others: BTreeSet<(Instant, Key)>,
 }
 
+/// The two times that can end a call, and its one timer.
+#[derive(Debug, Default)]
+pub(super) struct CallClock {
+    pub deadline: Option<Instant>,
+    /// When its sending half gives up, while that waits for credit.
+    pub gives_up: Option<Instant>,
+    timer: Option<Instant>,
+}
+
+impl CallClock {
+    /// Starts or ends the wait for credit. Returns whether the timer must be [set](CallClock::set).
+    #[inline]
+    pub(super) fn note_blocked(&mut self, config: &Config, now: Instant, is_blocked: bool) -> bool {
+        let has_changed = is_blocked != self.gives_up.is_some();
+        if has_changed {
+            self.gives_up = is_blocked.then(|| after(now, config.credit_timeout));
+        }
+        has_changed
+    }
+
+    /// Sets the timer to the earlier of the two times, or to `other` if that is earlier still.
+    #[inline]
+    pub(super) fn set(&mut self, timers: &mut Timers, key: Key, other: Option<Instant>) {
+        let due = self.deadline.into_iter().chain(self.gives_up).chain(other).min();
+        timers.set(key, &mut self.timer, due);
+    }
+
+    #[inline]
+    pub(super) fn stop(&mut self, timers: &mut Timers, key: Key) {
+        timers.set(key, &mut self.timer, None);
+    }
+}
+
 impl Timers {
     /// Moves a call's timer from `*timer` to `due`.
-    pub(super) fn set(&mut self, key: Key, timer: &mut Option<Instant>, due: Option<Instant>) {
+    fn set(&mut self, key: Key, timer: &mut Option<Instant>, due: Option<Instant>) {
         if let Some(old) = timer.take() {
             self.remove(old, key);
         }

@@ -4,7 +4,7 @@
 //! `consumed <= received <= granted` always holds.
 
 use super::{MESSAGE_BYTES, violation};
-use crate::breaker::{Breaker, Class, Reservation};
+use crate::breaker::{Breaker, Class, Priority, Reservation};
 use crate::failure::Failure;
 use crate::util::saturating_usize;
 
@@ -14,6 +14,8 @@ const GROWTH: u64 = 8;
 
 #[derive(Debug)]
 pub(super) struct Window {
+    /// The kind of traffic that its credit counts as.
+    class: Class,
     window_bytes: usize,
     /// What the largest chunk costs.
     chunk_cost: usize,
@@ -31,22 +33,41 @@ pub(super) struct Window {
 }
 
 impl Window {
-    /// Opens with one chunk of credit, or none if the budget has no room for read-ahead.
-    pub(super) fn open(budget: &Breaker, window_bytes: usize, chunk_bytes: usize) -> Self {
-        let chunk_cost = chunk_bytes.saturating_add(MESSAGE_BYTES).min(window_bytes);
-        let unused_first = budget.read_ahead(Class::FirstCredit, chunk_cost, chunk_cost);
+    /// A window that gives no credit unasked, until it is [opened](Window::open).
+    pub(super) fn shut(budget: &Breaker, priority: Priority) -> Self {
+        let is_urgent = priority == Priority::Urgent;
+        let class = if is_urgent { Class::UrgentReadAhead } else { Class::ReadAhead };
         Self {
-            window_bytes,
-            chunk_cost,
+            class,
+            window_bytes: 0,
+            chunk_cost: 0,
             consumed: 0,
             received: 0,
             shown: 0,
-            granted: unused_first.as_ref().map_or(0, Reservation::bytes) as u64,
-            unused_first,
-            unused: Reservation::empty(budget),
+            granted: 0,
+            unused_first: None,
+            unused: Reservation::empty_for(budget, class),
             need: None,
             queueing: false,
         }
+    }
+
+    /// Gives one chunk of credit, or none if the budget has no room for read-ahead.
+    pub(super) fn open(&mut self, budget: &Breaker, window_bytes: usize, chunk_bytes: usize) {
+        self.window_bytes = window_bytes;
+        self.chunk_cost = chunk_bytes.saturating_add(MESSAGE_BYTES).min(window_bytes);
+        self.charge_to(budget);
+        if self.need.is_none() {
+            let class =
+                if self.class == Class::ReadAhead { Class::FirstCredit } else { self.class };
+            self.unused_first = budget.read_ahead(class, self.chunk_cost, self.chunk_cost);
+            self.granted += self.unused_first.as_ref().map_or(0, Reservation::bytes) as u64;
+        }
+    }
+
+    /// Whether the sender has asked for credit that it has not got.
+    pub(super) fn has_need(&self) -> bool {
+        self.need.is_some()
     }
 
     pub(super) fn granted(&self) -> u64 {
@@ -95,10 +116,17 @@ impl Window {
 
     /// The queue has reserved what [`Window::starve`] asked for.
     pub(super) fn grant(&mut self, whole_message: Reservation) {
+        self.charge_to(whole_message.budget());
         self.unused.merge(whole_message);
         self.granted = self.received + self.unused.bytes() as u64;
         (self.need, self.queueing) = (None, false);
         self.read_ahead();
+    }
+
+    /// A listener learns which budget a call belongs to only after its window was made.
+    fn charge_to(&mut self, budget: &Breaker) {
+        debug_assert_eq!(self.unused.bytes(), 0);
+        self.unused = Reservation::empty_for(budget, self.class);
     }
 
     fn read_ahead(&mut self) -> bool {
@@ -110,10 +138,10 @@ impl Window {
             _ if self.queueing => return false,
             Some(need) => saturating_usize(need - self.granted),
             // Each ACK costs both sides a system call, so it waits until it is worth one.
-            None if open < window_bytes / 4 => return false,
+            None if open == 0 || open < window_bytes / 4 => return false,
             None => self.chunk_cost.min(open).max(1),
         };
-        let more = self.unused.budget().read_ahead(Class::ReadAhead, least, open);
+        let more = self.unused.budget().read_ahead(self.class, least, open);
         let Some(more) = more else { return false };
         self.granted += more.bytes() as u64;
         self.unused.merge(more);

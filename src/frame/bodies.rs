@@ -50,6 +50,20 @@ message! {
         /// Present if the answer travels under credit.
         #[since(Threshold::STREAMS)]
         pub stream: Option<StreamTerms>,
+        /// Present if the caller sends chunks.
+        #[since(Threshold::UPLOADS)]
+        pub upload: Option<UploadTerms>,
+        /// Present if the request's body waits for room, and then its length.
+        #[since(Threshold::UPLOADS)]
+        pub waiting_bytes: Option<u32>,
+    }
+
+    #[derive(Clone, Copy, Debug, PartialEq)]
+    pub struct UploadTerms {
+        /// Present if the request's body ends with the first chunk, and then that chunk's length.
+        pub first_chunk_bytes: Option<u32>,
+        /// Whether the caller's stream ends with the request.
+        pub has_ended: bool,
     }
 
     #[derive(Clone, Copy, Debug, PartialEq)]

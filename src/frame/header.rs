@@ -5,6 +5,7 @@ use std::fmt;
 use byteorder::{BigEndian, ByteOrder};
 
 use super::FrameError;
+use crate::wire::Version;
 
 pub const HEADER_BYTES: usize = 26;
 
@@ -39,14 +40,18 @@ pub enum Kind {
     Ping = 11,
     /// Gives one.
     Pong = 12,
+    /// Ends the caller's stream. From the listener, it says that no more of that is wanted.
+    // 13 stays unknown for ever, since a frozen vector says that it is.
+    End = 14,
 }
 
 impl Kind {
     fn from_byte(byte: u8) -> Option<Self> {
         use Kind::*;
-        [Hello, Goodbye, Request, Chunk, Reply, More, Failure, Cancel, Ack, Need, Ping, Pong]
-            .get(usize::from(byte).checked_sub(1)?)
-            .copied()
+        let first =
+            [Hello, Goodbye, Request, Chunk, Reply, More, Failure, Cancel, Ack, Need, Ping, Pong];
+        let known = first.get(usize::from(byte).checked_sub(1)?).copied();
+        known.or((byte == End as u8).then_some(End))
     }
 
     /// Whether the body is all or part of a message, which the budget must admit.
@@ -72,6 +77,9 @@ impl Flags {
     pub const ESSENTIAL: Self = Self(1);
     /// On a FAILURE: the handler never started.
     pub const NEVER_RAN: Self = Self(2);
+    /// On a REQUEST: its caller holds the action to be urgent.
+    // 4 stays unknown for ever, since a frozen vector says that it is.
+    pub const URGENT: Self = Self(8);
 
     /// Whether every flag of `other` is set.
     pub const fn contains(self, other: Self) -> bool {
@@ -81,6 +89,10 @@ impl Flags {
     /// The flags as they are sent.
     pub const fn bits(self) -> u8 {
         self.0
+    }
+
+    pub(crate) const fn with(self, other: Self) -> Self {
+        Self(self.0 | other.0)
     }
 
     pub(crate) fn when(self, condition: bool) -> Self {
@@ -143,12 +155,12 @@ impl Header {
         let length = self.length as usize;
         let limit = if kind.carries_message() { limit } else { MAX_CONTROL_BYTES };
         let allowed = match kind {
-            Request => Flags::ESSENTIAL,
+            Request => Flags::ESSENTIAL.with(Flags::URGENT),
             Failure => Flags::NEVER_RAN,
             _ => Flags::NONE,
         };
         let fixed_length = match kind {
-            Cancel => Some(0),
+            Cancel | End => Some(0),
             Ack | Need | Ping | Pong => Some(8),
             _ => None,
         };
@@ -168,6 +180,17 @@ impl Header {
             return Ok(());
         };
         Err(FrameError::Malformed { kind, rule })
+    }
+
+    /// The oldest transport version that has such a frame, from the caller or from the listener.
+    pub(crate) fn since(&self, is_from_caller: bool) -> Version {
+        let oldest_flags = Flags::ESSENTIAL.with(Flags::NEVER_RAN);
+        match (self.kind, is_from_caller) {
+            _ if !oldest_flags.contains(self.flags) => Version::UPLOADS,
+            (Kind::Chunk | Kind::Need, false) | (Kind::Ack, true) => Version::STREAMS,
+            (Kind::Chunk | Kind::Need | Kind::Ack | Kind::End, _) => Version::UPLOADS,
+            _ => Version::CALLS,
+        }
     }
 
     /// The length of the whole message that this frame begins.

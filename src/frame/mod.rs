@@ -13,7 +13,9 @@ mod error;
 mod header;
 mod stranger;
 
-pub(crate) use self::bodies::{Goodbye, Hello, Name, RequestHead, StreamTerms, decode_control};
+pub(crate) use self::bodies::{
+    Goodbye, Hello, Name, RequestHead, StreamTerms, UploadTerms, decode_control,
+};
 pub use self::codec::{Frame, FrameCodec};
 pub use self::error::FrameError;
 pub use self::header::{Flags, Kind};

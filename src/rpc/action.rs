@@ -3,7 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use crate::breaker::Admission;
+use crate::breaker::{Admission, Priority};
 use crate::wire::{Decode, Encode};
 
 /// A type that can be a request, a chunk or a reply: anything from [`message!`](crate::message),
@@ -17,9 +17,22 @@ impl<T: Encode + Decode + Send + Sync + 'static> Message for T {}
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Declaration {
     pub name: &'static str,
-    pub admission: Admission,
+    is_essential: bool,
+    pub priority: Priority,
+    /// Whether the listener sends chunks, and whether the caller does.
     pub is_stream: bool,
+    pub is_upload: bool,
     pub answer_bytes: usize,
+}
+
+impl Declaration {
+    pub(super) fn admission(&self) -> Admission {
+        match self.priority {
+            _ if self.is_essential => Admission::Essential,
+            Priority::Urgent => Admission::Urgent,
+            Priority::Normal | Priority::Bulk => Admission::Ordinary,
+        }
+    }
 }
 
 /// A call with a single reply.
@@ -38,8 +51,14 @@ pub struct Action<Request, Reply> {
 impl<Request, Reply> Action<Request, Reply> {
     /// The action with this name.
     pub const fn new(name: &'static str) -> Self {
-        let declaration =
-            Declaration { name, admission: Admission::Ordinary, is_stream: false, answer_bytes: 0 };
+        let declaration = Declaration {
+            name,
+            is_essential: false,
+            priority: Priority::Normal,
+            is_stream: false,
+            is_upload: false,
+            answer_bytes: 0,
+        };
         Self { declaration, types: PhantomData }
     }
 
@@ -48,7 +67,20 @@ impl<Request, Reply> Action<Request, Reply> {
     /// The allowance for this is small. Keep it for quick calls that free memory or report on it.
     #[must_use]
     pub const fn essential(mut self) -> Self {
-        self.declaration.admission = Admission::Essential;
+        self.declaration.is_essential = true;
+        self
+    }
+
+    /// Says how the action's calls share a link and a budget with others.
+    ///
+    /// ```
+    /// use shardwire::{Action, Bytes, Priority};
+    ///
+    /// const APPEND: Action<Bytes, u64> = Action::new("raft/append").priority(Priority::Urgent);
+    /// ```
+    #[must_use]
+    pub const fn priority(mut self, priority: Priority) -> Self {
+        self.declaration.priority = priority;
         self
     }
 
@@ -82,26 +114,71 @@ pub struct StreamAction<Request, Chunk, Reply = ()> {
     action: Action<Request, (Chunk, Reply)>,
 }
 
-impl<Request, Chunk, Reply> StreamAction<Request, Chunk, Reply> {
-    /// The action with this name.
-    pub const fn new(name: &'static str) -> Self {
-        Self { action: Action::new(name) }
-    }
+/// A call whose caller sends any number of chunks, as fast as the handler reads, and gets a reply.
+///
+/// It needs [`Version::UPLOADS`](crate::wire::Version::UPLOADS) on both nodes.
+///
+/// ```
+/// use shardwire::{Bytes, UploadAction};
+///
+/// /// Takes a file's name and then its bytes, and replies with their number.
+/// const PUT: UploadAction<String, Bytes, u64> = UploadAction::new("file/put");
+/// ```
+pub struct UploadAction<Request, Chunk, Reply = ()> {
+    action: Action<Request, (Chunk, Reply)>,
+}
 
-    /// Like [`Action::large_answers`], for each chunk.
-    #[must_use]
-    pub const fn large_answers(self, bytes: usize) -> Self {
-        Self { action: self.action.large_answers(bytes) }
-    }
+/// A call in which both ends send chunks: `Sent` by the caller, and `Answer` by the handler, which
+/// ends with a reply.
+///
+/// It needs [`Version::UPLOADS`](crate::wire::Version::UPLOADS) on both nodes.
+///
+/// ```
+/// use shardwire::{Bytes, DuplexAction};
+///
+/// /// Takes a shard's number and then its batches, and acknowledges each with its position.
+/// const REPLICATE: DuplexAction<u32, Bytes, u64> = DuplexAction::new("shard/replicate");
+/// ```
+pub struct DuplexAction<Request, Sent, Answer, Reply = ()> {
+    action: Action<Request, (Sent, Answer, Reply)>,
+}
 
-    /// The name on the wire.
-    pub const fn name(&self) -> &'static str {
-        self.action.name()
-    }
+macro_rules! actions_with_chunks {
+    ($($name:ident<$($param:ident),+> { is_stream: $stream:literal, is_upload: $upload:literal })+) => {$(
+        impl<$($param),+> $name<$($param),+> {
+            /// The action with this name.
+            pub const fn new(name: &'static str) -> Self {
+                Self { action: Action::new(name) }
+            }
 
-    pub(crate) fn declaration(&self) -> Declaration {
-        Declaration { is_stream: true, ..self.action.declaration }
-    }
+            /// Like [`Action::large_answers`], for each message that the handler sends.
+            #[must_use]
+            pub const fn large_answers(self, bytes: usize) -> Self {
+                Self { action: self.action.large_answers(bytes) }
+            }
+
+            /// Like [`Action::priority`], for every message of the call.
+            #[must_use]
+            pub const fn priority(self, priority: Priority) -> Self {
+                Self { action: self.action.priority(priority) }
+            }
+
+            /// The name on the wire.
+            pub const fn name(&self) -> &'static str {
+                self.action.name()
+            }
+
+            pub(crate) fn declaration(&self) -> Declaration {
+                Declaration { is_stream: $stream, is_upload: $upload, ..self.action.declaration }
+            }
+        }
+    )+};
+}
+
+actions_with_chunks! {
+    StreamAction<Request, Chunk, Reply> { is_stream: true, is_upload: false }
+    UploadAction<Request, Chunk, Reply> { is_stream: false, is_upload: true }
+    DuplexAction<Request, Sent, Answer, Reply> { is_stream: true, is_upload: true }
 }
 
 // By hand, because deriving would ask the same of the message types.
@@ -123,4 +200,4 @@ macro_rules! copy_and_debug {
     )+};
 }
 
-copy_and_debug!(Action<Request, Reply>, StreamAction<Request, Chunk, Reply>);
+copy_and_debug!(Action<Request, Reply>, StreamAction<Request, Chunk, Reply>, UploadAction<Request, Chunk, Reply>, DuplexAction<Request, Sent, Answer, Reply>);

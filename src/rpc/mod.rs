@@ -14,6 +14,7 @@
 //! 5. a tree of budgets
 
 mod action;
+mod byte_streams;
 mod client;
 mod driver;
 mod io;
@@ -31,10 +32,12 @@ use std::time::Instant;
 
 use tokio::runtime::{self, Handle};
 
-pub use self::action::{Action, Message, StreamAction};
-pub use self::client::{Call, Client, ClientBuilder, Collected, FailedDial, Remote, Streaming};
+pub use self::action::{Action, DuplexAction, Message, StreamAction, UploadAction};
+pub use self::client::{
+    Call, ChunkSink, Client, ClientBuilder, Collected, FailedDial, Remote, Streaming, Upload,
+};
 pub use self::peer::Peer;
-pub use self::server::{CallContext, ChunkSender, Server, ServerBuilder};
+pub use self::server::{CallContext, ChunkReceiver, ChunkSender, Server, ServerBuilder};
 pub use self::stats::Stats;
 use crate::breaker::waiter::RuntimeId;
 use crate::connection::CONNECTION_BYTES;

@@ -5,6 +5,7 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::task::{Context, Poll, ready};
 
+use tokio::runtime::Handle;
 use tokio::time::sleep_until;
 
 use super::{current_runtime_number, now};
@@ -24,10 +25,12 @@ impl RoomWait {
         self.0 = None;
     }
 
-    /// Waits for room for the whole message, as the waiter that `begin` makes.
+    /// Waits for room for the whole message, as the waiter that `begin` makes. A reader that has a
+    /// thread of its own borrows the connection's `runtime`.
     pub(super) fn poll(
         &mut self,
         cx: &mut Context<'_>,
+        runtime: &Handle,
         begin: impl FnOnce() -> Waiter,
     ) -> Poll<Result<Reservation, Trip>> {
         let waiter = self.0.get_or_insert_with(|| Box::new(begin()));
@@ -35,7 +38,7 @@ impl RoomWait {
         if reserved.is_ready() {
             self.give_up();
         } else if let Some(timer) = waiter.timer(current_runtime_number()) {
-            tokio::spawn(serve_queue(timer));
+            Handle::try_current().as_ref().unwrap_or(runtime).spawn(serve_queue(timer));
         }
         reserved
     }

@@ -150,11 +150,17 @@ pub(super) fn obey<S: Side>(connection: &mut Connection<S>, order: &Order) {
     match order {
         &Order::Ping(token) => connection.ping(token),
         Order::DropAnswer { call, trip } if connection.waits_for_credit(Key(*call)) => {
-            let what = "the node dropped an answer that was not being read";
+            let what = match S::DIALS {
+                true => "this node dropped a chunk that was not being read",
+                false => "the node dropped an answer that was not being read",
+            };
             connection.interrupt(Key(*call), &failure(what, trip));
         }
         Order::Close(trip) if connection.peer_state().has_stopped_reading => {
-            let what = "the node closed a connection whose answers were not being read";
+            let what = match S::DIALS {
+                true => "this node closed a connection whose chunks were not being read",
+                false => "the node closed a connection whose answers were not being read",
+            };
             connection.close(Cause::Evicted.with(failure(what, trip)));
         }
         Order::DropAnswer { .. } | Order::Close(_) => {}

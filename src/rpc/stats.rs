@@ -3,7 +3,8 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::breaker::{Breaker, BudgetStats};
+use crate::breaker::BudgetStats;
+use crate::connection::Config;
 
 macro_rules! counters {
     ($($(#[$doc:meta])+ $name:ident,)+) => {
@@ -15,8 +16,8 @@ macro_rules! counters {
         pub struct Stats {
             /// The node's budget, followed by its descendants.
             pub budgets: Vec<BudgetStats>,
-            /// A server's unwritten answers, and the room that is claimed for those being made.
-            pub send_budget: Option<BudgetStats>,
+            /// The node's unwritten answers and chunks, and the room that is claimed for those being made.
+            pub send_budget: BudgetStats,
             $($(#[$doc])+ pub $name: u64,)+
         }
 
@@ -33,8 +34,12 @@ macro_rules! counters {
         }
 
         impl Counters {
-            pub(super) fn snapshot(&self, budget: &Breaker, send: Option<BudgetStats>) -> Stats {
-                Stats { budgets: budget.stats(), send_budget: send, $($name: self.$name.0.load(Relaxed),)+ }
+            pub(super) fn snapshot(&self, config: &Config) -> Stats {
+                Stats {
+                    budgets: config.budget.stats(),
+                    send_budget: config.shared_send_budget().stats(),
+                    $($name: self.$name.0.load(Relaxed),)+
+                }
             }
         }
     };
@@ -55,7 +60,7 @@ counters! {
     calls_failed_total,
     /// Those of them that their caller gave up.
     calls_cancelled_total,
-    /// Calls whose answer travels under credit.
+    /// Calls whose answer travels under credit, or whose caller sends chunks.
     streams,
     /// Such calls that were opened or admitted.
     streams_total,

@@ -208,7 +208,11 @@ impl Books {
                 _ => (self.marks.for_large_answer(), Class::Crowded),
             };
             let room = mark.saturating_sub(self.held_bytes);
-            goes_alone = more > room || !charge.grow_if_room(class, more);
+            let is_paid = more <= room
+                && (charge.grow_if_room(class, more)
+                    || (admission == Admission::Urgent
+                        && charge.grow_if_room(Class::Urgent, more)));
+            goes_alone = !is_paid;
             let may_go_alone = was_let_through
                 || (self.going_alone == 0
                     && self.marks.is_nearly_idle(self.held_bytes - claimed)

@@ -1,4 +1,5 @@
-//! The send budget: one bound on the answers that a node has encoded and not yet written.
+//! The send budget: one bound on the answers that a node has encoded and not yet written. The
+//! chunks that it sends as a caller count as answers do.
 //!
 //! Nobody knows how long an answer is until it has been made, and by then it takes memory. So room
 //! is *claimed* before, by an estimate, and a handler or a producer waits for its claim. The answer
@@ -61,6 +62,12 @@ impl SendBudget {
         drop(books);
         woken.into_iter().for_each(Waker::wake);
         result
+    }
+}
+
+impl fmt::Debug for SendBudget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SendBudget").finish_non_exhaustive()
     }
 }
 

@@ -40,11 +40,10 @@ impl<'a> Reader<'a> {
     /// If the budget has no room.
     pub fn charge(&mut self, bytes: usize) -> Result<(), DecodeError> {
         let Some(budget) = self.budget.filter(|_| bytes > 0) else { return Ok(()) };
-        let charge = self.charge.get_or_insert_with(|| Reservation::empty(budget));
+        let class = self.admission.class();
+        let charge = self.charge.get_or_insert_with(|| Reservation::empty_for(budget, class));
         let bytes = bytes.saturating_add(ALLOCATION_OVERHEAD_BYTES);
-        charge
-            .grow(self.admission.class(), bytes, self.held_bytes)
-            .map_err(DecodeError::over_budget)
+        charge.grow(class, bytes, self.held_bytes).map_err(DecodeError::over_budget)
     }
 
     /// Runs `read` one level deeper. A hand-written decoder that calls itself does so through this.

@@ -55,6 +55,7 @@ impl Threshold {
     // change its layout whenever this crate is updated.
     pub(crate) const REDUCTION_FAILURE: Self = Self::Transport(Version::REDUCTION_FAILURE);
     pub(crate) const STREAMS: Self = Self::Transport(Version::STREAMS);
+    pub(crate) const UPLOADS: Self = Self::Transport(Version::UPLOADS);
 
     #[inline]
     pub fn reached(self, versions: Versions) -> bool {

@@ -13,10 +13,13 @@ impl Version {
     pub const REDUCTION_FAILURE: Self = Self(2);
     /// Version 3 adds streams with credit, and the chunked fetch.
     pub const STREAMS: Self = Self(3);
+    /// Version 4 adds streams from the caller, requests that wait for room, urgent calls and
+    /// compression.
+    pub const UPLOADS: Self = Self(4);
     /// The oldest version that this release speaks.
     pub const OLDEST: Self = Self::CALLS;
     /// The newest version that this release speaks.
-    pub const LATEST: Self = Self::STREAMS;
+    pub const LATEST: Self = Self::UPLOADS;
 
     /// The version with this number, if this release speaks it.
     pub const fn new(number: u32) -> Option<Self> {

@@ -28,7 +28,7 @@ impl Writer {
         self.payload
     }
 
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.payload.len()
     }
 

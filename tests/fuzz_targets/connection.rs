@@ -7,7 +7,8 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use shardwire::breaker::Breaker;
 use shardwire::frame::{Flags, FrameCodec, Kind, PREAMBLE};
 use shardwire::internals::{
-    Actions, Admission, CallOptions, Connection, Key, Received, Side, StreamOptions,
+    ActionTerms, Actions, Admission, CallOptions, Connection, Key, Received, Request, Side,
+    StreamOptions,
 };
 use shardwire::{Code, Config, Failure};
 use tokio_util::codec::Decoder;
@@ -21,8 +22,12 @@ const FRAME_BYTES: usize = 16 << 10;
 pub struct NoActions;
 
 impl Actions for NoActions {
-    fn admission_of(&self, _: &[u8]) -> Option<Admission> {
+    fn terms_of(&self, _: &[u8]) -> Option<ActionTerms> {
         None
+    }
+
+    fn has_priorities(&self) -> bool {
+        false
     }
 
     fn moves_charges(&self) -> bool {
@@ -95,19 +100,20 @@ fn caller(config: Config, budget: &Breaker, choices: &mut Choices<'_>) {
         match (choices.below(12), open.get(call).copied()) {
             (0 | 1, _) if peer.end.is_usable() => {
                 let options = CallOptions {
-                    action: "a",
                     admission: if call == 7 { Admission::Essential } else { Admission::Ordinary },
                     deadline: (call == 6).then(|| peer.now + Duration::from_secs(3)),
-                    headers: Vec::new(),
-                    budget: budget.clone(),
-                    keeps: None,
                     stream: (choices.below(3) > 0).then(|| StreamOptions {
                         window_bytes: choices.number() as usize,
                         chunk_bytes: choices.number() as usize,
                     }),
+                    ..CallOptions::new("a", budget.clone())
                 };
                 let body = Bytes::from(vec![0; choices.number() as usize % 40_000]);
-                let prepared = options.prepare(peer.now, peer.end.terms().unwrap().versions, &body);
+                let prepared = options.prepare(
+                    peer.now,
+                    peer.end.terms().unwrap().versions,
+                    Request::of(&body),
+                );
                 open.extend(prepared.and_then(|prepared| peer.end.open(peer.now, prepared)));
             }
             (2..5, Some(key)) => match peer.end.read(key) {

@@ -157,7 +157,7 @@ impl World {
                 self.count("waited for room to receive");
                 self.state().waited_to_receive.insert(node, Instant::now());
             }
-            if stats.send_budget.unwrap().waiters > 0 {
+            if stats.send_budget.waiters > 0 {
                 self.count("waited for room to send");
                 self.state().waited_to_send.insert(node, Instant::now());
             }
@@ -205,10 +205,7 @@ impl World {
                 let is_clean = used % connection_bytes == 0
                     && used / connection_bytes <= most_connections
                     && node.received.get() + node.unsent.get() == 0
-                    && server
-                        .send_budget
-                        .as_ref()
-                        .is_some_and(|send| send.used_bytes + send.waiters == 0)
+                    && server.send_budget.used_bytes + server.send_budget.waiters == 0
                     && client.calls + server.calls == 0;
                 if !is_clean {
                     self.violate(Violation::NotGivenBack, || format!("{client:?} {server:?}"));

@@ -34,7 +34,7 @@ fn a_newer_hello_may_be_longer_but_must_leave_a_way_to_send() {
     let mut script = Script::listening(Config::default());
     let longer = [hello_with(9, 4096, 1).body(), &b"fields from the future"[..]].concat();
     script.send([Frame::new(Kind::Hello, 0, longer.into())]);
-    assert_eq!(script.end.terms().unwrap().versions.transport().get(), 3);
+    assert_eq!(script.end.terms().unwrap().versions.transport(), shardwire::wire::Version::LATEST);
 
     for unusable in [hello_with(3, 4095, 1), hello_with(3, 4096, 0)] {
         let mut script = Script::listening(Config::default());

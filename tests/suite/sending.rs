@@ -90,7 +90,7 @@ fn link(config: Config) -> (Link, Held) {
 }
 
 fn send_stats(server: &Server) -> BudgetStats {
-    server.stats().send_budget.unwrap()
+    server.stats().send_budget
 }
 
 fn other_client(link: &Link, name: &str) -> Client {

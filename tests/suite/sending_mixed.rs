@@ -47,7 +47,7 @@ fn node(config: Config) -> shardwire::ServerBuilder {
 }
 
 fn send_stats(server: &Server) -> BudgetStats {
-    server.stats().send_budget.unwrap()
+    server.stats().send_budget
 }
 
 fn slow_peer(link: &Link, name: &str, rate: u64) -> Remote {

@@ -137,15 +137,14 @@ fn each_invalid_frame_gives_its_error() {
 #[tokio::test]
 async fn the_annotated_exchange_is_what_a_real_server_does() {
     const WORDS: StreamAction<String, String, u64> = StreamAction::new("words");
-    let server = Server::builder(Config::default().cluster("demo").node("b")).handle_stream(
-        WORDS,
-        |text, mut words, _| async move {
-            for word in text.split(' ') {
-                words.send(word.to_owned()).await?;
-            }
-            Ok(text.split(' ').count() as u64)
-        },
-    );
+    let server =
+        Server::builder(Config::default().cluster("demo").node("b").max_version(Version::STREAMS))
+            .handle_stream(WORDS, |text, mut words, _| async move {
+                for word in text.split(' ') {
+                    words.send(word.to_owned()).await?;
+                }
+                Ok(text.split(' ').count() as u64)
+            });
     let address = server.build().unwrap().listen("127.0.0.1:0").await.unwrap();
     let mut socket = tokio::net::TcpStream::connect(address).await.unwrap();
     let page = fs::read_to_string(path("spec/exchange.md")).unwrap();

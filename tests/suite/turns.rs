@@ -96,7 +96,7 @@ async fn an_empty_call_does_not_queue_behind_large_replies() {
     let mut large = JoinSet::new();
     (0..300).for_each(|_| drop(large.spawn(time(link.node.call(BYTES, MIB)))));
     sleep(Duration::from_millis(100)).await;
-    assert!(link.server.stats().send_budget.unwrap().waiters > 200);
+    assert!(link.server.stats().send_budget.waiters > 200);
     let waited = time(link.node.call(NOTHING, ())).await;
     assert!(waited.as_millis() < 50, "{waited:?}");
     large.shutdown().await;

@@ -1,5 +1,5 @@
-//! Who gets room next, when streams wait for it. This file keeps the line, and [`policy`] has
-//! the rules.
+//! Who gets room next, when streams and requests wait for it. This file keeps the line,
+//! [`tickets`] has its order, and [`policy`] the rules.
 //!
 //! A `Stream` cannot tell that its consumer has stopped waiting. So room is only *offered*: the
 //! bytes are set aside and the waiter is woken, and if it is not polled soon they go to the next
@@ -7,6 +7,7 @@
 
 mod collectors;
 mod policy;
+mod tickets;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -14,26 +15,31 @@ use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use self::collectors::Collectors;
+pub(crate) use self::policy::Purpose;
 use self::policy::{Policy, Standing, Verdict};
+pub(super) use self::tickets::Ticket;
+use self::tickets::Tickets;
 use super::class::Pool;
 use super::ledger::{AccountId, Ledger, Sums};
-use super::{Class, Trip};
+use super::{Class, Priority, Trip};
 
-/// A place in the queue. Lower tickets came first.
-pub(super) type Ticket = u64;
-
-/// What a stream waits for.
+/// What a stream or a request waits for.
 #[derive(Clone, Copy)]
 pub(super) struct Want {
     pub account: AccountId,
     pub bytes: usize,
+    /// What its call holds already, and cannot do without.
+    pub held_bytes: usize,
+    pub class: Class,
+    pub priority: Priority,
+    pub purpose: Purpose,
     /// For a collector, the account that holds what it keeps.
     pub keeps: Option<AccountId>,
 }
 
 pub(super) struct Queue {
     policy: Policy,
-    next_ticket: Ticket,
+    tickets: Tickets,
     entries: BTreeMap<Ticket, Entry>,
     /// The entries whose consumers are, as far as anyone knows, still waiting.
     line: BTreeSet<Ticket>,
@@ -90,7 +96,7 @@ impl Queue {
     pub(super) fn new(wait: Duration) -> Self {
         Self {
             policy: Policy::new(wait),
-            next_ticket: 0,
+            tickets: Tickets::default(),
             entries: BTreeMap::new(),
             line: BTreeSet::new(),
             offers: BTreeSet::new(),
@@ -131,21 +137,21 @@ impl Queue {
         now: Instant,
         want: Want,
     ) -> Result<Ticket, Trip> {
-        let kept_bytes = want.keeps.map_or(0, |account| ledger[account].used());
+        let kept_bytes = want.keeps.map_or(want.held_bytes, |account| ledger[account].used());
         if let Some(account) = want.keeps {
             self.collectors.add_waiter(ledger, account);
         }
         let hopeless = ledger.path(want.account).find(|&id| {
-            let beside = if want.keeps.is_some() { self.collectors.kept_at(id) } else { 0 };
-            ledger[id].room_when_idle(Class::Stream) < want.bytes.saturating_add(beside)
+            let beside =
+                if want.keeps.is_some() { self.collectors.kept_at(id) } else { want.held_bytes };
+            ledger[id].room_when_idle(want.class) < want.bytes.saturating_add(beside)
         });
         if let Some(id) = hopeless {
             self.remove_collector(ledger, want);
             self.last_trip = Some(now);
-            return Err(ledger.trip(id, Class::Stream, want.bytes, kept_bytes));
+            return Err(ledger.trip(id, want.class, want.bytes, kept_bytes));
         }
-        let ticket = self.next_ticket;
-        self.next_ticket += 1;
+        let ticket = self.tickets.next(want.priority);
         let entry = Entry {
             want,
             place: Place::Absent,
@@ -173,7 +179,7 @@ impl Queue {
                 if let Some(id) = lacking(ledger, want) {
                     self.leave(ledger, ticket, wake);
                     self.last_trip = Some(now);
-                    return Poll::Ready(Err(ledger.trip(id, Class::Stream, want.bytes, 0)));
+                    return Poll::Ready(Err(ledger.trip(id, want.class, want.bytes, 0)));
                 }
                 self.enter_line(ledger, now, ticket, wake);
             }
@@ -231,12 +237,15 @@ impl Queue {
         self.held_up.clear();
 
         let (mut deadline, mut restart, mut from) = (None, None, 0);
+        // The accounts in which a request has first claim among requests.
+        let mut requests_held_up = BTreeSet::new();
         while let Some(&ticket) = self.line.range(from..).next() {
             from = ticket + 1;
-            let standing = self.standing(ledger, ticket, &mut restart);
+            let standing = self.standing(ledger, ticket, &requests_held_up, &mut restart);
             match self.policy.judge(now, standing) {
                 Verdict::Offer { until } => {
                     self.set_place(ledger, ticket, Place::Offered { until }, wake);
+                    self.tickets.note_served(ticket);
                     if self.policy.restarts_waits(now, standing.missed_offers, self.last_trip) {
                         restart = Some(now);
                     }
@@ -250,6 +259,10 @@ impl Queue {
                         self.pass_restart(from, restart);
                         break;
                     }
+                }
+                Verdict::HoldUpRequests { budget, until } => {
+                    deadline = earliest(deadline, until);
+                    requests_held_up.insert(budget);
                 }
                 Verdict::Wait { until: Some(until) } => deadline = earliest(deadline, until),
                 Verdict::Wait { until: None } => {}
@@ -270,14 +283,24 @@ impl Queue {
         &mut self,
         ledger: &Ledger,
         ticket: Ticket,
+        requests_held_up: &BTreeSet<AccountId>,
         restart: &mut Option<Instant>,
     ) -> Standing {
         let entry = self.entry(ticket);
         *restart = entry.restart.take().max(*restart);
         entry.waiting_since = entry.waiting_since.max(restart.unwrap_or(entry.waiting_since));
         let Entry { want, waiting_since, missed_offers, .. } = *entry;
-        let is_held_up = self.is_held_up(ledger, want.account);
-        Standing { lacking: lacking(ledger, want), is_held_up, waiting_since, missed_offers }
+        let Want { account, purpose, .. } = want;
+        let is_held_up = self.is_held_up(ledger, account)
+            || (purpose != Purpose::Chunk
+                && ledger.path(account).any(|id| requests_held_up.contains(&id)));
+        Standing {
+            purpose,
+            lacking: lacking(ledger, want),
+            is_held_up,
+            waiting_since,
+            missed_offers,
+        }
     }
 
     fn enter_line(
@@ -348,7 +371,7 @@ impl Queue {
 }
 
 fn lacking(ledger: &Ledger, want: Want) -> Option<AccountId> {
-    ledger.lacking(want.account, Class::Stream, want.bytes)
+    ledger.lacking(want.account, want.class, want.bytes)
 }
 
 fn earliest(known: Option<Instant>, other: Instant) -> Option<Instant> {

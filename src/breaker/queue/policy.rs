@@ -22,9 +22,21 @@ pub(super) struct Policy {
     base: Duration,
 }
 
+/// What a waiter needs its room for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Purpose {
+    /// The next message of a call that is under way.
+    Chunk,
+    /// The body of a request that has no deadline.
+    Request,
+    /// The body of a request whose own deadline ends its wait.
+    RequestWithDeadline,
+}
+
 /// How things stand for one waiter in the line.
 #[derive(Clone, Copy)]
 pub(super) struct Standing {
+    pub purpose: Purpose,
     /// The lowest budget that has no room for it.
     pub lacking: Option<AccountId>,
     /// Whether an earlier waiter has first claim on one of its budgets.
@@ -42,6 +54,8 @@ pub(super) enum Verdict {
     Expire,
     /// Until then, it has first claim on what comes free in that budget.
     HoldUp { budget: AccountId, until: Instant },
+    /// The same, but only among requests. Calls that are under way go on, and free their room.
+    HoldUpRequests { budget: AccountId, until: Instant },
     /// It waits on, and must be looked at again by then.
     Wait { until: Option<Instant> },
 }
@@ -54,12 +68,21 @@ impl Policy {
     pub(super) fn judge(&self, now: Instant, standing: Standing) -> Verdict {
         let expires = after(standing.waiting_since, self.wait);
         let hold_up_ends = after(standing.waiting_since, self.base / 10);
+        let request_hold_up_ends = after(standing.waiting_since, self.base);
+        let is_request = standing.purpose != Purpose::Chunk;
         match standing.lacking {
             None if !standing.is_held_up => {
                 Verdict::Offer { until: after(now, self.offer_time(standing.missed_offers)) }
             }
+            Some(_) if expires <= now && standing.purpose == Purpose::RequestWithDeadline => {
+                // Any time will do. Without one, nobody would look again when room comes free.
+                Verdict::Wait { until: Some(after(now, Breaker::DEFAULT_WAIT)) }
+            }
             Some(_) if expires <= now => Verdict::Expire,
             Some(budget) if now < hold_up_ends => Verdict::HoldUp { budget, until: hold_up_ends },
+            Some(budget) if is_request && now < request_hold_up_ends => {
+                Verdict::HoldUpRequests { budget, until: request_hold_up_ends }
+            }
             _ => Verdict::Wait { until: (now < expires).then_some(expires) },
         }
     }
@@ -96,8 +119,13 @@ mod tests {
 
     fn standing(lacking: Option<AccountId>) -> (Policy, Standing, Instant) {
         let start = Instant::now();
-        let standing =
-            Standing { lacking, is_held_up: false, waiting_since: start, missed_offers: 0 };
+        let standing = Standing {
+            purpose: Purpose::Chunk,
+            lacking,
+            is_held_up: false,
+            waiting_since: start,
+            missed_offers: 0,
+        };
         (Policy::new(10 * SECOND), standing, start)
     }
 
@@ -120,6 +148,21 @@ mod tests {
         assert_eq!(policy.judge(start, lacks), Verdict::HoldUp { budget: 7, until: holds });
         assert_eq!(policy.judge(holds, lacks), Verdict::Wait { until: Some(expires) });
         assert_eq!(policy.judge(expires, lacks), Verdict::Expire);
+    }
+
+    #[test]
+    fn a_request_goes_on_holding_up_other_requests_and_outlasts_the_wait_if_it_has_a_deadline() {
+        let (policy, chunk, start) = standing(Some(7));
+        let until = start + 10 * SECOND;
+        for (purpose, at_the_end) in [
+            (Purpose::Request, Verdict::Expire),
+            (Purpose::RequestWithDeadline, Verdict::Wait { until: Some(until + 10 * SECOND) }),
+        ] {
+            let request = Standing { purpose, ..chunk };
+            let verdict = policy.judge(start + SECOND, request);
+            assert_eq!(verdict, Verdict::HoldUpRequests { budget: 7, until });
+            assert_eq!(policy.judge(until, request), at_the_end);
+        }
     }
 
     #[test]

@@ -5,8 +5,11 @@
 //! messages are unfinished, and those have a larger share. The receiver's clock is taken to be set
 //! as this node's is.
 
+use std::array;
 use std::time::Duration;
 
+use super::PRIORITIES;
+use crate::breaker::Priority;
 use crate::connection::{Config, Terms};
 
 /// A batch is closed once it has this much, so a frame that comes later waits for little.
@@ -23,6 +26,9 @@ const FEW_FRAMES: usize = 4;
 
 /// An unfinished message is sent this many times as quickly as its receiver demands.
 const ARRIVAL_MARGIN: f64 = 1.5;
+
+/// However slow the link, other calls must move too.
+const MOST_SHARE_OF_LONG: f64 = 7.0 / 8.0;
 
 /// The pace is judged by about this many of the last bytes, or by the last second of waiting.
 const PACE_BYTES: f64 = (1 << 20) as f64;
@@ -84,10 +90,26 @@ impl Limits {
         self.places.saturating_sub(kept).max(1)
     }
 
-    /// The least part of the link for long messages. The pace is only an estimate, hence the floor,
-    /// and other calls must move too, hence the ceiling.
-    pub(super) fn least_share_of_long(&self, unfinished: usize) -> f64 {
-        (unfinished as f64 * self.arrival_share).clamp(1.0 / 8.0, 7.0 / 8.0)
+    /// Each priority's part of the link: what its `unfinished` messages need, and of the rest what
+    /// its weight gives it among those that are `waiting`.
+    pub(super) fn parts_of_link(
+        &self,
+        waiting: [bool; PRIORITIES],
+        unfinished: [usize; PRIORITIES],
+    ) -> [f64; PRIORITIES] {
+        let count = unfinished.iter().sum::<usize>().max(1) as f64;
+        let for_each = (self.arrival_share / MOST_SHARE_OF_LONG).min(MOST_SHARE_OF_LONG / count);
+        let needed = unfinished.map(|messages| messages as f64 * for_each);
+        let rest = 1.0 - needed.iter().sum::<f64>();
+        let weights = Priority::ALL.map(|priority| f64::from(priority.weight()));
+        let all: f64 = (0..PRIORITIES).filter(|&at| waiting[at]).map(|at| weights[at]).sum();
+        array::from_fn(|at| needed[at] + rest * weights[at] / all)
+    }
+
+    /// The least that long messages get of a priority's `part` of the link. The pace is only an
+    /// estimate, hence the floor.
+    pub(super) fn least_share_of_long(&self, unfinished: usize, part: f64) -> f64 {
+        (unfinished as f64 * self.arrival_share / part).clamp(1.0 / 8.0, MOST_SHARE_OF_LONG)
     }
 }
 

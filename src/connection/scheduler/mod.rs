@@ -1,8 +1,9 @@
 //! Decides whose frame goes out next.
 //!
-//! A call that has something to send stands in one line, chosen by the size of its next message. It
-//! sends one frame when it reaches the front, and then goes to the back, so that nothing new can
-//! overtake it for ever. The lines share the link by weight:
+//! A call that has something to send stands in one line, chosen by its priority and by the size of
+//! its next message. It sends one frame when it reaches the front, and then goes to the back, so
+//! that nothing new can overtake it for ever. The priorities share the link by their weights, and
+//! the lines of each share its part:
 //!
 //! | line | weight | so that |
 //! | --- | --- | --- |
@@ -12,14 +13,17 @@
 
 mod limits;
 mod long;
+mod shares;
 
 use std::array;
 
 pub(super) use self::limits::{Limits, Pace};
 use self::long::LongMessages;
+use self::shares::Shares;
 use super::Key;
 use super::framer::Outgoing;
 use super::id_map::{Id, IdMap};
+use crate::breaker::Priority;
 use crate::frame::{HEADER_BYTES, MAX_CONTROL_BYTES};
 
 /// The longest message of each line but the last two. Those in one line take equal turns, so their
@@ -29,6 +33,7 @@ const LINE_BYTES: [usize; 3] = [MAX_CONTROL_BYTES, 16 << 10, 64 << 10];
 const SMALL: usize = 0;
 const LONG: usize = LINE_BYTES.len() + 1;
 const LINES: usize = LONG + 1;
+const PRIORITIES: usize = Priority::ALL.len();
 
 /// A call's place among those that wait for a turn. Lower tickets came first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,6 +49,7 @@ impl Id for Ticket {
 #[derive(Clone, Copy, Debug)]
 struct Waiting {
     key: Key,
+    priority: Priority,
     bytes: usize,
     ends_its_call: bool,
 }
@@ -52,24 +58,35 @@ struct Waiting {
 pub(super) struct Scheduler {
     pub limits: Limits,
     last_ticket: u64,
-    single_frames: [IdMap<Ticket, Waiting>; LONG],
+    lines: [Lines; PRIORITIES],
     long: LongMessages,
+    shares: Shares<PRIORITIES>,
     /// What the small messages take on the wire.
     small_bytes: usize,
     small_ends: usize,
-    /// How many bytes each line is ahead of its share.
-    ahead: [f64; LINES],
-    /// The line whose turn it is.
-    current: usize,
+    /// The priority and the line whose turn it is.
+    current: (Priority, usize),
+}
+
+/// The lines of one priority. Its long messages are kept with all others, whose places they share.
+#[derive(Debug, Default)]
+struct Lines {
+    single_frames: [IdMap<Ticket, Waiting>; LONG],
+    /// How many calls are in them all, the line of long messages included.
+    calls: usize,
+    shares: Shares<LINES>,
 }
 
 impl Scheduler {
     /// Puts a call at the back of the line for its `next` message.
     #[inline]
-    pub(super) fn push(&mut self, key: Key, next: &Outgoing) -> Ticket {
+    pub(super) fn push(&mut self, key: Key, priority: Priority, next: &Outgoing) -> Ticket {
         self.last_ticket += 1;
         let ticket = Ticket(self.last_ticket);
-        let waiting = Waiting { key, bytes: next.whole_bytes, ends_its_call: next.ends_its_call() };
+        let waiting =
+            Waiting { key, priority, bytes: next.whole_bytes, ends_its_call: next.is_last };
+        let lines = &mut self.lines[priority as usize];
+        lines.calls += 1;
         if next.has_begun() {
             self.long.resume(ticket, waiting);
         } else if waiting.bytes > self.limits.frame_bytes {
@@ -80,26 +97,29 @@ impl Scheduler {
                 self.small_bytes += HEADER_BYTES + waiting.bytes;
                 self.small_ends += usize::from(waiting.ends_its_call);
             }
-            self.single_frames[line].insert(ticket, waiting);
+            lines.single_frames[line].insert(ticket, waiting);
         }
         ticket
     }
 
-    pub(super) fn remove(&mut self, ticket: Ticket) {
-        if let Some(small) = self.single_frames[SMALL].remove(ticket) {
+    pub(super) fn remove(&mut self, priority: Priority, ticket: Ticket) {
+        let Lines { single_frames, calls, .. } = &mut self.lines[priority as usize];
+        *calls -= 1;
+        if let Some(small) = single_frames[SMALL].remove(ticket) {
             self.forget_small(small);
-        } else if self.single_frames.iter_mut().all(|line| line.remove(ticket).is_none()) {
-            self.long.remove(ticket);
+        } else if single_frames.iter_mut().all(|line| line.remove(ticket).is_none()) {
+            self.long.remove(priority, ticket);
         }
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.single_frames.iter().all(IdMap::is_empty) && self.long.len() == 0
+        self.lines.iter().all(|lines| lines.calls == 0)
     }
 
     /// How many small messages wait that are the last of their calls, and about what they take.
     pub(super) fn small_ends(&self) -> (usize, usize) {
-        let mean_bytes = self.small_bytes / self.single_frames[SMALL].len().max(1);
+        let small: usize = self.lines.iter().map(|lines| lines.single_frames[SMALL].len()).sum();
+        let mean_bytes = self.small_bytes / small.max(1);
         (self.small_ends, self.small_ends * mean_bytes)
     }
 
@@ -113,19 +133,24 @@ impl Scheduler {
     #[inline]
     pub(super) fn next_turn(&mut self, batch_bytes: usize) -> Option<Key> {
         while batch_bytes < self.limits.batch_bytes {
-            self.current = self.next_line()?;
-            let Some(line) = self.single_frames.get_mut(self.current) else {
-                return self.long.next_turn(&self.limits);
+            let (priority, line) = self.next_line()?;
+            self.current = (priority, line);
+            let lines = &mut self.lines[priority as usize];
+            let Some(single_frames) = lines.single_frames.get_mut(line) else {
+                lines.calls -= 1;
+                return self.long.next_turn(priority, &self.limits);
             };
-            let (ticket, waiting) = line.pop_first()?;
-            if self.current == SMALL {
+            let (ticket, waiting) = single_frames.pop_first()?;
+            if waiting.bytes > self.limits.frame_bytes {
+                // Frames have shrunk since it came.
+                self.long.queue(ticket, waiting, &self.limits);
+                continue;
+            }
+            lines.calls -= 1;
+            if line == SMALL {
                 self.forget_small(waiting);
             }
-            if waiting.bytes <= self.limits.frame_bytes {
-                return Some(waiting.key);
-            }
-            // Frames have shrunk since it came.
-            self.long.queue(ticket, waiting, &self.limits);
+            return Some(waiting.key);
         }
         None
     }
@@ -133,7 +158,9 @@ impl Scheduler {
     /// The turn has written a frame with a body of `bytes`.
     #[inline]
     pub(super) fn end_turn(&mut self, bytes: usize) {
-        self.ahead[self.current] += (HEADER_BYTES + bytes) as f64;
+        let (priority, line) = self.current;
+        self.shares.add(priority as usize, HEADER_BYTES + bytes);
+        self.lines[priority as usize].shares.add(line, HEADER_BYTES + bytes);
     }
 
     fn forget_small(&mut self, small: Waiting) {
@@ -141,38 +168,36 @@ impl Scheduler {
         self.small_ends -= usize::from(small.ends_its_call);
     }
 
-    /// The line that is least ahead for its weight. It is level then, and the others catch up by
-    /// as much as their weights give them in that time.
     #[inline]
-    fn next_line(&mut self) -> Option<usize> {
-        let lengths: [usize; LINES] =
-            array::from_fn(|line| self.single_frames.get(line).map_or(self.long.len(), IdMap::len));
-        let all: usize = lengths.iter().sum();
-        let mut occupied = (0..LINES).filter(|&line| lengths[line] > 0);
-        let first = occupied.next()?;
-        if lengths[first] == all {
-            self.ahead = [0.0; LINES];
-            return Some(first);
-        }
+    fn next_line(&mut self) -> Option<(Priority, usize)> {
+        let Self { limits, lines, long, shares, .. } = self;
+        let lengths_of = |priority: Priority| -> [usize; LINES] {
+            let Lines { single_frames, calls, .. } = &lines[priority as usize];
+            if *calls == 0 {
+                return [0; LINES];
+            }
+            let ready_long = long.ready(priority, limits);
+            array::from_fn(|line| single_frames.get(line).map_or(ready_long, IdMap::len))
+        };
+        let lengths = Priority::ALL.map(lengths_of);
+        let calls = lengths.map(|lengths| lengths.iter().sum());
+        let unfinished = || Priority::ALL.map(|priority| long.unfinished(priority));
+        let parts = || limits.parts_of_link(calls.map(|calls| calls > 0), unfinished());
+        let most_ahead = HEADER_BYTES + limits.frame_bytes;
 
-        // A frame from before the link was known to be slow must not cost its line many seconds.
-        let most_ahead = (HEADER_BYTES + self.limits.frame_bytes) as f64;
-        self.ahead = self.ahead.map(|ahead| ahead.min(most_ahead));
-
-        let mut weights = lengths.map(|calls| calls.max(1) as f64);
-        weights[SMALL] = all as f64;
-        let others: f64 =
-            (0..LONG).filter(|&line| lengths[line] > 0).map(|line| weights[line]).sum();
-        let share = self.limits.least_share_of_long(self.long.unfinished());
-        weights[LONG] = weights[LONG].max(others * share / (1.0 - share));
-
-        let lead = |line: usize| self.ahead[line] / weights[line];
-        let next =
-            occupied.fold(first, |best, line| if lead(line) < lead(best) { line } else { best });
-        let time = lead(next);
-        for (ahead, weight) in self.ahead.iter_mut().zip(weights) {
-            *ahead = (*ahead - time * weight).max(0.0);
-        }
-        Some(next)
+        let index = shares.next(calls, most_ahead, parts)?;
+        let line = lines[index].shares.next(lengths[index], most_ahead, || {
+            let share = limits.least_share_of_long(unfinished()[index], parts()[index]);
+            line_weights(lengths[index], share)
+        })?;
+        Some((Priority::ALL[index], line))
     }
+}
+
+fn line_weights(lengths: [usize; LINES], least_share_of_long: f64) -> [f64; LINES] {
+    let mut weights = lengths.map(|calls| calls.max(1) as f64);
+    weights[SMALL] = lengths.iter().sum::<usize>() as f64;
+    let others: f64 = (0..LONG).filter(|&line| lengths[line] > 0).map(|line| weights[line]).sum();
+    weights[LONG] = weights[LONG].max(others * least_share_of_long / (1.0 - least_share_of_long));
+    weights
 }

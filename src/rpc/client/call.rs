@@ -9,14 +9,15 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::TryStreamExt;
 
-use super::exchange::{Answer, Exchange, Plan};
-use super::{Collected, Remote, Streaming};
-use crate::breaker::{Admission, Breaker, Charged, Reservation, Tally};
-use crate::connection::{CallOptions, MESSAGE_BYTES, StreamOptions};
-use crate::failure::{Code, Failure};
+use super::exchange::{Exchange, Opening, Plan};
+use super::{ChunkSink, Collected, Remote, Streaming, Upload};
+use crate::breaker::{Admission, Breaker, Charged, Priority, Reservation, Tally};
+use crate::connection::{self, CallOptions, MESSAGE_BYTES, StreamOptions, UploadOptions};
+use crate::failure::Failure;
 use crate::rpc::action::Declaration;
-use crate::rpc::{Action, Message, StreamAction, now};
+use crate::rpc::{Action, DuplexAction, Message, StreamAction, UploadAction, now};
 use crate::util::after;
+use crate::wire::Encode;
 
 /// A call that is ready to be sent. Set its options, then await it.
 ///
@@ -29,6 +30,7 @@ pub struct Call<A, Request> {
     window_bytes: usize,
     chunk_bytes: usize,
     request: Request,
+    first_chunk: Option<Box<dyn Encode + Send + Sync>>,
     action: PhantomData<A>,
 }
 
@@ -49,7 +51,7 @@ impl<A, Request> Call<A, Request> {
     }
 
     /// Charges the call and its answers to `budget`, which must be a child of the client's.
-    /// With any other, the call fails with [`Code::INVALID_REQUEST`].
+    /// With any other, the call fails with [`Code::INVALID_REQUEST`](crate::Code::INVALID_REQUEST).
     pub fn budget(mut self, budget: &Breaker) -> Self {
         self.plan.options.budget = budget.clone();
         self
@@ -64,20 +66,54 @@ impl<A, Request> Call<A, Request> {
         self
     }
 
+    /// Has the request wait here until its node has reserved room for it, instead of crossing the
+    /// link and being refused. Requests get their room in order, and wait until the call's deadline.
+    ///
+    /// That costs a round trip. Calls of [`Priority::Bulk`] always do it. A request of up to 4 KiB
+    /// never waits, and nor does any below [`Version::UPLOADS`](crate::wire::Version::UPLOADS).
+    pub fn queue_for_room(mut self) -> Self {
+        self.plan.options.waits_for_room = true;
+        self
+    }
+
     pub(super) fn new(remote: Remote, action: Declaration, request: Request) -> Self {
         let config = remote.client.config();
         let (window_bytes, chunk_bytes) = (config.window_bytes, config.chunk_bytes);
         let options = CallOptions {
-            action: action.name,
-            admission: action.admission,
-            deadline: None,
-            headers: Vec::new(),
-            budget: config.budget.clone(),
-            keeps: None,
-            stream: None,
+            admission: action.admission(),
+            priority: action.priority,
+            upload: action.is_upload.then(UploadOptions::default),
+            waits_for_room: action.priority == Priority::Bulk,
+            ..CallOptions::new(action.name, config.budget.clone())
         };
         let plan = Plan { remote, options, credit_is_optional: false };
-        Self { plan, timeout: None, window_bytes, chunk_bytes, request, action: PhantomData }
+        Self {
+            plan,
+            timeout: None,
+            window_bytes,
+            chunk_bytes,
+            request,
+            first_chunk: None,
+            action: PhantomData,
+        }
+    }
+
+    fn set_first_chunk(mut self, chunk: impl Message, has_ended: bool) -> Self {
+        self.first_chunk = Some(Box::new(chunk));
+        self.plan.options.upload = Some(UploadOptions { has_ended });
+        self
+    }
+
+    /// For a call with chunks in either direction, which has no deadline unless it sets one.
+    fn into_exchange(self, is_stream: bool) -> (Box<Exchange>, Opening)
+    where
+        Request: Message,
+    {
+        let Self { mut plan, timeout, window_bytes, chunk_bytes, request, first_chunk, .. } = self;
+        let chunk_bytes = chunk_bytes.min(window_bytes.saturating_sub(MESSAGE_BYTES));
+        plan.options.deadline = timeout.map(|timeout| after(now(), timeout));
+        plan.options.stream = is_stream.then_some(StreamOptions { window_bytes, chunk_bytes });
+        (Box::new(Exchange::new(plan)), Opening { body: Box::new(request), first_chunk })
     }
 }
 
@@ -106,15 +142,7 @@ impl<Request: Message, Reply: Message> IntoFuture for Call<Action<Request, Reply
         plan.options.deadline = Some(after(now(), timeout));
         let mut exchange = Exchange::new(plan);
         Box::pin(async move {
-            match poll_fn(|cx| exchange.poll_answer(cx, Some(&request))).await? {
-                Answer::Reply(reply) => exchange.decode(&reply),
-                Answer::Chunk(_) => {
-                    let action = exchange.plan.options.action;
-                    let message =
-                        format_args!("{action:?} is a stream on that node; call it as one");
-                    Err(Failure::permanent(Code::BAD_MESSAGE, message))
-                }
-            }
+            poll_fn(|cx| exchange.poll_reply(cx, Some(connection::Request::of(&request)))).await
         })
     }
 }
@@ -170,11 +198,83 @@ impl<Request: Message, Chunk: Message, Reply: Message> IntoFuture
     type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send>>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let Self { mut plan, timeout, window_bytes, chunk_bytes, request, .. } = self;
-        let chunk_bytes = chunk_bytes.min(window_bytes.saturating_sub(MESSAGE_BYTES));
-        plan.options.deadline = timeout.map(|timeout| after(now(), timeout));
-        plan.options.stream = Some(StreamOptions { window_bytes, chunk_bytes });
-        Box::pin(Streaming::open(Box::new(Exchange::new(plan)), Box::new(request)))
+        let (mut exchange, opening) = self.into_exchange(true);
+        Box::pin(async move {
+            poll_fn(|cx| exchange.poll_open(cx, opening.request())).await?;
+            Ok(Streaming::new(exchange, Some(opening)))
+        })
+    }
+}
+
+impl<Request: Message, Chunk: Message, Reply: Message>
+    Call<UploadAction<Request, Chunk, Reply>, Request>
+{
+    /// Sends the first chunk with the request, which saves it the round trip for credit.
+    pub fn first_chunk(self, chunk: Chunk) -> Self {
+        self.set_first_chunk(chunk, false)
+    }
+
+    /// Like `first_chunk`, and ends the stream too, so that the call takes one round trip.
+    pub fn only_chunk(self, chunk: Chunk) -> Self {
+        self.set_first_chunk(chunk, true)
+    }
+}
+
+impl<Request: Message, Chunk: Message, Reply: Message> IntoFuture
+    for Call<UploadAction<Request, Chunk, Reply>, Request>
+{
+    type Output = Result<Upload<Chunk, Reply>, Failure>;
+    type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        let (mut exchange, opening) = self.into_exchange(false);
+        Box::pin(async move {
+            let (sink, opening) = ChunkSink::open(&mut exchange, opening).await?;
+            Ok(Upload::new(sink, exchange, opening))
+        })
+    }
+}
+
+impl<Request: Message, Sent: Message, Answer: Message, Reply: Message>
+    Call<DuplexAction<Request, Sent, Answer, Reply>, Request>
+{
+    /// Sends the first chunk with the request, which saves it the round trip for credit.
+    pub fn first_chunk(self, chunk: Sent) -> Self {
+        self.set_first_chunk(chunk, false)
+    }
+
+    /// Like `first_chunk`, and ends the caller's stream too. Awaiting the call then waits for no
+    /// answer, and a refusal is the first item that comes back.
+    pub fn only_chunk(self, chunk: Sent) -> Self {
+        self.set_first_chunk(chunk, true)
+    }
+
+    /// How far the answers may run ahead of their consumer, instead of
+    /// [`Config::window_bytes`](crate::Config::window_bytes).
+    pub fn window_bytes(mut self, bytes: usize) -> Self {
+        self.window_bytes = bytes;
+        self
+    }
+
+    /// The largest answer to ask for, instead of [`Config::chunk_bytes`](crate::Config::chunk_bytes).
+    pub fn chunk_bytes(mut self, bytes: usize) -> Self {
+        self.chunk_bytes = bytes;
+        self
+    }
+}
+
+impl<Request: Message, Sent: Message, Answer: Message, Reply: Message> IntoFuture
+    for Call<DuplexAction<Request, Sent, Answer, Reply>, Request>
+{
+    type Output = Result<(ChunkSink<Sent>, Streaming<Answer, Reply>), Failure>;
+    type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        let (mut exchange, opening) = self.into_exchange(true);
+        Box::pin(async move {
+            let (sink, opening) = ChunkSink::open(&mut exchange, opening).await?;
+            Ok((sink, Streaming::new(exchange, opening)))
+        })
     }
 }
 

@@ -93,7 +93,7 @@ async fn handshake(shared: &Arc<Shared>, address: &str) -> Result<Arc<Owner>, Fa
     let seat = seat.map_err(|trip| Failure::tripped("a connection", &trip))?;
     let io = shared.dialer.open(address, &shared.config).await?;
 
-    let outbound = Arc::new(Outbound::new(shared.config.clone(), shared.counters.clone()));
+    let outbound = Outbound::new(shared.config.clone(), shared.counters.clone());
     let key =
         lock(&shared.connections).as_mut().ok_or_else(client_closed)?.insert(outbound.clone());
     shared.counters.connections.add(1);

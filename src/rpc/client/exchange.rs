@@ -19,15 +19,14 @@ use tokio::time::timeout_at;
 
 use super::Remote;
 use super::outbound::Owner;
-use super::watchdog::{Alarm, Watchdog};
-use crate::breaker::waiter::Waiter;
+use super::watchdog::Guard;
+use crate::breaker::waiter::{Purpose, Waiter};
 use crate::breaker::{Breaker, Charged};
-use crate::connection::{CallOptions, Key, MESSAGE_BYTES, Received, timed_out};
+use crate::connection::{CallOptions, Key, MESSAGE_BYTES, Received, Request, timed_out};
 use crate::failure::{Code, Failure};
 use crate::rpc::driver::Endpoint;
-use crate::rpc::io::lost;
+use crate::rpc::now;
 use crate::rpc::receiving::RoomWait;
-use crate::rpc::{current_runtime, now};
 use crate::wire::{Decode, Encode, Reader, Version, Versions};
 
 /// How often a request that never ran, because its connection went away, is sent on a new one.
@@ -39,6 +38,21 @@ pub(super) struct Plan {
     pub options: CallOptions,
     /// Whether to do without credit where the peer has none.
     pub credit_is_optional: bool,
+}
+
+/// A request that is kept, so that it can be sent again.
+pub(super) struct Opening {
+    pub body: Box<dyn Encode + Send + Sync>,
+    pub first_chunk: Option<Box<dyn Encode + Send + Sync>>,
+}
+
+impl Opening {
+    pub(super) fn request(&self) -> Request<'_> {
+        Request {
+            body: &*self.body,
+            first_chunk: self.first_chunk.as_deref().map(|chunk| chunk as _),
+        }
+    }
 }
 
 pub(super) enum Answer {
@@ -66,8 +80,7 @@ struct Attempt {
     owner: Arc<Owner>,
     key: Key,
     room_wait: RoomWait,
-    /// Present if the connection's task runs on another runtime.
-    watchdog: Option<Box<Watchdog>>,
+    guard: Guard,
     is_stream: bool,
     has_ended: bool,
 }
@@ -81,7 +94,7 @@ impl Exchange {
     pub(super) fn poll_open(
         &mut self,
         cx: &mut Context<'_>,
-        request: &dyn Encode,
+        request: Request<'_>,
     ) -> Poll<Result<(), Failure>> {
         loop {
             let owner = match &mut self.stage {
@@ -114,23 +127,65 @@ impl Exchange {
     pub(super) fn poll_answer(
         &mut self,
         cx: &mut Context<'_>,
-        request: Option<&dyn Encode>,
+        request: Option<Request<'_>>,
     ) -> Poll<Result<Answer, Failure>> {
         loop {
             if let Some(request) = request {
                 ready!(self.poll_open(cx, request))?;
             }
             let Stage::Open(attempt) = &mut self.stage else {
-                return Poll::Ready(Err(Failure::permanent(Code::CANCELLED, "the call has ended")));
+                return Poll::Ready(Err(has_ended()));
             };
             let failure = match ready!(attempt.poll_answer(cx, &self.plan)) {
                 Err(failure) if request.is_some() => failure,
                 answer => return Poll::Ready(answer),
             };
-            if let Stage::Open(attempt) = mem::replace(&mut self.stage, Stage::Ended) {
-                self.resend_or_fail(&attempt.owner, failure)?;
+            self.end_attempt(failure)?;
+        }
+    }
+
+    /// Opens a call that sends chunks, and waits until its handler has started. Up to then no chunk
+    /// has been taken from the caller, so the request can be sent again.
+    pub(super) fn poll_started(
+        &mut self,
+        cx: &mut Context<'_>,
+        request: Request<'_>,
+    ) -> Poll<Result<(Arc<Owner>, Key), Failure>> {
+        loop {
+            ready!(self.poll_open(cx, request))?;
+            let Stage::Open(attempt) = &mut self.stage else {
+                return Poll::Ready(Err(has_ended()));
+            };
+            if !self.plan.options.sends_chunks() {
+                return Poll::Ready(Ok((attempt.owner.clone(), attempt.key)));
+            }
+            match attempt.owner.outbound.poll_started(attempt.key, cx.waker()) {
+                Poll::Pending => ready!(attempt.poll_watchdog(cx, &self.plan)),
+                Poll::Ready(true) => return Poll::Ready(Ok((attempt.owner.clone(), attempt.key))),
+                Poll::Ready(false) => {
+                    // A listener sends no chunk before its first ACK. Any that it did are dropped.
+                    if let Err(failure) = ready!(attempt.poll_answer(cx, &self.plan)) {
+                        self.end_attempt(failure)?;
+                    }
+                }
             }
         }
+    }
+
+    /// The reply of a call that has no chunks coming back.
+    pub(super) fn poll_reply<Reply: Decode>(
+        &mut self,
+        cx: &mut Context<'_>,
+        request: Option<Request<'_>>,
+    ) -> Poll<Result<Charged<Reply>, Failure>> {
+        Poll::Ready(match ready!(self.poll_answer(cx, request))? {
+            Answer::Reply(reply) => self.decode(&reply),
+            Answer::Chunk(_) => {
+                let action = self.plan.options.action;
+                let message = format_args!("{action:?} is a stream on that node; call it as one");
+                Err(Failure::permanent(Code::BAD_MESSAGE, message))
+            }
+        })
     }
 
     pub(super) fn is_waiting_for_room(&self) -> bool {
@@ -149,6 +204,13 @@ impl Exchange {
             .map_err(|error| {
                 Failure::undecodable(format_args!("the answer to {:?}", options.action), &error)
             })
+    }
+
+    fn end_attempt(&mut self, failure: Failure) -> Result<(), Failure> {
+        match mem::replace(&mut self.stage, Stage::Ended) {
+            Stage::Open(attempt) => self.resend_or_fail(&attempt.owner, failure),
+            _ => Err(failure),
+        }
     }
 
     /// The one place that decides whether a request goes out again.
@@ -186,10 +248,14 @@ impl Plan {
         })
     }
 
-    fn send(&mut self, owner: &Owner, request: &dyn Encode) -> Result<Key, Failure> {
+    fn send(&mut self, owner: &Owner, request: Request<'_>) -> Result<Key, Failure> {
         if self.credit_is_optional && owner.versions.transport() < Version::STREAMS {
             self.options.stream = None;
         }
+        self.options.check_version(owner.versions.transport()).map_err(|failure| {
+            let (node, address) = (&owner.peer_node, self.remote.address());
+            failure.with_context(format_args!("node {node:?} on {address}"))
+        })?;
         let now = now();
         owner.outbound.open(now, self.options.prepare(now, owner.versions, request)?)
     }
@@ -197,13 +263,13 @@ impl Plan {
 
 impl Attempt {
     fn new(owner: Arc<Owner>, key: Key, options: &CallOptions) -> Self {
-        let is_stream = options.stream.is_some();
+        let is_stream = options.stream.is_some() || options.upload.is_some();
         owner.outbound.counters().call_began(is_stream);
         Self {
             owner,
             key,
             room_wait: RoomWait::default(),
-            watchdog: None,
+            guard: Guard::default(),
             is_stream,
             has_ended: false,
         }
@@ -243,23 +309,9 @@ impl Attempt {
 
     /// Ready if it has ended the call.
     fn poll_watchdog(&mut self, cx: &mut Context<'_>, plan: &Plan) -> Poll<()> {
-        let (outbound, config) = (&*self.owner.outbound, plan.remote.client.config());
-        // A call may move from one runtime to another.
-        let Some(here) = current_runtime().filter(|&here| Some(here) != outbound.runtime) else {
-            return Poll::Pending;
-        };
-        self.watchdog.take_if(|watchdog| watchdog.runtime != here);
-        let watchdog = self.watchdog.get_or_insert_with(|| Box::new(Watchdog::new(here)));
-        let failure =
-            match ready!(watchdog.poll(cx, (outbound, self.key), config, plan.options.deadline)) {
-                Alarm::DeadlinePassed => timed_out(plan.options.action),
-                Alarm::Dormant => {
-                    outbound.retire();
-                    lost("the runtime that dialled it is not running; keep that runtime going")
-                }
-            };
-        outbound.update(|connection| connection.interrupt(self.key, &failure));
-        Poll::Ready(())
+        let Plan { remote, options, .. } = plan;
+        let call = (&*self.owner.outbound, self.key);
+        self.guard.poll(cx, call, remote.client.config(), (options.action, options.deadline))
     }
 
     /// Queues for room for the message that the sender is blocked on, and grants it as credit.
@@ -269,8 +321,11 @@ impl Attempt {
         options: &CallOptions,
         bytes: usize,
     ) -> Poll<Result<(), Failure>> {
-        let begin = || Waiter::new(&options.budget, bytes, options.keeps.as_ref());
-        let reserved = self.room_wait.poll(cx, begin);
+        let begin = || {
+            let waiter = Waiter::new(&options.budget, bytes, options.priority, Purpose::Chunk);
+            waiter.keeping(options.keeps.as_ref())
+        };
+        let reserved = self.room_wait.poll(cx, &self.owner.outbound.runtime, begin);
         let room = ready!(reserved).map_err(|trip| {
             let what = if options.keeps.is_some() { "keeping all of" } else { "a message of" };
             Failure::tripped(format_args!("{what} {:?}", options.action), &trip)
@@ -289,4 +344,8 @@ impl Drop for Attempt {
             outbound.cancel(self.key);
         }
     }
+}
+
+fn has_ended() -> Failure {
+    Failure::permanent(Code::CANCELLED, "the call has ended")
 }

@@ -5,8 +5,10 @@ mod dial;
 mod exchange;
 mod outbound;
 mod remote;
+mod sink;
 mod socket;
 mod streaming;
+mod upload;
 mod watchdog;
 
 use std::collections::HashMap;
@@ -24,7 +26,9 @@ use self::dial::Dialer;
 use self::outbound::Outbound;
 use self::remote::Slot;
 pub use self::remote::{FailedDial, Remote};
+pub use self::sink::ChunkSink;
 pub use self::streaming::{Collected, Streaming};
+pub use self::upload::Upload;
 use super::io::Io;
 use super::stats::{Counters, Stats};
 use crate::breaker::Breaker;
@@ -99,7 +103,7 @@ impl Client {
 
     /// The client's counters.
     pub fn stats(&self) -> Stats {
-        self.0.shared.counters.snapshot(self.budget(), None)
+        self.0.shared.counters.snapshot(self.config())
     }
 
     /// Spawns a task that [`Client::close`] waits for, such as one that owes other nodes a call.

@@ -1,19 +1,24 @@
 //! A dialled connection behind its lock, with the wakers of those who wait on it.
 
+use std::collections::BTreeMap;
 use std::future::poll_fn;
-use std::sync::{Arc, Mutex};
+use std::mem;
+use std::sync::{Arc, Mutex, Weak};
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
-use tokio::runtime;
+use tokio::runtime::Handle;
 
 use super::client_closed;
+use crate::connection::handshake::Terms;
 use crate::connection::{Caller, Config, Connection, IdMap, Key, PreparedCall, Received};
-use crate::failure::Failure;
+use crate::failure::{Code, Failure};
 use crate::rpc::driver::{Endpoint, register};
+use crate::rpc::now;
 use crate::rpc::roster::{Idle, Member, Parting, evict_if_idle};
+use crate::rpc::sending::{self, Encoded, Producer, Sending};
 use crate::rpc::stats::Counters;
-use crate::rpc::{current_runtime, now};
+use crate::send_budget::{self, Account, Order, PeerState, Want};
 use crate::util::lock;
 use crate::wire::Versions;
 
@@ -21,13 +26,18 @@ pub(super) struct Outbound {
     state: Mutex<State>,
     counters: Arc<Counters>,
     /// Where its task runs.
-    pub runtime: Option<runtime::Id>,
+    pub runtime: Handle,
+    account: Account,
 }
 
 struct State {
     connection: Connection<Caller>,
     /// An entry for each call that has not been read to its end.
     readers: IdMap<Key, Option<Waker>>,
+    /// An entry for each call whose caller may still send chunks.
+    senders: BTreeMap<Key, Sender>,
+    /// What the send budget was last told of the peer.
+    peer: PeerState,
     awaits_hello: Option<Waker>,
     driver: Option<Waker>,
     /// How often the driver has been here.
@@ -38,6 +48,13 @@ struct State {
     is_retired: bool,
 }
 
+#[derive(Default)]
+struct Sender {
+    producer: Producer,
+    /// What ended the call. It is kept here too, since the call's reader takes it away.
+    failure: Option<Failure>,
+}
+
 /// Who takes the lock. The driver need not be woken for the work that it makes itself.
 #[derive(PartialEq)]
 enum User {
@@ -46,18 +63,25 @@ enum User {
 }
 
 impl Outbound {
-    pub(super) fn new(config: Arc<Config>, counters: Arc<Counters>) -> Self {
-        let connection = Connection::dial(config, now());
+    pub(super) fn new(config: Arc<Config>, counters: Arc<Counters>) -> Arc<Self> {
+        let connection = Connection::dial(config.clone(), now());
         let state = State {
             connection,
             readers: IdMap::default(),
+            senders: BTreeMap::new(),
+            peer: PeerState::default(),
             awaits_hello: None,
             driver: None,
             turns: 0,
             neglected_since: None,
             is_retired: false,
         };
-        Self { state: Mutex::new(state), counters, runtime: current_runtime() }
+        Arc::new_cyclic(|this: &Weak<Self>| Self {
+            state: Mutex::new(state),
+            counters,
+            runtime: Handle::current(),
+            account: config.shared_send_budget().open_account(this.clone()),
+        })
     }
 
     pub(super) fn is_usable(&self) -> bool {
@@ -105,8 +129,81 @@ impl Outbound {
         })
     }
 
+    /// Waits until the listener has started a call that sends chunks, and then makes its sender.
+    /// Gives `false` if the call has ended without that.
+    pub(super) fn poll_started(&self, key: Key, waker: &Waker) -> Poll<bool> {
+        self.with_state(User::Call, |State { connection, readers, senders, .. }| {
+            match connection.has_started(key) {
+                Some(false) => {
+                    readers
+                        .get_mut(key)
+                        .into_iter()
+                        .for_each(|reader| register(reader, Some(waker)));
+                    Poll::Pending
+                }
+                None if connection.failure(key).is_some() => Poll::Ready(false),
+                Some(true) | None => {
+                    let failure = connection.failure(key).cloned();
+                    senders.insert(key, Sender { failure, ..Sender::default() });
+                    Poll::Ready(true)
+                }
+            }
+        })
+    }
+
+    /// See [`Producer::poll_claim`].
+    pub(super) fn poll_claim(
+        &self,
+        waker: &Waker,
+        key: Key,
+        want: &mut Option<Want>,
+    ) -> Poll<bool> {
+        let claimed = self.with_state(User::Call, |State { connection, senders, .. }| {
+            let Some(sender) = senders.get_mut(&key) else { return Poll::Ready(Ok(false)) };
+            sender.producer.poll_claim((connection, &self.account), waker, key, want)
+        });
+        if claimed.is_pending() {
+            sending::keep_time(&self.account, &self.runtime);
+        }
+        claimed.map(|is_open| is_open == Ok(true))
+    }
+
+    /// See [`Producer::poll_send`].
+    pub(super) fn poll_send(
+        &self,
+        waker: &Waker,
+        call: Sending,
+        chunk: &mut Option<Encoded>,
+    ) -> Poll<bool> {
+        self.with_state(User::Call, |State { connection, senders, .. }| {
+            let Some(sender) = senders.get_mut(&call.key) else { return Poll::Ready(false) };
+            sender.producer.poll_send((connection, &self.account), waker, call, chunk)
+        })
+    }
+
+    /// Why a call can send no more, if that is a failure.
+    pub(super) fn sender_failure(&self, key: Key) -> Option<Failure> {
+        lock(&self.state).senders.get(&key)?.failure.clone()
+    }
+
+    /// Forgets a call's sender. If the call still takes chunks, `settle` must end its stream or it.
+    pub(super) fn drop_sender(&self, key: Key, settle: impl FnOnce(&mut Connection<Caller>)) {
+        self.with_state(User::Call, |State { connection, senders, .. }| {
+            let sender = senders.remove(&key);
+            if sender.is_some() && connection.has_room(key).is_some() {
+                settle(connection);
+            }
+            sender
+        });
+    }
+
     pub(super) fn cancel(&self, key: Key) {
         self.with_state(User::Call, |state| {
+            if let Some(sender) = state.senders.get_mut(&key) {
+                let cancelled =
+                    Failure::permanent(Code::CANCELLED, "the call's reader has ended it");
+                sender.failure.get_or_insert(cancelled);
+            }
             state.connection.cancel(key);
             state.readers.remove(key)
         });
@@ -121,12 +218,20 @@ impl Outbound {
         let state = &mut *guard;
         let result = work(state);
         let readers = state.connection.has_ready().then(|| state.take_readers());
+        let senders = state.connection.has_writable().then(|| state.take_senders());
+        let peer = state.connection.peer_state();
+        if peer != mem::replace(&mut state.peer, peer) {
+            self.account.set_peer(peer);
+        }
         let connection = &state.connection;
         let awaits_hello = state.awaits_hello.take_if(|_| greeting(connection).is_ready());
         let driver = state.driver.take_if(|_| user == User::Call && connection.has_output());
         drop(guard);
         if let Some(readers) = readers {
             readers.into_iter().for_each(Waker::wake);
+        }
+        if let Some(senders) = senders {
+            senders.into_iter().for_each(Waker::wake);
         }
         if let Some(awaits_hello) = awaits_hello {
             awaits_hello.wake();
@@ -144,6 +249,23 @@ impl State {
         let mut wakers = Vec::with_capacity(ready.len());
         wakers.extend(ready.into_iter().filter_map(|key| self.readers.get_mut(key)?.take()));
         wakers
+    }
+
+    fn take_senders(&mut self) -> Vec<Waker> {
+        let Self { connection, senders, .. } = self;
+        let writable = connection.take_writable();
+        let update = |key| {
+            let sender = senders.get_mut(&key)?;
+            sender.failure = sender.failure.take().or_else(|| connection.failure(key).cloned());
+            sender.producer.update(connection, key)
+        };
+        writable.into_iter().filter_map(update).collect()
+    }
+}
+
+impl send_budget::Owner for Outbound {
+    fn obey(&self, order: Order) {
+        self.update(|connection| sending::obey(connection, &order));
     }
 }
 
@@ -177,9 +299,9 @@ impl Endpoint for Outbound {
     }
 }
 
-fn greeting(connection: &Connection<Caller>) -> Poll<Result<(Versions, String), Failure>> {
+fn greeting(connection: &Connection<Caller>) -> Poll<Result<&Terms, Failure>> {
     match (connection.terms(), connection.closed()) {
-        (Some(terms), _) => Poll::Ready(Ok((terms.versions, terms.peer_node.clone()))),
+        (Some(terms), _) => Poll::Ready(Ok(terms)),
         (_, Some(close)) => Poll::Ready(Err(close.failure.clone())),
         _ => Poll::Pending,
     }
@@ -190,18 +312,27 @@ pub(super) struct Owner {
     pub outbound: Arc<Outbound>,
     pub versions: Versions,
     pub peer_node: String,
+    /// The longest message that the peer accepts.
+    pub max_message_bytes: usize,
 }
 
 impl Owner {
     pub(super) async fn after_handshake(outbound: Arc<Outbound>) -> Result<Arc<Self>, Failure> {
         // Made first, so that a handshake that is given up closes its connection.
-        let mut owner = Self { outbound, versions: Versions::ANY, peer_node: String::new() };
-        (owner.versions, owner.peer_node) = poll_fn(|cx| {
+        let mut owner = Self {
+            outbound,
+            versions: Versions::ANY,
+            peer_node: String::new(),
+            max_message_bytes: 0,
+        };
+        let terms = poll_fn(|cx| {
             let mut state = lock(&owner.outbound.state);
             register(&mut state.awaits_hello, Some(cx.waker()));
-            greeting(&state.connection)
+            greeting(&state.connection).map_ok(Terms::clone)
         })
         .await?;
+        (owner.versions, owner.peer_node) = (terms.versions, terms.peer_node);
+        owner.max_message_bytes = terms.max_message_bytes;
         Ok(Arc::new(owner))
     }
 }

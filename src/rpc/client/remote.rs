@@ -14,7 +14,9 @@ use super::outbound::Owner;
 use super::{Call, Client, Shared, dial};
 use crate::failure::Failure;
 use crate::rpc::io::lost;
-use crate::rpc::{Action, Message, Peer, StreamAction, current_runtime, now};
+use crate::rpc::{
+    Action, DuplexAction, Message, Peer, StreamAction, UploadAction, current_runtime, now,
+};
 use crate::util::{after, lock};
 use crate::wire::Versions;
 
@@ -53,6 +55,28 @@ impl Remote {
         action: StreamAction<Request, Chunk, Reply>,
         request: Request,
     ) -> Call<StreamAction<Request, Chunk, Reply>, Request> {
+        Call::new(self.clone(), action.declaration(), request)
+    }
+
+    /// A call that sends a stream, and gets a reply. Await it for the [`Upload`](super::Upload).
+    ///
+    /// That sends the request, and waits until the handler has started. So a refusal comes before
+    /// any chunk has been handed over.
+    pub fn upload<Request: Message, Chunk: Message, Reply: Message>(
+        &self,
+        action: UploadAction<Request, Chunk, Reply>,
+        request: Request,
+    ) -> Call<UploadAction<Request, Chunk, Reply>, Request> {
+        Call::new(self.clone(), action.declaration(), request)
+    }
+
+    /// A call with a stream in each direction. Await it for its two halves, which can go to
+    /// different tasks. Like an [upload](Remote::upload), it waits until the handler has started.
+    pub fn duplex<Request: Message, Sent: Message, Answer: Message, Reply: Message>(
+        &self,
+        action: DuplexAction<Request, Sent, Answer, Reply>,
+        request: Request,
+    ) -> Call<DuplexAction<Request, Sent, Answer, Reply>, Request> {
         Call::new(self.clone(), action.declaration(), request)
     }
 

@@ -1,20 +1,19 @@
 //! The caller's end of a stream.
 
 use std::fmt;
-use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
+use tokio::io::AsyncBufRead;
 
-use super::exchange::{Answer, Exchange};
+use super::exchange::{Answer, Exchange, Opening};
 use crate::breaker::Charged;
 use crate::failure::Failure;
 use crate::rpc::Message;
-use crate::wire::Encode;
-
-type Request = Box<dyn Encode + Send + Sync>;
+use crate::rpc::byte_streams::ChunkReader;
 
 /// The chunks of a stream, and then its [reply](Streaming::reply).
 ///
@@ -29,7 +28,7 @@ pub struct Streaming<Chunk, Reply = ()> {
 
 enum State<Reply> {
     /// The request is kept until an answer shows that it will not be sent again.
-    Open(Box<Exchange>, Option<Request>),
+    Open(Box<Exchange>, Option<Opening>),
     Ended(Result<Charged<Reply>, Failure>),
 }
 
@@ -54,12 +53,9 @@ impl<Chunk: Message, Reply: Message> Streaming<Chunk, Reply> {
         matches!(&self.state, State::Open(exchange, _) if exchange.is_waiting_for_room())
     }
 
-    pub(super) async fn open(
-        mut exchange: Box<Exchange>,
-        request: Request,
-    ) -> Result<Self, Failure> {
-        poll_fn(|cx| exchange.poll_open(cx, &*request)).await?;
-        Ok(Self { state: State::Open(exchange, Some(request)), chunk: PhantomData })
+    /// With its `opening`, the call can still be sent again.
+    pub(super) fn new(exchange: Box<Exchange>, opening: Option<Opening>) -> Self {
+        Self { state: State::Open(exchange, opening), chunk: PhantomData }
     }
 
     /// `Ok(None)` is the end.
@@ -68,8 +64,7 @@ impl<Chunk: Message, Reply: Message> Streaming<Chunk, Reply> {
         cx: &mut Context<'_>,
     ) -> Poll<Result<Option<Charged<Chunk>>, Failure>> {
         let State::Open(exchange, request) = &mut self.state else { return Poll::Ready(Ok(None)) };
-        let answer =
-            ready!(exchange.poll_answer(cx, request.as_deref().map(|request| request as _)))?;
+        let answer = ready!(exchange.poll_answer(cx, request.as_ref().map(Opening::request)))?;
         *request = None;
         Poll::Ready(match answer {
             Answer::Chunk(chunk) => exchange.decode(&chunk).map(Some),
@@ -78,6 +73,20 @@ impl<Chunk: Message, Reply: Message> Streaming<Chunk, Reply> {
                 Ok(None)
             }
         })
+    }
+}
+
+impl<Reply: Message> Streaming<Bytes, Reply> {
+    /// The chunks as one run of bytes, for [`tokio::io::copy_buf`] or anything else that reads.
+    /// Its end is the call's success. The reply is dropped.
+    ///
+    /// A failure becomes an I/O error, which `Failure::from` turns back into it.
+    pub fn into_reader(self) -> impl AsyncBufRead + Send + Unpin + 'static {
+        let failure = match &self.state {
+            State::Ended(Err(failure)) => Some(failure.clone()),
+            State::Open(..) | State::Ended(Ok(_)) => None,
+        };
+        ChunkReader::new(self, failure)
     }
 }
 

@@ -12,23 +12,55 @@ use tokio::runtime;
 use tokio::time::{Sleep, sleep_until};
 
 use super::outbound::Outbound;
-use crate::connection::{Config, Key};
-use crate::rpc::now;
+use crate::connection::{Config, Key, timed_out};
+use crate::rpc::io::lost;
+use crate::rpc::{current_runtime, now};
 use crate::util::after;
 
 /// How long a connection's task may leave a request unwritten, without having had a turn.
 const PATIENCE: Duration = Duration::from_millis(500);
 
-pub(super) struct Watchdog {
+/// Has a watchdog for as long as its call is polled on another runtime than its connection's.
+#[derive(Default)]
+pub(super) struct Guard(Option<Box<Watchdog>>);
+
+impl Guard {
+    /// Ready if it has ended the call.
+    pub(super) fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        (outbound, key): (&Outbound, Key),
+        config: &Config,
+        (action, deadline): (&str, Option<Instant>),
+    ) -> Poll<()> {
+        // A call may move from one runtime to another.
+        let Some(here) = current_runtime().filter(|&here| here != outbound.runtime.id()) else {
+            return Poll::Pending;
+        };
+        self.0.take_if(|watchdog| watchdog.runtime != here);
+        let watchdog = self.0.get_or_insert_with(|| Box::new(Watchdog::new(here)));
+        let failure = match ready!(watchdog.poll(cx, (outbound, key), config, deadline)) {
+            Alarm::DeadlinePassed => timed_out(action),
+            Alarm::Dormant => {
+                outbound.retire();
+                lost("the runtime that dialled it is not running; keep that runtime going")
+            }
+        };
+        outbound.update(|connection| connection.interrupt(key, &failure));
+        Poll::Ready(())
+    }
+}
+
+struct Watchdog {
     /// Where its timer runs.
-    pub runtime: runtime::Id,
+    runtime: runtime::Id,
     timer: Pin<Box<Sleep>>,
     /// The task's count of turns, and since when it has been that.
     turns: u64,
     still_since: Instant,
 }
 
-pub(super) enum Alarm {
+enum Alarm {
     DeadlinePassed,
     /// The task has neglected the request, or has not run for as long as it takes to give up a
     /// silent peer.
@@ -36,12 +68,12 @@ pub(super) enum Alarm {
 }
 
 impl Watchdog {
-    pub(super) fn new(runtime: runtime::Id) -> Self {
+    fn new(runtime: runtime::Id) -> Self {
         // It looks at once, and so learns the real count.
         Self { runtime, timer: Box::pin(sleep_until(now().into())), turns: 0, still_since: now() }
     }
 
-    pub(super) fn poll(
+    fn poll(
         &mut self,
         cx: &mut Context<'_>,
         (outbound, key): (&Outbound, Key),

@@ -8,12 +8,12 @@ use futures_util::FutureExt;
 use super::route::Route;
 use super::setup::Setup;
 use super::shared::Shared;
-use super::{CallContext, ChunkSender, Server};
-use crate::breaker::Breaker;
+use super::{CallContext, ChunkReceiver, ChunkSender, Server};
+use crate::breaker::{Breaker, Priority};
 use crate::connection::{Config, ConfigError};
 use crate::failure::Failure;
 use crate::rpc::action::Declaration;
-use crate::rpc::{Action, Message, Peer, StreamAction};
+use crate::rpc::{Action, DuplexAction, Message, Peer, StreamAction, UploadAction};
 use crate::send_budget::Estimate;
 
 /// Makes a [`Server`].
@@ -65,6 +65,60 @@ impl ServerBuilder {
         self.route(Route::new(action.declaration(), estimate, handler))
     }
 
+    /// Answers `action` with a `handler` that reads the caller's chunks and returns the reply.
+    ///
+    /// ```
+    /// use shardwire::{Bytes, Config, Server, UploadAction};
+    ///
+    /// const COUNT: UploadAction<(), Bytes, u64> = UploadAction::new("bytes/count");
+    ///
+    /// let server = Server::builder(Config::default()).handle_upload(COUNT, |(), chunks, _call| async {
+    ///     Ok(tokio::io::copy_buf(&mut chunks.into_reader(), &mut tokio::io::sink()).await?)
+    /// });
+    /// ```
+    pub fn handle_upload<Request, Chunk, Reply, F>(
+        self,
+        action: UploadAction<Request, Chunk, Reply>,
+        handler: impl Fn(Request, ChunkReceiver<Chunk>, CallContext) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        Request: Message,
+        Chunk: Message,
+        Reply: Message,
+        F: Future<Output = Result<Reply, Failure>> + Send + 'static,
+    {
+        let handler = move |request, call: CallContext| {
+            handler(request, ChunkReceiver::open(call.clone()), call)
+        };
+        self.route(Route::new(action.declaration(), new_estimate(action.declaration()), handler))
+    }
+
+    /// Answers `action` with a `handler` that reads the caller's chunks, sends its own, and then
+    /// returns the reply. Returning ends both streams.
+    pub fn handle_duplex<Request, Sent, Answer, Reply, F>(
+        self,
+        action: DuplexAction<Request, Sent, Answer, Reply>,
+        handler: impl Fn(Request, ChunkReceiver<Sent>, ChunkSender<Answer>, CallContext) -> F
+        + Send
+        + Sync
+        + 'static,
+    ) -> Self
+    where
+        Request: Message,
+        Sent: Message,
+        Answer: Message,
+        Reply: Message,
+        F: Future<Output = Result<Reply, Failure>> + Send + 'static,
+    {
+        let estimate = new_estimate(action.declaration());
+        let of_chunks = estimate.clone();
+        let handler = move |request, call: CallContext| {
+            let answers = ChunkSender::new(call.clone(), of_chunks.clone());
+            handler(request, ChunkReceiver::open(call.clone()), answers, call)
+        };
+        self.route(Route::new(action.declaration(), estimate, handler))
+    }
+
     /// Asks `admit` about each peer at its handshake. A peer that it fails gets that failure and
     /// no connection. It must not block.
     pub fn admit(
@@ -79,6 +133,7 @@ impl ServerBuilder {
     ///
     /// A request counts against the node's budget while it arrives, and moves before it is decoded.
     /// If the chosen budget has no room, the call is refused and never runs. Essential calls stay.
+    /// A body that waits for room, and a caller's chunks, wait for room in the chosen budget.
     pub fn charge_to(
         mut self,
         choose: impl Fn(&CallContext) -> Option<Breaker> + Send + Sync + 'static,
@@ -127,6 +182,7 @@ impl ServerBuilder {
 
     fn route(mut self, route: Route) -> Self {
         let name = route.action.name;
+        self.setup.has_priorities |= route.action.priority != Priority::Normal;
         if !self.setup.routes.add(route) {
             self.duplicate = Some(name);
         }

@@ -29,6 +29,11 @@ impl Cancellation {
         self.others.notify_waiters();
     }
 
+    /// Has the handler's task look at its call again.
+    pub(super) fn wake_task(&self) {
+        self.task.wake();
+    }
+
     pub(super) fn is_set(&self) -> bool {
         self.is_set.load(SeqCst)
     }

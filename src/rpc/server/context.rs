@@ -4,6 +4,7 @@ use std::fmt;
 use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::pin::pin;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::task::{self, Poll};
 use std::time::{Duration, Instant};
@@ -11,13 +12,15 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::future::{Either, select};
 use futures_util::{Stream, StreamExt};
+use tokio::io::AsyncRead;
 
 use super::cancellation::{Cancellable, Cancellation};
 use super::inbound::Inbound;
-use crate::breaker::{Breaker, Charged, Reservation};
+use crate::breaker::{Breaker, Charged, Priority, Reservation};
 use crate::connection::MESSAGE_BYTES;
 use crate::failure::{Code, Failure};
-use crate::frame::{Kind, Name};
+use crate::frame::{Kind, Name, UploadTerms};
+use crate::rpc::byte_streams::read_chunk;
 use crate::rpc::sending::{Encoded, Sending, pause_after};
 use crate::rpc::{Message, Peer, now};
 use crate::send_budget::{Estimate, SMALL_ANSWER_BYTES, Want};
@@ -38,8 +41,25 @@ pub(super) struct CallState {
     pub deadline: Option<Instant>,
     /// The largest chunk that the caller wants, if it gave credit.
     pub chunk_bytes: Option<usize>,
+    /// Present if the caller sends chunks.
+    pub upload: Option<Box<UploadState>>,
     pub cancellation: Cancellation,
     pub charge: Mutex<Reservation>,
+}
+
+pub(super) struct UploadState {
+    pub terms: UploadTerms,
+    pub priority: Priority,
+    /// The chunk that came with the request, until the handler has it.
+    pub first_chunk: Mutex<Option<Bytes>>,
+    /// Set when the handler drops its receiver, and cleared when the caller has been told.
+    pub is_declined: AtomicBool,
+}
+
+impl CallState {
+    pub(super) fn counts_as_stream(&self) -> bool {
+        self.chunk_bytes.is_some() || self.upload.is_some()
+    }
 }
 
 impl CallContext {
@@ -79,6 +99,19 @@ impl CallContext {
     /// Finishes when the call [is cancelled](CallContext::is_cancelled). Cancel safe.
     pub async fn cancelled(&self) {
         self.0.cancellation.wait().await;
+    }
+
+    /// Finishes when the server [drains](crate::Server::drain), and waits for this call to end.
+    ///
+    /// A handler whose stream has no end of its own should then return. Its caller has been told
+    /// to open no more calls on this connection. Cancel safe.
+    pub async fn draining(&self) {
+        self.0.inbound.draining.cancelled().await;
+    }
+
+    /// Whether [`CallContext::draining`] has finished.
+    pub fn is_draining(&self) -> bool {
+        self.0.inbound.draining.is_cancelled()
     }
 
     /// The budget that the call is charged to, for what the handler keeps on its behalf.
@@ -133,9 +166,13 @@ impl CallContext {
     ) -> Result<(), Failure> {
         match select(poll_fn(poll), pin!(self.cancelled())).await {
             Either::Left((true, _)) => Ok(()),
-            _ => Err(Failure::permanent(Code::CANCELLED, "the call was cancelled")),
+            _ => Err(was_cancelled()),
         }
     }
+}
+
+pub(super) fn was_cancelled() -> Failure {
+    Failure::permanent(Code::CANCELLED, "the call was cancelled")
 }
 
 impl Cancellable for CallState {
@@ -146,7 +183,7 @@ impl Cancellable for CallState {
 
 impl Drop for CallState {
     fn drop(&mut self) {
-        self.inbound.counters.call_ended(self.chunk_bytes.is_some());
+        self.inbound.counters.call_ended(self.counts_as_stream());
         self.inbound.handler_ended(self.sending.key);
     }
 }
@@ -220,6 +257,26 @@ impl<Chunk: Message> ChunkSender<Chunk> {
             estimate: action_estimate.without_history(),
             action_estimate,
             chunk: PhantomData,
+        }
+    }
+}
+
+impl ChunkSender<Bytes> {
+    /// Sends all of a reader, such as a file, and returns how many bytes it had.
+    ///
+    /// If the future is dropped, what was last read may be lost.
+    ///
+    /// # Errors
+    /// The reader's first error, or that of [`ChunkSender::send`].
+    pub async fn send_reader(&mut self, reader: impl AsyncRead) -> Result<u64, Failure> {
+        // The caller's wish must not decide how much is allocated.
+        let chunk_bytes = self.chunk_bytes().min(self.call.0.inbound.config.chunk_bytes);
+        let (mut reader, mut total) = (pin!(reader), 0);
+        loop {
+            self.call.wait_for_room(chunk_bytes).await?;
+            let Some(chunk) = read_chunk(&mut reader, chunk_bytes).await? else { return Ok(total) };
+            total += chunk.len() as u64;
+            self.send(chunk).await?;
         }
     }
 }

@@ -6,20 +6,23 @@
 use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::task::{self, Poll, ready};
 
 use futures_util::FutureExt;
 use tracing::Instrument;
 
-use super::context::{CallContext, CallState};
-use super::inbound::Inbound;
+use super::context::{CallContext, CallState, UploadState, was_cancelled};
+use super::inbound::{Inbound, ReadError};
 use super::route::{Body, Route, Running};
 use super::setup::Setup;
-use crate::breaker::{Admission, Breaker, Charged, Class, Reservation};
+use crate::breaker::waiter::{Purpose, Waiter};
+use crate::breaker::{Admission, Breaker, Charged, Priority, Reservation, Trip};
 use crate::connection::Incoming;
 use crate::failure::{Code, Failure};
 use crate::frame::{Flags, Kind};
+use crate::rpc::receiving::RoomWait;
 use crate::rpc::sending::{Encoded, Sending};
 use crate::send_budget::{SMALL_ANSWER_BYTES, Terms, Want};
 use crate::util::lock;
@@ -31,6 +34,8 @@ pub(super) struct Task {
 
 enum Stage {
     New(Request),
+    /// It waits for room for its request's body, and then for that.
+    AwaitingBody(Request, RoomWait),
     /// It waits for room for its answer.
     Claiming(Request),
     Running(Running, Arc<Route>),
@@ -42,6 +47,9 @@ enum Stage {
 struct Request {
     route: Result<Arc<Route>, Failure>,
     body: Body,
+    priority: Priority,
+    /// Whether the body has yet to come.
+    is_waiting: bool,
     /// Present if the application chooses the call's budget.
     movable: Option<(Arc<Setup>, Arc<Mutex<Reservation>>)>,
 }
@@ -61,26 +69,35 @@ impl Task {
             buffer_charge,
             deadline,
             admission,
+            priority,
             charge,
             held_bytes,
         } = incoming;
         let route = setup.routes.find(&head).cloned();
         let action = route.as_ref().map_or("", |route| route.action.name);
         let chunk_bytes = head.stream.map(|terms| terms.chunk_bytes as usize);
-        inbound.counters.call_began(chunk_bytes.is_some());
+        let is_waiting = head.waiting_bytes.is_some();
+        let upload = head.upload.map(|terms| {
+            let (first_chunk, is_declined) = Default::default();
+            Box::new(UploadState { terms, priority, first_chunk, is_declined })
+        });
         let call = CallContext(Arc::new(CallState {
             inbound: inbound.clone(),
             sending: Sending { key, terms: Terms { action, admission, request_bytes: held_bytes } },
             headers: Charged::map(head, |head| head.headers),
             deadline,
             chunk_bytes,
+            upload,
             cancellation: Default::default(),
             charge: Mutex::new(charge),
         }));
-        let movable = buffer_charge.filter(|_| admission == Admission::Ordinary);
+        inbound.counters.call_began(call.0.counts_as_stream());
+        let movable = buffer_charge.filter(|_| admission != Admission::Essential);
         let request = Request {
             route,
             body: Body { bytes: body, admission, held_bytes, own_budget: None },
+            priority,
+            is_waiting,
             movable: movable.map(|charge| (setup.clone(), charge)),
         };
         Self { stage: Stage::New(request), call }
@@ -113,43 +130,61 @@ impl Task {
         Poll::Ready(Outcome::Ran(reply))
     }
 
-    /// Starts the handler if its answer is likely to find room. An error means that it never runs.
+    /// Starts the handler if its request has come, and its answer is likely to find room. An error
+    /// means that it never runs.
     fn try_start(&mut self, cx: &mut task::Context<'_>) -> Result<(), Failure> {
-        let CallState { inbound, sending, .. } = &*self.call.0;
-        let mut want = match &mut self.stage {
-            Stage::New(request) => {
-                request.move_to_own_budget(&self.call)?;
-                match request.want() {
-                    Some(want) => Some(want),
-                    None => return self.start(),
+        if matches!(self.stage, Stage::Running(..)) {
+            return Ok(());
+        }
+        let call = &self.call;
+        let (request, mut want) = match mem::replace(&mut self.stage, Stage::Ended) {
+            Stage::New(mut request) => {
+                request.move_to_own_budget(call)?;
+                if request.is_waiting && request.route.is_ok() {
+                    self.stage = Stage::AwaitingBody(request, RoomWait::default());
+                    return self.try_start(cx);
                 }
+                let Some(want) = request.want() else { return self.start(request) };
+                (request, Some(want))
             }
-            Stage::Claiming(_) => None,
-            _ => return Ok(()),
+            Stage::AwaitingBody(mut request, mut room_wait) => {
+                if request.poll_body(cx, call, &mut room_wait)?.is_pending() {
+                    self.stage = Stage::AwaitingBody(request, room_wait);
+                    return Ok(());
+                }
+                let Some(want) = request.want() else { return self.start(request) };
+                (request, Some(want))
+            }
+            Stage::Claiming(request) => (request, None),
+            Stage::Running(..) | Stage::Replying(_) | Stage::Ended => return Ok(()),
         };
-        let claimed = inbound.poll_claim(cx.waker(), sending.key, &mut want);
+        let claimed = call.0.inbound.poll_claim(cx.waker(), call.0.sending.key, &mut want);
         match claimed.map_err(|trip| Failure::tripped("waiting for room to answer", &trip))? {
-            Poll::Ready(true) => return self.start(),
+            Poll::Ready(true) => return self.start(request),
             // If the call has ended, its cancellation ends this task.
-            Poll::Ready(false) | Poll::Pending => {
-                self.stage = match mem::replace(&mut self.stage, Stage::Ended) {
-                    Stage::New(request) => Stage::Claiming(request),
-                    unchanged => unchanged,
-                };
-            }
+            Poll::Ready(false) | Poll::Pending => self.stage = Stage::Claiming(request),
         }
         Ok(())
     }
 
     /// The steps before a handler runs. An error means that it never does.
-    fn start(&mut self) -> Result<(), Failure> {
-        if let Stage::New(request) | Stage::Claiming(request) =
-            mem::replace(&mut self.stage, Stage::Ended)
+    fn start(&mut self, Request { route, mut body, .. }: Request) -> Result<(), Failure> {
+        let route = route?;
+        if let Some(upload) = &self.call.0.upload
+            && let Some(bytes) = upload.terms.first_chunk_bytes
         {
-            let route = request.route?;
-            self.stage = Stage::Running(route.start(&self.call, &request.body)?, route);
+            // The connection has checked that the body is as long.
+            let request_bytes = body.bytes.len() - bytes as usize;
+            *lock(&upload.first_chunk) = Some(body.bytes.split_off(request_bytes));
         }
+        self.stage = Stage::Running(route.start(&self.call, &body)?, route);
         Ok(())
+    }
+
+    /// Tells a caller that is still sending that nobody will read its chunks.
+    fn decline_chunks(&self) {
+        let CallState { inbound, sending, .. } = &*self.call.0;
+        inbound.update(|connection| connection.decline_chunks(sending.key));
     }
 
     fn fail(&self, failure: Failure, flags: Flags) {
@@ -163,10 +198,30 @@ impl Request {
     #[inline]
     fn want(&self) -> Option<Want> {
         let route =
-            self.route.as_ref().ok().filter(|_| self.body.admission == Admission::Ordinary)?;
+            self.route.as_ref().ok().filter(|_| self.body.admission != Admission::Essential)?;
         let (action, unstarted_bytes) = (route.action.name, self.body.held_bytes);
         let bytes = route.estimate.get()?;
         Some(Want { action, bytes, unstarted_bytes, estimate: Some(route.estimate.clone()) })
+    }
+
+    fn poll_body(
+        &mut self,
+        cx: &mut task::Context<'_>,
+        call: &CallContext,
+        room_wait: &mut RoomWait,
+    ) -> Poll<Result<(), Failure>> {
+        let CallState { inbound, sending, deadline, .. } = &*call.0;
+        let budget = self.body.own_budget.as_ref().unwrap_or(&inbound.config.budget);
+        let purpose = deadline.map_or(Purpose::Request, |_| Purpose::RequestWithDeadline);
+        let begin = |bytes| {
+            Waiter::new(budget, bytes, self.priority, purpose).beside(self.body.held_bytes - bytes)
+        };
+        self.body.bytes = match ready!(inbound.poll_read(cx, sending.key, room_wait, begin)) {
+            Ok(Some(body)) => body,
+            Err(ReadError::NoRoom(trip)) => return Poll::Ready(Err(no_room(trip))),
+            Ok(None) | Err(ReadError::CallEnded) => return Poll::Ready(Err(was_cancelled())),
+        };
+        Poll::Ready(Ok(()))
     }
 
     /// Comes before any wait, so that a tenant's waiting calls count against that tenant.
@@ -187,7 +242,9 @@ impl Future for Task {
     fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<()> {
         let this = &mut *self;
         match &mut this.stage {
-            Stage::New(_) | Stage::Claiming(_) if this.call.0.cancellation.is_set() => {
+            Stage::New(_) | Stage::AwaitingBody(..) | Stage::Claiming(_)
+                if this.call.0.cancellation.is_set() =>
+            {
                 return Poll::Ready(());
             }
             Stage::Replying(reply) => return this.call.poll_send(cx, reply).map(drop),
@@ -196,7 +253,12 @@ impl Future for Task {
         let outcome = match catch_unwind(AssertUnwindSafe(|| this.poll_handler(cx))) {
             Ok(Poll::Ready(outcome)) => outcome,
             Ok(Poll::Pending) => {
-                ready!(this.call.0.cancellation.poll(cx.waker()));
+                let cancelled = this.call.0.cancellation.poll(cx.waker());
+                let upload = this.call.0.upload.as_ref();
+                if upload.is_some_and(|upload| upload.is_declined.swap(false, SeqCst)) {
+                    this.decline_chunks();
+                }
+                ready!(cancelled);
                 tracing::debug!("call cancelled");
                 return Poll::Ready(());
             }
@@ -216,6 +278,7 @@ impl Future for Task {
             Outcome::Ran(Ok(reply)) => {
                 let mut reply = Some(reply);
                 if this.call.poll_send(cx, &mut reply).is_pending() {
+                    this.decline_chunks();
                     this.stage = Stage::Replying(Box::new(reply));
                     return Poll::Pending;
                 }
@@ -237,8 +300,11 @@ fn charge_to(
         let message = "charge_to chose a budget that is not the server's or a child of it";
         return Err(Failure::permanent(Code::INTERNAL, message));
     }
-    let refused = |trip| Failure::tripped("the request", &trip);
-    let mut charge = lock(&call.0.charge);
-    charge.move_to(budget, Class::Call, 0).map_err(refused)?;
-    lock(buffer_charge).move_to(budget, Class::Call, charge.bytes()).map_err(refused)
+    let (mut charge, class) = (lock(&call.0.charge), call.0.sending.terms.admission.class());
+    charge.move_to(budget, class, 0).map_err(no_room)?;
+    lock(buffer_charge).move_to(budget, class, charge.bytes()).map_err(no_room)
+}
+
+fn no_room(trip: Trip) -> Failure {
+    Failure::tripped("the request", &trip)
 }

@@ -4,23 +4,27 @@ use std::mem;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
-use std::task::{Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 
+use bytes::Bytes;
 use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
 
 use super::cancellation::{Cancellable, Cancellation};
 use crate::breaker::Trip;
+use crate::breaker::waiter::Waiter;
 use crate::connection::{
-    Actions, Answerer, AnswererEvent, Config, Connection, IdMap, Incoming, Key,
+    Actions, Answerer, AnswererEvent, Config, Connection, IdMap, Incoming, Key, Received,
 };
 use crate::failure::Failure;
 use crate::frame::{Flags, Kind};
 use crate::rpc::driver::register;
+use crate::rpc::receiving::RoomWait;
 use crate::rpc::roster::{Idle, Member, Parting, evict_if_idle};
 use crate::rpc::sending::{self, Encoded, FREE_ANSWER_BYTES, Producer, Sending};
 use crate::rpc::stats::Counters;
 use crate::rpc::{Peer, now};
-use crate::send_budget::{Account, Order, Owner, PeerState, SendBudget, Want};
+use crate::send_budget::{Account, Order, Owner, PeerState, Want};
 use crate::util::lock;
 
 pub(super) struct Inbound {
@@ -28,8 +32,9 @@ pub(super) struct Inbound {
     pub counters: Arc<Counters>,
     /// Set once the peer is admitted, which is before any call.
     pub peer: OnceLock<Peer>,
+    pub draining: CancellationToken,
     account: Account,
-    /// The connection's, for a producer that has a thread of its own.
+    /// The connection's, for a producer or a reader that has a thread of its own.
     runtime: Handle,
     state: Mutex<State>,
     /// Calls whose handlers ended while `state` was locked, and whether there may be any.
@@ -48,6 +53,13 @@ struct State {
 struct Handler {
     call: Weak<dyn Cancellable>,
     producer: Producer,
+    /// Who waits for the caller's next message.
+    reader: Option<Waker>,
+}
+
+pub(super) enum ReadError {
+    NoRoom(Trip),
+    CallEnded,
 }
 
 impl Inbound {
@@ -55,7 +67,7 @@ impl Inbound {
         config: Arc<Config>,
         counters: Arc<Counters>,
         actions: Arc<dyn Actions>,
-        send_budget: &SendBudget,
+        draining: CancellationToken,
     ) -> Arc<Self> {
         let connection = Connection::listen(config.clone(), actions, now());
         let state = State {
@@ -65,10 +77,11 @@ impl Inbound {
             peer: PeerState::default(),
         };
         Arc::new_cyclic(|this: &Weak<Self>| Self {
+            account: config.shared_send_budget().open_account(this.clone()),
             config,
             counters,
             peer: OnceLock::new(),
-            account: send_budget.open_account(this.clone()),
+            draining,
             runtime: Handle::current(),
             state: Mutex::new(state),
             ended: Mutex::default(),
@@ -95,7 +108,9 @@ impl Inbound {
             for incoming in requests {
                 let key = incoming.call;
                 let (call, prepared) = prepare(incoming);
-                state.handlers.insert(key, Handler { call, producer: Producer::default() });
+                state
+                    .handlers
+                    .insert(key, Handler { call, producer: Producer::default(), reader: None });
                 calls.push(prepared);
             }
         }
@@ -142,6 +157,42 @@ impl Inbound {
             };
             handler.producer.poll_send((connection, &self.account), waker, call, answer)
         })
+    }
+
+    /// The caller's next message, or `None` at its END. If there is no room for it, this queues
+    /// as the waiter that `begin` makes for so many bytes.
+    pub(super) fn poll_read(
+        &self,
+        cx: &mut Context<'_>,
+        key: Key,
+        room_wait: &mut RoomWait,
+        begin: impl Fn(usize) -> Waiter,
+    ) -> Poll<Result<Option<Bytes>, ReadError>> {
+        loop {
+            let received = self.update_state(|State { connection, handlers, .. }| {
+                let received = connection.read(key);
+                if let (Received::Pending | Received::Wants(_), Some(handler)) =
+                    (&received, handlers.get_mut(key))
+                {
+                    register(&mut handler.reader, Some(cx.waker()));
+                }
+                received
+            });
+            let read = match received {
+                Received::Wants(bytes) => {
+                    let room = ready!(room_wait.poll(cx, &self.runtime, || begin(bytes)));
+                    let room = room.map_err(ReadError::NoRoom)?;
+                    self.update(|connection| connection.grant(now(), key, room));
+                    continue;
+                }
+                Received::Pending => Poll::Pending,
+                Received::Chunk(chunk) => Poll::Ready(Ok(Some(chunk))),
+                Received::Reply(_) => Poll::Ready(Ok(None)),
+                Received::Failed(_) => Poll::Ready(Err(ReadError::CallEnded)),
+            };
+            room_wait.give_up();
+            return read;
+        }
     }
 
     /// Ends a call with a failure. One that a hard send budget has no room for is cut short.
@@ -215,6 +266,10 @@ impl Inbound {
         let State { connection, handlers, .. } = &mut *state;
         for event in connection.take_events() {
             let (key, counter) = match event {
+                AnswererEvent::Readable(key) => {
+                    wakers.extend(handlers.get_mut(key).and_then(|handler| handler.reader.take()));
+                    continue;
+                }
                 AnswererEvent::Room(key) => (key, None),
                 AnswererEvent::Cancelled(key) => (key, Some(&self.counters.calls_cancelled_total)),
                 AnswererEvent::Failed(key) => (key, Some(&self.counters.calls_failed_total)),
@@ -223,6 +278,7 @@ impl Inbound {
             let Some(handler) = handlers.get_mut(key) else { continue };
             wakers.extend(handler.producer.update(connection, key));
             if counter.is_some() {
+                wakers.extend(handler.reader.take());
                 cancelled.extend(handler.call.upgrade());
             }
         }

@@ -7,6 +7,8 @@ mod inbound;
 
 mod context;
 
+mod receiver;
+
 mod route;
 
 mod setup;
@@ -38,6 +40,7 @@ use tokio::time::{timeout, timeout_at};
 pub use self::builder::ServerBuilder;
 pub use self::context::{CallContext, ChunkSender};
 use self::listener::{Listener, accept_forever};
+pub use self::receiver::ChunkReceiver;
 use self::shared::Shared;
 use super::now;
 use super::stats::Stats;
@@ -130,14 +133,15 @@ impl Server {
 
     /// The server's counters.
     pub fn stats(&self) -> Stats {
-        self.0.counters.snapshot(self.budget(), Some(self.0.send_budget.stats()))
+        self.0.counters.snapshot(&self.0.config)
     }
 
     /// Stops taking work and finishes what it has. Returns whether all did finish in `patience`.
     ///
     /// First the [`before_drain`](ServerBuilder::before_drain) hooks run, for at most three quarters
     /// of the time. Then the listeners close and each connection gets a GOODBYE, so that every call
-    /// either finishes or fails as [never run](crate::Failure::never_ran). What is left at the end
+    /// either finishes or fails as [never run](crate::Failure::never_ran), and handlers see that
+    /// their server [is draining](CallContext::draining). What is left at the end
     /// is [aborted](Server::abort). Cancel safe: call it again to go on.
     pub async fn drain(&self, patience: Duration) -> bool {
         let shared = &self.0;
@@ -147,6 +151,7 @@ impl Server {
         let hooks_finished = timeout(patience - patience / 4, hooks).await.is_ok();
         self.stop();
         shared.registry.drain_all();
+        shared.draining.cancel();
         let calls_finished = timeout_at(deadline.into(), shared.tasks.wait()).await.is_ok();
         self.abort().await;
         hooks_finished && calls_finished

@@ -72,12 +72,14 @@ impl Routes {
             );
             Failure::permanent(Code::UNKNOWN_ACTION, message)
         })?;
-        let Declaration { name, is_stream, .. } = route.action;
-        if is_stream && head.stream.is_none() {
-            let message = format_args!("{name:?} is a stream on this node; call it as one");
-            return Err(Failure::permanent(Code::BAD_MESSAGE, message));
-        }
-        Ok(route)
+        let Declaration { name, is_stream, is_upload, .. } = route.action;
+        let mismatch = match (is_upload, head.upload.is_some()) {
+            (true, false) => "takes chunks on this node; call it as an upload or a duplex stream",
+            (false, true) => "takes no chunks on this node; call it without",
+            _ if is_stream && head.stream.is_none() => "is a stream on this node; call it as one",
+            _ => return Ok(route),
+        };
+        Err(Failure::permanent(Code::BAD_MESSAGE, format_args!("{name:?} {mismatch}")))
     }
 
     fn position(&self, name: &[u8]) -> Result<usize, usize> {

@@ -30,7 +30,7 @@ pub(super) async fn start(shared: &Arc<Shared>, io: Box<dyn Io>, address: String
     };
     let span = tracing::debug_span!(parent: None, "connection", from = address);
     let inbound =
-        Inbound::new(config.clone(), counters.clone(), setup.clone(), &shared.send_budget);
+        Inbound::new(config.clone(), counters.clone(), setup.clone(), shared.draining.clone());
     let Some(id) = shared.registry.insert(inbound.clone()) else { return };
     counters.connections.add(1);
     counters.connections_total.add(1);

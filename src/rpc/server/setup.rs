@@ -6,8 +6,8 @@ use futures_util::future::BoxFuture;
 
 use super::context::CallContext;
 use super::route::Routes;
-use crate::breaker::{Admission, Breaker};
-use crate::connection::Actions;
+use crate::breaker::Breaker;
+use crate::connection::{ActionTerms, Actions};
 use crate::failure::Failure;
 use crate::rpc::Peer;
 
@@ -18,6 +18,7 @@ type Hook = Box<dyn Fn() -> BoxFuture<'static, ()> + Send + Sync>;
 #[derive(Default)]
 pub(super) struct Setup {
     pub routes: Routes,
+    pub has_priorities: bool,
     pub admit: Option<Admit>,
     pub choose_budget: Option<ChooseBudget>,
     pub before_drain: Vec<Hook>,
@@ -35,8 +36,13 @@ impl Setup {
 }
 
 impl Actions for Setup {
-    fn admission_of(&self, action: &[u8]) -> Option<Admission> {
-        self.routes.named(action).map(|route| route.action.admission)
+    fn terms_of(&self, action: &[u8]) -> Option<ActionTerms> {
+        let action = self.routes.named(action)?.action;
+        Some(ActionTerms { admission: action.admission(), priority: action.priority })
+    }
+
+    fn has_priorities(&self) -> bool {
+        self.has_priorities
     }
 
     fn moves_charges(&self) -> bool {

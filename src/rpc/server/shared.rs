@@ -10,17 +10,17 @@ use super::setup::Setup;
 use super::warnings::Warnings;
 use crate::connection::Config;
 use crate::rpc::stats::Counters;
-use crate::send_budget::SendBudget;
 
 pub(super) struct Shared {
     pub setup: Arc<Setup>,
     pub config: Arc<Config>,
     pub counters: Arc<Counters>,
-    pub send_budget: SendBudget,
     pub registry: Registry,
     pub warnings: Warnings,
     /// Cancelled when no more connections are taken.
     pub stopping: CancellationToken,
+    /// Cancelled once every caller has been told to go elsewhere.
+    pub draining: CancellationToken,
     /// The listeners and the connections.
     pub tasks: TaskTracker,
 }
@@ -28,17 +28,13 @@ pub(super) struct Shared {
 impl Shared {
     pub(super) fn new(config: Config, setup: Setup) -> Self {
         Self {
-            send_budget: SendBudget::new(
-                &config.budget,
-                config.send_budget.as_ref(),
-                config.send_queue_bytes,
-            ),
             setup: Arc::new(setup),
             config: Arc::new(config),
             counters: Arc::default(),
             registry: Registry::default(),
             warnings: Warnings::default(),
             stopping: CancellationToken::new(),
+            draining: CancellationToken::new(),
             tasks: TaskTracker::new(),
         }
     }

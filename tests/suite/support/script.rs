@@ -7,7 +7,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use shardwire::breaker::Breaker;
 use shardwire::frame::{Frame, FrameCodec, Kind};
 use shardwire::internals::{
-    Admission, Answerer, CallOptions, Caller, Connection, Incoming, Key, Side, StreamOptions,
+    Answerer, CallOptions, Caller, Connection, Incoming, Key, Request, Side, StreamOptions,
 };
 use shardwire::wire::{self, AppVersion, Encode, Version, Versions};
 use shardwire::{Code, Config, Failure};
@@ -154,16 +154,17 @@ impl Script<Caller> {
     /// Opens a call. A stream has a window and a largest chunk.
     pub fn open(&mut self, length: usize, stream: Option<(usize, usize)>) -> Key {
         let options = CallOptions {
-            action: "test",
-            admission: Admission::Ordinary,
-            deadline: None,
-            headers: Vec::new(),
-            budget: self.budget.clone(),
-            keeps: None,
             stream: stream
                 .map(|(window_bytes, chunk_bytes)| StreamOptions { window_bytes, chunk_bytes }),
+            ..CallOptions::new("test", self.budget.clone())
         };
-        let prepared = options.prepare(self.now, LATEST, &super::bytes(length)).unwrap();
+        let prepared = options
+            .prepare(
+                self.now,
+                self.end.terms().unwrap().versions,
+                Request::of(&super::bytes(length)),
+            )
+            .unwrap();
         self.end.open(self.now, prepared).unwrap()
     }
 }

@@ -1,43 +1,32 @@
-//! The side that listened: it admits or refuses requests, and sends their answers.
+//! The side that listened: its calls, and the answers that they send.
+//!
+//! [`admission`] decides which requests become calls, and [`intake`] has what a caller sends under
+//! this side's credit.
 
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
-use std::{fmt, mem};
+mod admission;
+mod intake;
+mod promises;
+
+use std::mem;
+use std::sync::Arc;
+use std::time::Instant;
 
 use byteorder::{BigEndian, ByteOrder};
-use bytes::Bytes;
 
+pub use self::admission::{ActionTerms, Actions, Incoming};
+use self::intake::Intake;
+use self::promises::Promises;
 use super::control::encode_control;
 use super::deframer::Buffer;
 use super::framer::Outgoing;
 use super::link::{Link, Phase};
-use super::receive_half::ReceiveHalf;
 use super::send_half::SendHalf;
-use super::{
-    ANSWER_BYTES, CallId, Cause, Config, Connection, IdMap, Key, MESSAGE_BYTES, Side, Transmit,
-    check_length, handshake, violation,
-};
-use crate::breaker::{Admission, Charged, Class, Reservation};
+use super::timers::CallClock;
+use super::{CallId, Cause, Config, Connection, IdMap, Key, Side, Transmit, handshake, violation};
+use crate::breaker::Reservation;
 use crate::failure::{Code, Failure};
-use crate::frame::{Flags, Goodbye, Header, Kind, RequestHead};
+use crate::frame::{Flags, Goodbye, Header, Kind};
 use crate::send_budget::Room;
-use crate::util::{after, lock};
-use crate::wire::Reader;
-
-/// A connection with more calls than this leaves the last of the budget to other peers.
-const CROWDED_CALLS: usize = 64;
-
-/// What a call costs until its handler has ended: the task, its context, and a small future.
-pub const HANDLER_BYTES: usize = 1536;
-
-/// What a listener must know of its actions to admit their calls. This runs under its lock.
-pub trait Actions: fmt::Debug + Send + Sync {
-    /// The terms that the listener gives an action, if it has one of that name.
-    fn admission_of(&self, action: &[u8]) -> Option<Admission>;
-
-    /// Whether calls may move to other budgets, and so need an [`Incoming::buffer_charge`].
-    fn moves_charges(&self) -> bool;
-}
 
 /// Something that a running handler must hear of.
 #[derive(Debug, PartialEq)]
@@ -48,23 +37,8 @@ pub enum AnswererEvent {
     Failed(Key),
     /// This call [has room](Connection::has_room) again, or more credit.
     Room(Key),
-}
-
-/// A request that was admitted and has arrived. Start a handler for it, and call
-/// [`Connection::handler_ended`] when that has really ended.
-#[derive(Debug)]
-pub struct Incoming {
-    pub call: Key,
-    pub head: Charged<RequestHead>,
-    pub body: Bytes,
-    /// The charge for the buffer that the head and the body are slices of, if it may have to move.
-    pub buffer_charge: Option<Arc<Mutex<Reservation>>>,
-    pub deadline: Option<Instant>,
-    pub admission: Admission,
-    /// The handler's part of the call's cost.
-    pub charge: Reservation,
-    /// All that the call holds before its body is decoded.
-    pub held_bytes: usize,
+    /// This call has something new to [read](Connection::read).
+    Readable(Key),
 }
 
 #[derive(Debug)]
@@ -83,15 +57,18 @@ pub struct Answerer {
     events: Vec<AnswererEvent>,
     /// Calls that were refused since this was last taken.
     refused: usize,
+    promises: Promises,
 }
 
 #[derive(Debug)]
 struct Call {
-    receiving: ReceiveHalf,
+    /// Whether its request has come, and been handed over.
+    has_started: bool,
+    /// Present while the caller may send anything but its REQUEST.
+    intake: Option<Box<Intake>>,
     sending: SendHalf,
     charge: Reservation,
-    deadline: Option<Instant>,
-    timer: Option<Instant>,
+    clock: CallClock,
 }
 
 impl Connection<Answerer> {
@@ -107,6 +84,7 @@ impl Connection<Answerer> {
             requests: Vec::new(),
             events: Vec::new(),
             refused: 0,
+            promises: Promises::default(),
         };
         Self::new(config, now, side)
     }
@@ -178,14 +156,15 @@ impl Answerer {
         change: impl FnOnce(&mut SendHalf, &mut Link) -> T,
     ) -> Option<T> {
         let call = self.calls.get_mut(key).filter(|call| call.sending.is_open())?;
-        let was_blocked = call.sending.is_blocked();
         let result = change(&mut call.sending, link);
         if !call.sending.is_open() {
-            link.timers.set(key, &mut call.timer, None);
+            call.clock.stop(&mut link.timers, key);
             self.open -= 1;
-        } else if was_blocked != call.sending.is_blocked() {
-            let gives_up = (!was_blocked).then(|| after(now, link.config.credit_timeout));
-            link.timers.set(key, &mut call.timer, call.deadline.into_iter().chain(gives_up).min());
+            if call.intake.is_some() {
+                self.stop_intake(link, key);
+            }
+        } else if call.clock.note_blocked(&link.config, now, call.sending.is_blocked()) {
+            call.set_timer(link, key);
         }
         Some(result)
     }
@@ -203,8 +182,9 @@ impl Answerer {
         };
         let message = Outgoing::new(Kind::Failure, flags, encode_control(failure)).in_room(room);
         call.sending.fail(&mut link.scheduler, key, message);
-        link.timers.set(key, &mut call.timer, None);
+        call.clock.stop(&mut link.timers, key);
         self.open -= 1;
+        self.stop_intake(link, key);
     }
 
     /// Cancels the call's handler, if it has one.
@@ -216,121 +196,25 @@ impl Answerer {
 
     /// Drops a call with all that it was receiving or sending, and returns its charge.
     fn abandon(&mut self, link: &mut Link, key: Key) -> Option<Reservation> {
+        self.stop_intake(link, key);
         let mut call = self.calls.remove(key)?;
         self.open -= usize::from(call.sending.is_open());
         call.sending.abandon(&mut link.scheduler);
-        link.timers.set(key, &mut call.timer, None);
+        call.clock.stop(&mut link.timers, key);
+        link.control.forget_ack(CallId(key.0));
         link.deframer.discard(CallId(key.0));
         Some(call.charge)
-    }
-
-    fn refuse(&mut self, link: &mut Link, id: CallId, refusal: &Failure) -> Result<(), Failure> {
-        self.refused += 1;
-        link.refusals.push(&link.config.budget, id, refusal)
-    }
-
-    fn try_admit(
-        &self,
-        link: &Link,
-        header: Header,
-        arrived: bool,
-    ) -> Result<Reservation, Failure> {
-        let (config, bytes, claimed) = (&link.config, header.message_bytes(), claim_of(header));
-        check_length("the request", bytes, config.max_message_bytes)?;
-        if claimed == Admission::Ordinary {
-            self.check_capacity(link, self.open)?;
-        }
-        let cost = bytes + MESSAGE_BYTES + ANSWER_BYTES + HANDLER_BYTES;
-        let class = self.unless_crowded(claimed.class_of_message(bytes, arrived));
-        let reserved = config.budget.reserve(class, cost, 0);
-        reserved.map_err(|trip| Failure::tripped("the request", &trip))
-    }
-
-    fn unless_crowded(&self, class: Class) -> Class {
-        let is_crowded = self.running.max(self.calls.len()) > CROWDED_CALLS;
-        if is_crowded && class != Class::Essential { Class::Crowded } else { class }
-    }
-
-    /// Whether the connection takes an ordinary call, beside `open` others.
-    fn check_capacity(&self, link: &Link, open: usize) -> Result<(), Failure> {
-        // A reply that waits for credit outlives its handler, and holds memory as one does.
-        let running = self.running.max(open);
-        if running >= link.config.max_calls {
-            let message = format_args!(
-                "the connection has {running} calls running, which is the node's max_calls; retry later"
-            );
-            return Err(Failure::temporary(Code::OVER_BUDGET, message));
-        }
-        if link.writing.peer_has_stopped() {
-            let message = "the caller is not reading its answers; retry when it has caught up";
-            return Err(Failure::temporary(Code::OVER_BUDGET, message));
-        }
-        Ok(())
-    }
-
-    /// Reads the head of a request that has arrived, and settles the call's admission.
-    fn start(
-        &mut self,
-        link: &mut Link,
-        now: Instant,
-        header: Header,
-        buffer: Buffer,
-    ) -> Result<(), Failure> {
-        let (key, config, claimed) = (Key(header.call), &link.config, claim_of(header));
-        let (bytes, buffer_charge) = match claimed {
-            Admission::Ordinary if !self.actions.moves_charges() => {
-                (Bytes::from_owner(buffer), None)
-            }
-            _ => buffer.into_movable(),
-        };
-        let held_bytes = bytes.len() + MESSAGE_BYTES + ANSWER_BYTES + HANDLER_BYTES;
-        let (head, body) = Reader::new(&bytes, link.versions(), Some(&config.budget))
-            .received(config.max_depth, claimed, held_bytes)
-            .split::<RequestHead>()
-            .map_err(|error| Failure::undecodable("the request's head", &error))?;
-        let admission = match claimed {
-            Admission::Ordinary => claimed,
-            Admission::Essential => {
-                self.actions.admission_of(head.action.as_bytes()).unwrap_or(claimed)
-            }
-        };
-        if let Some(buffer_charge) = buffer_charge.as_ref().filter(|_| admission != claimed) {
-            // Only its caller holds the call to be essential, so it must fit as any other does.
-            self.check_capacity(link, self.open - 1)?;
-            let moved = lock(buffer_charge).move_to(
-                &config.budget,
-                self.unless_crowded(Class::Call),
-                ANSWER_BYTES + HANDLER_BYTES,
-            );
-            moved.map_err(|trip| Failure::tripped("the request", &trip))?;
-        }
-
-        let Some(call) = self.calls.get_mut(key) else { return Ok(()) };
-        call.receiving.hand_over();
-        call.deadline = head.timeout_ms.map(|ms| after(now, Duration::from_millis(ms)));
-        link.timers.set(key, &mut call.timer, call.deadline);
-        if let Some(terms) = head.stream {
-            call.sending.limit_to(terms.credit);
-        }
-        self.running += 1;
-        self.last_started = self.last_started.max(CallId(header.call));
-        self.requests.push(Incoming {
-            call: key,
-            head,
-            body,
-            buffer_charge,
-            deadline: call.deadline,
-            admission,
-            charge: call.charge.split(HANDLER_BYTES),
-            held_bytes,
-        });
-        Ok(())
     }
 }
 
 impl Call {
     fn has_handler(&self) -> bool {
-        !self.receiving.is_open() && self.sending.is_open()
+        self.has_started && self.sending.is_open()
+    }
+
+    fn set_timer(&mut self, link: &mut Link, key: Key) {
+        let promise_due = self.intake.as_ref().and_then(|intake| intake.promise_due());
+        self.clock.set(&mut link.timers, key, promise_due);
     }
 }
 
@@ -343,29 +227,9 @@ impl Side for Answerer {
         header: Header,
         arrived: bool,
     ) -> Result<Option<Reservation>, Failure> {
-        let id = CallId(header.call);
-        if id <= self.last_seen {
-            return Err(violation("its call ids do not rise"));
-        }
-        self.last_seen = id;
-        if self.draining {
-            // GOODBYE has told the caller that this one never runs.
-            return Ok(None);
-        }
-        match self.try_admit(link, header, arrived) {
-            Ok(mut whole) => {
-                let call = Call {
-                    receiving: ReceiveHalf::new(None),
-                    sending: SendHalf::default(),
-                    charge: whole.split(ANSWER_BYTES + HANDLER_BYTES),
-                    deadline: None,
-                    timer: None,
-                };
-                self.calls.insert(Key(id.0), Box::new(call));
-                self.open += 1;
-                Ok(Some(whole))
-            }
-            Err(refusal) => self.refuse(link, id, &refusal).map(|()| None),
+        match header.kind {
+            Kind::Request => self.admit_request(link, header, arrived),
+            _ => self.admit_chunk(header),
         }
     }
 
@@ -376,10 +240,11 @@ impl Side for Answerer {
         header: Header,
         buffer: Buffer,
     ) -> Result<(), Failure> {
-        self.start(link, now, header, buffer).or_else(|refusal| {
-            self.abandon(link, Key(header.call));
-            self.refuse(link, CallId(header.call), &refusal)
-        })
+        match header.kind {
+            Kind::Request => return self.take_request(link, now, header, buffer),
+            _ => self.take_chunk(link, Key(header.call), buffer),
+        }
+        Ok(())
     }
 
     fn control(
@@ -391,10 +256,15 @@ impl Side for Answerer {
     ) -> Result<(), Failure> {
         self.is_open(CallId(header.call))?;
         let key = Key(header.call);
-        if header.kind == Kind::Cancel {
-            self.tell_handler(AnswererEvent::Cancelled, key);
-            self.abandon(link, key);
-            return Ok(());
+        match header.kind {
+            Kind::Cancel => {
+                self.tell_handler(AnswererEvent::Cancelled, key);
+                self.abandon(link, key);
+                return Ok(());
+            }
+            Kind::Need => return self.take_need(link, header, BigEndian::read_u64(body)),
+            Kind::End => return self.take_end(link, header),
+            _ => {}
         }
         let got_room = self.change_sending(link, now, key, |sending, link| {
             sending.acknowledge(&mut link.scheduler, key, BigEndian::read_u64(body))?;
@@ -412,9 +282,15 @@ impl Side for Answerer {
 
     #[inline]
     fn send(&mut self, link: &mut Link, now: Instant, key: Key, message: Outgoing) {
-        self.change_sending(link, now, key, |sending, link| {
+        let is_reply = message.is_last;
+        let is_blocked = self.change_sending(link, now, key, |sending, link| {
             sending.send(&mut link.scheduler, key, message);
+            sending.is_blocked()
         });
+        if is_reply && is_blocked == Some(true) {
+            // A caller that waits to send may not be reading, and so never give the reply credit.
+            self.decline_chunks(link, key);
+        }
     }
 
     fn interrupt(&mut self, link: &mut Link, key: Key, failure: &Failure) {
@@ -426,7 +302,8 @@ impl Side for Answerer {
         if id > self.last_seen {
             return Err(violation("it sent a frame for a call that it never opened"));
         }
-        Ok(self.calls.get(Key(id.0)).is_some_and(|call| call.sending.is_open()))
+        let call = self.calls.get(Key(id.0)).filter(|call| call.sending.is_open());
+        Ok(call.is_some_and(|call| !call.intake.as_ref().is_some_and(|intake| intake.is_stopped())))
     }
 
     fn goodbye(&mut self, _: &mut Link, _: &Goodbye) -> bool {
@@ -434,16 +311,20 @@ impl Side for Answerer {
     }
 
     fn expired(&mut self, link: &mut Link, now: Instant, key: Key) {
-        let Some(call) = self.calls.get(key) else { return };
-        let message = match call.deadline {
-            Some(deadline) if deadline <= now => {
-                "the call timed out on the node; allow it more time".to_owned()
-            }
-            _ => format!(
+        let Some(call) = self.calls.get_mut(key) else { return };
+        let has_passed = |time: Option<Instant>| time.is_some_and(|time| time <= now);
+        let message = if has_passed(call.clock.deadline) {
+            "the call timed out on the node; allow it more time".to_owned()
+        } else if has_passed(call.clock.gives_up) {
+            format!(
                 "the stream got no credit for {:?}; read it sooner, or raise the node's \
                  credit_timeout",
                 link.config.credit_timeout
-            ),
+            )
+        } else if call.intake.as_mut().is_some_and(|intake| intake.renew_promise(link, now)) {
+            return call.set_timer(link, key);
+        } else {
+            "the node made room for a message, but it did not come; check the link".to_owned()
         };
         self.events.push(AnswererEvent::Failed(key));
         // Ahead of all messages, and so at once for one that is unfinished.
@@ -458,7 +339,7 @@ impl Side for Answerer {
         let calls = mem::take(&mut self.calls);
         let started = calls.iter().filter(|(_, call)| call.has_handler());
         self.events.extend(started.map(|(key, _)| AnswererEvent::Cancelled(key)));
-        self.open = 0;
+        (self.open, self.promises) = Default::default();
         self.last_started
     }
 
@@ -482,13 +363,5 @@ impl Side for Answerer {
 
     fn is_draining(&self) -> bool {
         self.draining
-    }
-}
-
-/// The terms that a request asks for. Whether it gets them is known only once its head is read.
-fn claim_of(header: Header) -> Admission {
-    match header.flags.contains(Flags::ESSENTIAL) {
-        true => Admission::Essential.for_message(header.message_bytes()),
-        false => Admission::Ordinary,
     }
 }

@@ -1,0 +1,294 @@
+//! From a request's first header to a call: whether it fits, and on what terms.
+//!
+//! Room must be reserved before the action's name has been read. So a request is first admitted on
+//! the terms that its flags claim, and then held to those that the listener gives its action.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::intake::{INTAKE_BYTES, Intake};
+use super::{Answerer, Call};
+use crate::breaker::{Admission, Charged, Class, Priority, Reservation, Trip};
+use crate::connection::deframer::Buffer;
+use crate::connection::link::Link;
+use crate::connection::send_half::SendHalf;
+use crate::connection::timers::CallClock;
+use crate::connection::{ANSWER_BYTES, CallId, Key, MESSAGE_BYTES, check_length, violation};
+use crate::failure::{Code, Failure};
+use crate::frame::{Flags, Header, RequestHead};
+use crate::util::{after, lock};
+use crate::wire::{Reader, take_bytes};
+
+/// A connection with more calls than this leaves the last of the budget to other peers.
+const CROWDED_CALLS: usize = 64;
+
+/// What a call costs until its handler has ended: the task, its context, and a small future.
+const HANDLER_BYTES: usize = 1536;
+
+/// What a call costs beyond its request's buffer.
+const CALL_BYTES: usize = ANSWER_BYTES + HANDLER_BYTES;
+
+/// Urgent calls may exceed `max_calls` by this part of it.
+const PARTS_OF_MAX_CALLS: usize = 8;
+
+/// What a listener must know of its actions to admit their calls. This runs under its lock.
+pub trait Actions: fmt::Debug + Send + Sync {
+    /// The terms that the listener gives an action, if it has one of that name.
+    fn terms_of(&self, action: &[u8]) -> Option<ActionTerms>;
+
+    /// Whether any action has a priority but the normal one.
+    fn has_priorities(&self) -> bool;
+
+    /// Whether calls may move to other budgets, and so need an [`Incoming::buffer_charge`].
+    fn moves_charges(&self) -> bool;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ActionTerms {
+    pub admission: Admission,
+    pub priority: Priority,
+}
+
+/// A request that was admitted and has arrived. Start a handler for it, and call
+/// [`Connection::handler_ended`](crate::connection::Connection::handler_ended) when that has really
+/// ended.
+#[derive(Debug)]
+pub struct Incoming {
+    pub call: Key,
+    pub head: Charged<RequestHead>,
+    /// Empty if the body waits for room. It is then the call's first chunk.
+    pub body: Bytes,
+    /// The charge for the buffer that the head and the body are slices of, if it may have to move.
+    pub buffer_charge: Option<Arc<Mutex<Reservation>>>,
+    pub deadline: Option<Instant>,
+    pub admission: Admission,
+    pub priority: Priority,
+    /// The handler's part of the call's cost.
+    pub charge: Reservation,
+    /// All that the call holds once its body has come, and before that is decoded.
+    pub held_bytes: usize,
+}
+
+impl Answerer {
+    pub(super) fn admit_request(
+        &mut self,
+        link: &mut Link,
+        header: Header,
+        arrived: bool,
+    ) -> Result<Option<Reservation>, Failure> {
+        let id = CallId(header.call);
+        if id <= self.last_seen {
+            return Err(violation("its call ids do not rise"));
+        }
+        self.last_seen = id;
+        if self.draining {
+            // GOODBYE has told the caller that this one never runs.
+            return Ok(None);
+        }
+        match self.try_admit(link, header, arrived) {
+            Ok(mut whole) => {
+                let call = Call {
+                    has_started: false,
+                    intake: None,
+                    sending: SendHalf::default(),
+                    charge: whole.split(CALL_BYTES),
+                    clock: CallClock::default(),
+                };
+                self.calls.insert(Key(id.0), Box::new(call));
+                self.open += 1;
+                Ok(Some(whole))
+            }
+            Err(refusal) => self.refuse(link, id, &refusal).map(|()| None),
+        }
+    }
+
+    pub(super) fn take_request(
+        &mut self,
+        link: &mut Link,
+        now: Instant,
+        header: Header,
+        buffer: Buffer,
+    ) -> Result<(), Failure> {
+        self.start(link, now, header, buffer).or_else(|refusal| {
+            self.abandon(link, Key(header.call));
+            self.refuse(link, CallId(header.call), &refusal)
+        })
+    }
+
+    fn refuse(&mut self, link: &mut Link, id: CallId, refusal: &Failure) -> Result<(), Failure> {
+        self.refused += 1;
+        link.refusals.push(&link.config.budget, id, refusal)
+    }
+
+    fn try_admit(
+        &self,
+        link: &Link,
+        header: Header,
+        arrived: bool,
+    ) -> Result<Reservation, Failure> {
+        let (config, bytes, claimed) = (&link.config, header.message_bytes(), claim_of(header));
+        check_length("the request", bytes, config.max_message_bytes)?;
+        self.check_capacity(link, claimed, self.open)?;
+        let class = self.unless_crowded(claimed.class_of_message(bytes, arrived));
+        config.budget.reserve(class, bytes + MESSAGE_BYTES + CALL_BYTES, 0).map_err(no_room)
+    }
+
+    fn unless_crowded(&self, class: Class) -> Class {
+        let is_crowded = self.running.max(self.calls.len()) > CROWDED_CALLS;
+        let is_exempt = matches!(class, Class::Essential | Class::Urgent);
+        if is_crowded && !is_exempt { Class::Crowded } else { class }
+    }
+
+    /// Whether the connection takes a call, beside `open` others.
+    fn check_capacity(
+        &self,
+        link: &Link,
+        admission: Admission,
+        open: usize,
+    ) -> Result<(), Failure> {
+        let max_calls = link.config.max_calls;
+        let most = match admission {
+            Admission::Ordinary => max_calls,
+            Admission::Urgent => max_calls.saturating_add(max_calls.div_ceil(PARTS_OF_MAX_CALLS)),
+            Admission::Essential => return Ok(()),
+        };
+        // A reply that waits for credit outlives its handler, and holds memory as one does.
+        let running = self.running.max(open);
+        if running >= most {
+            let message = format_args!(
+                "the connection has {running} calls running, which is the node's max_calls; retry later"
+            );
+            return Err(Failure::temporary(Code::OVER_BUDGET, message));
+        }
+        if link.writing.peer_has_stopped() {
+            let message = "the caller is not reading its answers; retry when it has caught up";
+            return Err(Failure::temporary(Code::OVER_BUDGET, message));
+        }
+        Ok(())
+    }
+
+    /// The terms for a request, by the name with which it begins. One that has no handler keeps
+    /// what it has claimed, since it is about to be refused.
+    fn terms_of(&self, claimed: Admission, mut request: &[u8]) -> ActionTerms {
+        let unchanged = ActionTerms { admission: claimed, priority: Priority::Normal };
+        if claimed == Admission::Ordinary && !self.actions.has_priorities() {
+            return unchanged;
+        }
+        match take_bytes(&mut request).ok().and_then(|name| self.actions.terms_of(name)) {
+            Some(terms)
+                if terms.admission == Admission::Essential && claimed != terms.admission =>
+            {
+                ActionTerms { admission: Admission::Ordinary, ..terms }
+            }
+            terms => terms.unwrap_or(unchanged),
+        }
+    }
+
+    /// Has a call fit as it would have had to, had its caller not claimed better terms.
+    fn readmit(
+        &mut self,
+        link: &Link,
+        key: Key,
+        admission: Admission,
+        buffer_charge: &Mutex<Reservation>,
+    ) -> Result<(), Failure> {
+        self.check_capacity(link, admission, self.open - 1)?;
+        let (budget, class) = (&link.config.budget, self.unless_crowded(admission.class()));
+        lock(buffer_charge).move_to(budget, class, CALL_BYTES).map_err(no_room)?;
+        let Some(call) = self.calls.get_mut(key) else { return Ok(()) };
+        call.charge.move_to(budget, class, 0).map_err(no_room)
+    }
+
+    /// Reads the head of a request that has arrived, and settles the call's terms.
+    fn start(
+        &mut self,
+        link: &mut Link,
+        now: Instant,
+        header: Header,
+        buffer: Buffer,
+    ) -> Result<(), Failure> {
+        let (key, claimed) = (Key(header.call), claim_of(header));
+        let ActionTerms { admission, priority } = self.terms_of(claimed, buffer.as_ref());
+        let is_demoted = claimed != Admission::Ordinary && admission != claimed;
+        let (bytes, buffer_charge) = match is_demoted || self.actions.moves_charges() {
+            true => buffer.into_movable(),
+            false => (Bytes::from_owner(buffer), None),
+        };
+        if let Some(buffer_charge) = buffer_charge.as_ref().filter(|_| is_demoted) {
+            self.readmit(link, key, admission, buffer_charge)?;
+        }
+        let (config, mut held_bytes) = (&link.config, bytes.len() + MESSAGE_BYTES + CALL_BYTES);
+        let (head, body) = Reader::new(&bytes, link.versions(), Some(&config.budget))
+            .received(config.max_depth, admission, held_bytes)
+            .split::<RequestHead>()
+            .map_err(|error| Failure::undecodable("the request's head", &error))?;
+        let waiting_bytes = head.waiting_bytes.map_or(0, |bytes| bytes as usize);
+        check_length(
+            "the request",
+            bytes.len().saturating_add(waiting_bytes),
+            config.max_message_bytes,
+        )?;
+        check_lengths_agree(&head, body.len())?;
+        if head.waiting_bytes.is_some() {
+            held_bytes += head.charged_bytes() + INTAKE_BYTES + waiting_bytes + MESSAGE_BYTES;
+        }
+
+        let Some(call) = self.calls.get_mut(key) else { return Ok(()) };
+        call.intake = Intake::for_request(&config.budget, &head, priority).map_err(no_room)?;
+        call.has_started = true;
+        call.sending.priority = priority;
+        call.clock.deadline = head.timeout_ms.map(|ms| after(now, Duration::from_millis(ms)));
+        call.set_timer(link, key);
+        if let Some(terms) = head.stream {
+            call.sending.limit_to(terms.credit);
+        }
+        self.running += 1;
+        self.last_started = self.last_started.max(CallId(header.call));
+        self.requests.push(Incoming {
+            call: key,
+            head,
+            body,
+            buffer_charge,
+            deadline: call.clock.deadline,
+            admission: admission.for_message(waiting_bytes),
+            priority,
+            charge: call.charge.split(HANDLER_BYTES),
+            held_bytes,
+        });
+        Ok(())
+    }
+}
+
+/// The terms that a request asks for.
+fn claim_of(header: Header) -> Admission {
+    let as_essential = Admission::Essential.for_message(header.message_bytes());
+    if header.flags.contains(Flags::ESSENTIAL) && as_essential == Admission::Essential {
+        Admission::Essential
+    } else if header.flags.contains(Flags::URGENT) {
+        Admission::Urgent
+    } else {
+        Admission::Ordinary
+    }
+}
+
+/// Holds what a head says of its body against the `body_bytes` that follow it.
+fn check_lengths_agree(head: &RequestHead, body_bytes: usize) -> Result<(), Failure> {
+    let first_chunk_bytes = head.upload.and_then(|upload| upload.first_chunk_bytes).unwrap_or(0);
+    let fault = match head.waiting_bytes {
+        Some(_) if body_bytes > 0 => "says that its body waits, but has one",
+        waiting
+            if first_chunk_bytes as usize > waiting.map_or(body_bytes, |bytes| bytes as usize) =>
+        {
+            "has a first chunk that is longer than its body"
+        }
+        _ => return Ok(()),
+    };
+    Err(Failure::permanent(Code::BAD_MESSAGE, format_args!("the request {fault}")))
+}
+
+fn no_room(trip: Trip) -> Failure {
+    Failure::tripped("the request", &trip)
+}

@@ -1,0 +1,264 @@
+//! What a caller sends under its listener's credit: a request's body that waits for room, and the
+//! chunks of its stream.
+//!
+//! ```text
+//!             the body is read            the handler starts: ACK           END
+//!     Body ─────────────────────▶ Shut ───────────────────────────▶ Open ─────────▶ Ended
+//!       │                          │                                 │               │
+//!       └──────────────────────────┴──── the call ends, or wants no more ────────────┴─▶ Stopped
+//! ```
+
+use std::time::Instant;
+
+use bytes::Bytes;
+
+use super::promises::Place;
+use super::{Answerer, AnswererEvent};
+use crate::breaker::{Breaker, Class, Priority, Reservation, Trip};
+use crate::connection::deframer::Buffer;
+use crate::connection::link::Link;
+use crate::connection::receive_half::ReceiveHalf;
+use crate::connection::window::Window;
+use crate::connection::{
+    CallId, Connection, Key, MESSAGE_BYTES, Received, Side, check_length, violation,
+};
+use crate::failure::Failure;
+use crate::frame::{Flags, Header, Kind, RequestHead};
+use crate::util::after;
+
+/// What a call costs more if it sends under credit: this state, and its place in the queue.
+pub(super) const INTAKE_BYTES: usize = 1024;
+
+#[derive(Debug)]
+pub(super) struct Intake {
+    stage: Stage,
+    receiving: ReceiveHalf,
+    promise: Option<Promise>,
+    held_back: Option<Place>,
+    _charge: Reservation,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Stage {
+    Body { has_chunks: bool },
+    Shut,
+    Open,
+    Ended,
+    Stopped,
+}
+
+/// Room that the queue has given for one message, which the caller has said that it has ready.
+#[derive(Debug)]
+struct Promise {
+    cost: usize,
+    /// By `due`, the connection must have carried something since it had `carried_bytes`.
+    due: Instant,
+    carried_bytes: u64,
+    /// However busy the connection is, the room is not kept beyond this.
+    ends: Instant,
+}
+
+impl Intake {
+    /// Returns `None` for a call that has sent all that it has.
+    #[inline]
+    pub(super) fn for_request(
+        budget: &Breaker,
+        head: &RequestHead,
+        priority: Priority,
+    ) -> Result<Option<Box<Self>>, Trip> {
+        let has_chunks = head.upload.is_some_and(|upload| !upload.has_ended);
+        let stage = match head.waiting_bytes {
+            Some(_) => Stage::Body { has_chunks },
+            None if has_chunks => Stage::Shut,
+            None => return Ok(None),
+        };
+        let class = if priority == Priority::Urgent { Class::Urgent } else { Class::Intake };
+        let charge = budget.reserve(class, INTAKE_BYTES, 0)?;
+        let mut window = Window::shut(budget, priority);
+        if let Some(bytes) = head.waiting_bytes {
+            let needed = window.note_need(u64::from(bytes) + MESSAGE_BYTES as u64);
+            debug_assert!(needed.is_ok());
+        }
+        let receiving = ReceiveHalf::new(Some(window));
+        Ok(Some(Box::new(Self {
+            stage,
+            receiving,
+            promise: None,
+            held_back: None,
+            _charge: charge,
+        })))
+    }
+
+    pub(super) fn is_stopped(&self) -> bool {
+        self.stage == Stage::Stopped
+    }
+
+    pub(super) fn promise_due(&self) -> Option<Instant> {
+        self.promise.as_ref().map(|promise| promise.due.min(promise.ends))
+    }
+
+    /// A promised message is overdue. Returns whether the link has been too busy to blame the caller.
+    pub(super) fn renew_promise(&mut self, link: &Link, now: Instant) -> bool {
+        let Some(promise) = &mut self.promise else { return true };
+        let carried = link.carried_bytes - promise.carried_bytes;
+        (promise.due, promise.carried_bytes) =
+            (after(now, link.config.write_timeout), link.carried_bytes);
+        let was_busy = carried >= link.config.min_arrival_bytes as u64 || !link.writing.is_idle();
+        was_busy && now < promise.ends
+    }
+}
+
+impl Connection<Answerer> {
+    /// Tells the caller that its handler has started, and gives its chunks their first credit.
+    pub fn open_intake(&mut self, key: Key, budget: &Breaker) {
+        let intake = self.side.calls.get_mut(key).and_then(|call| call.intake.as_mut());
+        let Some(intake) = intake.filter(|intake| intake.stage == Stage::Shut) else { return };
+        let Some(window) = intake.receiving.window() else { return };
+        window.open(budget, self.link.config.window_bytes, self.link.config.chunk_bytes);
+        self.link.control.push_ack(CallId(key.0), window.granted());
+        intake.stage = Stage::Open;
+    }
+
+    /// Takes the caller's next message. Asking is what tells the connection that its reader waits.
+    pub fn read(&mut self, key: Key) -> Received {
+        let Some(call) = self.side.calls.get_mut(key) else { return Received::after_the_end() };
+        let Some(intake) = &mut call.intake else { return Received::after_the_end() };
+        let gate = self.side.promises.of(call.sending.priority);
+        if intake.receiving.is_starved() && gate.holds_back(key, &mut intake.held_back) {
+            return Received::Pending;
+        }
+        let (received, ack) = intake.receiving.read();
+        if let Some(offset) = ack {
+            self.link.control.push_ack(CallId(key.0), offset);
+        }
+        match (intake.stage, &received) {
+            (Stage::Body { has_chunks: true }, Received::Chunk(_)) => intake.stage = Stage::Shut,
+            (Stage::Body { has_chunks: false }, Received::Chunk(_)) => call.intake = None,
+            _ => {}
+        }
+        received
+    }
+
+    /// Hands over what [`Received::Wants`] asked for.
+    pub fn grant(&mut self, now: Instant, key: Key, whole_message: Reservation) {
+        let (link, cost) = (&mut self.link, whole_message.bytes());
+        let Some(call) = self.side.calls.get_mut(key) else { return };
+        let Some(intake) = &mut call.intake else { return };
+        let Some(offset) = intake.receiving.grant(whole_message) else { return };
+        link.control.push_ack(CallId(key.0), offset);
+        intake.promise = Some(Promise {
+            cost,
+            due: after(now, link.config.write_timeout),
+            carried_bytes: link.carried_bytes,
+            ends: after(now, link.config.credit_timeout),
+        });
+        self.side.promises.of(call.sending.priority).promise(cost, link.config.budget.limit());
+        call.set_timer(link, key);
+    }
+
+    /// Drops what the caller has sent, and tells it to send no more. The call goes on.
+    pub fn decline_chunks(&mut self, key: Key) {
+        self.side.decline_chunks(&mut self.link, key);
+    }
+}
+
+impl Answerer {
+    pub(super) fn admit_chunk(&mut self, header: Header) -> Result<Option<Reservation>, Failure> {
+        let Some(intake) = self.intake_for(header)? else { return Ok(None) };
+        let cost = header.message_bytes().saturating_add(MESSAGE_BYTES);
+        if intake.promise.as_ref().is_some_and(|promise| promise.cost != cost) {
+            return Err(violation("it sent another message than the one that it wanted room for"));
+        }
+        intake.receiving.admit(header)
+    }
+
+    pub(super) fn take_chunk(&mut self, link: &mut Link, key: Key, buffer: Buffer) {
+        let intake = self.calls.get_mut(key).and_then(|call| call.intake.as_mut());
+        if intake.is_some_and(|intake| intake.receiving.push_chunk(Bytes::from_owner(buffer))) {
+            self.events.push(AnswererEvent::Readable(key));
+        }
+        self.settle_promise(link, key);
+    }
+
+    pub(super) fn take_need(
+        &mut self,
+        link: &mut Link,
+        header: Header,
+        offset: u64,
+    ) -> Result<(), Failure> {
+        let Some(intake) = self.intake_for(header)? else { return Ok(()) };
+        let Some(bytes) = intake.receiving.note_need(offset)? else { return Ok(()) };
+        if intake.promise.is_some() {
+            return Err(violation("it sent NEED before the message that it had room for"));
+        }
+        let key = Key(header.call);
+        match check_length("a chunk", bytes, link.config.max_message_bytes) {
+            Ok(()) => self.events.push(AnswererEvent::Readable(key)),
+            Err(refusal) => self.interrupt(link, key, &refusal),
+        }
+        Ok(())
+    }
+
+    pub(super) fn take_end(&mut self, link: &Link, header: Header) -> Result<(), Failure> {
+        let Some(intake) = self.intake_for(header)? else { return Ok(()) };
+        let has_need = intake.receiving.window().is_some_and(|window| window.has_need());
+        if has_need || intake.promise.is_some() || link.deframer.is_receiving(CallId(header.call)) {
+            return Err(violation("it ended its stream without a chunk that it had announced"));
+        }
+        intake.stage = Stage::Ended;
+        intake.receiving.end(Ok(Bytes::new()));
+        self.events.push(AnswererEvent::Readable(Key(header.call)));
+        Ok(())
+    }
+
+    pub(super) fn decline_chunks(&mut self, link: &mut Link, key: Key) {
+        let intake = self.calls.get(key).and_then(|call| call.intake.as_ref());
+        if intake.is_some_and(|intake| intake.stage == Stage::Open) {
+            link.control.push(Kind::End, Flags::NONE, CallId(key.0), &[]);
+        }
+        self.stop_intake(link, key);
+    }
+
+    /// Frees all that the caller has sent or may send, and skips what is on its way.
+    pub(super) fn stop_intake(&mut self, link: &mut Link, key: Key) {
+        let Some(call) = self.calls.get_mut(key) else { return };
+        let Some(intake) = call.intake.as_mut().filter(|intake| !intake.is_stopped()) else {
+            return;
+        };
+        intake.stage = Stage::Stopped;
+        intake.receiving.abandon();
+        link.deframer.discard(CallId(key.0));
+        if let Some(place) = intake.held_back.take() {
+            self.promises.of(call.sending.priority).leave(place);
+        }
+        self.events.push(AnswererEvent::Readable(key));
+        self.settle_promise(link, key);
+    }
+
+    /// The intake that a CHUNK, NEED or END is for, unless that frame has crossed with its end.
+    fn intake_for(&mut self, header: Header) -> Result<Option<&mut Intake>, Failure> {
+        if !self.is_open(CallId(header.call))? {
+            return Ok(None);
+        }
+        let intake = self.calls.get_mut(Key(header.call)).and_then(|call| call.intake.as_mut());
+        let is_due = |intake: &&mut Box<Intake>| match intake.stage {
+            Stage::Body { .. } => header.kind == Kind::Chunk,
+            stage => stage == Stage::Open,
+        };
+        let unexpected =
+            || violation(format_args!("it sent {} for a call that takes no chunks", header.kind));
+        intake.filter(is_due).map(|intake| Some(&mut **intake)).ok_or_else(unexpected)
+    }
+
+    fn settle_promise(&mut self, link: &mut Link, key: Key) {
+        let Some(call) = self.calls.get_mut(key) else { return };
+        let Some(promise) = call.intake.as_mut().and_then(|intake| intake.promise.take()) else {
+            return;
+        };
+        let may_go_on = self.promises.of(call.sending.priority).settle(promise.cost);
+        self.events.extend(may_go_on.map(AnswererEvent::Readable));
+        if call.sending.is_open() {
+            call.set_timer(link, key);
+        }
+    }
+}

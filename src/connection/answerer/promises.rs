@@ -1,0 +1,65 @@
+//! Room that a connection's calls have waited for and got, and whose messages have yet to come.
+//!
+//! A slow link takes long to fill what it is promised, and meanwhile nobody else can use that
+//! room. So each priority of a connection is promised no more than a part of the budget, and one
+//! message. Its other calls are held back, and queue again when half of that has arrived.
+
+use std::collections::BTreeMap;
+use std::mem;
+
+use crate::breaker::Priority;
+use crate::connection::Key;
+
+const PARTS_OF_BUDGET: usize = 4;
+
+/// A call's place among those that are held back.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Place(u64);
+
+#[derive(Debug, Default)]
+pub(super) struct Promises([Gate; Priority::ALL.len()]);
+
+#[derive(Debug, Default)]
+pub(super) struct Gate {
+    promised_bytes: usize,
+    /// While it is shut, what `promised_bytes` must fall to.
+    opens_at: Option<usize>,
+    held_back: BTreeMap<Place, Key>,
+    last_place: Place,
+}
+
+impl Promises {
+    pub(super) fn of(&mut self, priority: Priority) -> &mut Gate {
+        &mut self.0[priority as usize]
+    }
+}
+
+impl Gate {
+    /// Whether a call that wants room is held back. It keeps a `place` that it has already.
+    pub(super) fn holds_back(&mut self, key: Key, place: &mut Option<Place>) -> bool {
+        if self.opens_at.is_some() && !place.is_some_and(|at| self.held_back.contains_key(&at)) {
+            self.last_place.0 += 1;
+            self.held_back.insert(*place.insert(self.last_place), key);
+        }
+        self.opens_at.is_some()
+    }
+
+    pub(super) fn leave(&mut self, place: Place) {
+        self.held_back.remove(&place);
+    }
+
+    pub(super) fn promise(&mut self, bytes: usize, budget_bytes: usize) {
+        self.promised_bytes += bytes;
+        let most_bytes = budget_bytes / PARTS_OF_BUDGET;
+        if self.promised_bytes >= most_bytes {
+            self.opens_at = Some(most_bytes / 2);
+        }
+    }
+
+    /// A promised message has come, or never will. Returns the calls that may go on, oldest first.
+    pub(super) fn settle(&mut self, bytes: usize) -> impl Iterator<Item = Key> + use<> {
+        self.promised_bytes -= bytes;
+        let opens = self.opens_at.take_if(|opens_at| self.promised_bytes <= *opens_at).is_some();
+        if opens { mem::take(&mut self.held_back) } else { BTreeMap::new() }.into_values()
+    }
+}

@@ -1,0 +1,213 @@
+//! A call before it has a connection: its options, and its request as bytes.
+
+use std::time::Instant;
+
+use bytes::Bytes;
+
+use super::caller::{CALLER_BYTES, Call};
+use super::framer::Outgoing;
+use super::window::Window;
+use crate::breaker::{Admission, Breaker, Priority};
+use crate::failure::{Code, Failure};
+use crate::frame::{Flags, Kind, MAX_CONTROL_BYTES, Name, RequestHead, StreamTerms, UploadTerms};
+use crate::util::millis;
+use crate::wire::{Encode, EncodeError, Payload, Version, Versions, Writer};
+
+/// A body of up to this length never waits for room. It costs its listener about as much as the
+/// waiting would.
+const NEVER_WAITS_BYTES: usize = MAX_CONTROL_BYTES;
+
+/// How to make one call.
+#[derive(Clone, Debug)]
+pub struct CallOptions {
+    pub action: &'static str,
+    pub admission: Admission,
+    pub priority: Priority,
+    pub deadline: Option<Instant>,
+    pub headers: Vec<(Name, Bytes)>,
+    pub budget: Breaker,
+    /// For a collector, the budget that holds what it keeps.
+    pub keeps: Option<Breaker>,
+    /// Present if the answer travels under credit.
+    pub stream: Option<StreamOptions>,
+    /// Present if the caller sends chunks.
+    pub upload: Option<UploadOptions>,
+    /// Whether the request's body waits for room, where the listener lets it.
+    pub waits_for_room: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct StreamOptions {
+    pub window_bytes: usize,
+    pub chunk_bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct UploadOptions {
+    /// Whether the caller's stream ends with the request.
+    pub has_ended: bool,
+}
+
+/// What a call begins with.
+#[derive(Clone, Copy)]
+#[expect(missing_debug_implementations, reason = "a message need not be `Debug`")]
+pub struct Request<'a> {
+    pub body: &'a dyn Encode,
+    pub first_chunk: Option<&'a dyn Encode>,
+}
+
+impl<'a> Request<'a> {
+    pub fn of(body: &'a dyn Encode) -> Self {
+        Self { body, first_chunk: None }
+    }
+
+    /// Returns the length of the first chunk.
+    fn write(self, writer: &mut Writer) -> Result<Option<u32>, EncodeError> {
+        self.body.encode(writer)?;
+        let start = writer.len();
+        self.first_chunk.map(|chunk| chunk.encode(writer)).transpose()?;
+        Ok(self.first_chunk.map(|_| narrow(writer.len() - start)))
+    }
+}
+
+/// A call with its memory reserved and its request encoded. Making one needs no connection, so
+/// that no lock is held while a user's encoder runs.
+#[derive(Debug)]
+pub struct PreparedCall {
+    pub(super) call: Box<Call>,
+    pub(super) request: Outgoing,
+    /// The request's body, if that waits for room.
+    pub(super) waiting: Option<Box<Outgoing>>,
+}
+
+impl CallOptions {
+    /// Options with nothing but what every call needs.
+    pub fn new(action: &'static str, budget: Breaker) -> Self {
+        Self {
+            action,
+            admission: Admission::Ordinary,
+            priority: Priority::Normal,
+            deadline: None,
+            headers: Vec::new(),
+            budget,
+            keeps: None,
+            stream: None,
+            upload: None,
+            waits_for_room: false,
+        }
+    }
+
+    /// On an error, the request never ran.
+    pub fn prepare(
+        &self,
+        now: Instant,
+        versions: Versions,
+        request: Request<'_>,
+    ) -> Result<PreparedCall, Failure> {
+        self.try_prepare(now, versions, request).map_err(|failure| failure.with_never_ran(true))
+    }
+
+    /// Whether chunks may follow the request.
+    pub(crate) fn sends_chunks(&self) -> bool {
+        self.upload.is_some_and(|upload| !upload.has_ended)
+    }
+
+    /// Fails if the connection's version is too old for such a call.
+    pub(crate) fn check_version(&self, version: Version) -> Result<(), Failure> {
+        let (what, needed) = match (self.upload, self.stream) {
+            (Some(_), _) => ("a stream from the caller", Version::UPLOADS),
+            (None, Some(_)) => ("a stream", Version::STREAMS),
+            (None, None) => return Ok(()),
+        };
+        if version >= needed {
+            return Ok(());
+        }
+        let message = format_args!(
+            "{:?} is {what}, which needs transport version {needed}, but the connection speaks \
+             version {version}; upgrade the older node, or lift its pin",
+            self.action
+        );
+        Err(Failure::permanent(Code::UNSUPPORTED, message).with_never_ran(true))
+    }
+
+    fn try_prepare(
+        &self,
+        now: Instant,
+        versions: Versions,
+        request: Request<'_>,
+    ) -> Result<PreparedCall, Failure> {
+        self.check_version(versions.transport())?;
+        let charge = self.budget.reserve(self.admission.class(), CALLER_BYTES, 0);
+        let charge = charge
+            .map_err(|trip| Failure::tripped(format_args!("calling {:?}", self.action), &trip))?;
+        let window = self.stream.map(|stream| {
+            let mut window = Window::shut(&self.budget, self.priority);
+            window.open(&self.budget, stream.window_bytes, stream.chunk_bytes);
+            window
+        });
+        let (message, waiting) = self.encode(self.head(now, window.as_ref()), versions, request)?;
+
+        let is_urgent =
+            self.priority == Priority::Urgent && versions.transport() >= Version::UPLOADS;
+        let flags = Flags::ESSENTIAL.when(self.admission == Admission::Essential);
+        let request =
+            Outgoing::new(Kind::Request, flags.with(Flags::URGENT.when(is_urgent)), message)
+                .last_if(waiting.is_none() && !self.sends_chunks());
+        let waiting = waiting.map(|body| {
+            Box::new(Outgoing::new(Kind::Chunk, Flags::NONE, body).last_if(!self.sends_chunks()))
+        });
+        Ok(PreparedCall { call: Box::new(Call::new(self, window, charge)), request, waiting })
+    }
+
+    fn head(&self, now: Instant, window: Option<&Window>) -> RequestHead {
+        RequestHead {
+            action: self.action.into(),
+            timeout_ms: (self.deadline)
+                .map(|deadline| millis(deadline.saturating_duration_since(now))),
+            headers: self.headers.clone(),
+            stream: window.zip(self.stream).map(|(window, stream)| StreamTerms {
+                credit: window.granted(),
+                chunk_bytes: narrow(stream.chunk_bytes),
+            }),
+            upload: (self.upload)
+                .map(|upload| UploadTerms { first_chunk_bytes: None, has_ended: upload.has_ended }),
+            waiting_bytes: None,
+        }
+    }
+
+    /// Returns the REQUEST's message, and the body if that is to follow by itself.
+    fn encode(
+        &self,
+        mut head: RequestHead,
+        versions: Versions,
+        request: Request<'_>,
+    ) -> Result<(Payload, Option<Payload>), EncodeError> {
+        let may_wait = self.waits_for_room && versions.transport() >= Version::UPLOADS;
+        let mut message = Writer::new(versions);
+        if !may_wait && request.first_chunk.is_none() {
+            head.encode(&mut message)?;
+            request.write(&mut message)?;
+            return Ok((message.finish(), None));
+        }
+
+        // The head gives lengths, so here the body must be encoded first.
+        let mut body = Writer::new(versions);
+        let first_chunk_bytes = request.write(&mut body)?;
+        let mut body = body.finish();
+        let waits = may_wait && body.len() > NEVER_WAITS_BYTES;
+        head.upload = head.upload.map(|upload| UploadTerms { first_chunk_bytes, ..upload });
+        head.waiting_bytes = waits.then(|| narrow(body.len()));
+        head.encode(&mut message)?;
+        let mut message = message.finish();
+        if waits {
+            return Ok((message, Some(body)));
+        }
+        body.move_to(body.len(), &mut message);
+        Ok((message, None))
+    }
+}
+
+/// A length that does not fit fails every limit on a message before it is sent.
+fn narrow(bytes: usize) -> u32 {
+    u32::try_from(bytes).unwrap_or(u32::MAX)
+}

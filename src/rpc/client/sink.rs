@@ -1,0 +1,209 @@
+//! The caller's end of its own stream.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::marker::PhantomData;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Poll, Waker, ready};
+use std::time::Instant;
+
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt};
+use tokio::io::AsyncRead;
+
+use super::Client;
+use super::exchange::{Exchange, Opening};
+use super::outbound::{Outbound, Owner};
+use super::watchdog::Guard;
+use crate::connection::MESSAGE_BYTES;
+use crate::failure::{Code, Failure};
+use crate::frame::Kind;
+use crate::rpc::Message;
+use crate::rpc::byte_streams::read_chunk;
+use crate::rpc::sending::{Encoded, Sending, pause_after};
+use crate::send_budget::{Estimate, Terms, Want};
+use crate::wire;
+
+/// Where the caller of a [`DuplexAction`](crate::DuplexAction) sends its chunks.
+///
+/// [End](ChunkSink::end) it when there are no more. Dropping it before that cancels the call, so
+/// that a stream that was cut never looks whole.
+///
+/// A handler that cannot get its answers out stops reading. So read them while you send, in
+/// another task or with `join!`, unless each chunk is answered before the next.
+#[must_use = "dropping it before it is ended cancels the call"]
+pub struct ChunkSink<Chunk> {
+    client: Client,
+    owner: Arc<Owner>,
+    call: Sending,
+    deadline: Option<Instant>,
+    guard: Guard,
+    /// How long this stream's chunks are.
+    estimate: Estimate,
+    chunk: PhantomData<fn(Chunk)>,
+}
+
+impl<Chunk: Message> ChunkSink<Chunk> {
+    /// Sends one chunk, and waits until the node's credit, the connection and this node's send
+    /// budget have room for another of about its length. That does not say that it has arrived.
+    ///
+    /// If the future is dropped, the chunk is sent whole or not at all.
+    ///
+    /// # Errors
+    /// With the call's failure, if it has failed. With [`Code::CANCELLED`] if the handler takes no
+    /// more chunks: its answers and its reply can then still be read.
+    pub async fn send(&mut self, chunk: Chunk) -> Result<(), Failure> {
+        let payload = wire::to_payload(&chunk, self.owner.versions)?;
+        drop(chunk);
+        let (call, bytes) = (self.call, payload.len());
+        let chunk = Encoded::new(Kind::Chunk, payload);
+        self.estimate.learn(chunk.cost());
+        // Unlike a handler's answer, this one need never find the budget full: its length is known.
+        let has_room =
+            |outbound: &Outbound, waker: &Waker| outbound.poll_send(waker, call, &mut None);
+        self.while_open(has_room).await?;
+        self.claim(chunk.cost()).await?;
+        let mut chunk = Some(chunk);
+        self.while_open(|outbound, waker| outbound.poll_send(waker, call, &mut chunk)).await?;
+
+        // A handler that has had the chunk may reply at once, and that is no failure of this one.
+        let waited = match self.while_open(has_room).await {
+            Ok(()) => self.claim(self.estimate.get().unwrap_or_default()).await,
+            ended => ended,
+        };
+        if let Some(failure) = waited.err().and_then(|_| self.failure()) {
+            return Err(failure);
+        }
+        pause_after(bytes).await;
+        Ok(())
+    }
+
+    /// Sends every chunk of `chunks`, and reads it no faster than the handler does.
+    ///
+    /// If the future is dropped, the chunk that was last taken from `chunks` may be lost.
+    ///
+    /// # Errors
+    /// The stream's first error, which cancels the call, or that of [`ChunkSink::send`].
+    pub async fn send_all(
+        &mut self,
+        chunks: impl Stream<Item = Result<Chunk, Failure>>,
+    ) -> Result<(), Failure> {
+        let mut chunks = pin!(chunks);
+        while let Some(chunk) = chunks.next().await {
+            let chunk = chunk.map_err(|failure| self.cancel_with(failure))?;
+            self.send(chunk).await?;
+        }
+        Ok(())
+    }
+
+    /// Says that there are no more chunks. Those that were sent still arrive, and the call goes on.
+    pub fn end(self) {
+        let key = self.call.key;
+        self.owner.outbound.drop_sender(key, |connection| connection.end_stream(key));
+    }
+
+    /// Returns the `opening` too, if the call may yet have to be sent again.
+    pub(super) async fn open(
+        exchange: &mut Exchange,
+        opening: Opening,
+    ) -> Result<(Self, Option<Opening>), Failure> {
+        let (owner, key) = poll_fn(|cx| exchange.poll_started(cx, opening.request())).await?;
+        let options = &exchange.plan.options;
+        let terms =
+            Terms { action: options.action, admission: options.admission, request_bytes: 0 };
+        let sink = Self {
+            client: exchange.plan.remote.client.clone(),
+            owner,
+            call: Sending { key, terms },
+            deadline: options.deadline,
+            guard: Guard::default(),
+            estimate: Estimate::new(0, true),
+            chunk: PhantomData,
+        };
+        Ok((sink, (!options.sends_chunks()).then_some(opening)))
+    }
+
+    fn failure(&self) -> Option<Failure> {
+        self.owner.outbound.sender_failure(self.call.key)
+    }
+
+    fn cancel_with(&self, failure: Failure) -> Failure {
+        // The failure may be that of another call, which says nothing of whether this one ran.
+        let own = failure.clone().with_never_ran(false);
+        self.owner.outbound.update(|connection| connection.interrupt(self.call.key, &own));
+        failure
+    }
+
+    async fn claim(&mut self, bytes: usize) -> Result<(), Failure> {
+        let Sending { key, terms } = self.call;
+        let mut want =
+            Some(Want { action: terms.action, bytes, unstarted_bytes: 0, estimate: None });
+        self.while_open(|outbound, waker| outbound.poll_claim(waker, key, &mut want)).await
+    }
+
+    /// Waits for `poll`, which says whether the call still takes chunks.
+    async fn while_open(
+        &mut self,
+        mut poll: impl FnMut(&Outbound, &Waker) -> Poll<bool>,
+    ) -> Result<(), Failure> {
+        let (outbound, Sending { key, terms }) = (&*self.owner.outbound, self.call);
+        let is_open = poll_fn(|cx| {
+            if let Poll::Ready(is_open) = poll(outbound, cx.waker()) {
+                return Poll::Ready(is_open);
+            }
+            let config = self.client.config();
+            ready!(self.guard.poll(cx, (outbound, key), config, (terms.action, self.deadline)));
+            Poll::Ready(false)
+        });
+        if is_open.await {
+            return Ok(());
+        }
+        Err(self.failure().unwrap_or_else(|| {
+            let action = terms.action;
+            let message = format_args!("{action:?} takes no more chunks; read its reply");
+            Failure::permanent(Code::CANCELLED, message)
+        }))
+    }
+}
+
+impl ChunkSink<Bytes> {
+    /// Sends all of a reader, such as a file, in chunks of up to
+    /// [`Config::chunk_bytes`](crate::Config::chunk_bytes). Returns how many bytes it had.
+    ///
+    /// If the future is dropped, what was last read may be lost.
+    ///
+    /// # Errors
+    /// The reader's first error, which cancels the call, or that of [`ChunkSink::send`].
+    pub async fn send_reader(&mut self, reader: impl AsyncRead) -> Result<u64, Failure> {
+        let chunk_bytes = self.client.config().chunk_bytes.min(self.owner.max_message_bytes);
+        let (mut reader, mut total) = (pin!(reader), 0);
+        loop {
+            // If the call takes no more, `send` says so, unless the reader has no more either.
+            self.claim(chunk_bytes + MESSAGE_BYTES).await.ok();
+            let chunk = read_chunk(&mut reader, chunk_bytes).await;
+            let Some(chunk) = chunk.map_err(|error| self.cancel_with(error.into()))? else {
+                return Ok(total);
+            };
+            total += chunk.len() as u64;
+            self.send(chunk).await?;
+        }
+    }
+}
+
+impl<Chunk> Drop for ChunkSink<Chunk> {
+    fn drop(&mut self) {
+        let Sending { key, terms } = self.call;
+        self.owner.outbound.drop_sender(key, |connection| {
+            let action = terms.action;
+            let message = format_args!("the stream of {action:?} was dropped before it was ended");
+            connection.interrupt(key, &Failure::permanent(Code::CANCELLED, message));
+        });
+    }
+}
+
+impl<Chunk> fmt::Debug for ChunkSink<Chunk> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ChunkSink").field("action", &self.call.terms.action).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,140 @@
+//! The handler's end of a caller's stream.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::sync::atomic::Ordering::SeqCst;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use futures_util::Stream;
+use tokio::io::AsyncBufRead;
+
+use super::context::{CallContext, CallState, UploadState, was_cancelled};
+use super::inbound::ReadError;
+use crate::breaker::waiter::{Purpose, Waiter};
+use crate::breaker::{Breaker, Charged};
+use crate::connection::MESSAGE_BYTES;
+use crate::failure::Failure;
+use crate::rpc::Message;
+use crate::rpc::byte_streams::ChunkReader;
+use crate::rpc::receiving::RoomWait;
+use crate::util::lock;
+use crate::wire::Reader;
+
+/// The chunks that a caller sends, in order.
+///
+/// The caller runs ahead of the reader by a window at most. The stream ends without an error only
+/// if the caller has ended it, so an upload that was cut never looks whole. An error fails the
+/// call, and nothing follows it. Reading is cancel safe.
+///
+/// Dropping it, or returning from the handler, tells the caller to send no more.
+#[must_use = "dropping it tells the caller to send no more"]
+pub struct ChunkReceiver<Chunk> {
+    call: CallContext,
+    budget: Breaker,
+    first_chunk: Option<Bytes>,
+    state: State,
+    chunk: PhantomData<fn() -> Chunk>,
+}
+
+enum State {
+    Open(RoomWait),
+    Ended,
+    Failed(Failure),
+}
+
+impl<Chunk: Message> ChunkReceiver<Chunk> {
+    /// Tells the caller that the handler has started.
+    pub(super) fn open(call: CallContext) -> Self {
+        let (budget, upload) = (call.budget(), upload_of(&call.0));
+        let first_chunk = lock(&upload.first_chunk).take();
+        let state = if upload.terms.has_ended {
+            State::Ended
+        } else {
+            let key = call.0.sending.key;
+            call.0.inbound.update(|connection| connection.open_intake(key, &budget));
+            State::Open(RoomWait::default())
+        };
+        Self { call, budget, first_chunk, state, chunk: PhantomData }
+    }
+
+    fn poll_bytes(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Failure>> {
+        let (None, State::Open(room_wait)) = (&self.first_chunk, &mut self.state) else {
+            return Poll::Ready(Ok(self.first_chunk.take()));
+        };
+        let (call, priority) = (&self.call.0, upload_of(&self.call.0).priority);
+        let begin = |bytes| Waiter::new(&self.budget, bytes, priority, Purpose::Chunk);
+        let read = ready!(call.inbound.poll_read(cx, call.sending.key, room_wait, begin));
+        if matches!(read, Ok(None)) {
+            self.state = State::Ended;
+        }
+        Poll::Ready(read.map_err(|error| match error {
+            ReadError::NoRoom(trip) => {
+                Failure::tripped(format_args!("a chunk of {:?}", self.call.action()), &trip)
+            }
+            ReadError::CallEnded => was_cancelled(),
+        }))
+    }
+
+    fn decode(&self, bytes: &Bytes) -> Result<Charged<Chunk>, Failure> {
+        let CallState { inbound, sending, .. } = &*self.call.0;
+        let decoded = Reader::new(bytes, self.call.peer().versions(), Some(&self.budget))
+            .received(
+                inbound.config.max_depth,
+                sending.terms.admission,
+                bytes.len() + MESSAGE_BYTES,
+            )
+            .finish();
+        let action = self.call.action();
+        decoded.map_err(|error| Failure::undecodable(format_args!("a chunk of {action:?}"), &error))
+    }
+}
+
+impl ChunkReceiver<Bytes> {
+    /// The chunks as one run of bytes, for [`tokio::io::copy_buf`] or anything else that reads.
+    ///
+    /// A failure becomes an I/O error, and `?` in a handler turns that back into it.
+    pub fn into_reader(self) -> impl AsyncBufRead + Send + Unpin + 'static {
+        let failure = match &self.state {
+            State::Failed(failure) => Some(failure.clone()),
+            State::Open(_) | State::Ended => None,
+        };
+        ChunkReader::new(self, failure)
+    }
+}
+
+impl<Chunk: Message> Stream for ChunkReceiver<Chunk> {
+    type Item = Result<Charged<Chunk>, Failure>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let next = ready!(self.poll_bytes(cx)).transpose().map(|bytes| self.decode(&bytes?));
+        if let Some(Err(failure)) = &next {
+            // A handler that overlooks the error must not be able to reply as if all had come.
+            let key = self.call.0.sending.key;
+            self.call.0.inbound.update(|connection| connection.interrupt(key, failure));
+            self.state = State::Failed(failure.clone());
+        }
+        Poll::Ready(next)
+    }
+}
+
+impl<Chunk> Drop for ChunkReceiver<Chunk> {
+    fn drop(&mut self) {
+        // The handler's task tells the caller, unless the handler has an answer that says more.
+        if matches!(self.state, State::Open(_)) {
+            upload_of(&self.call.0).is_declined.store(true, SeqCst);
+            self.call.0.cancellation.wake_task();
+        }
+    }
+}
+
+impl<Chunk> fmt::Debug for ChunkReceiver<Chunk> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ChunkReceiver").field(&self.call).finish()
+    }
+}
+
+fn upload_of(call: &CallState) -> &UploadState {
+    call.upload.as_ref().expect("only a call that sends chunks is routed to such a handler")
+}
