@@ -10,8 +10,8 @@ use crate::breaker::Breaker;
 pub use crate::breaker::class::Admission;
 pub use crate::connection::{
     ActionTerms, Actions, Answerer, AnswererEvent, CONNECTION_BYTES, CallOptions, Caller,
-    Connection, Incoming, Key, MESSAGE_BYTES, Received, Request, Side, StreamOptions, Transmit,
-    UploadOptions,
+    Compressor, Connection, Incoming, Key, MESSAGE_BYTES, Received, Request, Side, StreamOptions,
+    Transmit, UploadOptions,
 };
 pub use crate::failure::CODES;
 pub use crate::inspect::json::{Style, whole as to_json};
@@ -70,5 +70,6 @@ pub fn built_in_messages() -> Vec<BuiltIn> {
         entry::<replica::PrimaryState>(),
         entry::<bulk::Status>(),
         entry::<replica::Report>(),
+        entry::<frame::Offers>(),
     ]
 }

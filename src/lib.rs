@@ -47,6 +47,7 @@
 //! | feature | adds |
 //! | --- | --- |
 //! | `tls` | `ServerBuilder::tls` and `ClientBuilder::tls`, on rustls 0.23 |
+//! | `lz4`, `zstd` | the codecs for [`Compression`]. zstd builds its C library. |
 //! | `inspect` | the `inspect` module, which describes captured traffic as JSON |
 //! | `testing` | the `testing` module: an in-memory network with slow links and failing nodes |
 //!
@@ -92,7 +93,7 @@ pub use bytes::Bytes;
 pub use tokio_rustls::rustls;
 
 pub use crate::breaker::priority::Priority;
-pub use crate::connection::{Config, ConfigError};
+pub use crate::connection::{Compression, Config, ConfigError};
 pub use crate::failure::{Code, Failure};
 pub use crate::rpc::{
     Action, Call, CallContext, ChunkReceiver, ChunkSender, ChunkSink, Client, ClientBuilder,

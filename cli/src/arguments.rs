@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use shardwire::Config;
 use shardwire::breaker::Breaker;
 use shardwire::wire::Version;
+use shardwire::{Compression, Config};
 use tracing::level_filters::LevelFilter;
 
 use crate::mapping::Mapping;
@@ -108,7 +108,7 @@ pub struct Load {
     #[arg(long)]
     pub json: bool,
     #[command(flatten)]
-    pub transport: Transport,
+    pub client: ClientOptions,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, serde::Serialize, serde::Deserialize)]
@@ -162,7 +162,7 @@ pub struct Search {
     #[arg(long)]
     pub json: bool,
     #[command(flatten)]
-    pub transport: Transport,
+    pub client: ClientOptions,
 }
 
 #[derive(Clone, Copy)]
@@ -183,7 +183,7 @@ pub struct Verify {
     #[arg(long)]
     pub json: bool,
     #[command(flatten)]
-    pub transport: Transport,
+    pub client: ClientOptions,
 }
 
 #[derive(Args)]
@@ -195,7 +195,7 @@ pub struct Stats {
     #[arg(long)]
     pub json: bool,
     #[command(flatten)]
-    pub transport: Transport,
+    pub client: ClientOptions,
 }
 
 #[derive(Args)]
@@ -209,6 +209,39 @@ pub struct Tap {
     /// Print a line of JSON for each frame
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Transport")]
+pub struct ClientOptions {
+    /// How to compress, in both directions. With an older node nothing is
+    #[arg(long, value_enum, value_name = "HOW", default_value = "auto")]
+    pub compress: Compress,
+    #[command(flatten)]
+    pub transport: Transport,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Compress {
+    /// Never
+    Off,
+    /// While the link is slower than the codec
+    Auto,
+    /// Always, with the quicker codec
+    Lz4,
+    /// Always, with the codec that shrinks more
+    Zstd,
+}
+
+impl ClientOptions {
+    pub fn config(&self) -> Config {
+        self.transport.config().compression(match self.compress {
+            Compress::Off => Compression::Off,
+            Compress::Auto => Compression::Auto,
+            Compress::Lz4 => Compression::Lz4,
+            Compress::Zstd => Compression::Zstd,
+        })
+    }
 }
 
 #[derive(Args)]

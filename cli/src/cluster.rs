@@ -7,10 +7,10 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
-use shardwire::{Client, Code, Config, Failure, Remote};
+use shardwire::{Client, Code, Failure, Remote};
 use tokio::time::sleep;
 
-use crate::arguments::Transport;
+use crate::arguments::ClientOptions;
 use crate::mapping::Mapping;
 use crate::protocol::{INFO, MAX_SHARDS, NodeInfo};
 use crate::{output, tls};
@@ -18,8 +18,8 @@ use crate::{output, tls};
 /// How long an address may take to say what it holds, where no other can stand in for it.
 pub const ASK_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub fn client(transport: &Transport, config: Config) -> anyhow::Result<Client> {
-    Ok(tls::secure_client(Client::builder(config), transport)?.build()?)
+pub fn client(options: &ClientOptions) -> anyhow::Result<Client> {
+    Ok(tls::secure_client(Client::builder(options.config()), &options.transport)?.build()?)
 }
 
 pub type Answer = Result<(Remote, NodeInfo), Failure>;

@@ -7,6 +7,7 @@ use std::time::Instant;
 use byteorder::{BigEndian, ByteOrder};
 use bytes::Bytes;
 
+use super::compression::Wish;
 use super::deframer::Buffer;
 use super::framer::Outgoing;
 use super::link::{Link, Phase};
@@ -75,7 +76,7 @@ enum Stage {
 impl Connection<Caller> {
     pub fn dial(config: Arc<Config>, now: Instant) -> Self {
         let mut connection = Self::new(config, now, Caller::default());
-        let hello = handshake::hello(&connection.link.config);
+        let hello = handshake::greeting(&connection.link.config);
         connection.link.control.say(Kind::Hello, &hello);
         connection
     }
@@ -106,6 +107,7 @@ impl Connection<Caller> {
         side.last_key.0 += 1;
         side.open += 1;
         let key = side.last_key;
+        link.prepare_for(call.sending.compression);
         call.sending.send(&mut link.scheduler, key, request);
         if call.sending.is_open() {
             call.sending.limit_to(0);
@@ -282,10 +284,11 @@ impl Caller {
 
 impl Call {
     pub(super) fn new(options: &CallOptions, window: Option<Window>, charge: Reservation) -> Self {
-        let mut clock = CallClock::default();
+        let (mut sending, mut clock) = (SendHalf::new(options.priority), CallClock::default());
+        sending.compression = Wish::new(options.compression, options.action.as_bytes());
         clock.deadline = options.deadline;
         Self {
-            sending: SendHalf::new(options.priority),
+            sending,
             receiving: ReceiveHalf::new(window),
             stage: Stage::WithoutCredit,
             sends_chunks: options.sends_chunks(),

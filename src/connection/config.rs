@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::MESSAGE_BYTES;
+use super::{Compression, MESSAGE_BYTES};
 use crate::breaker::Breaker;
 use crate::frame::MAX_CONTROL_BYTES;
 use crate::send_budget::SendBudget;
@@ -37,6 +37,7 @@ pub struct Config {
     pub(crate) app_versions: RangeInclusive<AppVersion>,
     pub(crate) min_version: Version,
     pub(crate) max_version: Version,
+    pub(crate) compression: Compression,
     pub(crate) max_frame_bytes: usize,
     pub(crate) max_message_bytes: usize,
     pub(crate) max_unfinished: usize,
@@ -68,6 +69,7 @@ impl Default for Config {
             app_versions: AppVersion::FIRST..=AppVersion::FIRST,
             min_version: Version::OLDEST,
             max_version: Version::LATEST,
+            compression: Compression::Off,
             max_frame_bytes: 256 << 10,
             max_message_bytes: 1 << 30,
             max_unfinished: 4,
@@ -155,6 +157,9 @@ impl Config {
         min_version: Version,
         /// The newest transport version to speak. Default: [`Version::LATEST`].
         max_version: Version,
+        /// How a client's calls are compressed, unless a call says otherwise. A server does what
+        /// each caller asks. Default: [`Compression::Off`].
+        compression: Compression,
         /// The longest frame, which is how much of one call another may have to wait for.
         /// Default: 256 KiB.
         max_frame_bytes: usize,
@@ -271,7 +276,7 @@ impl Config {
         } else if self.cluster.len().max(self.node.len()) > MAX_NAME_BYTES {
             format!("the cluster's and the node's name may have {MAX_NAME_BYTES} bytes each")
         } else {
-            return Ok(());
+            return self.compression.check_built().map_err(ConfigError);
         };
         Err(ConfigError(reason))
     }

@@ -10,10 +10,11 @@ use std::time::Instant;
 use bytes::{BufMut, Bytes};
 use crc32fast::Hasher;
 
+use super::compressor::{Deflated, Inflated};
 use super::{CallId, Close, Config, violation};
 use crate::breaker::Reservation;
 use crate::failure::Failure;
-use crate::frame::{FrameError, HEADER_BYTES, Header, Kind, PREAMBLE, check_preamble};
+use crate::frame::{Codec, FrameError, HEADER_BYTES, Header, Kind, PREAMBLE, check_preamble};
 use crate::util::after;
 
 /// From this many bytes on, a read of their own costs less than a copy.
@@ -34,6 +35,8 @@ pub(super) enum Step {
     Control(Header, Vec<u8>),
     /// A whole message, under the header of its first frame.
     Message(Header, Buffer),
+    /// A compressed frame. Inflate it and [give it back](Deframer::take_inflated) before any more input.
+    Deflated(Deflated),
 }
 
 #[derive(Debug)]
@@ -72,6 +75,10 @@ pub struct Buffer<Charge = Reservation> {
 }
 
 impl Buffer {
+    pub(super) fn bytes_mut(&mut self) -> &mut Vec<u8> {
+        &mut self.bytes
+    }
+
     /// The message, and a handle by which its charge can be moved to another budget.
     pub(super) fn into_movable(self) -> (Bytes, Option<Arc<Mutex<Reservation>>>) {
         let charge = Arc::new(Mutex::new(self.charge));
@@ -123,7 +130,7 @@ impl Deframer {
         loop {
             match &mut self.state {
                 State::Body { left: 0, .. } => {
-                    if let Some(step) = self.finish_frame()? {
+                    if let Some(step) = self.finish_frame(config)? {
                         return Ok(Some(step));
                     }
                 }
@@ -271,6 +278,26 @@ impl Deframer {
         spill
     }
 
+    /// Takes a buffer back with its last frame inflated. Returns the message, if that completed it.
+    pub(super) fn take_inflated(
+        &mut self,
+        config: &Config,
+        now: Instant,
+        Inflated { header, buffer, part_bytes }: Inflated,
+    ) -> Result<Option<(Header, Buffer)>, Close> {
+        let saved_bytes = part_bytes? - header.length as usize;
+        // The call may have ended meanwhile.
+        let Some(partial) = find(&mut self.partial, header.call) else { return Ok(None) };
+        partial.remaining -= saved_bytes as u32;
+        partial.buffer = Some(buffer);
+        partial.arrived(config, now, saved_bytes);
+        let message = self.take_if_complete(header.call);
+        if self.partial.len() > config.max_unfinished {
+            return Err(too_many_unfinished().into());
+        }
+        Ok(message)
+    }
+
     fn begin_frame(&mut self, config: &Config, header: Header) -> Result<(), Failure> {
         let unfinished = self.partial.len();
         match (header.kind, find(&mut self.partial, header.call)) {
@@ -284,9 +311,12 @@ impl Deframer {
                 return Err(violation("it broke into a call's unfinished message"));
             }
             (Kind::Request | Kind::Chunk | Kind::Reply, None)
-                if header.remaining > 0 && unfinished >= config.max_unfinished =>
+                if header.remaining > 0
+                    && unfinished >= config.max_unfinished
+                    // Whether a compressed frame is its message's last shows once it is inflated.
+                    && Codec::of(header.flags).is_none() =>
             {
-                return Err(violation("it has too many messages unfinished"));
+                return Err(too_many_unfinished());
             }
             _ => {}
         }
@@ -296,7 +326,7 @@ impl Deframer {
         Ok(())
     }
 
-    fn finish_frame(&mut self) -> Result<Option<Step>, FrameError> {
+    fn finish_frame(&mut self, config: &Config) -> Result<Option<Step>, FrameError> {
         let State::Body { header, hasher, control, .. } =
             mem::replace(&mut self.state, Self::NO_HEADER)
         else {
@@ -308,11 +338,20 @@ impl Deframer {
         if !header.kind.carries_message() {
             return Ok(Some(Step::Control(header, control)));
         }
-        let complete =
-            |partial: &Partial| partial.first.call == header.call && partial.remaining == 0;
-        let Some(index) = self.partial.iter().position(complete) else { return Ok(None) };
+        let Some(codec) = Codec::of(header.flags) else {
+            let message = self.take_if_complete(header.call);
+            return Ok(message.map(|(first, buffer)| Step::Message(first, buffer)));
+        };
+        let buffer = find(&mut self.partial, header.call).and_then(|partial| partial.buffer.take());
+        let deflated = |buffer| Deflated { header, codec, buffer, budget: config.budget.clone() };
+        Ok(buffer.map(deflated).map(Step::Deflated))
+    }
+
+    fn take_if_complete(&mut self, call: u64) -> Option<(Header, Buffer)> {
+        let is_complete = |partial: &Partial| partial.first.call == call && partial.remaining == 0;
+        let index = self.partial.iter().position(is_complete)?;
         let Partial { first, buffer, .. } = self.partial.swap_remove(index);
-        Ok(buffer.map(|buffer| Step::Message(first, buffer)))
+        Some((first, buffer?))
     }
 }
 
@@ -324,6 +363,10 @@ impl Partial {
             self.due = after(now, config.arrival_period);
         }
     }
+}
+
+fn too_many_unfinished() -> Failure {
+    violation("it has too many messages unfinished")
 }
 
 fn find(partial: &mut [Partial], call: u64) -> Option<&mut Partial> {

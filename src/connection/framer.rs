@@ -4,10 +4,14 @@ use std::mem;
 use std::sync::Arc;
 
 use super::CallId;
+use super::compression::{Offer, Wish};
 use crate::breaker::Reservation;
-use crate::frame::{Flags, Header, Kind};
+use crate::frame::{Codec, Flags, Header, Kind};
 use crate::send_budget::Room;
 use crate::wire::Payload;
+
+/// Less than this saves too little to be worth a codec's start.
+const MIN_COMPRESSED_BYTES: usize = 1024;
 
 /// What a call sends: a message, or a NEED, END or FAILURE that must stay behind the call's messages.
 #[derive(Debug)]
@@ -18,6 +22,8 @@ pub struct Outgoing {
     /// What is not yet in a frame.
     pub(super) payload: Payload,
     pub(super) whole_bytes: usize,
+    /// How much of the front of `payload` is a request's head, which is never compressed.
+    head_bytes: u32,
     /// Whether its half sends nothing after it.
     pub(super) is_last: bool,
     /// Each batch that has a slice of the message keeps all of it in memory, and so shares this.
@@ -27,7 +33,19 @@ pub struct Outgoing {
 impl Outgoing {
     pub(super) fn new(kind: Kind, flags: Flags, payload: Payload) -> Self {
         let is_last = matches!(kind, Kind::Reply | Kind::Failure | Kind::End);
-        Self { kind, flags, whole_bytes: payload.len(), payload, is_last, room: None }
+        Self {
+            kind,
+            flags,
+            whole_bytes: payload.len(),
+            payload,
+            head_bytes: 0,
+            is_last,
+            room: None,
+        }
+    }
+
+    pub(super) fn with_head(self, head_bytes: u32) -> Self {
+        Self { head_bytes, ..self }
     }
 
     pub(super) fn last_if(self, is_last: bool) -> Self {
@@ -50,11 +68,29 @@ pub struct Transmit {
     /// Pays for these frames until they are written.
     charge: Option<Reservation>,
     rooms: Vec<Arc<Room>>,
+    pub(super) offer: Offer,
+    /// Frames that are in `bytes` as they are, for a [`Compressor`](super::Compressor) to replace.
+    pub(super) compressible: Vec<Compressible>,
+    pub(super) compressed_charge: Option<Reservation>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Compressible {
+    /// Where its header is in the batch.
+    pub offset: usize,
+    pub header: Header,
+    pub codec: Codec,
+    pub plain_bytes: usize,
+    pub lane: u8,
 }
 
 impl Transmit {
     pub(super) fn with_capacity(bytes: usize) -> Self {
         Self { bytes: Payload::with_capacity(bytes), ..Self::default() }
+    }
+
+    pub fn has_compressible(&self) -> bool {
+        !self.compressible.is_empty()
     }
 
     /// Takes a message's next frame, and returns the length of its body.
@@ -64,6 +100,7 @@ impl Transmit {
         call: CallId,
         message: &mut Outgoing,
         limit: usize,
+        wish: Wish,
     ) -> usize {
         let left = message.payload.len();
         // Frames of equal size, so that a message just over the limit does not end in a sliver.
@@ -77,6 +114,15 @@ impl Transmit {
             remaining: (left - length) as u32,
             body_crc: message.payload.checksum(length),
         };
+        let plain_bytes = length.min(message.head_bytes as usize);
+        message.head_bytes -= plain_bytes as u32;
+        if length - plain_bytes >= MIN_COMPRESSED_BYTES
+            && header.kind.carries_message()
+            && let Some(codec) = self.offer.codec_for(wish)
+        {
+            let (offset, lane) = (self.bytes.len(), wish.lane);
+            self.compressible.push(Compressible { offset, header, codec, plain_bytes, lane });
+        }
         self.bytes.put_slice(&header.to_bytes());
         message.payload.move_to(length, &mut self.bytes);
         if let Some(room) = &message.room {

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use super::{Config, violation};
 use crate::failure::{Code, Failure};
-use crate::frame::{Hello, MAX_CONTROL_BYTES};
+use crate::frame::{Codecs, Greeting, Hello, MAX_CONTROL_BYTES, Offers};
 use crate::wire::{AppVersion, Version, Versions};
 
 /// The terms of an open connection.
@@ -16,9 +16,16 @@ pub struct Terms {
     pub max_frame_bytes: usize,
     pub max_message_bytes: usize,
     pub max_unfinished: usize,
+    /// Those that both sides have.
+    pub(crate) codecs: Codecs,
 }
 
-pub(super) fn hello(config: &Config) -> Hello {
+pub(super) fn greeting(config: &Config) -> Greeting {
+    let codecs = if config.max_version >= Version::UPLOADS { Codecs::BUILT.0 } else { 0 };
+    Greeting { hello: hello(config), offers: Offers { codecs } }
+}
+
+fn hello(config: &Config) -> Hello {
     let narrow = |value: usize| u32::try_from(value).unwrap_or(u32::MAX);
     Hello {
         min_version: config.min_version.get(),
@@ -33,13 +40,15 @@ pub(super) fn hello(config: &Config) -> Hello {
     }
 }
 
-pub(super) fn agree(config: &Config, peer: &Hello, dialled: bool) -> Result<Terms, Failure> {
-    let own = hello(config);
+pub(super) fn agree(config: &Config, peer: &Greeting, dialled: bool) -> Result<Terms, Failure> {
+    let (own, Greeting { hello: peer, offers }) = (hello(config), peer);
     let versions = if dialled { negotiate(&own, peer) } else { negotiate(peer, &own) }?;
     if (peer.max_frame_bytes as usize) < MAX_CONTROL_BYTES || peer.max_unfinished == 0 {
         return Err(violation("its HELLO sets limits that leave no way to send"));
     }
+    let has_codecs = versions.transport() >= Version::UPLOADS;
     Ok(Terms {
+        codecs: Codecs(if has_codecs { offers.codecs & Codecs::BUILT.0 } else { 0 }),
         versions,
         peer_node: peer.node.clone(),
         max_frame_bytes: own.max_frame_bytes.min(peer.max_frame_bytes) as usize,

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::compression::{Offer, Wish};
 use super::control::Control;
 use super::deframer::Deframer;
 use super::liveness::Liveness;
@@ -16,6 +17,7 @@ use super::writing::Writing;
 use super::{ANSWER_BYTES, Close, Config, Terms};
 use crate::breaker::Class;
 use crate::failure::{Code, Failure};
+use crate::frame::MAX_PART_BYTES;
 use crate::util::size;
 use crate::wire::Versions;
 
@@ -53,6 +55,7 @@ pub struct Link {
     pub(super) answered_ping: u64,
     /// All that was read and written.
     pub(super) carried_bytes: u64,
+    pub(super) offer: Offer,
     pace: Pace,
     is_reading: bool,
 }
@@ -74,14 +77,32 @@ impl Link {
             last_used: None,
             answered_ping: 0,
             carried_bytes: 0,
+            offer: Offer::default(),
             pace: Pace::default(),
             is_reading: true,
         }
     }
 
     pub(super) fn set_terms(&mut self, terms: Terms) {
-        self.scheduler.limits = Limits::new(&self.config, &terms, &self.pace);
         self.terms = Some(terms);
+        self.adjust_to_pace();
+    }
+
+    /// Frames become short enough to be compressed, if a call wants that and they are not.
+    #[inline]
+    pub(super) fn prepare_for(&mut self, wish: Wish) {
+        let terms = self.terms.as_mut().filter(|terms| !wish.is_off() && terms.codecs.0 != 0);
+        if let Some(terms) = terms.filter(|terms| terms.max_frame_bytes > MAX_PART_BYTES) {
+            terms.max_frame_bytes = MAX_PART_BYTES;
+            self.adjust_to_pace();
+        }
+    }
+
+    fn adjust_to_pace(&mut self) {
+        if let Some(terms) = &self.terms {
+            self.scheduler.limits = Limits::new(&self.config, terms, &self.pace);
+            self.offer = Offer::new(terms.codecs, self.pace.bytes_per_second());
+        }
     }
 
     pub(super) fn versions(&self) -> Versions {
@@ -108,10 +129,8 @@ impl Link {
     pub(super) fn written(&mut self, now: Instant) {
         let Some((bytes, waited)) = self.writing.finish(now) else { return };
         self.carried_bytes += bytes as u64;
-        if self.pace.wrote(bytes, waited)
-            && let Some(terms) = &self.terms
-        {
-            self.scheduler.limits = Limits::new(&self.config, terms, &self.pace);
+        if self.pace.wrote(bytes, waited) {
+            self.adjust_to_pace();
         }
         self.set_reading(now, true);
     }

@@ -1,7 +1,7 @@
 //! One connection as a state machine: no sockets, tasks, clocks or wakers.
 //!
-//! `handle_*` feeds it, `poll_*` drains it, and time is an argument. This file has what both ends
-//! do alike: the handshake, frames in and out, timers and closing. [`Caller`] and [`Answerer`] are
+//! `handle_*` feeds it, `poll_*` drains it, and time is an argument. This file and [`input`] have what
+//! both ends do alike: the handshake, frames in and out, timers and closing. [`Caller`] and [`Answerer`] are
 //! what each end knows about calls, and each of their calls is a sending and a receiving half.
 //!
 //! ```text
@@ -16,6 +16,8 @@ mod answerer;
 mod caller;
 mod calls;
 mod close;
+mod compression;
+mod compressor;
 mod config;
 mod control;
 mod deframer;
@@ -23,6 +25,7 @@ mod framer;
 pub(crate) mod handshake;
 mod id_map;
 mod ids;
+mod input;
 mod link;
 mod liveness;
 mod receive_half;
@@ -38,14 +41,14 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
-use byteorder::{BigEndian, ByteOrder};
-
 pub use self::answerer::{ActionTerms, Actions, Answerer, AnswererEvent, Incoming};
 pub use self::caller::Caller;
 pub(crate) use self::caller::timed_out;
 pub use self::close::{Cause, Close};
+pub use self::compression::Compression;
+pub use self::compressor::Compressor;
 pub use self::config::{Config, ConfigError};
-use self::deframer::{Buffer, Lent, Step};
+use self::deframer::Buffer;
 use self::framer::Outgoing;
 pub use self::framer::Transmit;
 use self::handshake::Terms;
@@ -58,7 +61,7 @@ use self::send_half::SendHalf;
 use self::writing::Writing;
 use crate::breaker::Reservation;
 use crate::failure::{Code, Failure};
-use crate::frame::{Goodbye, HEADER_BYTES, Header, Kind, decode_control};
+use crate::frame::{Goodbye, Header, Kind, decode_control};
 use crate::util::{after, size};
 use crate::wire::Decode;
 
@@ -153,54 +156,6 @@ impl<S: Side> Connection<S> {
         }
     }
 
-    /// Takes in all of `input`, and returns how many messages it completed or refused.
-    pub fn handle_input(&mut self, now: Instant, mut input: &[u8]) -> usize {
-        let (mut messages, mut has_failure) = (0, false);
-        if !input.is_empty() {
-            self.link.heard(now, input.len());
-        }
-        while self.closed().is_none() {
-            let handled = match self.link.deframer.next(&self.link.config, now, &mut input) {
-                Ok(None) => break,
-                Ok(Some(Step::Header(header))) => self
-                    .handle_header(now, header, &mut input)
-                    .map(|whole| messages += usize::from(whole)),
-                Ok(Some(Step::Control(header, body))) => {
-                    has_failure |= header.kind == Kind::Failure;
-                    self.handle_control(now, header, &body).map_err(Close::from)
-                }
-                Ok(Some(Step::Message(header, body))) => {
-                    messages += 1;
-                    self.side.message(&mut self.link, now, header, body).map_err(Close::from)
-                }
-                Err(close) => Err(close),
-            };
-            if let Err(close) = handled {
-                self.close(close);
-            }
-        }
-        if S::DIALS && (messages > 0 || has_failure) {
-            // A listener may stop reading for as long as it has answers to send.
-            self.link.writing.restart_clock(&self.link.config, now);
-        }
-        messages
-    }
-
-    /// The buffer that a large body is due in. Give it back before any other input.
-    pub fn lend(&mut self) -> Option<Lent> {
-        self.link.deframer.lend()
-    }
-
-    /// Takes in what was read into a lent buffer, if anything.
-    pub fn handle_lent(&mut self, now: Instant, lent: Lent) {
-        if lent.read_bytes() > 0 {
-            self.link.heard(now, lent.read_bytes());
-        }
-        let mut spill = [0; HEADER_BYTES];
-        let spill = self.link.deframer.give_back(&self.link.config, now, lent, &mut spill);
-        self.handle_input(now, spill);
-    }
-
     /// Whether to read. A listener that cannot get its answers out takes no more questions. A
     /// caller always reads, so the two cannot wait for each other.
     pub fn wants_input(&self) -> bool {
@@ -244,6 +199,7 @@ impl<S: Side> Connection<S> {
                 &mut batch,
             );
         }
+        batch.offer = link.offer;
         let control_bytes = batch.bytes.len();
         while let Some(key) = link.scheduler.next_turn(batch.bytes.len() - control_bytes) {
             self.side.write_frame(link, key, &mut batch);
@@ -251,6 +207,11 @@ impl<S: Side> Connection<S> {
         }
         link.writing = Writing::Busy { bytes: batch.bytes.len() };
         Some(batch)
+    }
+
+    /// The last batch has been [compressed](Compressor::compress), and nothing of it is written yet.
+    pub fn handle_compressed(&mut self, batch: &Transmit) {
+        self.link.writing = Writing::Busy { bytes: batch.bytes.len() };
     }
 
     /// The last batch is written. [`Connection::poll_transmit`] says so too.
@@ -327,72 +288,6 @@ impl<S: Side> Connection<S> {
         }
         self.link.phase = Phase::Closed(close);
     }
-
-    /// Returns whether it has dealt with a message: taken all of it from `input`, or refused it.
-    fn handle_header(
-        &mut self,
-        now: Instant,
-        header: Header,
-        input: &mut &[u8],
-    ) -> Result<bool, Close> {
-        let link = &mut self.link;
-        let is_open = matches!(link.phase, Phase::Open);
-        let allowed = match header.kind {
-            Kind::Goodbye => true,
-            Kind::Hello => link.terms.is_none(),
-            _ if !is_open || link.versions().transport() < header.since(!S::DIALS) => false,
-            Kind::Request | Kind::Cancel => !S::DIALS,
-            Kind::Reply | Kind::Failure => S::DIALS,
-            Kind::Chunk | Kind::Ack | Kind::Need | Kind::End => true,
-            Kind::More | Kind::Ping | Kind::Pong => true,
-        };
-        if !allowed {
-            return Err(violation(format_args!("it may not send {} here", header.kind)).into());
-        }
-        if header.kind == Kind::More {
-            if self.side.is_open(CallId(header.call))?
-                && !link.deframer.is_receiving(CallId(header.call))
-            {
-                return Err(violation("it continued a message that it had not begun").into());
-            }
-        } else if header.kind.carries_message() {
-            let arrived = header.remaining == 0 && header.length as usize <= input.len();
-            match self.side.admit(link, header, arrived)? {
-                Some(charge) if arrived => {
-                    let body = link.deframer.accept_whole(header, charge, input)?;
-                    self.side.message(link, now, header, body)?;
-                    return Ok(true);
-                }
-                Some(charge) => link.deframer.accept(&link.config, now, header, charge),
-                None => return Ok(true),
-            }
-        }
-        Ok(false)
-    }
-
-    fn handle_control(&mut self, now: Instant, header: Header, body: &[u8]) -> Result<(), Failure> {
-        let link = &mut self.link;
-        match header.kind {
-            Kind::Hello => {
-                let hello = control_body(header, body)?;
-                let terms = handshake::agree(&link.config, &hello, S::DIALS)?;
-                link.set_terms(terms);
-                if S::DIALS {
-                    link.phase = Phase::Open;
-                }
-            }
-            Kind::Goodbye => {
-                let goodbye: Goodbye = control_body(header, body)?;
-                if !self.side.goodbye(link, &goodbye) {
-                    self.finish(Cause::PeerLeft.with(goodbye.reason), false);
-                }
-            }
-            Kind::Ping => link.control.push_pong(BigEndian::read_u64(body)),
-            Kind::Pong => link.answered_ping = link.answered_ping.max(BigEndian::read_u64(body)),
-            _ => self.side.control(link, now, header, body)?,
-        }
-        Ok(())
-    }
 }
 
 /// The peer broke a rule.
@@ -401,7 +296,7 @@ fn violation(what: impl fmt::Display) -> Failure {
 }
 
 fn control_body<T: Decode>(header: Header, body: &[u8]) -> Result<T, Failure> {
-    decode_control(header.kind, body)
+    decode_control(body)
         .map_err(|error| violation(format_args!("its {} does not decode: {error}", header.kind)))
 }
 

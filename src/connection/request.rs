@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
+use super::Compression;
 use super::caller::{CALLER_BYTES, Call};
 use super::framer::Outgoing;
 use super::window::Window;
@@ -23,6 +24,7 @@ pub struct CallOptions {
     pub action: &'static str,
     pub admission: Admission,
     pub priority: Priority,
+    pub compression: Compression,
     pub deadline: Option<Instant>,
     pub headers: Vec<(Name, Bytes)>,
     pub budget: Breaker,
@@ -87,6 +89,7 @@ impl CallOptions {
             action,
             admission: Admission::Ordinary,
             priority: Priority::Normal,
+            compression: Compression::Off,
             deadline: None,
             headers: Vec::new(),
             budget,
@@ -137,6 +140,7 @@ impl CallOptions {
         request: Request<'_>,
     ) -> Result<PreparedCall, Failure> {
         self.check_version(versions.transport())?;
+        self.compression.check_built().map_err(|why| Failure::permanent(Code::UNSUPPORTED, why))?;
         let charge = self.budget.reserve(self.admission.class(), CALLER_BYTES, 0);
         let charge = charge
             .map_err(|trip| Failure::tripped(format_args!("calling {:?}", self.action), &trip))?;
@@ -145,14 +149,26 @@ impl CallOptions {
             window.open(&self.budget, stream.window_bytes, stream.chunk_bytes);
             window
         });
-        let (message, waiting) = self.encode(self.head(now, window.as_ref()), versions, request)?;
+        let mut head = self.head(now, window.as_ref());
+        let mut message = Writer::new(versions);
+        let body = self.encode_head(&mut head, request, &mut message)?;
+        let head_bytes = narrow(message.len());
+        let (message, waiting) = match body {
+            Some(body) if head.waiting_bytes.is_some() => (message.finish(), Some(body)),
+            Some(mut body) => {
+                let mut message = message.finish();
+                body.move_to(body.len(), &mut message);
+                (message, None)
+            }
+            None => {
+                request.write(&mut message)?;
+                (message.finish(), None)
+            }
+        };
 
-        let is_urgent =
-            self.priority == Priority::Urgent && versions.transport() >= Version::UPLOADS;
-        let flags = Flags::ESSENTIAL.when(self.admission == Admission::Essential);
-        let request =
-            Outgoing::new(Kind::Request, flags.with(Flags::URGENT.when(is_urgent)), message)
-                .last_if(waiting.is_none() && !self.sends_chunks());
+        let request = Outgoing::new(Kind::Request, self.flags(versions.transport()), message)
+            .with_head(head_bytes)
+            .last_if(waiting.is_none() && !self.sends_chunks());
         let waiting = waiting.map(|body| {
             Box::new(Outgoing::new(Kind::Chunk, Flags::NONE, body).last_if(!self.sends_chunks()))
         });
@@ -172,38 +188,33 @@ impl CallOptions {
             upload: (self.upload)
                 .map(|upload| UploadTerms { first_chunk_bytes: None, has_ended: upload.has_ended }),
             waiting_bytes: None,
+            compression: self.compression.number(),
         }
     }
 
-    /// Returns the REQUEST's message, and the body if that is to follow by itself.
-    fn encode(
-        &self,
-        mut head: RequestHead,
-        versions: Versions,
-        request: Request<'_>,
-    ) -> Result<(Payload, Option<Payload>), EncodeError> {
-        let may_wait = self.waits_for_room && versions.transport() >= Version::UPLOADS;
-        let mut message = Writer::new(versions);
-        if !may_wait && request.first_chunk.is_none() {
-            head.encode(&mut message)?;
-            request.write(&mut message)?;
-            return Ok((message.finish(), None));
-        }
+    fn flags(&self, version: Version) -> Flags {
+        let is_urgent = self.priority == Priority::Urgent && version >= Version::UPLOADS;
+        let essential = Flags::ESSENTIAL.when(self.admission == Admission::Essential);
+        essential.with(Flags::URGENT.when(is_urgent))
+    }
 
-        // The head gives lengths, so here the body must be encoded first.
-        let mut body = Writer::new(versions);
-        let first_chunk_bytes = request.write(&mut body)?;
-        let mut body = body.finish();
-        let waits = may_wait && body.len() > NEVER_WAITS_BYTES;
-        head.upload = head.upload.map(|upload| UploadTerms { first_chunk_bytes, ..upload });
-        head.waiting_bytes = waits.then(|| narrow(body.len()));
-        head.encode(&mut message)?;
-        let mut message = message.finish();
-        if waits {
-            return Ok((message, Some(body)));
+    /// Writes the head. If that gives lengths, the body must be encoded first, and is returned.
+    fn encode_head(
+        &self,
+        head: &mut RequestHead,
+        request: Request<'_>,
+        message: &mut Writer,
+    ) -> Result<Option<Payload>, EncodeError> {
+        let may_wait = self.waits_for_room && message.versions().transport() >= Version::UPLOADS;
+        if !may_wait && request.first_chunk.is_none() {
+            return head.encode(message).map(|()| None);
         }
-        body.move_to(body.len(), &mut message);
-        Ok((message, None))
+        let mut body = Writer::new(message.versions());
+        let first_chunk_bytes = request.write(&mut body)?;
+        head.upload = head.upload.map(|upload| UploadTerms { first_chunk_bytes, ..upload });
+        head.waiting_bytes =
+            (may_wait && body.len() > NEVER_WAITS_BYTES).then(|| narrow(body.len()));
+        head.encode(message).map(|()| Some(body.finish()))
     }
 }
 

@@ -16,6 +16,7 @@
 use std::collections::VecDeque;
 use std::mem;
 
+use super::compression::Wish;
 use super::framer::{Outgoing, Transmit};
 use super::scheduler::{Scheduler, Ticket};
 use super::{CallId, Key, MESSAGE_BYTES, violation};
@@ -31,6 +32,7 @@ const QUEUE_ROOM_BYTES: usize = 32 << 10;
 pub struct SendHalf {
     state: State,
     pub(super) priority: Priority,
+    pub(super) compression: Wish,
     credit: Option<Credit>,
     /// The queue's front stands apart, so that a call with one message allocates nothing.
     first: Option<Outgoing>,
@@ -183,7 +185,7 @@ impl SendHalf {
         batch: &mut Transmit,
     ) {
         let message = self.first.as_mut().expect("only a call with something queued has a turn");
-        let length = batch.push_frame(id, message, scheduler.limits.frame_bytes);
+        let length = batch.push_frame(id, message, scheduler.limits.frame_bytes, self.compression);
         scheduler.end_turn(length);
         self.queued_bytes -= length;
         if message.payload.is_empty() {

@@ -2,11 +2,12 @@
 
 use bytes::Bytes;
 
-use super::Kind;
 use crate::failure::Failure;
 use crate::message;
 use crate::wire::schema::{Schema, Threshold};
-use crate::wire::{Decode, DecodeError, Encode, EncodeError, Reader, Versions, Writer};
+use crate::wire::{
+    self, AppVersion, Decode, DecodeError, Encode, EncodeError, Reader, Version, Versions, Writer,
+};
 
 message! {
     #[derive(Clone, Debug, PartialEq)]
@@ -29,6 +30,13 @@ message! {
         pub max_message_bytes: u32,
         /// How many messages may be unfinished on their way to the sender. At least 1.
         pub max_unfinished: u32,
+    }
+
+    #[derive(Clone, Copy, Debug, Default, PartialEq)]
+    pub struct Offers {
+        /// The codecs that the sender can inflate, as a sum: 1 for LZ4, and 2 for zstd.
+        #[since(Threshold::UPLOADS)]
+        pub codecs: u32,
     }
 
     #[derive(Clone, Debug, PartialEq)]
@@ -56,6 +64,10 @@ message! {
         /// Present if the request's body waits for room, and then its length.
         #[since(Threshold::UPLOADS)]
         pub waiting_bytes: Option<u32>,
+        /// How to compress the answers: 1 where that helps, 2 with LZ4, 3 with zstd, and else not.
+        #[since(Threshold::UPLOADS)]
+        #[ignorable]
+        pub compression: u32,
     }
 
     #[derive(Clone, Copy, Debug, PartialEq)]
@@ -75,15 +87,48 @@ message! {
     }
 }
 
+/// The body of a HELLO. It is read before there is a version, so its sender's newest decides what
+/// follows the fields that all versions have.
+#[derive(Clone, Debug)]
+pub(crate) struct Greeting {
+    pub hello: Hello,
+    pub offers: Offers,
+}
+
+impl Greeting {
+    fn versions(hello: &Hello) -> Versions {
+        let newest = Version::new(hello.max_version.min(Version::LATEST.get()));
+        Versions::new(newest.unwrap_or(Version::OLDEST), AppVersion::FIRST)
+    }
+}
+
+impl Encode for Greeting {
+    fn encode(&self, writer: &mut Writer) -> Result<(), EncodeError> {
+        self.hello.encode(writer)?;
+        writer.put_slice(&wire::to_bytes(&self.offers, Self::versions(&self.hello))?);
+        Ok(())
+    }
+}
+
+impl Decode for Greeting {
+    fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
+        let hello = Hello::decode(reader)?;
+        let rest = reader.take_rest();
+        if rest.is_empty() {
+            return Ok(Self { hello, offers: Offers::default() });
+        }
+        let offers = Offers::decode(&mut Reader::new(&rest, Self::versions(&hello), None))?;
+        Ok(Self { hello, offers })
+    }
+}
+
 /// Decodes the body of a HELLO, GOODBYE or FAILURE. The frame limit keeps these small, and they
-/// are the same in every version. Only HELLO may go on after the fields that this release knows.
-pub(crate) fn decode_control<T: Decode>(kind: Kind, body: &[u8]) -> Result<T, DecodeError> {
+/// do not depend on the connection's version.
+pub(crate) fn decode_control<T: Decode>(body: &[u8]) -> Result<T, DecodeError> {
     let body = Bytes::copy_from_slice(body);
     let mut reader = Reader::new(&body, Versions::ANY, None);
     let value = T::decode(&mut reader)?;
-    if kind != Kind::Hello {
-        reader.expect_end()?;
-    }
+    reader.expect_end()?;
     Ok(value)
 }
 

@@ -47,7 +47,8 @@ impl Frame {
         self.header.call
     }
 
-    /// How many bytes of the message come after this frame.
+    /// How many bytes of the message come after this frame. A compressed frame counts what it has
+    /// saved too, so that this and the body's length always add up to the rest of the message.
     pub fn remaining(&self) -> u32 {
         self.header.remaining
     }
@@ -55,6 +56,11 @@ impl Frame {
     /// The body.
     pub fn body(&self) -> &Bytes {
         &self.body
+    }
+
+    #[cfg(feature = "inspect")]
+    pub(crate) fn header(&self) -> Header {
+        self.header
     }
 }
 

@@ -4,7 +4,8 @@ use std::fmt;
 
 use byteorder::{BigEndian, ByteOrder};
 
-use super::FrameError;
+use super::compressed::PREFIX_BYTES;
+use super::{Codec, FrameError, MAX_PART_BYTES};
 use crate::wire::Version;
 
 pub const HEADER_BYTES: usize = 26;
@@ -80,6 +81,10 @@ impl Flags {
     /// On a REQUEST: its caller holds the action to be urgent.
     // 4 stays unknown for ever, since a frozen vector says that it is.
     pub const URGENT: Self = Self(8);
+    /// On any frame of a message: its body is compressed with LZ4.
+    pub const LZ4: Self = Self(16);
+    /// The same, with zstd.
+    pub const ZSTD: Self = Self(32);
 
     /// Whether every flag of `other` is set.
     pub const fn contains(self, other: Self) -> bool {
@@ -106,7 +111,7 @@ pub struct Header {
     pub flags: Flags,
     pub call: u64,
     pub length: u32,
-    /// How much of the message comes after this frame.
+    /// How much of the message comes after this frame, and what compressing this one has saved.
     pub remaining: u32,
     pub body_crc: u32,
 }
@@ -153,7 +158,12 @@ impl Header {
         use Kind::*;
         let Self { kind, flags, call, remaining, .. } = *self;
         let length = self.length as usize;
-        let limit = if kind.carries_message() { limit } else { MAX_CONTROL_BYTES };
+        let codec = Codec::of(flags).filter(|_| kind.carries_message());
+        let limit = match codec {
+            Some(_) => limit.min(MAX_PART_BYTES),
+            None if kind.carries_message() => limit,
+            None => MAX_CONTROL_BYTES,
+        };
         let allowed = match kind {
             Request => Flags::ESSENTIAL.with(Flags::URGENT),
             Failure => Flags::NEVER_RAN,
@@ -164,7 +174,7 @@ impl Header {
             Ack | Need | Ping | Pong => Some(8),
             _ => None,
         };
-        let rule = if !allowed.contains(flags) {
+        let rule = if !allowed.with(codec.map_or(Flags::NONE, Codec::flag)).contains(flags) {
             "has a flag that its kind does not"
         } else if (call == 0) != matches!(kind, Hello | Goodbye | Ping | Pong) {
             "has a call id that its kind cannot"
@@ -172,6 +182,8 @@ impl Header {
             "cannot be continued"
         } else if length == 0 && (remaining > 0 || kind == More) {
             "is an empty part of a message"
+        } else if codec.is_some() && (length <= PREFIX_BYTES || remaining == 0) {
+            "is compressed, but holds nothing or saves nothing"
         } else if fixed_length.is_some_and(|fixed| fixed != length) {
             "has the wrong length"
         } else if length > limit {

@@ -4,19 +4,23 @@
 //! frames. The transport itself shares the header code but does not use the codec, because it
 //! reserves memory between a header and its body.
 //!
+//! The codec leaves a compressed frame's body as it is.
+//!
 //! The codec refuses kinds and flags that this release does not know. A relay that may stand
 //! between newer nodes must pass the bytes on, and decode a copy.
 
 mod bodies;
 mod codec;
+pub(crate) mod compressed;
 mod error;
 mod header;
 mod stranger;
 
 pub(crate) use self::bodies::{
-    Goodbye, Hello, Name, RequestHead, StreamTerms, UploadTerms, decode_control,
+    Goodbye, Greeting, Hello, Name, Offers, RequestHead, StreamTerms, UploadTerms, decode_control,
 };
 pub use self::codec::{Frame, FrameCodec};
+pub(crate) use self::compressed::{Codec, Codecs, MAX_PART_BYTES};
 pub use self::error::FrameError;
 pub use self::header::{Flags, Kind};
 pub(crate) use self::header::{HEADER_BYTES, Header, MAX_CONTROL_BYTES};

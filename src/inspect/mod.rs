@@ -7,29 +7,33 @@
 //! assert!(records[0].error().is_some_and(|error| error.contains("HTTP")));
 //! ```
 
+mod followed;
 #[allow(missing_docs, clippy::missing_errors_doc, reason = "public only through `internals`")]
 pub(crate) mod json;
 
 use std::collections::BTreeMap;
+use std::mem;
 
 use byteorder::{BigEndian, ByteOrder};
 use bytes::{Bytes, BytesMut};
 use serde_json::{Value, json};
 use tokio_util::codec::Decoder;
 
+use self::followed::{Credit, Followed, Piece, part_of};
 use self::json::{Style, render};
 use crate::bulk::{BULK, BulkRequest, BulkResponse};
-use crate::connection::MESSAGE_BYTES;
 use crate::connection::handshake::negotiate;
 use crate::failure::Failure;
-use crate::frame::{Flags, Frame, FrameCodec, Goodbye, Hello, Kind, RequestHead, decode_control};
+use crate::frame::{
+    Codec, Flags, Frame, FrameCodec, Goodbye, Greeting, Hello, Kind, RequestHead, decode_control,
+};
 use crate::replica::{CHECKPOINT, CheckpointRequest, PrimaryState};
 use crate::search::messages::{
     FETCH, FETCH_PAGE, FetchChunk, FetchFinal, FetchPageRequest, FetchRequest, NodeQueryRequest,
     NodeQueryResponse, QUERY, RELEASE, RENEW, SearchId,
 };
 use crate::wire::schema::Schema;
-use crate::wire::{Decode, DecodeError, Raw, Reader, Versions};
+use crate::wire::{Decode, DecodeError, Raw, Reader, Version, Versions};
 
 /// The most that is buffered for one frame, and for all of a connection's unfinished messages.
 const MAX_BUFFERED_BYTES: usize = 64 << 20;
@@ -45,20 +49,37 @@ pub enum Direction {
     ToCaller,
 }
 
+impl Direction {
+    fn opposite(self) -> Self {
+        match self {
+            Self::ToListener => Self::ToCaller,
+            Self::ToCaller => Self::ToListener,
+        }
+    }
+}
+
 /// One frame, or bytes that are none.
 #[derive(Clone, Debug)]
 pub struct Record {
     frame: Option<(Kind, u64)>,
     part: Option<&'static str>,
     bytes: usize,
+    compression: Option<&'static str>,
     credit: Option<u64>,
     fields: Value,
     error: Option<String>,
 }
 
 impl Record {
-    const EMPTY: Self =
-        Self { frame: None, part: None, bytes: 0, credit: None, fields: Value::Null, error: None };
+    const EMPTY: Self = Self {
+        frame: None,
+        part: None,
+        bytes: 0,
+        compression: None,
+        credit: None,
+        fields: Value::Null,
+        error: None,
+    };
 
     /// The frame's kind, or `None` for bytes that are not frames.
     pub fn kind(&self) -> Option<Kind> {
@@ -80,7 +101,13 @@ impl Record {
         self.bytes
     }
 
-    /// For a call under credit, how much of it is left after this frame.
+    /// `lz4` or `zstd`, for a frame that is compressed.
+    pub fn compression(&self) -> Option<&'static str> {
+        self.compression
+    }
+
+    /// For a call under credit, how much of it is left after this frame. If both ends send under
+    /// credit, it is that of the direction which the frame uses, grants or asks for.
     pub fn credit(&self) -> Option<u64> {
         self.credit
     }
@@ -108,14 +135,6 @@ pub struct Inspector {
     versions: Versions,
     calls: BTreeMap<u64, Followed>,
     unfinished_bytes: usize,
-}
-
-#[derive(Debug, Default)]
-struct Followed {
-    action: Option<&'static str>,
-    /// What the stream has sent, and up to where it may.
-    credit: Option<(u64, u64)>,
-    unfinished: Option<(Kind, BytesMut)>,
 }
 
 impl Default for Inspector {
@@ -164,8 +183,18 @@ impl Inspector {
             self.calls.entry(id).or_default();
         }
         let mut call = self.calls.remove(&id);
-        let mut record = Record { frame: Some((kind, id)), bytes: body.len(), ..Record::EMPTY };
+        self.unfinished_bytes -= call.as_ref().map_or(0, Followed::buffered_bytes);
+        let compression = Codec::of(frame.flags()).map(Codec::name);
+        let mut record =
+            Record { frame: Some((kind, id)), bytes: body.len(), compression, ..Record::EMPTY };
         let mut has_ended = matches!(kind, Kind::Failure | Kind::Cancel);
+        // The direction of the messages whose credit the frame is about.
+        let flow = match kind {
+            Kind::Ack => direction.opposite(),
+            Kind::Request | Kind::Failure | Kind::Cancel => Direction::ToCaller,
+            Kind::End => Direction::ToListener,
+            _ => direction,
+        };
         let fields = match (kind, &mut call) {
             (Kind::Hello, _) => self.hello(direction, body),
             (Kind::Goodbye, _) => self.whole(&Goodbye::schema(), body),
@@ -174,15 +203,27 @@ impl Inspector {
             }),
             (Kind::Ack | Kind::Need, call) => {
                 let offset = BigEndian::read_u64(body);
-                let credit = call.as_mut().and_then(|call| call.credit.as_mut());
-                credit.into_iter().filter(|_| kind == Kind::Ack).for_each(|credit| credit.1 = offset);
+                let credit = call.as_mut().and_then(|call| call.half(flow).credit.as_mut());
+                if let (Kind::Ack, Some(credit)) = (kind, credit) {
+                    credit.limit = offset;
+                }
                 Ok(json!({ "offset": offset }))
             }
             (Kind::Request | Kind::Chunk | Kind::Reply | Kind::More, Some(call)) => {
-                record.part = call.begin(frame);
-                let first = call.unfinished.as_ref().map_or(kind, |(first, _)| *first);
-                has_ended = first == Kind::Reply && frame.remaining() == 0;
-                self.piece(call, first, frame)
+                record.part = call.action.and_then(|action| fetch_part(action, frame));
+                match call.half(direction).add(frame, self.unfinished_bytes) {
+                    Piece::Remaining(bytes) => Ok(json!({ "remaining": bytes })),
+                    Piece::Whole(first, message) => {
+                        has_ended = first == Kind::Reply;
+                        match message {
+                            Ok(bytes) => self.message(call, (direction, first), &bytes),
+                            Err(reason) => {
+                                record.error = Some(reason);
+                                Ok(Value::Null)
+                            }
+                        }
+                    }
+                }
             }
             _ => Ok(Value::Null),
         };
@@ -190,11 +231,12 @@ impl Inspector {
             Ok(fields) => record.fields = fields,
             Err(error) => record.error = Some(error.to_string()),
         }
-        if let Some(call) = call {
-            record.credit = call.credit.map(|(sent, limit)| limit.saturating_sub(sent));
-            if has_ended {
-                self.unfinished_bytes -= call.unfinished.map_or(0, |(_, bytes)| bytes.len());
-            } else {
+        if let Some(mut call) = call {
+            // A call that has credit in one direction only shows that with every frame.
+            let credit = call.half(flow).credit.or(call.half(flow.opposite()).credit);
+            record.credit = credit.map(|credit| credit.limit.saturating_sub(credit.sent));
+            if !has_ended {
+                self.unfinished_bytes += call.buffered_bytes();
                 self.calls.insert(id, call);
             }
         }
@@ -202,9 +244,12 @@ impl Inspector {
     }
 
     fn hello(&mut self, direction: Direction, body: &Bytes) -> Result<Value, DecodeError> {
-        let hello: Hello = decode_control(Kind::Hello, body)?;
+        let Greeting { hello, offers } = decode_control(body)?;
         let mut fields =
             render(&Hello::schema(), &mut Reader::new(body, Versions::ANY, None), Style::Brief)?;
+        if hello.max_version >= Version::UPLOADS.get() {
+            fields["codecs"] = offers.codecs.into();
+        }
         match (direction, &self.caller_hello) {
             (Direction::ToCaller, Some(caller)) => {
                 self.versions = negotiate(caller, &hello).unwrap_or(Versions::ANY);
@@ -215,58 +260,41 @@ impl Inspector {
         Ok(fields)
     }
 
-    /// Adds a frame to its message, and decodes that once it is whole.
-    fn piece(
-        &mut self,
-        call: &mut Followed,
-        first: Kind,
-        frame: &Frame,
-    ) -> Result<Value, DecodeError> {
-        if frame.kind() != Kind::More && frame.remaining() == 0 {
-            return self.message(call, first, frame.body());
-        }
-        let (_, mut bytes) = call.unfinished.take().unwrap_or((first, BytesMut::new()));
-        self.unfinished_bytes -= bytes.len();
-        let is_kept = frame.kind() != Kind::More || !bytes.is_empty();
-        if is_kept && self.unfinished_bytes + bytes.len() + frame.body().len() <= MAX_BUFFERED_BYTES
-        {
-            bytes.extend_from_slice(frame.body());
-        } else {
-            bytes = BytesMut::new();
-        }
-        match frame.remaining() {
-            0 if bytes.is_empty() => {
-                Err(DecodeError::invalid("the message is too long to decode here"))
-            }
-            0 => self.message(call, first, &bytes.freeze()),
-            remaining => {
-                self.unfinished_bytes += bytes.len();
-                call.unfinished = Some((first, bytes));
-                Ok(json!({ "remaining": remaining }))
-            }
-        }
-    }
-
     fn message(
         &self,
         call: &mut Followed,
-        kind: Kind,
+        sent_as: (Direction, Kind),
         bytes: &Bytes,
     ) -> Result<Value, DecodeError> {
-        if kind != Kind::Request {
-            let schemas = call.action.and_then(built_in);
-            let schema =
-                schemas.map(
-                    |(_, _, reply)| if kind == Kind::Chunk { FetchChunk::schema() } else { reply },
-                );
-            return schema.map_or(Ok(Value::Null), |schema| self.whole(&schema, bytes));
-        }
+        let schemas = call.action.and_then(built_in);
+        let schema = match sent_as {
+            (_, Kind::Request) => return self.request(call, bytes),
+            (Direction::ToListener, _) if mem::take(&mut call.awaits_body) => {
+                let body =
+                    schemas.map(|(_, request, _)| self.whole(&request, bytes)).transpose()?;
+                return Ok(body.map_or(Value::Null, |body| json!({ "body": body })));
+            }
+            (Direction::ToListener, _) => None,
+            (Direction::ToCaller, Kind::Chunk) => schemas.map(|_| FetchChunk::schema()),
+            (Direction::ToCaller, _) => schemas.map(|(_, _, reply)| reply),
+        };
+        schema.map_or(Ok(Value::Null), |schema| self.whole(&schema, bytes))
+    }
+
+    fn request(&self, call: &mut Followed, bytes: &Bytes) -> Result<Value, DecodeError> {
         let mut reader = Reader::new(bytes, self.versions, None);
         let mut fields = render(&RequestHead::schema(), &mut reader, Style::Brief)?;
-        call.credit = fields["stream"]["credit"].as_u64().map(|credit| (0, credit));
+        let first_credit = fields["stream"]["credit"].as_u64();
+        call.half(Direction::ToCaller).credit = first_credit.map(|limit| Credit { sent: 0, limit });
+        call.awaits_body = fields["waiting_bytes"].is_number();
+        if call.awaits_body || fields["upload"].is_object() {
+            call.half(Direction::ToListener).credit = Some(Credit::default());
+        }
         if let Some((action, request, _)) = fields["action"].as_str().and_then(built_in) {
             call.action = Some(action);
-            fields["body"] = self.whole(&request, &reader.take_rest())?;
+            if !call.awaits_body {
+                fields["body"] = self.whole(&request, &reader.take_rest())?;
+            }
         }
         Ok(fields)
     }
@@ -276,18 +304,14 @@ impl Inspector {
     }
 }
 
-impl Followed {
-    /// Charges the credit for a message that begins, and says which part of a fetch it is.
-    fn begin(&mut self, frame: &Frame) -> Option<&'static str> {
-        if let (Kind::Chunk | Kind::Reply, Some((sent, _))) = (frame.kind(), &mut self.credit) {
-            *sent += (frame.body().len() + MESSAGE_BYTES) as u64 + u64::from(frame.remaining());
+/// Which part of a fetch a frame begins, if any.
+fn fetch_part(action: &str, frame: &Frame) -> Option<&'static str> {
+    match (action, frame.kind()) {
+        (FETCH, Kind::Chunk) => {
+            ["START", "HITS"].get(usize::from(*part_of(frame).1.ok()?.first()?)).copied()
         }
-        match (self.action?, frame.kind(), frame.body().first()) {
-            (FETCH, Kind::Chunk, Some(0)) => Some("START"),
-            (FETCH, Kind::Chunk, Some(1)) => Some("HITS"),
-            (FETCH | FETCH_PAGE, Kind::Reply, _) => Some("FINAL"),
-            _ => None,
-        }
+        (FETCH | FETCH_PAGE, Kind::Reply) => Some("FINAL"),
+        _ => None,
     }
 }
 

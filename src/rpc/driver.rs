@@ -15,7 +15,9 @@ use tokio_util::io::{poll_read_buf, poll_write_buf};
 use super::io::{Io, lost};
 use super::now;
 use super::stats::Counters;
-use crate::connection::{Cause, Close, Connection, Side, Transmit};
+use crate::breaker::{Breaker, Charged, Class, Reservation};
+use crate::connection::{Cause, Close, Compressor, Connection, Side, Transmit};
+use crate::frame::HEADER_BYTES;
 
 const SCRATCH_BYTES: usize = 32 << 10;
 const MIN_READ_BYTES: usize = 2 << 10;
@@ -57,7 +59,11 @@ pub(super) async fn run<E: Endpoint>(endpoint: &E, io: Box<dyn Io>) -> Close {
     let mut driver = Driver {
         endpoint,
         io,
+        budget: endpoint.drive(None, |connection| connection.config().budget.clone()),
         batch: None,
+        compressor: Compressor::default(),
+        backlog: None,
+        inflated_bytes: 0,
         timer,
         read_bytes: SCRATCH_BYTES,
         messages: 0,
@@ -83,8 +89,13 @@ pub(super) async fn run<E: Endpoint>(endpoint: &E, io: Box<dyn Io>) -> Close {
 struct Driver<'a, E> {
     endpoint: &'a E,
     io: Box<dyn Io>,
+    budget: Breaker,
     /// What is being written, until it is flushed.
     batch: Option<Transmit>,
+    compressor: Compressor,
+    /// What was read, and is left for the next turn because this one has inflated so much.
+    backlog: Option<Charged<Vec<u8>>>,
+    inflated_bytes: usize,
     timer: Pin<Box<Sleep>>,
     /// How much the next read may bring, and how many messages this turn's have.
     read_bytes: usize,
@@ -147,7 +158,11 @@ impl<E: Endpoint> Driver<'_, E> {
     /// Returns whether it stopped with more to read.
     fn read_turn(&mut self, cx: &mut Context<'_>) -> bool {
         let mut total = 0;
-        while total < TURN_BYTES && self.messages < TURN_MESSAGES / 2 {
+        self.inflated_bytes = 0;
+        if let Some(backlog) = self.backlog.take() {
+            self.messages += self.feed(&backlog, 0);
+        }
+        while total + self.inflated_bytes < TURN_BYTES && self.messages < TURN_MESSAGES / 2 {
             match self.poll_read(cx) {
                 Poll::Pending => return false,
                 Poll::Ready(Ok(0)) => return self.fail(&io::Error::other("the peer closed it")),
@@ -172,7 +187,12 @@ impl<E: Endpoint> Driver<'_, E> {
         let io = Pin::new(&mut self.io);
         if let Some(mut lent) = lent {
             let read = poll_read_buf(io, cx, &mut lent.space());
-            endpoint.drive(None, |connection| connection.handle_lent(now(), lent));
+            let spill = &mut [0; HEADER_BYTES];
+            let spill =
+                endpoint.drive(None, |connection| connection.handle_lent(now(), lent, spill));
+            if read.is_ready() {
+                self.feed(spill, 0);
+            }
             return read;
         }
         let mut scratch = SCRATCH.take();
@@ -180,8 +200,7 @@ impl<E: Endpoint> Driver<'_, E> {
         let mut buffer = ReadBuf::new(&mut scratch[..self.read_bytes]);
         let read = io.poll_read(cx, &mut buffer).map_ok(|()| buffer.filled().len());
         if !buffer.filled().is_empty() {
-            let messages =
-                endpoint.drive(None, |connection| connection.handle_input(now(), buffer.filled()));
+            let messages = self.feed(buffer.filled(), buffer.filled().len());
             self.messages += messages;
             // Only a flood is read in small steps: a message that has wholly arrived is admitted
             // more readily, and must not look unfinished because of how it was read.
@@ -197,12 +216,45 @@ impl<E: Endpoint> Driver<'_, E> {
         read
     }
 
+    /// Hands over `input`, of which `new_bytes` have just been read, and inflates its frames outside
+    /// the lock. Returns how many messages it completed or refused.
+    fn feed(&mut self, mut input: &[u8], new_bytes: usize) -> usize {
+        let mut progress = self.endpoint.drive(None, |connection| {
+            let now = now();
+            connection.handle_read(now, new_bytes);
+            connection.handle_frames(now, &mut input)
+        });
+        let mut messages = progress.messages;
+        while let Some(deflated) = progress.deflated {
+            let inflated = deflated.inflate();
+            self.inflated_bytes += inflated.bytes();
+            // A few bytes can inflate to a great many, which other tasks must not wait for.
+            let mut charge = Reservation::empty(&self.budget);
+            let pauses = self.inflated_bytes >= TURN_BYTES && !input.is_empty();
+            if pauses && charge.grow_if_room(Class::Call, input.len()) {
+                self.backlog = Some(charge.pay_for(mem::take(&mut input).to_vec()));
+            }
+            progress = self.endpoint.drive(None, |connection| {
+                let now = now();
+                messages += usize::from(connection.handle_inflated(now, inflated));
+                connection.handle_frames(now, &mut input)
+            });
+            messages += progress.messages;
+        }
+        messages
+    }
+
     fn write_turn(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
-        let mut total = 0;
-        while total < TURN_BYTES && !self.broken {
+        let (mut total, mut compressed_bytes) = (0, 0);
+        while total + compressed_bytes < TURN_BYTES && !self.broken {
             if self.batch.is_none() {
                 self.batch =
                     self.endpoint.drive(None, |connection| connection.poll_transmit(now()));
+                if let Some(batch) = self.batch.as_mut().filter(|batch| batch.has_compressible()) {
+                    compressed_bytes += batch.bytes.len();
+                    self.compressor.compress(batch, &self.budget);
+                    self.endpoint.drive(None, |connection| connection.handle_compressed(batch));
+                }
             }
             let Some(batch) = &mut self.batch else { break };
             let before = batch.bytes.len();

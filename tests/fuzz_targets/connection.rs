@@ -217,7 +217,8 @@ impl<S: Side> Peer<S> {
             lent.space().put_slice(
                 rest.split_off(..rest.len() / (1 + choices.below(2))).unwrap_or_default(),
             );
-            self.end.handle_lent(self.now, lent);
+            let spill = self.end.handle_lent(self.now, lent, &mut [0; 26]).to_vec();
+            self.end.handle_input(self.now, &spill);
         }
         self.end.handle_input(self.now, rest);
     }

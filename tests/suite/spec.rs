@@ -9,15 +9,15 @@ use bytes::{Bytes, BytesMut};
 use serde_json::Value;
 use shardwire::breaker::Breaker;
 use shardwire::frame::{FrameCodec, FrameError, PREAMBLE};
-use shardwire::internals::{BuiltIn, CODES, Style, built_in_messages, to_json};
+use shardwire::internals::{BuiltIn, CODES, Received, Style, built_in_messages, to_json};
 use shardwire::wire::schema::Schema;
 use shardwire::wire::{AppVersion, Version, Versions};
-use shardwire::{Config, Server, StreamAction};
+use shardwire::{Code, Config, Server, StreamAction};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::codec::Decoder;
 
 use crate::fuzz_targets::{Choices, all_versions, valid_message};
-use crate::support::script::opening;
+use crate::support::script::{Script, hello_offering, opening};
 
 fn path(relative: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(relative)
@@ -100,7 +100,7 @@ fn every_kind_of_frame_has_a_vector_that_decodes_to_its_meaning_and_back() {
         covered.insert((frame.kind() as u8, versions.transport()));
         assert_eq!(opening([frame]), stream);
     }
-    assert_eq!(covered.len(), 9 + 9 + 12);
+    assert_eq!(covered.len(), 9 + 9 + 12 + 13);
 }
 
 /// ENC-1, ENC-2, ENC-6, ENC-7, ENC-9
@@ -131,6 +131,26 @@ fn each_invalid_frame_gives_its_error() {
             other => panic!("{other}"),
         };
         assert_eq!(error, vector["error"], "{vector}");
+    }
+}
+
+/// CMP-1, CMP-2
+#[test]
+fn each_compressed_frame_inflates_to_its_part_or_ends_its_connection() {
+    for (vector, _, bytes) in vectors("compressed") {
+        let mut script = Script::caller_with(Config::default(), hello_offering(3));
+        let key = script.open(0, None);
+        script.sent();
+        script.end.handle_input(script.now, &bytes);
+        match (script.end.read(key), vector["message"].as_str()) {
+            (Received::Reply(reply), Some(message)) => assert_eq!(hex::encode(reply), message),
+            (Received::Failed(failure), None) => {
+                assert_eq!(failure.code(), Code::PROTOCOL, "{vector}")
+            }
+            (received, _) => panic!("{received:?} for {vector}"),
+        }
+        assert_eq!(script.budget.used(), 0, "{vector}");
+        assert!(script.budget.peak() < 1 << 20, "{vector}");
     }
 }
 

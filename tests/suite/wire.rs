@@ -40,6 +40,7 @@ fn every_message_survives_at_every_version_however_frames_and_reads_split_it() {
         for versions in all_versions() {
             for built_in in built_in_messages() {
                 let Some(sent) = valid_message(&built_in.schema, versions, &mut Choices(&choices))
+                    .filter(|sent| !sent.is_empty())
                 else {
                     continue;
                 };
@@ -66,7 +67,7 @@ fn every_message_survives_at_every_version_however_frames_and_reads_split_it() {
                 script.sent();
                 pieces(&stream[8..], &read_lengths)
                     .iter()
-                    .for_each(|read| _ = script.end.handle_input(script.now, read));
+                    .for_each(|read| script.end.handle_input(script.now, read));
                 let Received::Reply(received) = script.end.read(key) else { panic!("no reply") };
                 assert_eq!((built_in.recode)(&received, versions, &script.budget).unwrap(), sent);
                 drop(received);

@@ -62,7 +62,7 @@ async fn show(demo: Demo, folder: &Path, nodes: &mut Vec<Child>) -> Result<()> {
         bail!("the demo's own commands do not parse");
     };
 
-    let client = cluster::client(&searching.transport, searching.transport.config())?;
+    let client = cluster::client(&searching.client)?;
     for (index, address) in addresses.iter().enumerate() {
         let peer = client.remote(address).connect().await?;
         let (shards, version) = (peer.node(), peer.versions().transport());

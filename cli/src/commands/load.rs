@@ -40,7 +40,7 @@ pub async fn run(load: Load) -> Result<()> {
 }
 
 async fn index(load: &Load, indexer: Indexer) -> Result<()> {
-    let client = cluster::client(&load.transport, load.transport.config())?;
+    let client = cluster::client(&load.client)?;
     let mut input = Input::open(load)?;
     let mut cursor = CursorFile::open(load.cursor.as_deref(), &input)?;
     let mut nodes = Nodes {

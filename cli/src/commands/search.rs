@@ -29,7 +29,7 @@ pub async fn run(search: Search) -> Result<()> {
     if search.query.trim().is_empty() {
         wrong_usage("the query is empty; '*' matches everything");
     }
-    let client = cluster::client(&search.transport, search.transport.config())?;
+    let client = cluster::client(&search.client)?;
     // A task of its own, because this thread may be stuck writing to a pipe that nobody reads.
     let (mut signals, interrupted) = (Signals::catch()?, client.clone());
     let interruption = tokio::spawn(async move {

@@ -8,7 +8,7 @@ use crate::cluster;
 use crate::output::{self, escape, size};
 
 pub async fn run(stats: Stats) -> Result<()> {
-    let client = cluster::client(&stats.transport, stats.transport.config())?;
+    let client = cluster::client(&stats.client)?;
     let answer = cluster::ask(&client, &[stats.node], cluster::ASK_TIMEOUT).await.pop();
     let (node, info) = answer.context("no node was asked")??;
     let version = node.connect().await?.versions().transport().get();

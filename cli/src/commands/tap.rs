@@ -113,6 +113,7 @@ impl Relay {
                 "kind": kind,
                 "frame": frame,
                 "size": record.bytes(),
+                "compression": record.compression(),
                 "credit": record.credit(),
                 "fields": record.fields(),
                 "error": record.error(),
@@ -124,8 +125,9 @@ impl Relay {
             Some(record.fields()).filter(|fields| !fields.is_null()).map(ToString::to_string);
         let details = escape(record.error().or(fields.as_deref()).unwrap_or_default());
         let (number, call, bytes) = (self.number, record.call(), record.bytes());
+        let codec = record.compression().map(|codec| format!("({codec}) ")).unwrap_or_default();
         let line = format!(
-            "{time:>10.6} #{number} {arrow} call {call:<3} {kind:<7} {bytes:>7} B  credit {credit:<7} {details}"
+            "{time:>10.6} #{number} {arrow} call {call:<3} {kind:<7} {bytes:>7} B  credit {credit:<7} {codec}{details}"
         );
         line.trim_end().to_owned()
     }

@@ -32,7 +32,7 @@ struct Findings {
 }
 
 pub async fn run(verify: Verify) -> Result<()> {
-    let client = cluster::client(&verify.transport, verify.transport.config())?;
+    let client = cluster::client(&verify.client)?;
     let answers = cluster::ask(&client, &verify.nodes, verify.timeout.min(ASK_TIMEOUT)).await;
     let (mut nodes, mut findings) = (Vec::new(), Findings::default());
     for (address, answer) in cluster::distinct(&verify.nodes).zip(answers) {

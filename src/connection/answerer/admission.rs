@@ -12,6 +12,7 @@ use bytes::Bytes;
 use super::intake::{INTAKE_BYTES, Intake};
 use super::{Answerer, Call};
 use crate::breaker::{Admission, Charged, Class, Priority, Reservation, Trip};
+use crate::connection::compression::{Compression, Wish};
 use crate::connection::deframer::Buffer;
 use crate::connection::link::Link;
 use crate::connection::send_half::SendHalf;
@@ -240,6 +241,9 @@ impl Answerer {
         call.intake = Intake::for_request(&config.budget, &head, priority).map_err(no_room)?;
         call.has_started = true;
         call.sending.priority = priority;
+        let compression = Compression::from_number(head.compression);
+        call.sending.compression = Wish::new(compression, head.action.as_bytes());
+        link.prepare_for(call.sending.compression);
         call.clock.deadline = head.timeout_ms.map(|ms| after(now, Duration::from_millis(ms)));
         call.set_timer(link, key);
         if let Some(terms) = head.stream {

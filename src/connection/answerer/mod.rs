@@ -96,7 +96,7 @@ impl Connection<Answerer> {
 
     pub fn accept(&mut self) {
         if self.awaits_accept() {
-            self.link.control.say(Kind::Hello, &handshake::hello(&self.link.config));
+            self.link.control.say(Kind::Hello, &handshake::greeting(&self.link.config));
             self.link.phase = Phase::Open;
         }
     }

@@ -138,7 +138,7 @@ impl Pace {
     }
 
     /// Infinite until a write has had to wait.
-    fn bytes_per_second(&self) -> f64 {
+    pub(crate) fn bytes_per_second(&self) -> f64 {
         self.bytes.max(1.0) / self.seconds
     }
 }

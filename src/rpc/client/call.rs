@@ -12,7 +12,9 @@ use futures_util::TryStreamExt;
 use super::exchange::{Exchange, Opening, Plan};
 use super::{ChunkSink, Collected, Remote, Streaming, Upload};
 use crate::breaker::{Admission, Breaker, Charged, Priority, Reservation, Tally};
-use crate::connection::{self, CallOptions, MESSAGE_BYTES, StreamOptions, UploadOptions};
+use crate::connection::{
+    self, CallOptions, Compression, MESSAGE_BYTES, StreamOptions, UploadOptions,
+};
 use crate::failure::Failure;
 use crate::rpc::action::Declaration;
 use crate::rpc::{Action, DuplexAction, Message, StreamAction, UploadAction, now};
@@ -66,6 +68,13 @@ impl<A, Request> Call<A, Request> {
         self
     }
 
+    /// How the call is compressed, in both directions, instead of
+    /// [`Config::compression`](crate::Config::compression).
+    pub fn compression(mut self, compression: Compression) -> Self {
+        self.plan.options.compression = compression;
+        self
+    }
+
     /// Has the request wait here until its node has reserved room for it, instead of crossing the
     /// link and being refused. Requests get their room in order, and wait until the call's deadline.
     ///
@@ -82,6 +91,7 @@ impl<A, Request> Call<A, Request> {
         let options = CallOptions {
             admission: action.admission(),
             priority: action.priority,
+            compression: config.compression,
             upload: action.is_upload.then(UploadOptions::default),
             waits_for_room: action.priority == Priority::Bulk,
             ..CallOptions::new(action.name, config.budget.clone())

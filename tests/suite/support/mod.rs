@@ -6,9 +6,13 @@ pub mod script;
 
 use std::time::Duration;
 
+use futures_util::TryStreamExt;
 use shardwire::breaker::Breaker;
 use shardwire::testing::{self, Network, Shape};
-use shardwire::{Action, Bytes, Client, Config, Remote, Server, ServerBuilder, StreamAction};
+use shardwire::{
+    Action, Bytes, Client, Config, DuplexAction, Remote, Server, ServerBuilder, StreamAction,
+    UploadAction,
+};
 use tokio::sync::mpsc;
 
 pub const KIB: usize = 1 << 10;
@@ -19,6 +23,11 @@ pub const ECHO: Action<Bytes, Bytes> = Action::new("echo");
 pub const BYTES: Action<usize, Bytes> = Action::new("bytes");
 /// Streams a chunk of each size, and replies with their number.
 pub const CHUNKS: StreamAction<Vec<usize>, Bytes, usize> = StreamAction::new("chunks");
+
+/// Reads every chunk, and replies with the sum of their lengths.
+pub const PUT: UploadAction<(), Bytes, usize> = UploadAction::new("put");
+/// Sends each chunk back, and replies with their number.
+pub const MIRROR: DuplexAction<(), Bytes, Bytes, usize> = DuplexAction::new("mirror");
 
 /// Bytes that differ from place to place, and with their number.
 pub fn bytes(length: usize) -> Bytes {
@@ -42,6 +51,17 @@ pub fn service(config: Config) -> ServerBuilder {
                 chunks.send(bytes(size)).await?;
             }
             Ok(sizes.len())
+        })
+        .handle_upload(PUT, |(), chunks, _| {
+            chunks.try_fold(0, |sum, chunk| async move { Ok(sum + chunk.len()) })
+        })
+        .handle_duplex(MIRROR, |(), mut chunks, mut answers, _| async move {
+            let mut count = 0;
+            while let Some(chunk) = chunks.try_next().await? {
+                answers.send(chunk.into_inner()).await?;
+                count += 1;
+            }
+            Ok(count)
         })
 }
 
@@ -93,6 +113,7 @@ impl Link {
         until("the client holds nothing", || self.client.budget().used() == 0).await;
         let stats = self.client.stats();
         assert_eq!((stats.connections, stats.calls, stats.streams), (0, 0, 0));
+        assert_eq!((stats.send_budget.used_bytes, stats.send_budget.waiters), (0, 0));
     }
 }
 

@@ -35,6 +35,31 @@ pub fn hello() -> Frame {
     hello_with(3, 4096, 2)
 }
 
+/// A HELLO of version 4, with these codecs.
+pub fn hello_offering(codecs: u8) -> Frame {
+    Frame::new(Kind::Hello, 0, [hello_with(4, 4096, 2).body(), &[codecs][..]].concat().into())
+}
+
+/// The fields that version 4 adds to a request's head.
+#[derive(Clone, Copy, Default)]
+pub struct Head {
+    pub credit: Option<u64>,
+    /// The first chunk's length, and whether the stream has ended.
+    pub upload: Option<(Option<u32>, bool)>,
+    pub waiting_bytes: Option<u32>,
+}
+
+impl Head {
+    pub const UPLOAD: Self =
+        Self { credit: None, upload: Some((None, false)), waiting_bytes: None };
+
+    pub fn request(self, call: u64, body: &[u8]) -> Frame {
+        let old = request(call, "test", self.credit, &());
+        let new = encode(&((self.upload, self.waiting_bytes), 0u32));
+        Frame::new(Kind::Request, call, [old.body(), &new[..], body].concat().into())
+    }
+}
+
 pub fn goodbye(last_call: u64, code: Code) -> Frame {
     Frame::new(Kind::Goodbye, 0, encode(&(last_call, Failure::temporary(code, "goodbye"))))
 }
@@ -126,8 +151,12 @@ impl Script<Answerer> {
     }
 
     pub fn listener(config: Config) -> Self {
+        Self::listener_with(config, hello())
+    }
+
+    pub fn listener_with(config: Config, hello: Frame) -> Self {
         let mut script = Self::listening(config);
-        script.send([hello()]);
+        script.send([hello]);
         script.end.accept();
         assert_eq!(script.sent_kinds(), [(Kind::Hello, 0)]);
         script
@@ -145,9 +174,13 @@ impl Script<Answerer> {
 
 impl Script<Caller> {
     pub fn caller(config: Config) -> Self {
+        Self::caller_with(config, hello())
+    }
+
+    pub fn caller_with(config: Config, hello: Frame) -> Self {
         let mut script = Self::new(config, Connection::dial);
         assert_eq!(script.sent_kinds(), [(Kind::Hello, 0)]);
-        script.send([hello()]);
+        script.send([hello]);
         script
     }
 
@@ -158,6 +191,10 @@ impl Script<Caller> {
                 .map(|(window_bytes, chunk_bytes)| StreamOptions { window_bytes, chunk_bytes }),
             ..CallOptions::new("test", self.budget.clone())
         };
+        self.open_with(&options, length)
+    }
+
+    pub fn open_with(&mut self, options: &CallOptions, length: usize) -> Key {
         let prepared = options
             .prepare(
                 self.now,

@@ -1,0 +1,125 @@
+//! The work of compressing and inflating frames, which the driver does outside the connection's lock.
+
+use std::mem;
+
+use bytes::{Buf, Bytes};
+
+use super::Transmit;
+use super::deframer::Buffer;
+use super::framer::Compressible;
+use crate::breaker::{Breaker, Class, Reservation};
+use crate::frame::{Codec, FrameError, HEADER_BYTES, Header};
+use crate::wire::Payload;
+
+/// Actions that share a lane only slow down each other's learning.
+const LANES: usize = 32;
+
+/// Data that does not shrink is still tried once in two to the power of this many frames.
+const MOST_DOUBLINGS: u8 = 6;
+
+/// Compresses a connection's batches, and remembers for which actions that was of no use.
+#[derive(Debug, Default)]
+pub struct Compressor([Backoff; LANES]);
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Backoff {
+    doublings: u8,
+    frames_to_skip: u8,
+}
+
+impl Compressor {
+    /// Replaces the frames that shrink. One goes as it is if `budget` has no room for the work.
+    pub fn compress(&mut self, batch: &mut Transmit, budget: &Breaker) {
+        let (mut plain, mut position) = (mem::take(&mut batch.bytes), 0);
+        let mut charge = Reservation::for_sending(budget);
+        for frame in mem::take(&mut batch.compressible) {
+            let Compressible { offset, header, .. } = frame;
+            plain.move_to(offset - position, &mut batch.bytes);
+            plain.advance(HEADER_BYTES);
+            let mut part = Payload::default();
+            plain.move_to(header.length as usize, &mut part);
+            position = offset + HEADER_BYTES + part.len();
+
+            let (header, mut body) =
+                self.compress_frame(frame, &part, &mut charge).unwrap_or((header, part));
+            batch.bytes.put_slice(&header.to_bytes());
+            body.move_to(body.len(), &mut batch.bytes);
+        }
+        plain.move_to(plain.len(), &mut batch.bytes);
+        batch.compressed_charge = Some(charge);
+    }
+
+    /// `charge` grows by what the new body holds.
+    fn compress_frame(
+        &mut self,
+        Compressible { header, codec, plain_bytes, lane, .. }: Compressible,
+        part: &Payload,
+        charge: &mut Reservation,
+    ) -> Option<(Header, Payload)> {
+        let backoff = &mut self.0[usize::from(lane) % LANES];
+        if backoff.frames_to_skip > 0 {
+            backoff.frames_to_skip -= 1;
+            return None;
+        }
+        // The part may have to be copied into one piece, and the output starts out a little longer.
+        let work_bytes = codec.compressor_bytes(part.len()) + part.len() * 9 / 4;
+        let kept_bytes = charge.bytes();
+        if !charge.grow_if_room(Class::Crowded, work_bytes) {
+            return None;
+        }
+        let body = codec.compress(&part.clone().into_bytes(), plain_bytes);
+        charge.shrink_to(kept_bytes + body.as_ref().map_or(0, Vec::len));
+        backoff.doublings =
+            if body.is_some() { 0 } else { MOST_DOUBLINGS.min(backoff.doublings + 1) };
+        backoff.frames_to_skip = (1 << backoff.doublings) - 1;
+
+        let body = body?;
+        let header = Header {
+            remaining: (header.message_bytes() - body.len()) as u32,
+            ..Header::whole(header.kind, header.flags.with(codec.flag()), header.call, &body)
+        };
+        Some((header, Bytes::from(body).into()))
+    }
+}
+
+/// A message's buffer, whose end is the body of a compressed frame that has passed its checksum.
+///
+/// The body is shorter than what it inflates to, so it waits in the room that is reserved for that.
+#[derive(Debug)]
+pub struct Deflated {
+    pub(super) header: Header,
+    pub(super) codec: Codec,
+    pub(super) buffer: Buffer,
+    pub(super) budget: Breaker,
+}
+
+/// The same buffer with the frame's part in it, for [`Connection::handle_inflated`](super::Connection::handle_inflated).
+#[derive(Debug)]
+pub struct Inflated {
+    pub(super) header: Header,
+    pub(super) buffer: Buffer,
+    pub(super) part_bytes: Result<usize, FrameError>,
+}
+
+impl Deflated {
+    pub fn inflate(self) -> Inflated {
+        let Self { header, codec, mut buffer, budget } = self;
+        // The message has been admitted, so even a full budget must not stop it. The work is then
+        // outside the budget, but it never waits, so there is one such at most for each thread.
+        let mut charge = Reservation::empty(&budget);
+        charge.grow_if_room(Class::Call, header.length as usize + codec.decompressor_bytes());
+        let message = buffer.bytes_mut();
+        let start = message.len() - header.length as usize;
+        let body = message[start..].to_vec();
+        message.truncate(start);
+        let part_bytes = codec.inflate(header, &body, message).map(|()| message.len() - start);
+        Inflated { header, buffer, part_bytes }
+    }
+}
+
+impl Inflated {
+    /// About how much work it was.
+    pub fn bytes(&self) -> usize {
+        self.part_bytes.as_ref().map_or(0, |&bytes| bytes)
+    }
+}

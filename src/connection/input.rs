@@ -1,0 +1,180 @@
+//! A connection's input: from bytes to frames, and from each frame to whoever it is for.
+
+use std::time::Instant;
+
+use byteorder::{BigEndian, ByteOrder};
+
+use super::compressor::{Deflated, Inflated};
+use super::deframer::{Lent, Step};
+use super::link::Phase;
+use super::{CallId, Cause, Close, Connection, Side, control_body, handshake, violation};
+use crate::failure::Failure;
+use crate::frame::{Codec, Codecs, Goodbye, HEADER_BYTES, Header, Kind};
+
+/// What came of some input.
+#[derive(Debug, Default)]
+pub struct Progress {
+    /// How many messages it completed or refused.
+    pub messages: usize,
+    /// A frame at which the input has stopped, until that is [inflated](Connection::handle_inflated).
+    pub deflated: Option<Deflated>,
+}
+
+impl<S: Side> Connection<S> {
+    /// So many bytes have been read, and are about to be [handled](Connection::handle_frames).
+    pub fn handle_read(&mut self, now: Instant, bytes: usize) {
+        if bytes > 0 {
+            self.link.heard(now, bytes);
+        }
+    }
+
+    /// Takes in `input`: all of it, or up to the end of a compressed frame.
+    pub fn handle_frames(&mut self, now: Instant, input: &mut &[u8]) -> Progress {
+        let (mut progress, mut has_failure) = (Progress::default(), false);
+        while self.closed().is_none() {
+            let handled = match self.link.deframer.next(&self.link.config, now, input) {
+                Ok(None) => break,
+                Ok(Some(Step::Deflated(deflated))) => {
+                    progress.deflated = Some(deflated);
+                    break;
+                }
+                Ok(Some(Step::Header(header))) => self
+                    .handle_header(now, header, input)
+                    .map(|whole| progress.messages += usize::from(whole)),
+                Ok(Some(Step::Control(header, body))) => {
+                    has_failure |= header.kind == Kind::Failure;
+                    self.handle_control(now, header, &body).map_err(Close::from)
+                }
+                Ok(Some(Step::Message(header, body))) => {
+                    progress.messages += 1;
+                    self.side.message(&mut self.link, now, header, body).map_err(Close::from)
+                }
+                Err(close) => Err(close),
+            };
+            if let Err(close) = handled {
+                self.close(close);
+            }
+        }
+        if progress.messages > 0 || has_failure {
+            self.note_answer(now);
+        }
+        progress
+    }
+
+    /// Returns whether the frame completed a message.
+    pub fn handle_inflated(&mut self, now: Instant, inflated: Inflated) -> bool {
+        let handled = match self.link.deframer.take_inflated(&self.link.config, now, inflated) {
+            Ok(None) => return false,
+            Ok(Some((header, body))) => {
+                self.note_answer(now);
+                self.side.message(&mut self.link, now, header, body).map_err(Close::from)
+            }
+            Err(close) => Err(close),
+        };
+        handled.map_err(|close| self.close(close)).is_ok()
+    }
+
+    /// The buffer that a large body is due in. Give it back before any other input.
+    pub fn lend(&mut self) -> Option<Lent> {
+        self.link.deframer.lend()
+    }
+
+    /// Takes a lent buffer back. Returns what was read beyond its frame, at the front of `spill`.
+    /// [Handle](Connection::handle_frames) that even if it is empty, to finish the frame.
+    pub fn handle_lent<'a>(
+        &mut self,
+        now: Instant,
+        lent: Lent,
+        spill: &'a mut [u8; HEADER_BYTES],
+    ) -> &'a [u8] {
+        self.handle_read(now, lent.read_bytes());
+        self.link.deframer.give_back(&self.link.config, now, lent, spill)
+    }
+
+    /// Takes in all of `input`, as a driver would that had no lock to release.
+    #[cfg(feature = "unstable-internals")]
+    pub fn handle_input(&mut self, now: Instant, mut input: &[u8]) {
+        self.handle_read(now, input.len());
+        while let Some(deflated) = self.handle_frames(now, &mut input).deflated {
+            self.handle_inflated(now, deflated.inflate());
+        }
+    }
+
+    /// A listener may stop reading for as long as it has answers to send.
+    fn note_answer(&mut self, now: Instant) {
+        if S::DIALS {
+            self.link.writing.restart_clock(&self.link.config, now);
+        }
+    }
+
+    /// Returns whether it has dealt with a message: taken all of it from `input`, or refused it.
+    fn handle_header(
+        &mut self,
+        now: Instant,
+        header: Header,
+        input: &mut &[u8],
+    ) -> Result<bool, Close> {
+        let link = &mut self.link;
+        let is_open = matches!(link.phase, Phase::Open);
+        let allowed = match header.kind {
+            Kind::Goodbye => true,
+            Kind::Hello => link.terms.is_none(),
+            _ if !is_open || link.versions().transport() < header.since(!S::DIALS) => false,
+            Kind::Request | Kind::Cancel => !S::DIALS,
+            Kind::Reply | Kind::Failure => S::DIALS,
+            Kind::Chunk | Kind::Ack | Kind::Need | Kind::End => true,
+            Kind::More | Kind::Ping | Kind::Pong => true,
+        };
+        if !allowed {
+            return Err(violation(format_args!("it may not send {} here", header.kind)).into());
+        }
+        if let Some(codec) = Codec::of(header.flags).filter(|&codec| !Codecs::BUILT.has(codec)) {
+            return Err(
+                violation(format_args!("it used {}, which was not offered", codec.name())).into()
+            );
+        }
+        if header.kind == Kind::More {
+            if self.side.is_open(CallId(header.call))?
+                && !link.deframer.is_receiving(CallId(header.call))
+            {
+                return Err(violation("it continued a message that it had not begun").into());
+            }
+        } else if header.kind.carries_message() {
+            let arrived = header.remaining == 0 && header.length as usize <= input.len();
+            match self.side.admit(link, header, arrived)? {
+                Some(charge) if arrived => {
+                    let body = link.deframer.accept_whole(header, charge, input)?;
+                    self.side.message(link, now, header, body)?;
+                    return Ok(true);
+                }
+                Some(charge) => link.deframer.accept(&link.config, now, header, charge),
+                None => return Ok(true),
+            }
+        }
+        Ok(false)
+    }
+
+    fn handle_control(&mut self, now: Instant, header: Header, body: &[u8]) -> Result<(), Failure> {
+        let link = &mut self.link;
+        match header.kind {
+            Kind::Hello => {
+                let hello = control_body(header, body)?;
+                let terms = handshake::agree(&link.config, &hello, S::DIALS)?;
+                link.set_terms(terms);
+                if S::DIALS {
+                    link.phase = Phase::Open;
+                }
+            }
+            Kind::Goodbye => {
+                let goodbye: Goodbye = control_body(header, body)?;
+                if !self.side.goodbye(link, &goodbye) {
+                    self.finish(Cause::PeerLeft.with(goodbye.reason), false);
+                }
+            }
+            Kind::Ping => link.control.push_pong(BigEndian::read_u64(body)),
+            Kind::Pong => link.answered_ping = link.answered_ping.max(BigEndian::read_u64(body)),
+            _ => self.side.control(link, now, header, body)?,
+        }
+        Ok(())
+    }
+}

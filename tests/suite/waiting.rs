@@ -1,0 +1,196 @@
+//! Requests that wait for room instead of being refused.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use futures_util::future::{join_all, try_join_all};
+use shardwire::bulk::{BULK, Item, PageSink, ShardCopies};
+use shardwire::frame::Kind;
+use shardwire::testing::Shape;
+use shardwire::{Action, Bytes, Code, Config, Remote, Server, ServerBuilder};
+use tokio::sync::Mutex;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+
+use crate::support::cluster::pinned;
+use crate::support::recorder::Recorder;
+use crate::support::*;
+
+const STORE: Action<Bytes, ()> = Action::new("store");
+const GIGABIT: u64 = 125_000_000;
+
+/// Writes one thing at a time.
+struct Disk {
+    bytes_per_second: f64,
+    head: Mutex<()>,
+    stored_bytes: AtomicUsize,
+}
+
+impl Disk {
+    fn serve(bytes_per_second: usize, config: Config) -> (Arc<Self>, ServerBuilder) {
+        let bytes_per_second = bytes_per_second as f64;
+        let disk =
+            Arc::new(Self { bytes_per_second, head: Mutex::default(), stored_bytes: 0.into() });
+        let (one, other) = (disk.clone(), disk.clone());
+        let server = service(config)
+            .handle(STORE, move |data, _| {
+                let disk = one.clone();
+                async move {
+                    disk.write(&data).await;
+                    Ok(())
+                }
+            })
+            .handle(BULK, move |page, _| {
+                let disk = other.clone();
+                async move {
+                    disk.write(page.items()[0].source()).await;
+                    Ok([Ok(())].into_iter().collect())
+                }
+            });
+        (disk, server)
+    }
+
+    async fn write(&self, data: &[u8]) {
+        let _head = self.head.lock().await;
+        sleep(Duration::from_secs_f64(data.len() as f64 / self.bytes_per_second)).await;
+        self.stored_bytes.fetch_add(data.len(), Relaxed);
+    }
+}
+
+fn writers(nodes: impl IntoIterator<Item = Remote>, writes: usize) -> JoinSet<()> {
+    let write = move |node: Remote| async move {
+        for _ in 0..writes {
+            let call = node.call(STORE, bytes(MIB)).timeout(Duration::from_secs(600));
+            call.queue_for_room().await.unwrap();
+        }
+    };
+    nodes.into_iter().map(write).collect()
+}
+
+/// WAIT-1, WAIT-2
+#[tokio::test(start_paused = true)]
+async fn a_large_request_among_writers_passes_on_its_first_try_and_nothing_is_sent_twice() {
+    for (disk_rate, connections) in [(64 * MIB, 1), (64 * MIB, 24), (MIB / 2, 24)] {
+        let (disk, server) = Disk::serve(disk_rate, with_budget(16 * MIB));
+        let shape = Shape::default().rate(GIGABIT).delay(Duration::from_micros(200));
+        let link = Link::shaped(server, Config::default(), shape);
+        let dial = |_| link.network.node("client").client(Config::default()).build().unwrap();
+        let clients = Vec::from_iter((0..connections).map(dial));
+        let writers =
+            writers(clients.iter().cycle().take(24).map(|client| client.remote("server")), 8);
+        let round = Duration::from_secs_f64((24 * MIB) as f64 / disk_rate as f64);
+        sleep(round).await;
+
+        let started = Instant::now();
+        let large = clients[0].remote("server").call(STORE, bytes(4 * MIB));
+        large.timeout(Duration::from_secs(600)).queue_for_room().await.unwrap();
+        assert!(started.elapsed() < round * 3 / 2, "{:?} against {round:?}", started.elapsed());
+        writers.join_all().await;
+        let (sent, stored) = (link.to_server().carried_bytes(), disk.stored_bytes.load(Relaxed));
+        println!("sent {sent} to store {stored}");
+        assert_eq!((stored, link.server.stats().calls_failed_total), ((24 * 8 + 4) * MIB, 0));
+        assert!(sent as f64 <= stored as f64 * 1.02, "{sent} for {stored}");
+        drop(clients);
+        link.finish().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn bulk_pages_wait_where_the_node_can_and_are_refused_by_an_older_one() {
+    for (version, all_pass) in [(4, true), (3, false)] {
+        let config = pinned(version).budget(shardwire::breaker::Breaker::new(16 * MIB));
+        let link = Link::simulated(Disk::serve(64 * MIB, config).1, Config::default());
+        let write = async |_| {
+            let mut sink = ShardCopies::new().shard(0, [link.node.clone()]);
+            sink.write(&[Item::new(0, "id", bytes(MIB))]).await.unwrap()[0].is_ok()
+        };
+        assert_eq!(join_all((0..40).map(write)).await.iter().all(|&ok| ok), all_pass);
+        link.finish().await;
+    }
+}
+
+/// WAIT-2, WAIT-3
+#[tokio::test(start_paused = true)]
+async fn a_request_waits_until_its_deadline_and_then_says_that_it_never_ran() {
+    let link = Link::simulated(service(with_budget(4 * MIB)), Config::default());
+    let held = link.server.budget().try_reserve(3 * MIB).unwrap();
+    let echo = |seconds| {
+        link.node.call(ECHO, bytes(MIB)).queue_for_room().timeout(Duration::from_secs(seconds))
+    };
+    let started = Instant::now();
+    let failure = echo(45).await.unwrap_err();
+    assert_eq!((failure.code(), failure.never_ran()), (Code::TIMED_OUT, true));
+    assert!(failure.message().contains("waited for room"), "{failure}");
+    assert_eq!(started.elapsed().as_secs(), 45);
+    assert!(link.to_server().carried_bytes() < 2000);
+
+    let release = async {
+        sleep(Duration::from_secs(33)).await;
+        drop(held);
+    };
+    let (reply, ()) = tokio::join!(echo(45).into_future(), release);
+    assert_eq!((reply.unwrap().len(), started.elapsed().as_secs()), (MIB, 45 + 33));
+    link.finish().await;
+}
+
+/// WAIT-2
+#[tokio::test(start_paused = true)]
+async fn what_could_never_run_is_refused_before_its_body_is_sent_and_all_else_still_fits() {
+    let link = Link::simulated(service(with_budget(4 * MIB)), Config::default());
+    for (action, code) in [(ECHO, Code::TOO_LARGE), (Action::new("absent"), Code::UNKNOWN_ACTION)] {
+        let failure = link.node.call(action, bytes(4 * MIB)).queue_for_room().await.unwrap_err();
+        assert_eq!((failure.code(), failure.never_ran()), (code, true));
+    }
+    assert!(link.to_server().carried_bytes() < 1000);
+    link.node.call(ECHO, bytes(4 * MIB / 100 * 94)).queue_for_room().await.unwrap();
+    link.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_small_request_and_one_to_an_old_node_go_at_once() {
+    for (version, length) in [(4, 4000), (3, 100_000)] {
+        let link = Link::simulated(service(pinned(version)), Config::default());
+        let recorder = Recorder::watch(&link.network);
+        assert_eq!(
+            *link.node.call(ECHO, bytes(length)).queue_for_room().await.unwrap(),
+            bytes(length)
+        );
+        assert_eq!(recorder.take_kinds(), [Kind::Request, Kind::Reply]);
+        link.finish().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_peer_on_a_slow_link_cannot_keep_the_budget_from_a_quick_one() {
+    let (_, server) = Disk::serve(1024 * MIB, with_budget(16 * MIB));
+    let link = Link::simulated(server, Config::default());
+    link.network.link("slow", "server").set_shape(Shape::default().rate(200_000));
+    let slow = link.network.node("slow").client(Config::default()).build().unwrap();
+    let slow_writers = writers(vec![slow.remote("server"); 24], 1);
+    sleep(Duration::from_secs(1)).await;
+    let started = Instant::now();
+    writers([link.node.clone()], 20).join_all().await;
+    assert!(started.elapsed() < Duration::from_secs(1), "{:?}", started.elapsed());
+    slow_writers.join_all().await;
+    drop(slow);
+    link.finish().await;
+}
+
+/// WAIT-3
+#[tokio::test(start_paused = true)]
+async fn requests_that_were_waiting_when_their_node_went_are_sent_to_its_successor() {
+    let mut link = Link::simulated(service(with_budget(4 * MIB)), Config::default());
+    let _held = link.server.budget().try_reserve(3 * MIB).unwrap();
+    let calls = (0..5).map(|_| link.node.call(ECHO, bytes(MIB)).queue_for_room().into_future());
+    let calls = tokio::spawn(try_join_all(calls));
+    sleep(Duration::from_secs(1)).await;
+    link.server = Server::builder(Config::default())
+        .handle(ECHO, |data, _| async { Ok(data) })
+        .build()
+        .unwrap();
+    link.network.node("server").serve(&link.server);
+    link.to_server().cut();
+    assert_eq!(calls.await.unwrap().unwrap().len(), 5);
+    link.finish().await;
+}
