@@ -5,6 +5,8 @@
 
 use std::time::Duration;
 
+use shardwire::Priority;
+
 use crate::plan::{Flow, KIB, Plan};
 
 /// How many times its fair share a call may take before it counts as starved.
@@ -64,6 +66,8 @@ pub fn fair_wait(plan: &Plan, flow: &Flow, crowd: usize) -> Duration {
         spare if rate < 100_000.0 => spare.min(1),
         spare => spare,
     };
+    // Priorities have rules of their own for the places.
+    let kept_places = if plan.has_priorities { 0 } else { kept_places };
     let keeps_one_for_few = kept_places > usize::from(short_bytes < frame_bytes);
 
     let neighbours = || {
@@ -84,17 +88,37 @@ pub fn fair_wait(plan: &Plan, flow: &Flow, crowd: usize) -> Duration {
             ahead.fold(bytes, usize::max)
         }
     };
-    let shared_bytes =
-        crowd * (counts_as(|flow| flow.request_bytes) + counts_as(|flow| flow.answer_bytes));
+    // A send may wait behind all the small chunks that its own call has queued.
+    let turns =
+        if flow.is_upload() { 2 + 32 * KIB / (flow.request_bytes / 4 * 3 + 256) } else { 1 };
+    let [request, answer] =
+        [counts_as(|flow| flow.request_bytes), counts_as(|flow| flow.answer_bytes)];
+    // A long message may have to wait for a place that one of the lightest priority holds.
+    let weight = if request.max(answer) > 2 * short_bytes { 1 } else { weight_of(flow.priority) };
+    let outweighed = if plan.has_priorities { 21_usize.div_ceil(weight) } else { 1 };
+    let shared_bytes = crowd * outweighed * (turns * request + answer);
     // The request, a wish for credit, the credit and the answer each wait for a buffer and a batch.
     let largest = neighbours().map(|other| other.request_bytes.max(other.answer_bytes)).max();
     let batch_bytes = 192 * KIB + largest.unwrap_or(0).min(frame_bytes);
     let queued_bytes = 2 * (there.buffer_bytes + back.buffer_bytes + batch_bytes);
     let ticks = Duration::from_millis(20);
-    Duration::from_secs_f64((TOLERANCE * shared_bytes as f64 + queued_bytes as f64) / rate)
-        + 4 * (there.delay + back.delay)
+    let exchanges = if flow.sends_under_credit() { 2 } else { 1 };
+    let pauses =
+        if flow.is_upload() { 2 * (flow.handler_wait + flow.reader_pause) } else { Duration::ZERO };
+    Duration::from_secs_f64(TOLERANCE * shared_bytes as f64 / rate)
+        + exchanges
+            * (Duration::from_secs_f64(queued_bytes as f64 / rate) + 4 * (there.delay + back.delay))
         + ticks
         + 2 * flow.handler_wait
+        + pauses
+}
+
+fn weight_of(priority: Priority) -> usize {
+    match priority {
+        Priority::Urgent => 16,
+        Priority::Normal => 4,
+        _ => 1,
+    }
 }
 
 /// The longest wait for a call that has queued for a budget. Any call in the cluster may hold that

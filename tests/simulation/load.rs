@@ -4,14 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use futures_util::TryStreamExt;
-use shardwire::{Action, Bytes, Code, Failure, StreamAction};
+use futures_util::future::try_join;
+use futures_util::{TryStreamExt, stream};
+use shardwire::{Action, Bytes, Code, DuplexAction, Failure, Remote, StreamAction, UploadAction};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::fairness::{fair_wait, wait_for_a_budget};
 use crate::memory::content;
-use crate::node::{ACTIONS, HANDLER_FAILED, REQUEST, Request, pause};
+use crate::node::{ACTIONS, HANDLER_FAILED, REQUEST, Request, SENT, pause};
 use crate::plan::{Arrivals, Flow, Kind, Mischief, SendBudget};
 use crate::report::Violation;
 use crate::world::World;
@@ -93,26 +94,29 @@ impl<'a> Call<'a> {
 
     async fn make(&mut self) -> Result<(), Failure> {
         let (flow, node) = (self.flow, &self.world.nodes[self.flow.caller]);
-        let budget = if flow.in_child_budget { &node.child_budget } else { node.client.budget() };
         let remote = node.client.remote(flow.listener);
         let request = (self.number, content(self.number, REQUEST, flow.request_bytes).into());
         let mischief = flow.mischief_of(self.number);
         self.begin_waiting();
 
+        if let Kind::Upload { chunks, window_bytes } = flow.kind {
+            return self.upload(&remote, request, chunks, window_bytes).await;
+        }
         let Kind::Stream { chunks, window_bytes } = flow.kind else {
-            let mut call = remote.call(Action::<Request, Bytes>::new(self.action), request);
+            let action = Action::<Request, Bytes>::new(self.action).priority(flow.priority);
+            let mut call = self.with_options(remote.call(action, request));
             if flow.kind == Kind::ReplyThatWaitsForRoom {
                 call = call.wait_for_room(flow.answer_bytes / 8 * (self.number % 10) as usize);
             }
             if let Mischief::Deadline(time) = mischief {
                 call = call.timeout(time);
             }
-            let reply = call.budget(budget).await?;
+            let reply = call.await?;
             self.take(0, &reply).await;
             return Ok(());
         };
-        let action = StreamAction::<Request, Bytes>::new(self.action);
-        let call = remote.stream(action, request).window_bytes(window_bytes).budget(budget);
+        let action = StreamAction::<Request, Bytes>::new(self.action).priority(flow.priority);
+        let call = self.with_options(remote.stream(action, request)).window_bytes(window_bytes);
         let mut received = 0;
         if mischief == Mischief::Collects {
             // Only the whole is seen, so no single wait can be judged.
@@ -133,6 +137,69 @@ impl<'a> Call<'a> {
             self.world.violate(Violation::WrongData, || format!("{received} of {chunks} chunks"));
         }
         Ok(())
+    }
+
+    async fn upload(
+        &mut self,
+        remote: &Remote,
+        request: Request,
+        chunks: usize,
+        window_bytes: Option<usize>,
+    ) -> Result<(), Failure> {
+        let (flow, number) = (self.flow, self.number);
+        let chunk = move |index| Bytes::from(content(number, SENT + index, flow.request_bytes));
+        let Some(window_bytes) = window_bytes else {
+            let action = UploadAction::<_, _, Bytes>::new(self.action).priority(flow.priority);
+            let call = self.with_options(remote.upload(action, request));
+            let (call, sent) = match (number % 2, chunks) {
+                (0, _) => (call, 0),
+                (_, 1) => (call.only_chunk(chunk(0)), 1),
+                _ => (call.first_chunk(chunk(0)), 1),
+            };
+            let mut upload = call.await?;
+            for index in sent..chunks {
+                self.end_waiting();
+                self.begin_waiting();
+                upload.send(chunk(index)).await?;
+            }
+            // The handler may have a whole window left to work off.
+            self.end_waiting();
+            self.take(0, &*upload.finish().await?).await;
+            return Ok(());
+        };
+        let action = DuplexAction::<_, _, Bytes>::new(self.action).priority(flow.priority);
+        let call = self.with_options(remote.duplex(action, request)).window_bytes(window_bytes);
+        let (mut sink, mut answers) = call.await?;
+        // Any failure is the reader's too.
+        let sending = async move {
+            if sink.send_all(stream::iter((0..chunks).map(chunk).map(Ok))).await.is_ok() {
+                sink.end();
+            }
+            Ok(())
+        };
+        let reading = async {
+            let mut received = 0;
+            self.end_waiting();
+            self.begin_waiting();
+            while let Some(answer) = answers.try_next().await? {
+                self.take(received, &answer).await;
+                received += 1;
+                self.begin_waiting();
+            }
+            Ok::<_, Failure>(received)
+        };
+        let ((), received) = try_join(sending, reading).await?;
+        if received != chunks {
+            self.world.violate(Violation::WrongData, || format!("{received} of {chunks} answers"));
+        }
+        Ok(())
+    }
+
+    fn with_options<A>(&self, call: shardwire::Call<A, Request>) -> shardwire::Call<A, Request> {
+        let (flow, node) = (self.flow, &self.world.nodes[self.flow.caller]);
+        let budget = if flow.in_child_budget { &node.child_budget } else { node.client.budget() };
+        let call = call.budget(budget).compression(flow.compression);
+        if flow.queues_for_room { call.queue_for_room() } else { call }
     }
 
     async fn take(&mut self, message: usize, bytes: &Bytes) {
@@ -183,7 +250,8 @@ impl<'a> Call<'a> {
         }
         let mischief = self.flow.mischief_of(self.number);
         let number = |name| failure.detail(name).and_then(|text| text.parse::<usize>().ok());
-        let is_hard = world.plan.nodes[self.flow.listener].send_budget != SendBudget::Soft;
+        let sender = if failure.is_remote() { self.flow.listener } else { self.flow.caller };
+        let is_hard = world.plan.nodes[sender].send_budget != SendBudget::Soft;
         let was_unread = failure.message().contains("not being read");
         if failure.detail("budget") == Some("send") {
             world.count(if was_unread { "was dropped unread" } else { "found no room to send" });
@@ -197,7 +265,7 @@ impl<'a> Call<'a> {
                 false
             }
             _ if world.plan.has_faults => true,
-            _ if was_unread && !world.may_stand_still(self.flow.listener) => false,
+            _ if was_unread && !world.may_stand_still(sender) => false,
             Code::OVER_BUDGET | Code::TOO_LARGE => {
                 match ["wanted", "used", "allowed"].map(number) {
                     [Some(wanted), Some(used), Some(allowed)] => wanted + used > allowed,
@@ -207,9 +275,7 @@ impl<'a> Call<'a> {
             Code::TIMED_OUT => {
                 let waited = self.wait.as_ref().map_or(Duration::ZERO, |wait| wait.since.elapsed());
                 match mischief {
-                    Mischief::Deadline(time) if !matches!(self.flow.kind, Kind::Stream { .. }) => {
-                        waited >= time
-                    }
+                    Mischief::Deadline(time) if !self.flow.answers_with_chunks() => waited >= time,
                     _ => waited >= Duration::from_secs(60),
                 }
             }

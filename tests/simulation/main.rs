@@ -26,6 +26,7 @@ const DEFAULT_SEEDS: u64 = 120;
 /// A simulation that no longer reaches one of these would pass for the wrong reason.
 const CALL_OUTCOMES: &[&str] = &[
     "answered",
+    "was uploaded whole",
     "cancelled",
     "failed as planned",
     "CONNECTION_LOST",

@@ -12,6 +12,12 @@ pub fn content(call: u64, message: usize, longest: usize) -> &'static [u8] {
     static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
         let mut noise = vec![0; 3 * MIB];
         fastrand::Rng::with_seed(0).fill(&mut noise);
+        // Every other stripe repeats itself, so that some frames are worth compressing.
+        for stripe in noise.chunks_mut(200_000).step_by(2) {
+            (100..stripe.len())
+                .filter(|at| at % 100 > 8)
+                .for_each(|at| stripe[at] = stripe[at - 100]);
+        }
         noise
     });
     let start = (call as usize * 977 + message * 7919) % MIB;

@@ -4,8 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use futures_util::TryStreamExt;
 use shardwire::breaker::Breaker;
-use shardwire::{Action, Bytes, CallContext, Client, Code, Config, Failure, Server, StreamAction};
+use shardwire::{
+    Action, Bytes, CallContext, ChunkReceiver, ChunkSender, Client, Code, Config, DuplexAction,
+    Failure, Server, StreamAction, UploadAction,
+};
 
 use crate::memory::{Gauge, Held, content};
 use crate::plan::{Foresight, KIB, Kind, MAX_FLOWS, Mischief, NodePlan, SendBudget};
@@ -20,6 +24,9 @@ pub type Request = (u64, Bytes);
 
 /// Which of a call's messages is its request.
 pub const REQUEST: usize = 1000;
+
+/// Which of them is the first chunk that its caller sends.
+pub const SENT: usize = REQUEST + 1;
 
 /// Each flow has an action of its own.
 pub const ACTIONS: [&str; MAX_FLOWS] = ["a", "b", "c", "d", "e", "f"];
@@ -75,7 +82,9 @@ pub fn server(world: &Arc<World>, node: usize) -> Server {
             if flow.foresight == Foresight::Declared { flow.answer_bytes + 8 } else { 0 };
         server = match flow.kind {
             Kind::Stream { chunks, .. } => server.handle_stream(
-                StreamAction::<Request, Bytes>::new(ACTIONS[index]).large_answers(declared),
+                StreamAction::<Request, Bytes>::new(ACTIONS[index])
+                    .large_answers(declared)
+                    .priority(flow.priority),
                 move |request, mut sender, context| {
                     let (handler, call) = (handler.clone(), handler.begin(request, context));
                     async move {
@@ -86,9 +95,30 @@ pub fn server(world: &Arc<World>, node: usize) -> Server {
                     }
                 },
             ),
+            Kind::Upload { window_bytes: None, .. } => {
+                let action = UploadAction::new(ACTIONS[index]).large_answers(declared);
+                server.handle_upload(
+                    action.priority(flow.priority),
+                    move |request, chunks, context| {
+                        let (handler, call) = (handler.clone(), handler.begin(request, context));
+                        async move {
+                            handler.receive(&call, chunks, None).await?;
+                            handler.answer(&call, 0).await
+                        }
+                    },
+                )
+            }
+            Kind::Upload { window_bytes: Some(_), .. } => {
+                let action = DuplexAction::new(ACTIONS[index]).large_answers(declared);
+                let action = action.priority(flow.priority);
+                server.handle_duplex(action, move |request, chunks, answers, context| {
+                    let (handler, call) = (handler.clone(), handler.begin(request, context));
+                    async move { handler.receive(&call, chunks, Some(answers)).await }
+                })
+            }
             Kind::Reply | Kind::ReplyThatWaitsForRoom => {
                 let action = Action::<Request, Bytes>::new(ACTIONS[index]).large_answers(declared);
-                server.handle(action, move |request, context| {
+                server.handle(action.priority(flow.priority), move |request, context| {
                     let (handler, call) = (handler.clone(), handler.begin(request, context));
                     async move { handler.answer(&call, 0).await }
                 })
@@ -125,6 +155,34 @@ impl Handler {
         Running { request, context, was_foreseen, _held: held }
     }
 
+    /// Reads the caller's chunks, and answers each if there is a way to.
+    async fn receive(
+        &self,
+        running: &Running,
+        mut chunks: ChunkReceiver<Bytes>,
+        mut answers: Option<ChunkSender<Bytes>>,
+    ) -> Result<(), Failure> {
+        let (world, call) = (&self.world, running.request.0);
+        let (flow, mut count) = (&world.plan.flows[self.flow], 0);
+        while let Some(chunk) = chunks.try_next().await? {
+            if *chunk != content(call, SENT + count, flow.request_bytes) {
+                world.violate(Violation::WrongData, || format!("a chunk of call {call} changed"));
+            }
+            let held = world.hold_received(flow.listener, chunk.len());
+            pause(flow.handler_wait).await;
+            drop((held, chunk));
+            if let Some(answers) = &mut answers {
+                answers.send(self.answer(running, count).await?).await?;
+            }
+            count += 1;
+        }
+        if !matches!(flow.kind, Kind::Upload { chunks, .. } if chunks == count) {
+            world.violate(Violation::WrongData, || format!("call {call} looked whole at {count}"));
+        }
+        world.count("was uploaded whole");
+        Ok(())
+    }
+
     async fn answer(&self, running: &Running, message: usize) -> Result<Bytes, Failure> {
         let (world, call) = (&self.world, running.request.0);
         let flow = &world.plan.flows[self.flow];
@@ -137,7 +195,7 @@ impl Handler {
             running.context.wait_for_room(content.len() + 8).await?;
         }
         self.is_known.store(true, Relaxed);
-        let is_stream = matches!(flow.kind, Kind::Stream { .. });
+        let is_stream = flow.answers_with_chunks();
         let is_bounded = match world.plan.nodes[flow.listener].send_budget {
             // It keeps what it could not foresee, and what is too small to wait.
             SendBudget::Soft if running.was_foreseen => {

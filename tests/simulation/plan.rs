@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use shardwire::wire::Version;
+use shardwire::{Compression, Priority};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -19,6 +20,7 @@ pub struct Plan {
     /// What the flows offer together, as a multiple of what the slowest link carries.
     pub load: f64,
     pub has_faults: bool,
+    pub has_priorities: bool,
     pub nodes: Vec<NodePlan>,
     /// By the node that it leaves, and the node that it reaches.
     pub links: Vec<Vec<LinkPlan>>,
@@ -69,6 +71,9 @@ pub struct Flow {
     pub request_bytes: usize,
     pub answer_bytes: usize,
     pub kind: Kind,
+    pub priority: Priority,
+    pub queues_for_room: bool,
+    pub compression: Compression,
     pub arrivals: Arrivals,
     pub most_calls: usize,
     /// How long the handler waits before each answer, and how long the reader keeps each.
@@ -84,7 +89,15 @@ pub struct Flow {
 pub enum Kind {
     Reply,
     ReplyThatWaitsForRoom,
-    Stream { chunks: usize, window_bytes: usize },
+    Stream {
+        chunks: usize,
+        window_bytes: usize,
+    },
+    /// Its chunks are as long as its request. With a window, each is answered by a chunk.
+    Upload {
+        chunks: usize,
+        window_bytes: Option<usize>,
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -124,6 +137,7 @@ impl Plan {
             duration: Duration::from_secs_f64(between(random, 3 * MIB, 24 * MIB) as f64 / rate),
             load: [0.5, 1.0, 10.0][random.usize(..3)],
             has_faults: random.u8(..4) == 0,
+            has_priorities: random.u8(..3) == 0,
             nodes: (0..count).map(|_| NodePlan::new(random)).collect(),
             links,
             flows: Vec::new(),
@@ -173,26 +187,34 @@ impl Flow {
             2 => between(random, 4 * KIB, 128 * KIB),
             _ => between(random, 16 * KIB, 2 * MIB),
         };
-        let (request_bytes, answer_bytes) = match random.u8(..6) {
+        let (mut request_bytes, mut answer_bytes) = match random.u8(..6) {
             0 => (size(random), 8),
             1 => (size(random), size(random)),
             _ => (8, size(random)),
         };
-        let has_streams =
-            [caller, listener].map(|node| plan.nodes[node].version >= Version::STREAMS);
-        let kind = match random.u8(..6) {
-            0 | 1 if has_streams == [true; 2] => Kind::Stream {
-                chunks: between(random, 1, 400),
-                window_bytes: between(random, 4 * KIB, 4 * MIB),
-            },
-            2 => Kind::ReplyThatWaitsForRoom,
+        let version = plan.nodes[caller].version.min(plan.nodes[listener].version);
+        let (chunks, window_bytes) = (between(random, 1, 400), between(random, 4 * KIB, 4 * MIB));
+        let kind = match random.u8(..8) {
+            0 | 1 if version >= Version::STREAMS => Kind::Stream { chunks, window_bytes },
+            2 | 3 if version >= Version::UPLOADS => {
+                Kind::Upload { chunks, window_bytes: random.bool().then_some(window_bytes) }
+            }
+            4 => Kind::ReplyThatWaitsForRoom,
             _ => Kind::Reply,
         };
+        let queues_for_room = random.u8(..4) == 0;
+        if queues_for_room || matches!(kind, Kind::Upload { .. }) {
+            (request_bytes, answer_bytes) = (answer_bytes, request_bytes);
+        }
 
-        let answers = if let Kind::Stream { chunks, .. } = kind { chunks } else { 1 };
-        let call_bytes = request_bytes.max(answer_bytes * answers) + 64;
+        let (sent, answers) = match kind {
+            Kind::Stream { .. } => (1, chunks),
+            Kind::Upload { window_bytes, .. } => (1 + chunks, window_bytes.map_or(1, |_| chunks)),
+            Kind::Reply | Kind::ReplyThatWaitsForRoom => (1, 1),
+        };
+        let call_bytes = (request_bytes * sent).max(answer_bytes * answers) + 64;
         let calls_per_second = plan.load * rate / flows as f64 / call_bytes as f64;
-        let most_calls = MAX_CALLS / flows / answers.div_ceil(20);
+        let most_calls = MAX_CALLS / flows / answers.max(sent).div_ceil(20);
         let mean_gap = Duration::from_secs_f64(1.0 / calls_per_second);
         let arrivals = match random.u8(..5) {
             0 if plan.load > 1.0 => {
@@ -210,6 +232,17 @@ impl Flow {
             request_bytes,
             answer_bytes,
             kind,
+            priority: match plan.has_priorities {
+                true => [Priority::Urgent, Priority::Normal, Priority::Bulk][random.usize(..3)],
+                false => Priority::Normal,
+            },
+            queues_for_room,
+            compression: match random.u8(..12) {
+                0 => Compression::Auto,
+                1 => Compression::Lz4,
+                2 => Compression::Zstd,
+                _ => Compression::Off,
+            },
             arrivals,
             most_calls,
             handler_wait: sometimes(random),
@@ -222,7 +255,7 @@ impl Flow {
             },
             mischief: match random.u8(..10) {
                 0 => Mischief::CancelsAfter(time(random)),
-                1 if answers == 1 => Mischief::Deadline(time(random)),
+                1 if answers.max(sent) == 1 => Mischief::Deadline(time(random)),
                 2 => Mischief::HandlerFails,
                 3 => Mischief::Collects,
                 _ => Mischief::None,
@@ -243,7 +276,20 @@ impl Flow {
 
     /// Whether its calls may have to wait for the listener's send budget.
     pub fn needs_room_to_send(&self) -> bool {
-        self.answer_bytes + 8 > 4 * KIB || matches!(self.kind, Kind::Stream { .. })
+        self.answer_bytes + 8 > 4 * KIB || self.answers_with_chunks()
+    }
+
+    pub fn answers_with_chunks(&self) -> bool {
+        matches!(self.kind, Kind::Stream { .. } | Kind::Upload { window_bytes: Some(_), .. })
+    }
+
+    pub fn is_upload(&self) -> bool {
+        matches!(self.kind, Kind::Upload { .. })
+    }
+
+    /// Whether its calls may have to wait for the listener's budget.
+    pub fn sends_under_credit(&self) -> bool {
+        self.is_upload() || self.queues_for_room || self.priority == Priority::Bulk
     }
 
     pub fn mischief_of(&self, call: u64) -> Mischief {

@@ -130,11 +130,16 @@ impl World {
 
     /// Whether something may hold room in the node's send budget for a second without moving.
     pub fn may_stand_still(&self, node: usize) -> bool {
-        let mut flows = self.plan.flows.iter().filter(|flow| flow.listener == node);
+        let sends =
+            |flow: &&Flow| flow.listener == node || (flow.caller == node && flow.is_upload());
         self.plan.has_faults
-            || flows.any(|flow| {
-                let is_slow = flow.handler_wait.max(flow.reader_pause) > Duration::from_millis(500);
-                is_slow || self.state().waited_to_receive.contains_key(&flow.caller)
+            || self.plan.flows.iter().filter(sends).any(|flow| {
+                let pause = flow.handler_wait * (1 + u32::from(flow.is_upload()));
+                let is_slow = pause.max(flow.reader_pause) > Duration::from_millis(500);
+                let has_queued = |node| self.state().waited_to_receive.contains_key(node);
+                is_slow
+                    || has_queued(&flow.caller)
+                    || (flow.is_upload() && has_queued(&flow.listener))
             })
     }
 
@@ -143,6 +148,8 @@ impl World {
         let state = self.state();
         let is_since = |last: Option<&Instant>| last.is_some_and(|&last| last >= since);
         (flow.kind != Kind::Reply && is_since(state.waited_to_receive.get(&flow.caller)))
+            || (flow.sends_under_credit() && is_since(state.waited_to_receive.get(&flow.listener)))
+            || (flow.is_upload() && is_since(state.waited_to_send.get(&flow.caller)))
             || (flow.needs_room_to_send() && is_since(state.waited_to_send.get(&flow.listener)))
     }
 
