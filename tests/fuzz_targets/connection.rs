@@ -7,13 +7,13 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use shardwire::breaker::Breaker;
 use shardwire::frame::{Flags, FrameCodec, Kind, PREAMBLE};
 use shardwire::internals::{
-    ActionTerms, Actions, Admission, CallOptions, Connection, Key, Received, Request, Side,
-    StreamOptions,
+    ActionTerms, Actions, Admission, CallOptions, Compressor, Connection, Key, Received, Request,
+    Side, StreamOptions, UploadOptions,
 };
-use shardwire::{Code, Config, Failure};
+use shardwire::{Code, Compression, Config, Failure, Priority};
 use tokio_util::codec::Decoder;
 
-use super::{Choices, encode, frame};
+use super::{Choices, compressed, encode, frame};
 
 const FRAME_BYTES: usize = 16 << 10;
 
@@ -44,14 +44,14 @@ pub fn run(input: &[u8]) {
         .max_calls(6)
         .max_message_bytes(1 << 20);
     if choices.below(2) == 0 {
-        listener(config, &mut choices)
+        listener(config, &budget, &mut choices)
     } else {
         caller(config, &budget, &mut choices)
     }
     assert!(budget.used() == 0 && budget.peak() <= budget.limit());
 }
 
-fn listener(config: Config, choices: &mut Choices<'_>) {
+fn listener(config: Config, budget: &Breaker, choices: &mut Choices<'_>) {
     let mut peer = Peer::greet(
         Connection::listen(Arc::new(config), Arc::new(NoActions), Instant::now()),
         choices,
@@ -81,6 +81,17 @@ fn listener(config: Config, choices: &mut Choices<'_>) {
             ),
             3 if handlers.pop().is_some() => peer.end.handler_ended(),
             4 if call == Key(8) => peer.end.drain(),
+            5 if is_running => match choices.below(8) {
+                0 => peer.end.decline_chunks(call),
+                1..3 => peer.end.open_intake(call, budget),
+                _ => {
+                    if let Received::Wants(bytes) = peer.end.read(call)
+                        && let Ok(room) = budget.try_reserve(bytes)
+                    {
+                        peer.end.grant(peer.now, call, room);
+                    }
+                }
+            },
             _ => peer.step(call.0, choices),
         }
         for request in peer.end.take_requests() {
@@ -106,6 +117,11 @@ fn caller(config: Config, budget: &Breaker, choices: &mut Choices<'_>) {
                         window_bytes: choices.number() as usize,
                         chunk_bytes: choices.number() as usize,
                     }),
+                    priority: [Priority::Normal, Priority::Urgent, Priority::Bulk][call % 3],
+                    compression: [Compression::Off, Compression::Lz4][call % 2],
+                    upload: (choices.below(3) == 1)
+                        .then_some(UploadOptions { has_ended: call == 5 }),
+                    waits_for_room: choices.below(3) == 1,
                     ..CallOptions::new("a", budget.clone())
                 };
                 let body = Bytes::from(vec![0; choices.number() as usize % 40_000]);
@@ -125,6 +141,14 @@ fn caller(config: Config, budget: &Breaker, choices: &mut Choices<'_>) {
                 Received::Pending => kept.clear(),
             },
             (5, Some(_)) => peer.end.cancel(open.remove(call)),
+            (6, Some(key)) if peer.end.has_started(key) == Some(true) => match choices.number() {
+                0 => peer.end.end_stream(key),
+                length if peer.end.has_room(key) == Some(true) => {
+                    let body = Bytes::from(vec![0; length as usize % 40_000]);
+                    peer.end.send(peer.now, key, Kind::Chunk, body.into(), None);
+                }
+                _ => {}
+            },
             _ => peer.step(1 + call as u64, choices),
         }
     }
@@ -149,17 +173,23 @@ struct Peer<S> {
     codec: FrameCodec,
     /// What the last frame said was still to come.
     remaining: u32,
+    compressor: Compressor,
 }
 
 impl<S: Side> Peer<S> {
     fn greet(end: Connection<S>, choices: &mut Choices<'_>) -> Self {
-        let versions = ((1u32, 3 - choices.below(3) as u32), (1u32, 1u32));
+        let versions = ((1u32, 4 - choices.below(6).saturating_sub(2) as u32), (1u32, 1u32));
         let hello = encode(&(
             (versions, ("shardwire".to_owned(), String::new())),
-            (4096u32, (30_000u32, 2u32)),
+            ((4096u32, (30_000u32, 2u32)), 3u32),
         ));
-        let mut peer =
-            Self { end, now: Instant::now(), codec: FrameCodec::new(4096), remaining: 0 };
+        let mut peer = Self {
+            end,
+            now: Instant::now(),
+            codec: FrameCodec::new(4096),
+            remaining: 0,
+            compressor: Compressor::default(),
+        };
         peer.end.handle_input(peer.now, &[&PREAMBLE[..], &frame(1, 0, 0, 0, &hello)].concat());
         peer
     }
@@ -167,7 +197,7 @@ impl<S: Side> Peer<S> {
     fn step(&mut self, call: u64, choices: &mut Choices<'_>) {
         let filler = |length: u64| vec![0; length as usize % (FRAME_BYTES + 2)];
         let failure = |code: Code| Failure::temporary(code, "x".repeat(call as usize * 128));
-        let bytes = match choices.below(16) as u8 {
+        let bytes = match choices.below(18) as u8 {
             0 => return self.transmit(),
             1 => {
                 self.now += Duration::from_secs(choices.below(12) as u64);
@@ -183,10 +213,35 @@ impl<S: Side> Peer<S> {
             kind @ 3..6 => {
                 let credit = (choices.below(2) == 0).then(|| (choices.number(), 9u32));
                 let head = encode(&(("a".to_owned(), Some(choices.number())), (0u32, credit)));
-                let body =
-                    [if kind == 3 { &head[..] } else { &[] }, &filler(choices.number())].concat();
+                let upload = (choices.below(2) == 1)
+                    .then(|| ((call == 3).then(|| choices.number() as u32), call == 4));
+                let waiting = (choices.below(3) == 1).then(|| choices.number() as u32);
+                let is_newest =
+                    self.end.terms().is_some_and(|terms| terms.versions.transport().get() > 3);
+                let more = if is_newest {
+                    encode(&((upload, waiting), call as u32))
+                } else {
+                    Bytes::new()
+                };
+                let head = if kind == 3 { [head, more].concat() } else { Vec::new() };
+                let body = [head, filler(choices.number())].concat();
                 self.remaining = if choices.below(3) == 0 { choices.number() as u32 } else { 0 };
-                frame(kind, u8::from(kind == 3 && call == 7), call, self.remaining, &body)
+                let flags = match (kind, call) {
+                    (3, 7) => Flags::ESSENTIAL,
+                    (3, 6) => Flags::URGENT,
+                    _ => Flags::NONE,
+                };
+                frame(kind, flags.bits(), call, self.remaining, &body)
+            }
+            16 => frame(14, 0, call, 0, &[]),
+            17 => {
+                let kind = 3 + choices.below(4) as u8;
+                let part = 100 + choices.number() as u32 % 30_000;
+                let rest =
+                    if kind == 6 { self.remaining } else { part + choices.number() as u32 % 9000 };
+                let (flags, body) = compressed::zeros(part, choices);
+                self.remaining = rest.saturating_sub(part);
+                frame(kind, flags, call, rest.saturating_sub(body.len() as u32), &body)
             }
             6 => {
                 let body = filler(choices.number().min(self.remaining.into()));
@@ -230,6 +285,7 @@ impl<S: Side> Peer<S> {
     }
 
     fn check(&mut self, mut batch: shardwire::internals::Transmit) {
+        self.compressor.compress(&mut batch, &Breaker::new(1 << 20));
         let mut bytes = BytesMut::from(batch.bytes.copy_to_bytes(batch.bytes.remaining()));
         while self.codec.decode(&mut bytes).unwrap().is_some() {}
         assert!(bytes.is_empty());

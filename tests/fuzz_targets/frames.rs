@@ -22,7 +22,7 @@ pub fn run(input: &[u8]) {
                 let (flags, remaining) = if kind < 16 {
                     (0, 0)
                 } else {
-                    (choices.below(4) as u8, choices.number() as u32)
+                    (choices.below(64) as u8, choices.number() as u32)
                 };
                 stream.extend(frame(
                     kind as u8 % 16,

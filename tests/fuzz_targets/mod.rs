@@ -1,5 +1,6 @@
 //! The bodies of the fuzz targets. Each `NAME.hex` beside them is a small corpus, one input a line.
 
+pub mod compressed;
 pub mod connection;
 pub mod fetch;
 pub mod frames;

@@ -7,7 +7,10 @@ use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt};
 use shardwire::breaker::Breaker;
 use shardwire::search::{DataNode, Search, Shard};
-use shardwire::{Action, Bytes, Client, Code, Config, Failure, Remote, Server, StreamAction};
+use shardwire::{
+    Action, Bytes, Client, Code, Compression, Config, Failure, Remote, Server, StreamAction,
+    UploadAction,
+};
 use tokio::sync::Barrier;
 use tokio::time::{sleep, timeout};
 
@@ -37,6 +40,8 @@ const FORGET_PEAK: Action<(), ()> = Action::new("forget-peak");
 const FAIL: StreamAction<(), ()> = StreamAction::new("fail");
 const CHUNKS: StreamAction<(usize, usize), Bytes> = StreamAction::new("chunks");
 const FRESH_CHUNKS: StreamAction<(), Bytes> = StreamAction::new("fresh-chunks");
+/// Keeps each chunk for a while.
+const PUT: UploadAction<(), Bytes> = UploadAction::new("put");
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Measured {
@@ -57,7 +62,7 @@ pub struct Case {
     pub load: usize,
 }
 
-pub const CASES: [Case; 20] = [
+pub const CASES: [Case; 25] = [
     Case { name: "large requests", measured: Measured::Server, load: 40 },
     Case { name: "large replies", measured: Measured::Client, load: 40 },
     Case { name: "streams", measured: Measured::Client, load: 1000 },
@@ -69,6 +74,11 @@ pub const CASES: [Case; 20] = [
     Case { name: "stalling peers", measured: Measured::Server, load: 300 },
     Case { name: "trickling peers", measured: Measured::Server, load: 100 },
     Case { name: "unreading peers", measured: Measured::Server, load: 8 },
+    Case { name: "waiting requests", measured: Measured::Server, load: 30 },
+    Case { name: "received uploads", measured: Measured::Server, load: 300 },
+    Case { name: "sent uploads", measured: Measured::Client, load: 200 },
+    Case { name: "zstd requests", measured: Measured::Server, load: 40 },
+    Case { name: "zstd replies", measured: Measured::Client, load: 40 },
     Case { name: "blocked producers", measured: Measured::Producers, load: 100 },
     Case { name: "blocked fetches", measured: Measured::Producers, load: 30 },
     Case { name: "late replies", measured: Measured::BothWays(REPLY_BYTES), load: 2000 },
@@ -112,7 +122,10 @@ pub async fn play(case: &'static Case, is_server: bool, load: usize, address: &s
     };
     let budget = Breaker::with_wait(limit, wait);
     let mut config = Config::default().budget(budget.clone());
-    if let Measured::BothWays(_) = case.measured {
+    if case.name.starts_with("zstd") {
+        config = config.compression(Compression::Zstd);
+    }
+    if matches!(case.measured, Measured::BothWays(_)) || case.name == "sent uploads" {
         config = config.send_budget(budget.clone());
     }
     bytes(0);
@@ -151,6 +164,13 @@ async fn serve(case: &Case, config: Config, address: &str) -> usize {
             Ok(())
         })
         .handle(WORDS, |(), _| async { Ok(words()) })
+        .handle_upload(PUT, |(), chunks, _| {
+            chunks.try_for_each(|chunk| async {
+                sleep(HOLD / 10).await;
+                drop(chunk);
+                Ok(())
+            })
+        })
         .handle_stream(FAIL, |(), _, _| async {
             let long = "x".repeat(1000);
             Err(Failure::permanent(Code::INTERNAL, &long).with_detail("long", &long))
@@ -206,7 +226,7 @@ async fn make_load(case: &'static Case, config: Config, load: usize, address: &s
         succeeded += usize::from(task.await.unwrap());
     }
     assert!(
-        succeeded > 0 && (name != "streams" || succeeded == load),
+        succeeded > 0 && (!["streams", "waiting requests"].contains(&name) || succeeded == load),
         "{succeeded} of {load} succeeded"
     );
     before
@@ -217,10 +237,16 @@ async fn one(case: &Case, node: Remote) -> bool {
     let name = case.name;
     let outcome = async {
         match name {
-            "large requests" => node.call(KEEP, bytes(2 << 20)).await.map(drop),
+            "large requests" | "zstd requests" => node.call(KEEP, bytes(2 << 20)).await.map(drop),
+            "waiting requests" => node.call(KEEP, bytes(1 << 20)).queue_for_room().await.map(drop),
+            "received uploads" | "sent uploads" => {
+                let mut upload = node.upload(PUT, ()).await?;
+                upload.send_reader(&bytes(500_000)[..]).await?;
+                upload.finish().await.map(drop)
+            }
             "small calls" => node.call(KEEP, bytes(100)).await.map(drop),
             "inflating requests" => node.call(KEEP_WORDS, words()).await.map(drop),
-            "large replies" => hold(node.call(BYTES, 2 << 20).await?).await,
+            "large replies" | "zstd replies" => hold(node.call(BYTES, 2 << 20).await?).await,
             "inflating replies" => hold(node.call(WORDS, ()).await?).await,
             "unread failures" => hold(node.stream(FAIL, ()).await?).await,
             "blocked producers" => hold(node.stream(FRESH_CHUNKS, ()).await?).await,

@@ -33,6 +33,11 @@ fn a_connection_stays_within_its_budget_whatever_its_peer_sends() {
     replay("connection", fuzz_targets::connection::run);
 }
 
+#[test]
+fn a_compressed_frame_becomes_what_it_declares_or_fails_within_what_was_reserved() {
+    replay("compressed", fuzz_targets::compressed::run);
+}
+
 /// FET-1, FET-3
 #[test]
 fn a_fetch_is_accepted_only_if_it_is_whole_and_in_order() {
