@@ -1,20 +1,19 @@
 //! The node that asks, and checks each answer.
 
-use std::io::{BufRead, BufReader};
-use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use futures_util::future::{join_all, try_join_all};
-use shardwire::breaker::Breaker;
 use shardwire::bulk::{Item, PageSink, ShardCopies};
 use shardwire::search::{Search, Shard};
-use shardwire::{Client, Code, Config, Failure, Remote};
+use shardwire::{Client, Code, Failure, Remote};
 use tokio::time::{sleep, timeout};
 
 use crate::Outcome;
+use crate::process::Listener;
 use crate::protocol::{
-    BUDGET_BYTES, CHUNKS, ECHO, Everything, FAIL, HANG, HANGING, REJECTED, SHARDS, content,
+    BUDGET_BYTES, CHUNKS, ECHO, Everything, FAIL, HANG, HANGING, REJECTED, SHARDS, client_config,
+    content,
 };
 
 /// On both sides of each size at which a message is handled in another way.
@@ -22,12 +21,9 @@ const SIZES: [usize; 9] = [0, 1, 4000, 4200, 40_000, 262_000, 263_000, 700_000, 
 const DOCUMENTS: u32 = 3000;
 
 pub async fn check(program: &str) -> Outcome {
-    let mut listener =
-        Command::new(program).arg("serve").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-    let mut lines = BufReader::new(listener.stdout.take().ok_or("no output")?).lines();
-    let address = lines.next().ok_or("no address")??;
-    let client = Client::new(Config::default().budget(Breaker::new(BUDGET_BYTES)))?;
-    let node = client.remote(address);
+    let mut listener = Listener::start(program, "127.0.0.1:0")?;
+    let client = Client::new(client_config())?;
+    let node = client.remote(&listener.address);
 
     timeout(Duration::from_secs(120), async {
         calls(&node).await?;
@@ -35,18 +31,20 @@ pub async fn check(program: &str) -> Outcome {
         cancellation(&node).await?;
         bulk_pages(&node).await?;
         search(&client, &node).await?;
+        #[cfg(feature = "unreleased")]
+        crate::unreleased::check(&client, &node).await?;
         assert_eq!(client.stats().connections_total, 1, "a connection was lost");
 
         // A stream that is open when its node begins to drain ends whole.
         let mut stream = node.stream(CHUNKS, vec![500_000; 20]).await?;
         stream.try_next().await?;
-        drop(listener.stdin.take());
+        listener.begin_drain();
         assert_eq!(*stream.reply().await?, 20);
         Outcome::Ok(())
     })
     .await??;
     client.close().await;
-    assert!(listener.wait()?.success(), "the listener failed");
+    listener.stop()?;
     assert_eq!(client.budget().used(), 0);
     println!("calls, streams, cancellation, bulk pages, a search and a drain: ok");
     Ok(())

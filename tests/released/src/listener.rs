@@ -50,7 +50,7 @@ impl BlockingEngine for Store {
     }
 }
 
-pub async fn serve() -> Outcome {
+pub async fn serve(address: &str) -> Outcome {
     let store = Store::default();
     let node = DataNode::new(Blocking::new(store.clone()));
     // Each running handler of HANG holds one more handle.
@@ -81,7 +81,7 @@ pub async fn serve() -> Outcome {
             std::future::ready(Ok(request.items().iter().map(|item| store.put(item)).collect()))
         })
         .build()?;
-    println!("{}", server.listen("127.0.0.1:0").await?);
+    println!("{}", server.listen(address).await?);
 
     tokio::io::copy(&mut tokio::io::stdin(), &mut tokio::io::sink()).await?;
     assert!(server.drain(Duration::from_secs(30)).await, "the drain did not finish");

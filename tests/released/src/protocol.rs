@@ -1,7 +1,8 @@
 //! The actions, and the bytes that both ends expect.
 
+use shardwire::breaker::Breaker;
 use shardwire::search::Query;
-use shardwire::{Action, Bytes, Code, StreamAction, message};
+use shardwire::{Action, Bytes, Code, Config, StreamAction, message};
 
 pub const BUDGET_BYTES: usize = 16 << 20;
 pub const SHARDS: u32 = 3;
@@ -24,6 +25,13 @@ message! {
 impl Query for Everything {
     type Reducer = ();
     type FetchOptions = ();
+}
+
+pub fn client_config() -> Config {
+    let config = Config::default().budget(Breaker::new(BUDGET_BYTES));
+    #[cfg(feature = "unreleased")]
+    let config = config.compression(shardwire::Compression::Zstd);
+    config
 }
 
 /// Bytes that differ from place to place, and with their number.
