@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use shardwire::Priority;
 
-use crate::plan::{Flow, KIB, Plan};
+use crate::plan::{Flow, KIB, Kind, Plan};
 
 /// How many times its fair share a call may take before it counts as starved.
 const TOLERANCE: f64 = 3.0;
@@ -103,8 +103,12 @@ pub fn fair_wait(plan: &Plan, flow: &Flow, crowd: usize) -> Duration {
     let queued_bytes = 2 * (there.buffer_bytes + back.buffer_bytes + batch_bytes);
     let ticks = Duration::from_millis(20);
     let exchanges = if flow.sends_under_credit() { 2 } else { 1 };
-    let pauses =
-        if flow.is_upload() { 2 * (flow.handler_wait + flow.reader_pause) } else { Duration::ZERO };
+    let pauses = match flow.kind {
+        // A sender that is out of credit may wait until its handler has worked off all that it has.
+        Kind::Upload { chunks, window_bytes: None } => (chunks as u32 + 1) * flow.handler_wait,
+        Kind::Upload { .. } => 2 * (flow.handler_wait + flow.reader_pause),
+        _ => Duration::ZERO,
+    };
     Duration::from_secs_f64(TOLERANCE * shared_bytes as f64 / rate)
         + exchanges
             * (Duration::from_secs_f64(queued_bytes as f64 / rate) + 4 * (there.delay + back.delay))

@@ -141,15 +141,21 @@ impl Queue {
         if let Some(account) = want.keeps {
             self.collectors.add_waiter(ledger, account);
         }
-        let hopeless = ledger.path(want.account).find(|&id| {
-            let beside =
-                if want.keeps.is_some() { self.collectors.kept_at(id) } else { want.held_bytes };
-            ledger[id].room_when_idle(want.class) < want.bytes.saturating_add(beside)
-        });
-        if let Some(id) = hopeless {
+        let room_at_best = |id: AccountId| {
+            let is_collector = want.keeps.is_some();
+            let beside = if is_collector { self.collectors.kept_at(id) } else { want.held_bytes };
+            (id, ledger[id].room_when_idle(want.class).saturating_sub(beside))
+        };
+        let hopeless = ledger.path(want.account).map(room_at_best).find(|at| at.1 < want.bytes);
+        if let Some((id, room)) = hopeless {
             self.remove_collector(ledger, want);
             self.last_trip = Some(now);
-            return Err(ledger.trip(id, want.class, want.bytes, kept_bytes));
+            let mut trip = ledger.trip(id, want.class, want.bytes, kept_bytes);
+            if trip.temporary {
+                // What other collectors keep counts against this one, even where it is urgent.
+                trip.room = trip.room.min(room);
+            }
+            return Err(trip);
         }
         let ticket = self.tickets.next(want.priority);
         let entry = Entry {
