@@ -106,6 +106,7 @@ pub use crate::shard::ShardId;
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/writing-a-node.md")]
+#[doc = include_str!("../docs/traffic.md")]
 #[doc = include_str!("../docs/slow-nodes.md")]
 #[doc = include_str!("../docs/memory.md")]
 #[doc = include_str!("../docs/upgrades.md")]

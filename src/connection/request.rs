@@ -52,7 +52,7 @@ pub struct UploadOptions {
 
 /// What a call begins with.
 #[derive(Clone, Copy)]
-#[expect(missing_debug_implementations, reason = "a message need not be `Debug`")]
+#[allow(missing_debug_implementations, reason = "a message need not be `Debug`")]
 pub struct Request<'a> {
     pub body: &'a dyn Encode,
     pub first_chunk: Option<&'a dyn Encode>,

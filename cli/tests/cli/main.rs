@@ -2,6 +2,7 @@
 
 #![cfg(unix)]
 
+mod compression;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod crashes;
 mod faults;

@@ -191,7 +191,7 @@ fn mistakes_are_named_and_text_stays_text() {
         "--sort year:up",
         "--budget lots",
         "--budget 1KiB",
-        "--max-version 4",
+        "--max-version 99",
         "--timeout 0s",
         "--size -1",
     ] {
