@@ -245,12 +245,18 @@ impl From<Trip> for Failure {
 }
 
 /// For the reading and writing around a stream. An error that holds a failure, as one from
-/// [`ChunkReceiver::into_reader`](crate::ChunkReceiver::into_reader) does, gives that back.
+/// [`ChunkReceiver::into_reader`](crate::ChunkReceiver::into_reader) does, gives that back. Any other
+/// is `NOT_FOUND`, a temporary `TIMED_OUT` or `UNAVAILABLE`, or `INTERNAL`, by its kind.
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         error.downcast().unwrap_or_else(|error: io::Error| match error.kind() {
             io::ErrorKind::NotFound => Self::permanent(Code::NOT_FOUND, error),
             io::ErrorKind::TimedOut => Self::temporary(Code::TIMED_OUT, error),
+            io::ErrorKind::ConnectionRefused
+            | io::ErrorKind::ConnectionReset
+            | io::ErrorKind::ConnectionAborted
+            | io::ErrorKind::HostUnreachable
+            | io::ErrorKind::NetworkUnreachable => Self::temporary(Code::UNAVAILABLE, error),
             _ => Self::permanent(Code::INTERNAL, error),
         })
     }

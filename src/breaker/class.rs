@@ -41,7 +41,8 @@ impl Admission {
     pub(crate) fn class_of_message(self, bytes: usize, arrived: bool) -> Class {
         match self.for_message(bytes) {
             Self::Essential => Class::Essential,
-            Self::Urgent => Class::Urgent,
+            Self::Urgent if arrived || bytes <= SMALL_BYTES => Class::Urgent,
+            Self::Urgent => Class::LongUrgent,
             Self::Ordinary if arrived || bytes <= TINY_BYTES => Class::Call,
             Self::Ordinary if bytes <= SMALL_BYTES => Class::SmallUnfinished,
             Self::Ordinary => Class::Unfinished,
@@ -60,6 +61,10 @@ pub(crate) enum Class {
     ReadAhead,
     /// The message that a stream's consumer is waiting for: up to three quarters.
     Stream,
+    /// Frames that were compressed, until they are written: a sixteenth. The rest go as they are.
+    Compressed,
+    /// A request that has waited in vain for the streams' mark. It leaves the urgent reserve free.
+    Overdue,
     /// A request or single reply that has yet to arrive in full.
     Unfinished,
     /// A call on a connection that has many already, or a large answer. It leaves room for others.
@@ -77,7 +82,9 @@ pub(crate) enum Class {
     UrgentReadAhead,
     /// The eighth that is kept for urgent calls. It does not count against the streams' marks.
     UrgentReserve,
-    /// Anything of an urgent call: the reserve, and beyond that what any long request may have.
+    /// A long urgent message, or one on a crowded connection: the reserve, or else as `Unfinished`.
+    LongUrgent,
+    /// Anything else of an urgent call: the reserve, or else as `Call`.
     Urgent,
     /// A connection for which nothing else can make way. It may carry an essential call.
     LastConnection,
@@ -94,13 +101,14 @@ pub(super) enum Pool {
     Sending,
     Intake,
     Urgent,
+    Compressed,
 }
 
 /// What one budget holds.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Usage {
     pub total: usize,
-    by_pool: [usize; 6],
+    by_pool: [usize; 7],
     /// Each reservation in [`Pool::Connections`] is one.
     connections: usize,
 }
@@ -111,7 +119,10 @@ impl Class {
             Self::Connection | Self::LastConnection => Pool::Connections,
             Self::FirstCredit => Pool::FirstCredit,
             Self::Intake => Pool::Intake,
-            Self::UrgentReadAhead | Self::UrgentReserve | Self::Urgent => Pool::Urgent,
+            Self::UrgentReadAhead | Self::UrgentReserve | Self::LongUrgent | Self::Urgent => {
+                Pool::Urgent
+            }
+            Self::Compressed => Pool::Compressed,
             _ => Pool::Received,
         }
     }
@@ -135,9 +146,11 @@ impl Class {
             Self::Intake => (limit / 16).saturating_sub(usage.of(Pool::Intake)),
             Self::UrgentReadAhead => (reserve / 2).saturating_sub(urgent),
             Self::UrgentReserve => reserve.saturating_sub(urgent),
-            Self::Urgent => {
+            Self::LongUrgent => {
                 reserve.saturating_sub(urgent).max(Self::Unfinished.below_top(limit, usage))
             }
+            Self::Urgent => reserve.saturating_sub(urgent).max(Self::Call.below_top(limit, usage)),
+            Self::Compressed => (limit / 16).saturating_sub(usage.of(Pool::Compressed)),
             _ => usize::MAX,
         };
         below_own_mark.min(self.below_top(limit, usage))
@@ -151,12 +164,13 @@ impl Class {
     /// What this kind leaves free at the top of a budget, in 128ths.
     fn margin(self) -> usize {
         match self {
+            Self::Compressed | Self::Overdue => 17,
             Self::FirstCredit | Self::ReadAhead | Self::Stream => 6,
             Self::Unfinished | Self::Crowded | Self::Intake | Self::UrgentReadAhead => 6,
             Self::Connection => 4,
             Self::SmallUnfinished => 3,
             Self::Call => 2,
-            Self::UrgentReserve | Self::Urgent | Self::LastConnection => 1,
+            Self::UrgentReserve | Self::LongUrgent | Self::Urgent | Self::LastConnection => 1,
             Self::Essential => 0,
         }
     }

@@ -56,11 +56,12 @@ impl Waiter {
     pub(crate) fn poll(&mut self, now: Instant, waker: &Waker) -> Poll<Result<Reservation, Trip>> {
         let Self { bytes, held_bytes, priority, purpose, .. } = *self;
         if priority == Priority::Urgent
+            && self.ticket.is_none()
             && let Some(room) = self.budget.read_ahead(Class::UrgentReserve, bytes, bytes)
         {
             return Poll::Ready(Ok(room));
         }
-        // Waiting must not make a request too large that could have come without.
+        // Such a request would seldom fit below the streams' mark, or never.
         let is_huge_request = purpose != Purpose::Chunk && bytes > self.budget.limit() / 2;
         let class = if is_huge_request { Class::Unfinished } else { Class::Stream };
         let keeps = self.keeps.as_ref().map(|keeps| keeps.0.id);
@@ -69,14 +70,14 @@ impl Waiter {
         let taken = with_tree(&self.budget, |Tree { ledger, queue, .. }, wake| {
             let ticket = match self.ticket.take() {
                 Some(ticket) => ticket,
-                None if queue.try_skip(ledger, want) => return Poll::Ready(Ok(())),
+                None if queue.try_skip(ledger, want) => return Poll::Ready(Ok(Pool::Received)),
                 None => queue.join(ledger, now, want)?,
             };
             let taken = queue.poll(ledger, now, ticket, waker, wake);
             self.ticket = taken.is_pending().then_some(ticket);
             taken
         });
-        taken.map_ok(|()| Reservation::adopt(self.budget.clone(), Pool::Received, self.bytes))
+        taken.map_ok(|pool| Reservation::adopt(self.budget.clone(), pool, self.bytes))
     }
 
     /// The queue's timer for a runtime, unless someone there is running it already.

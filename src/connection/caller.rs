@@ -61,14 +61,15 @@ pub(super) struct Call {
 /// How far a call is with what it sends under the listener's credit.
 ///
 /// ```text
-///                  an ACK covers the body               the next ACK, or END
-///    AwaitsRoom ───────────────────────────▶ AwaitsStart ───────────────────▶ Started
+///                an ACK covers it             it is in a batch               an ACK, or END
+///    AwaitsRoom ─────────────────▶ SendsBody ─────────────────▶ AwaitsStart ───────────────▶ Started
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Stage {
     /// It sends nothing but a whole REQUEST.
     WithoutCredit,
     AwaitsRoom,
+    SendsBody,
     AwaitsStart,
     Started,
 }
@@ -244,7 +245,7 @@ impl Caller {
         let Some((key, call)) = self.find(header)? else { return Ok(()) };
         let stage = call.stage;
         match (header.kind, stage) {
-            (_, Stage::WithoutCredit) | (Kind::End, Stage::AwaitsRoom) => {
+            (_, Stage::WithoutCredit) | (Kind::End, Stage::AwaitsRoom | Stage::SendsBody) => {
                 let kind = header.kind;
                 return Err(violation(format_args!(
                     "it sent {kind} for a call that sends no chunks"
@@ -256,7 +257,7 @@ impl Caller {
         }
         call.stage = match stage {
             Stage::AwaitsRoom if call.sending.is_blocked() => Stage::AwaitsRoom,
-            Stage::AwaitsRoom => Stage::AwaitsStart,
+            Stage::AwaitsRoom | Stage::SendsBody => Stage::SendsBody,
             _ => Stage::Started,
         };
         call.keep_time(link, now, key);
@@ -301,9 +302,15 @@ impl Call {
         }
     }
 
-    /// Whether it cannot send on until the listener gives it credit, or starts its handler.
+    /// Whether it waits for the listener, with nothing but the credit timeout to end that.
     fn waits_for_listener(&self) -> bool {
-        self.sending.is_blocked() || (self.sends_chunks && self.stage == Stage::AwaitsStart)
+        match self.stage {
+            Stage::WithoutCredit => false,
+            Stage::Started => self.sending.is_blocked(),
+            _ if self.clock.deadline.is_some() => false,
+            Stage::AwaitsRoom => true,
+            Stage::SendsBody | Stage::AwaitsStart => self.sends_chunks,
+        }
     }
 
     fn keep_time(&mut self, link: &mut Link, now: Instant, key: Key) {
@@ -318,7 +325,9 @@ impl Call {
         if beyond > 0 && self.charge.grow(Class::Essential, beyond, 0).is_err() {
             failure.abridge(FREE_FAILURE_BYTES);
         }
-        let never_ran = failure.never_ran() || self.id.is_none() || self.stage == Stage::AwaitsRoom;
+        let never_ran = failure.never_ran()
+            || self.id.is_none()
+            || matches!(self.stage, Stage::AwaitsRoom | Stage::SendsBody);
         failure.with_never_ran(never_ran)
     }
 
@@ -460,6 +469,9 @@ impl Side for Caller {
         });
         let had_room = call.sending.has_room();
         call.sending.write_frame(&mut link.scheduler, (key, id), batch);
+        if call.stage == Stage::SendsBody && !call.sending.has_queued() {
+            call.stage = Stage::AwaitsStart;
+        }
         if !had_room && call.sending.has_room() {
             self.writable.push(key);
         }

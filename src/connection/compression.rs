@@ -11,7 +11,8 @@ const AUTO_ZSTD_BYTES_PER_SECOND: f64 = 40e6;
 /// Whether a call's messages are compressed, in both directions. The caller chooses.
 ///
 /// Both nodes need the codec's feature and [`Version::UPLOADS`](crate::wire::Version::UPLOADS).
-/// With a node that lacks either, messages go as they are. So do small ones, and data that shrinks
+/// Naming a codec that this build lacks is an error. With a peer that lacks either, messages go as
+/// they are. So do small ones, and data that shrinks
 /// by less than a fifth. Budgets, credit and limits count what a message inflates to.
 ///
 /// Compressing a secret in one message with a stranger's text can leak it through the length,
@@ -92,7 +93,7 @@ impl Offer {
     pub(super) fn new(agreed: Codecs, bytes_per_second: f64) -> Self {
         let in_order: &[Codec] = match bytes_per_second {
             ..AUTO_ZSTD_BYTES_PER_SECOND => &[Codec::Zstd, Codec::Lz4],
-            ..AUTO_LZ4_BYTES_PER_SECOND => &[Codec::Lz4, Codec::Zstd],
+            ..AUTO_LZ4_BYTES_PER_SECOND => &[Codec::Lz4],
             _ => &[],
         };
         Self { agreed, for_auto: in_order.iter().copied().find(|&codec| agreed.has(codec)) }

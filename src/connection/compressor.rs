@@ -8,30 +8,43 @@ use super::Transmit;
 use super::deframer::Buffer;
 use super::framer::Compressible;
 use crate::breaker::{Breaker, Class, Reservation};
-use crate::frame::{Codec, FrameError, HEADER_BYTES, Header};
+use crate::frame::{Codec, FrameError, HEADER_BYTES, Header, Kind};
 use crate::wire::Payload;
 
-/// Actions that share a lane only slow down each other's learning.
-const LANES: usize = 32;
+/// For so many actions, and as many calls, it is remembered apart whether their data shrinks.
+const LANES: usize = 16;
 
-/// Data that does not shrink is still tried once in two to the power of this many frames.
-const MOST_DOUBLINGS: u8 = 6;
+/// After so many misses in a row, one frame in 64 is tried.
+const MOST_MISSES: u8 = 7;
 
-/// Compresses a connection's batches, and remembers for which actions that was of no use.
+/// Compresses a connection's batches, and remembers where that was of no use.
 #[derive(Debug, Default)]
-pub struct Compressor([Backoff; LANES]);
+pub struct Compressor {
+    /// For the first frames of requests and replies.
+    by_action: [Backoff; LANES],
+    /// For all others. A call takes over the lane of an earlier one, and starts afresh.
+    by_call: [(u64, Backoff); LANES],
+}
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Backoff {
-    doublings: u8,
+    misses: u8,
     frames_to_skip: u8,
+}
+
+impl Backoff {
+    /// One miss alone costs nothing, so that data which alternates is never passed over.
+    fn note(&mut self, has_shrunk: bool) {
+        self.misses = if has_shrunk { 0 } else { MOST_MISSES.min(self.misses + 1) };
+        self.frames_to_skip = (1 << self.misses.saturating_sub(1)) - 1;
+    }
 }
 
 impl Compressor {
     /// Replaces the frames that shrink. One goes as it is if `budget` has no room for the work.
     pub fn compress(&mut self, batch: &mut Transmit, budget: &Breaker) {
         let (mut plain, mut position) = (mem::take(&mut batch.bytes), 0);
-        let mut charge = Reservation::for_sending(budget);
+        let mut charge = Reservation::empty_for(budget, Class::Compressed);
         for frame in mem::take(&mut batch.compressible) {
             let Compressible { offset, header, .. } = frame;
             plain.move_to(offset - position, &mut batch.bytes);
@@ -56,22 +69,22 @@ impl Compressor {
         part: &Payload,
         charge: &mut Reservation,
     ) -> Option<(Header, Payload)> {
-        let backoff = &mut self.0[usize::from(lane) % LANES];
+        let backoff = self.backoff_for(header, lane);
         if backoff.frames_to_skip > 0 {
             backoff.frames_to_skip -= 1;
             return None;
         }
         // The part may have to be copied into one piece, and the output starts out a little longer.
         let work_bytes = codec.compressor_bytes(part.len()) + part.len() * 9 / 4;
-        let kept_bytes = charge.bytes();
-        if !charge.grow_if_room(Class::Crowded, work_bytes) {
+        let (kept_bytes, mut work) = (charge.bytes(), Reservation::for_sending(charge.budget()));
+        let has_room = work.grow_if_room(Class::Crowded, work_bytes)
+            && charge.grow_if_room(Class::Compressed, part.len());
+        if !has_room {
             return None;
         }
         let body = codec.compress(&part.clone().into_bytes(), plain_bytes);
         charge.shrink_to(kept_bytes + body.as_ref().map_or(0, Vec::len));
-        backoff.doublings =
-            if body.is_some() { 0 } else { MOST_DOUBLINGS.min(backoff.doublings + 1) };
-        backoff.frames_to_skip = (1 << backoff.doublings) - 1;
+        backoff.note(body.is_some());
 
         let body = body?;
         let header = Header {
@@ -79,6 +92,17 @@ impl Compressor {
             ..Header::whole(header.kind, header.flags.with(codec.flag()), header.call, &body)
         };
         Some((header, Bytes::from(body).into()))
+    }
+
+    fn backoff_for(&mut self, header: Header, action_lane: u8) -> &mut Backoff {
+        if matches!(header.kind, Kind::Request | Kind::Reply) {
+            return &mut self.by_action[usize::from(action_lane) % LANES];
+        }
+        let (call, backoff) = &mut self.by_call[header.call as usize % LANES];
+        if mem::replace(call, header.call) != header.call {
+            *backoff = Backoff::default();
+        }
+        backoff
     }
 }
 
@@ -118,8 +142,8 @@ impl Deflated {
 }
 
 impl Inflated {
-    /// About how much work it was.
-    pub fn bytes(&self) -> usize {
-        self.part_bytes.as_ref().map_or(0, |&bytes| bytes)
+    /// By how much the frame has grown.
+    pub fn saved_bytes(&self) -> usize {
+        self.part_bytes.as_ref().map_or(0, |&bytes| bytes - self.header.length as usize)
     }
 }

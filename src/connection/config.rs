@@ -142,8 +142,8 @@ impl Config {
         self
     }
 
-    /// How many bytes of answers and chunks may wait to be written to one connection before its
-    /// next handlers and producers wait too. One message counts for an eighth at most.
+    /// How many bytes of answers and chunks of one priority may wait to be written to one connection,
+    /// before its next handlers and producers wait too. One message counts for an eighth at most.
     /// Default: 32 MiB.
     pub fn send_queue_bytes(mut self, value: usize) -> Self {
         (self.send_queue_bytes, self.send_books) = (value, Arc::default());

@@ -286,6 +286,7 @@ impl Deframer {
         Inflated { header, buffer, part_bytes }: Inflated,
     ) -> Result<Option<(Header, Buffer)>, Close> {
         let saved_bytes = part_bytes? - header.length as usize;
+        self.carried(config, now, saved_bytes);
         // The call may have ended meanwhile.
         let Some(partial) = find(&mut self.partial, header.call) else { return Ok(None) };
         partial.remaining -= saved_bytes as u32;

@@ -9,7 +9,7 @@ use super::deframer::{Lent, Step};
 use super::link::Phase;
 use super::{CallId, Cause, Close, Connection, Side, control_body, handshake, violation};
 use crate::failure::Failure;
-use crate::frame::{Codec, Codecs, Goodbye, HEADER_BYTES, Header, Kind};
+use crate::frame::{Codec, Codecs, Goodbye, HEADER_BYTES, Header, Kind, compressed};
 
 /// What came of some input.
 #[derive(Debug, Default)]
@@ -140,9 +140,15 @@ impl<S: Side> Connection<S> {
                 return Err(violation("it continued a message that it had not begun").into());
             }
         } else if header.kind.carries_message() {
-            let arrived = header.remaining == 0 && header.length as usize <= input.len();
+            let is_compressed = Codec::of(header.flags).is_some();
+            let arrived =
+                input.get(..header.length as usize).is_some_and(|body| match is_compressed {
+                    true => compressed::split(header, body)
+                        .is_some_and(|(part, ..)| part == header.message_bytes()),
+                    false => header.remaining == 0,
+                });
             match self.side.admit(link, header, arrived)? {
-                Some(charge) if arrived => {
+                Some(charge) if arrived && !is_compressed => {
                     let body = link.deframer.accept_whole(header, charge, input)?;
                     self.side.message(link, now, header, body)?;
                     return Ok(true);

@@ -3,6 +3,7 @@
 //! A clock that blames the peer runs only while the peer could have made progress. So those for
 //! its silence and for slow arrival stand still while this side does not read.
 
+use std::mem;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -56,6 +57,8 @@ pub struct Link {
     /// All that was read and written.
     pub(super) carried_bytes: u64,
     pub(super) offer: Offer,
+    /// What compression has taken off the batch that is being written.
+    pub(super) saved_bytes: usize,
     pace: Pace,
     is_reading: bool,
 }
@@ -78,6 +81,7 @@ impl Link {
             answered_ping: 0,
             carried_bytes: 0,
             offer: Offer::default(),
+            saved_bytes: 0,
             pace: Pace::default(),
             is_reading: true,
         }
@@ -129,7 +133,7 @@ impl Link {
     pub(super) fn written(&mut self, now: Instant) {
         let Some((bytes, waited)) = self.writing.finish(now) else { return };
         self.carried_bytes += bytes as u64;
-        if self.pace.wrote(bytes, waited) {
+        if self.pace.wrote(bytes, mem::take(&mut self.saved_bytes), waited) {
             self.adjust_to_pace();
         }
         self.set_reading(now, true);

@@ -37,9 +37,9 @@ mod timers;
 mod window;
 mod writing;
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
+use std::{fmt, mem};
 
 pub use self::answerer::{ActionTerms, Actions, Answerer, AnswererEvent, Incoming};
 pub use self::caller::Caller;
@@ -211,7 +211,9 @@ impl<S: Side> Connection<S> {
 
     /// The last batch has been [compressed](Compressor::compress), and nothing of it is written yet.
     pub fn handle_compressed(&mut self, batch: &Transmit) {
-        self.link.writing = Writing::Busy { bytes: batch.bytes.len() };
+        if let Writing::Busy { bytes } = &mut self.link.writing {
+            self.link.saved_bytes = mem::replace(bytes, batch.bytes.len()) - batch.bytes.len();
+        }
     }
 
     /// The last batch is written. [`Connection::poll_transmit`] says so too.

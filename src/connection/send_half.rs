@@ -90,6 +90,10 @@ impl SendHalf {
         matches!(self.state, State::Blocked(_))
     }
 
+    pub(super) fn has_queued(&self) -> bool {
+        self.first.is_some()
+    }
+
     pub(super) fn is_done(&self) -> bool {
         matches!(self.state, State::Done)
     }

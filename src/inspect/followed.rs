@@ -68,6 +68,9 @@ impl Half {
             (kind, _) => Unfinished { kind, bytes: Ok(BytesMut::new()) },
         };
         let (part_bytes, part) = part_of(frame);
+        if frame.kind() != Kind::More && part_bytes == message_bytes {
+            return Piece::Whole(kind, part);
+        }
         let bytes = bytes.and_then(|mut bytes| {
             if buffered_bytes + bytes.len() + part_bytes > MAX_BUFFERED_BYTES {
                 return Err("the message is too long to decode here".into());

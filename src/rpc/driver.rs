@@ -95,6 +95,7 @@ struct Driver<'a, E> {
     compressor: Compressor,
     /// What was read, and is left for the next turn because this one has inflated so much.
     backlog: Option<Charged<Vec<u8>>>,
+    /// What inflating has added to this turn's input.
     inflated_bytes: usize,
     timer: Pin<Box<Sleep>>,
     /// How much the next read may bring, and how many messages this turn's have.
@@ -227,11 +228,11 @@ impl<E: Endpoint> Driver<'_, E> {
         let mut messages = progress.messages;
         while let Some(deflated) = progress.deflated {
             let inflated = deflated.inflate();
-            self.inflated_bytes += inflated.bytes();
+            self.inflated_bytes += inflated.saved_bytes();
             // A few bytes can inflate to a great many, which other tasks must not wait for.
             let mut charge = Reservation::empty(&self.budget);
             let pauses = self.inflated_bytes >= TURN_BYTES && !input.is_empty();
-            if pauses && charge.grow_if_room(Class::Call, input.len()) {
+            if pauses && charge.grow_if_room(Class::Essential, input.len()) {
                 self.backlog = Some(charge.pay_for(mem::take(&mut input).to_vec()));
             }
             progress = self.endpoint.drive(None, |connection| {

@@ -120,13 +120,17 @@ impl Producer {
             message.set_blocked(key, !may_send && connection.waits_for_credit(key));
         }
         if !may_send {
-            register(&mut self.waker, Some(waker));
+            self.wake_on_change(waker);
             return Poll::Pending;
         }
         if let Some(Encoded { kind, payload, room, .. }) = message.take() {
             connection.send(now(), key, kind, payload, room);
         }
         Poll::Ready(true)
+    }
+
+    pub(super) fn wake_on_change(&mut self, waker: &Waker) {
+        register(&mut self.waker, Some(waker));
     }
 
     /// The call has more room or credit, or can send no more. Returns whom to wake.

@@ -9,7 +9,7 @@ use slab::Slab;
 
 use super::marks::{Marks, SMALL_ANSWER_BYTES};
 use super::{Estimate, Owner, PeerState, Terms, Want};
-use crate::breaker::{Admission, Breaker, BudgetStats, Class, Reservation, Trip};
+use crate::breaker::{Admission, Breaker, BudgetStats, Class, Priority, Reservation, Trip};
 
 /// No message is longer, so a larger claim counts as this.
 const MAX_CLAIM_BYTES: usize = 1 << 31;
@@ -20,12 +20,16 @@ pub(super) type Ticket = u64;
 /// Time, in [ticks](super::TICK). It passes only while someone waits.
 pub(super) type Tick = u64;
 
+/// A priority's number. Unlike [`Priority`] itself, it can be part of a key.
+pub(super) type Lane = usize;
+
 /// Room is shared out among flows: the calls of one action on one connection, with or without credit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct FlowId {
     pub account: usize,
     pub has_credit: bool,
     pub action: &'static str,
+    pub priority: Lane,
 }
 
 #[derive(Default)]
@@ -66,10 +70,19 @@ pub(super) enum Stage {
 pub(super) struct AccountBooks {
     pub owner: Weak<dyn Owner>,
     pub peer: PeerState,
+    pub is_caller: bool,
+    /// When credit last came for anything that was blocked.
+    pub last_credit: Tick,
+    /// Each priority has its own, so that none waits for what another has queued.
+    queues: [SendQueue; Priority::ALL.len()],
+    unstarted_bytes: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+struct SendQueue {
     queued_bytes: usize,
     /// The claims that were granted in one tick, and which that was.
     fresh: (Tick, usize),
-    unstarted_bytes: usize,
 }
 
 pub(super) struct Books {
@@ -80,7 +93,7 @@ pub(super) struct Books {
     pub accounts: Slab<AccountBooks>,
     pub holdings: BTreeMap<Ticket, Holding>,
     pub flows: BTreeMap<FlowId, Flow>,
-    /// The flows in which someone waits: by what they hold, and then by their first waiter.
+    /// The flows in which someone waits: by what they hold above their floor, and then by their first waiter.
     pub line: BTreeSet<(usize, Ticket, FlowId)>,
     /// By weight, and without what is written off.
     pub held_bytes: usize,
@@ -148,13 +161,14 @@ impl Books {
         self.charge.is_some()
     }
 
-    pub(super) fn open_account(&mut self, owner: Weak<dyn Owner>) -> usize {
-        let (queued_bytes, fresh, unstarted_bytes) = Default::default();
+    pub(super) fn open_account(&mut self, owner: Weak<dyn Owner>, is_caller: bool) -> usize {
+        let (peer, last_credit, queues, unstarted_bytes) = Default::default();
         self.accounts.insert(AccountBooks {
             owner,
-            peer: PeerState::default(),
-            queued_bytes,
-            fresh,
+            peer,
+            is_caller,
+            last_credit,
+            queues,
             unstarted_bytes,
         })
     }
@@ -169,7 +183,7 @@ impl Books {
         let bytes = bytes.min(MAX_CLAIM_BYTES);
         let is_enough = |held: &Holding| held.bytes >= bytes && !held.is_written_off;
         if self.holdings.get(&ticket).is_some_and(is_enough)
-            || (bytes == 0 && !self.is_capped(flow.account))
+            || (bytes == 0 && !self.is_capped(flow))
         {
             return Ok(());
         }
@@ -267,10 +281,11 @@ impl Books {
         self.charge.as_mut().is_none_or(|charge| charge.grow_if_room(Class::Crowded, weight))
     }
 
-    /// Whether a connection has all that it may queued, or about to be. Older claims do not count,
+    /// Whether a flow's priority has all that it may queued on its connection, or about to be. Older claims do not count,
     /// since their handlers may wait for each other, or for ever.
-    pub(super) fn is_capped(&self, account: usize) -> bool {
-        let AccountBooks { queued_bytes, fresh: (tick, fresh_bytes), .. } = self.accounts[account];
+    pub(super) fn is_capped(&self, flow: FlowId) -> bool {
+        let SendQueue { queued_bytes, fresh: (tick, fresh_bytes) } =
+            self.accounts[flow.account].queues[flow.priority];
         queued_bytes + if tick == self.now { fresh_bytes } else { 0 } >= self.marks.connection_bytes
     }
 
@@ -336,8 +351,9 @@ impl Books {
         let (id, weight) = (holding.flow, self.marks.weight(holding.bytes));
         let (account, flow) = (&mut self.accounts[id.account], self.flows.entry(id).or_default());
         if let Some(&first) = flow.waiting.first() {
-            self.line.remove(&(flow.held_bytes, first, id));
+            self.line.remove(&(self.marks.above_floor(id.priority, flow.held_bytes), first, id));
         }
+        let queue = &mut account.queues[id.priority];
         let on_connection = self.marks.weight_on_connection(holding.bytes);
         match holding.stage {
             Stage::Waiting { unstarted_bytes } => {
@@ -351,12 +367,12 @@ impl Books {
                 sign.apply(&mut self.unstarted_bytes, unstarted_bytes);
             }
             Stage::Claimed if holding.since == self.now => {
-                if account.fresh.0 != self.now {
-                    account.fresh = (self.now, 0);
+                if queue.fresh.0 != self.now {
+                    queue.fresh = (self.now, 0);
                 }
-                sign.apply(&mut account.fresh.1, on_connection);
+                sign.apply(&mut queue.fresh.1, on_connection);
             }
-            Stage::Queued => sign.apply(&mut account.queued_bytes, on_connection),
+            Stage::Queued => sign.apply(&mut queue.queued_bytes, on_connection),
             Stage::Claimed | Stage::Blocked { .. } => {}
         }
         sign.apply(&mut self.going_alone, usize::from(holding.goes_alone));
@@ -370,7 +386,7 @@ impl Books {
             self.peak_bytes = self.peak_bytes.max(self.used_bytes);
         }
         if let Some(&first) = flow.waiting.first() {
-            self.line.insert((flow.held_bytes, first, id));
+            self.line.insert((self.marks.above_floor(id.priority, flow.held_bytes), first, id));
         }
     }
 

@@ -8,7 +8,7 @@
 //! | a large answer, once it is made | 15/16 of `ceiling` | an estimate may be too low |
 //! | a small answer | `ceiling` | small calls pass whatever large ones do |
 
-use crate::breaker::Breaker;
+use crate::breaker::{Breaker, Priority};
 
 /// An action whose replies are no longer than this never waits for room.
 pub(crate) const SMALL_ANSWER_BYTES: usize = 4096;
@@ -40,6 +40,12 @@ impl Marks {
 
     pub(super) fn weight(&self, bytes: usize) -> usize {
         bytes.min(self.largest)
+    }
+
+    /// What a flow holds beyond its floor. An urgent one keeps its floor beside a few other claims.
+    pub(super) fn above_floor(&self, priority: usize, held_bytes: usize) -> usize {
+        let is_urgent = priority == Priority::Urgent as usize;
+        held_bytes.saturating_sub(if is_urgent { self.planned / 16 } else { 0 })
     }
 
     /// One long answer must not make a connection's other calls wait, so it counts for an eighth.

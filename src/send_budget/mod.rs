@@ -26,12 +26,12 @@ use std::fmt;
 use std::sync::{Arc, Mutex, Weak};
 use std::task::{Poll, Waker};
 
-use self::books::{Books, FlowId, Holding, Stage, Ticket};
+use self::books::{Books, FlowId, Holding, Lane, Stage, Ticket};
 pub(crate) use self::estimate::Estimate;
 use self::marks::Marks;
 pub(crate) use self::marks::SMALL_ANSWER_BYTES;
 pub(crate) use self::valve::{Order, TICK};
-use crate::breaker::{Admission, Breaker, BudgetStats, Trip};
+use crate::breaker::{Admission, Breaker, BudgetStats, Priority, Trip};
 use crate::util::lock;
 
 /// A node's send budget. Clones are handles to the same.
@@ -45,8 +45,8 @@ impl SendBudget {
         Self(Arc::new(Mutex::new(Books::new(marks, receive, hard))))
     }
 
-    pub(crate) fn open_account(&self, owner: Weak<dyn Owner>) -> Account {
-        let id = self.with_books(|books| books.open_account(owner));
+    pub(crate) fn open_account(&self, owner: Weak<dyn Owner>, is_caller: bool) -> Account {
+        let id = self.with_books(|books| books.open_account(owner, is_caller));
         Account(Arc::new(AccountHandle { budget: self.clone(), id }))
     }
 
@@ -88,6 +88,7 @@ pub struct PeerState {
 #[derive(Debug)]
 pub(crate) struct Want {
     pub action: &'static str,
+    pub priority: Priority,
     pub bytes: usize,
     /// What a call that has not started holds of the receive budget while it waits.
     pub unstarted_bytes: usize,
@@ -100,8 +101,17 @@ pub(crate) struct Want {
 pub(crate) struct Terms {
     pub action: &'static str,
     pub admission: Admission,
+    pub priority: Priority,
     /// What its request holds of the receive budget.
     pub request_bytes: usize,
+}
+
+impl Terms {
+    /// A claim of a call that has started.
+    pub(crate) fn want(self, bytes: usize) -> Want {
+        let Self { action, priority, .. } = self;
+        Want { action, priority, bytes, unstarted_bytes: 0, estimate: None }
+    }
 }
 
 /// One connection's part of the budget.
@@ -125,7 +135,12 @@ impl Account {
         has_credit: bool,
     ) -> Result<Room, Trip> {
         let room = earlier.unwrap_or_else(|| self.new_room());
-        let flow = FlowId { account: self.0.id, action: want.action, has_credit };
+        let flow = FlowId {
+            account: self.0.id,
+            action: want.action,
+            priority: want.priority as Lane,
+            has_credit,
+        };
         self.with_books(|books| books.claim(room.ticket, flow, want))?;
         Ok(room)
     }
@@ -138,7 +153,12 @@ impl Account {
         bytes: usize,
     ) -> Result<Room, Trip> {
         let room = claim.unwrap_or_else(|| self.new_room());
-        let flow = FlowId { account: self.0.id, action: terms.action, has_credit: true };
+        let flow = FlowId {
+            account: self.0.id,
+            action: terms.action,
+            priority: terms.priority as Lane,
+            has_credit: true,
+        };
         self.with_books(|books| books.hold(room.ticket, flow, bytes, terms))?;
         Ok(room)
     }
@@ -191,6 +211,7 @@ impl Room {
     }
 
     pub(crate) fn unblock(&self) {
+        self.account.with_books(|books| books.accounts[self.account.0.id].last_credit = books.now);
         self.change(|holding| holding.enter(Stage::Queued, true));
     }
 

@@ -65,10 +65,18 @@ impl Books {
 
     pub(super) fn obstacle(&self, flow: FlowId, bytes: usize) -> Option<Obstacle> {
         let (marks, weight) = (&self.marks, self.marks.weight(bytes));
-        let is_floor = self.flows.get(&flow).is_none_or(|flow| flow.held_bytes == 0);
+        let has_floor = |id: FlowId| {
+            self.flows
+                .get(&id)
+                .is_none_or(|flow| marks.above_floor(id.priority, flow.held_bytes) == 0)
+        };
+        let is_floor = has_floor(flow);
+        // What is claimed without credit ends up in the other flow, and so would never use up its floor.
+        let passes_cap =
+            is_floor && (flow.has_credit || has_floor(FlowId { has_credit: true, ..flow }));
         let exceeds =
             |held, mark| weight > 0 && !marks.is_nearly_idle(held) && held + weight > mark;
-        if !is_floor && self.is_capped(flow.account) {
+        if !passes_cap && self.is_capped(flow) {
             Some(Obstacle::Connection)
         } else if !flow.has_credit
             && exceeds(self.held_without_credit, marks.without_credit(is_floor))
@@ -86,8 +94,8 @@ impl Books {
 
     fn next_in_line(&self) -> Option<(Ticket, FlowId, usize)> {
         let (mut all, mut without_credit) = (HoldUp::default(), HoldUp::default());
-        for &(held_bytes, ticket, flow) in &self.line {
-            let (is_floor, bytes) = (held_bytes == 0, self.holdings[&ticket].wanted_bytes());
+        for &(above_floor, ticket, flow) in &self.line {
+            let (is_floor, bytes) = (above_floor == 0, self.holdings[&ticket].wanted_bytes());
             if all.others && !is_floor {
                 break;
             }

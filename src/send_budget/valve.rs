@@ -70,8 +70,11 @@ impl Books {
     /// A flow that holds a claim has no floor, so an idle stream could keep its flow waiting for as
     /// long as other flows move.
     fn restore_floors(&mut self) {
-        let waits: BTreeMap<_, _> =
-            self.stuck().map(|(first, flow)| (flow, self.has_waited(flow, first))).collect();
+        let waits: BTreeMap<_, _> = self
+            .line
+            .iter()
+            .map(|&(_, first, flow)| (flow, self.has_waited(flow, first)))
+            .collect();
         let is_in_the_way = |holding: &Holding| {
             let patience = if holding.bytes <= SMALL_ANSWER_BYTES { SECOND } else { LONG_WAIT };
             waits.get(&holding.flow).is_some_and(|&waited| waited >= patience)
@@ -169,15 +172,19 @@ impl Books {
     }
 
     fn staleness(&self, holding: &Holding) -> Option<Stale> {
-        let (age, peer) = (self.now - holding.since, self.accounts[holding.flow.account].peer);
-        let credit_is_overdue = age >= SECOND && self.has_had_its_chance(holding);
+        let (age, account) = (self.now - holding.since, &self.accounts[holding.flow.account]);
+        // A caller's chunks wait their turn on the listener, and nothing could send them again.
+        let takes_turns = self.is_hard()
+            && account.is_caller
+            && self.now < holding.since.max(account.last_credit) + LONG_WAIT;
+        let credit_is_overdue = age >= SECOND && self.has_had_its_chance(holding) && !takes_turns;
         match holding.stage {
             _ if holding.is_written_off => None,
             Stage::Claimed if age >= SECOND => Some(Stale::Claim),
             Stage::Blocked { has_asked: true, .. } if credit_is_overdue => {
                 Some(Stale::WithoutCredit)
             }
-            Stage::Queued | Stage::Blocked { .. } if peer.has_stopped_reading => {
+            Stage::Queued | Stage::Blocked { .. } if account.peer.has_stopped_reading => {
                 Some(Stale::Unread)
             }
             _ => None,

@@ -121,8 +121,18 @@ async fn noise_goes_as_it_is_and_does_not_keep_another_action_from_being_compres
         let link =
             Link::simulated(service(Config::default()), Config::default().compression(compression));
         let recorder = Recorder::watch(&link.network);
+        for _ in 0..64 {
+            link.node
+                .upload(PUT, ())
+                .only_chunk(noise(MIB / 8))
+                .await
+                .unwrap()
+                .finish()
+                .await
+                .unwrap();
+        }
         let mut upload = link.node.upload(PUT, ()).await.unwrap();
-        upload.send_reader(&noise(20 * MIB)[..]).await.unwrap();
+        upload.send_reader(&noise(12 * MIB)[..]).await.unwrap();
         upload.finish().await.unwrap();
         assert_eq!(codecs_used(&recorder), [""; 0]);
         assert!(carried(&link)[0] < 1.001 * (20 * MIB) as f64);
@@ -189,7 +199,7 @@ async fn a_message_that_inflates_a_thousandfold_is_charged_as_what_it_becomes() 
 }
 
 #[tokio::test]
-async fn inflating_a_few_bytes_to_a_great_many_lets_other_tasks_run() {
+async fn inflating_a_few_bytes_to_a_great_many_lets_other_tasks_run_even_at_a_full_budget() {
     let (turns, counter) = tokio::sync::watch::channel(0);
     let zeros = Action::<(), Bytes>::new("zeros");
     let server =
@@ -208,8 +218,13 @@ async fn inflating_a_few_bytes_to_a_great_many_lets_other_tasks_run() {
     })
     .await;
     link.to_client().resume();
+    let budget = link.client.budget().clone();
     let other = tokio::spawn(async move {
+        let mut held = Vec::new();
         loop {
+            for bytes in [MIB, KIB].into_iter().filter(|_| budget.used() > 32 * MIB) {
+                held.extend(std::iter::from_fn(|| budget.try_reserve(bytes).ok()));
+            }
             turns.send_modify(|turns| *turns += 1);
             tokio::task::yield_now().await;
         }

@@ -153,7 +153,8 @@ async fn a_caller_that_is_still_sending_gets_the_failure_or_the_reply() {
         let call = link.node.duplex(BOTH, ()).window_bytes(0).header(header, "yes");
         let (mut sink, answers) = call.await.unwrap();
         let started = Instant::now();
-        assert_eq!(sink.send_all(endless()).await.unwrap_err().code(), Code::CANCELLED);
+        sink.send_all(endless()).await.unwrap();
+        assert_eq!(sink.send(bytes(1)).await.unwrap_err().code(), Code::CANCELLED);
         assert!(started.elapsed() < Duration::from_secs(1), "{header}");
         drop(sink);
         assert_eq!(*answers.reply().await.unwrap(), 7);

@@ -22,6 +22,10 @@ use self::tickets::Tickets;
 use super::class::Pool;
 use super::ledger::{AccountId, Ledger, Sums};
 use super::{Class, Priority, Trip};
+use crate::util::after;
+
+/// So many urgent waiters are tried against the reserve at a time.
+const URGENT_WAITERS_TRIED: usize = 64;
 
 /// What a stream or a request waits for.
 #[derive(Clone, Copy)]
@@ -43,12 +47,16 @@ pub(super) struct Queue {
     entries: BTreeMap<Ticket, Entry>,
     /// The entries whose consumers are, as far as anyone knows, still waiting.
     line: BTreeSet<Ticket>,
+    /// Those of them that are urgent.
+    urgent: BTreeSet<Ticket>,
     offers: BTreeSet<(Instant, Ticket)>,
     /// How many of the line wait at or below each account.
     waiters: Sums,
     /// The accounts in which a waiter has first claim on the room that comes free.
     held_up: BTreeSet<AccountId>,
     collectors: Collectors,
+    /// What the calls of waiting requests hold, which only running would free.
+    heads: Sums,
     last_trip: Option<Instant>,
     pub timers: Timers,
 }
@@ -72,6 +80,8 @@ struct Entry {
     place: Place,
     waker: Option<Waker>,
     waiting_since: Instant,
+    /// The most room that a request has seen in this wait, and when.
+    most_room: Option<(usize, Instant)>,
     /// When an earlier waiter was served, if this entry and those behind it have yet to learn it.
     restart: Option<Instant>,
     missed_offers: u32,
@@ -87,7 +97,7 @@ struct Entry {
 #[derive(Clone, Copy, PartialEq)]
 enum Place {
     InLine,
-    Offered { until: Instant },
+    Offered { until: Instant, pool: Pool },
     Expired { at: Instant },
     Absent,
 }
@@ -99,10 +109,12 @@ impl Queue {
             tickets: Tickets::default(),
             entries: BTreeMap::new(),
             line: BTreeSet::new(),
+            urgent: BTreeSet::new(),
             offers: BTreeSet::new(),
             waiters: Sums::default(),
             held_up: BTreeSet::new(),
             collectors: Collectors::default(),
+            heads: Sums::default(),
             last_trip: None,
             timers: Timers::default(),
         }
@@ -142,27 +154,33 @@ impl Queue {
             self.collectors.add_waiter(ledger, account);
         }
         let room_at_best = |id: AccountId| {
-            let is_collector = want.keeps.is_some();
-            let beside = if is_collector { self.collectors.kept_at(id) } else { want.held_bytes };
-            (id, ledger[id].room_when_idle(want.class).saturating_sub(beside))
+            let (class, beside) = match want.keeps {
+                Some(_) => (want.class, self.collectors.kept_at(id)),
+                None if want.purpose == Purpose::Chunk => (want.class, 0),
+                // Twice, which leaves the first in line some room for whatever else there is.
+                None => (Class::Unfinished, want.held_bytes + 2 * self.heads.at(id)),
+            };
+            (id, class, ledger[id].room_when_idle(class).saturating_sub(beside))
         };
-        let hopeless = ledger.path(want.account).map(room_at_best).find(|at| at.1 < want.bytes);
-        if let Some((id, room)) = hopeless {
+        let hopeless = ledger.path(want.account).map(room_at_best).find(|at| at.2 < want.bytes);
+        if let Some((id, class, room)) = hopeless {
             self.remove_collector(ledger, want);
             self.last_trip = Some(now);
-            let mut trip = ledger.trip(id, want.class, want.bytes, kept_bytes);
+            let mut trip = ledger.trip(id, class, want.bytes, kept_bytes);
             if trip.temporary {
-                // What other collectors keep counts against this one, even where it is urgent.
+                // It is what the other waiters hold that is in the way.
                 trip.room = trip.room.min(room);
             }
             return Err(trip);
         }
+        self.heads.add(ledger, want.account, want.held_bytes);
         let ticket = self.tickets.next(want.priority);
         let entry = Entry {
             want,
             place: Place::Absent,
             waker: None,
             waiting_since: now,
+            most_room: None,
             restart: None,
             missed_offers: 0,
         };
@@ -170,7 +188,8 @@ impl Queue {
         Ok(ticket)
     }
 
-    /// The consumer is here. On `Ready` the ticket is spent, and on `Ok` its bytes are counted.
+    /// The consumer is here. On `Ready` the ticket is spent, and on `Ok` its bytes are counted
+    /// in that pool.
     pub(super) fn poll(
         &mut self,
         ledger: &mut Ledger,
@@ -178,7 +197,7 @@ impl Queue {
         ticket: Ticket,
         waker: &Waker,
         wake: &mut Vec<Waker>,
-    ) -> Poll<Result<(), Trip>> {
+    ) -> Poll<Result<Pool, Trip>> {
         let Entry { want, place, .. } = self.entries[&ticket];
         match place {
             Place::Expired { at } if self.policy.was_awaited(now, at) => {
@@ -194,11 +213,11 @@ impl Queue {
             Place::InLine | Place::Offered { .. } => {}
         }
         let entry = self.entry(ticket);
-        if let Place::Offered { until } = entry.place {
+        if let Place::Offered { until, pool } = entry.place {
             entry.place = Place::Absent;
             self.offers.remove(&(until, ticket));
             self.leave(ledger, ticket, wake);
-            return Poll::Ready(Ok(()));
+            return Poll::Ready(Ok(pool));
         }
         if !entry.waker.as_ref().is_some_and(|known| known.will_wake(waker)) {
             wake.extend(entry.waker.replace(waker.clone()));
@@ -210,6 +229,7 @@ impl Queue {
         self.set_place(ledger, ticket, Place::Absent, wake);
         if let Some(entry) = self.entries.remove(&ticket) {
             self.remove_collector(ledger, entry.want);
+            self.heads.subtract(ledger, entry.want.account, entry.want.held_bytes);
         }
         // An account with nobody in line has nobody to hold room for, and may be about to close.
         self.held_up.retain(|&id| self.waiters.at(id) > 0);
@@ -240,6 +260,7 @@ impl Queue {
         wake: &mut Vec<Waker>,
     ) -> Option<Instant> {
         self.withdraw_missed_offers(ledger, now, wake);
+        self.offer_the_reserve(ledger, now, wake);
         self.held_up.clear();
 
         let (mut deadline, mut restart, mut from) = (None, None, 0);
@@ -247,11 +268,14 @@ impl Queue {
         let mut requests_held_up = BTreeSet::new();
         while let Some(&ticket) = self.line.range(from..).next() {
             from = ticket + 1;
-            let standing = self.standing(ledger, ticket, &requests_held_up, &mut restart);
+            let standing = self.standing(ledger, now, ticket, &requests_held_up, &mut restart);
             match self.policy.judge(now, standing) {
                 Verdict::Offer { until } => {
-                    self.set_place(ledger, ticket, Place::Offered { until }, wake);
-                    self.tickets.note_served(ticket);
+                    if self.line.first() == Some(&ticket) {
+                        self.tickets.note_served(ticket);
+                    }
+                    let offered = Place::Offered { until, pool: Pool::Received };
+                    self.set_place(ledger, ticket, offered, wake);
                     if self.policy.restarts_waits(now, standing.missed_offers, self.last_trip) {
                         restart = Some(now);
                     }
@@ -277,6 +301,17 @@ impl Queue {
         self.offers.first().map_or(deadline, |&(until, _)| earliest(deadline, until))
     }
 
+    /// Nobody else has a claim on the reserve, so nobody holds these up.
+    fn offer_the_reserve(&mut self, ledger: &mut Ledger, now: Instant, wake: &mut Vec<Waker>) {
+        for ticket in Vec::from_iter(self.urgent.iter().copied().take(URGENT_WAITERS_TRIED)) {
+            let Entry { want, missed_offers, .. } = self.entries[&ticket];
+            if ledger.lacking(want.account, Class::UrgentReserve, want.bytes).is_none() {
+                let until = after(now, self.policy.offer_time(missed_offers));
+                self.set_place(ledger, ticket, Place::Offered { until, pool: Pool::Urgent }, wake);
+            }
+        }
+    }
+
     fn withdraw_missed_offers(&mut self, ledger: &mut Ledger, now: Instant, wake: &mut Vec<Waker>) {
         while let Some(&(_, ticket)) = self.offers.first().filter(|(until, _)| *until <= now) {
             self.entry(ticket).missed_offers += 1;
@@ -288,15 +323,28 @@ impl Queue {
     fn standing(
         &mut self,
         ledger: &Ledger,
+        now: Instant,
         ticket: Ticket,
         requests_held_up: &BTreeSet<AccountId>,
         restart: &mut Option<Instant>,
     ) -> Standing {
+        let policy = self.policy;
         let entry = self.entry(ticket);
         *restart = entry.restart.take().max(*restart);
-        entry.waiting_since = entry.waiting_since.max(restart.unwrap_or(entry.waiting_since));
-        let Entry { want, waiting_since, missed_offers, .. } = *entry;
-        let Want { account, purpose, .. } = want;
+        if let Some(restart) = restart.filter(|&restart| restart > entry.waiting_since) {
+            (entry.waiting_since, entry.most_room) = (restart, None);
+        }
+        let Entry { mut want, waiting_since, missed_offers, .. } = *entry;
+        let (Want { account, purpose, .. }, mut still_since) = (want, waiting_since);
+        if purpose != Purpose::Chunk {
+            let room = ledger.room(account, Class::Essential);
+            let most_room = entry.most_room.get_or_insert((room, waiting_since));
+            if room > most_room.0 {
+                *most_room = (room, now);
+            }
+            still_since = most_room.1;
+            want.class = policy.class_of_request(now, want.class, still_since);
+        }
         let is_held_up = self.is_held_up(ledger, account)
             || (purpose != Purpose::Chunk
                 && ledger.path(account).any(|id| requests_held_up.contains(&id)));
@@ -305,6 +353,7 @@ impl Queue {
             lacking: lacking(ledger, want),
             is_held_up,
             waiting_since,
+            still_since,
             missed_offers,
         }
     }
@@ -316,7 +365,8 @@ impl Queue {
         ticket: Ticket,
         wake: &mut Vec<Waker>,
     ) {
-        self.entry(ticket).waiting_since = now;
+        let entry = self.entry(ticket);
+        (entry.waiting_since, entry.most_room) = (now, None);
         self.set_place(ledger, ticket, Place::InLine, wake);
         self.serve(ledger, now, wake);
         self.timers.wake(wake);
@@ -336,23 +386,25 @@ impl Queue {
         match mem::replace(&mut entry.place, place) {
             Place::InLine => {
                 self.line.remove(&ticket);
+                self.urgent.remove(&ticket);
                 self.pass_restart(ticket, restart);
                 self.waiters.subtract(ledger, want.account, 1);
             }
-            Place::Offered { until } => {
+            Place::Offered { until, pool } => {
                 self.offers.remove(&(until, ticket));
-                ledger.remove(want.account, Pool::Received, want.bytes);
+                ledger.remove(want.account, pool, want.bytes);
             }
             Place::Expired { .. } | Place::Absent => {}
         }
         match place {
             Place::InLine => {
                 self.line.insert(ticket);
+                self.urgent.extend((want.priority == Priority::Urgent).then_some(ticket));
                 self.waiters.add(ledger, want.account, 1);
             }
-            Place::Offered { until } => {
+            Place::Offered { until, pool } => {
                 self.offers.insert((until, ticket));
-                ledger.add(want.account, Pool::Received, want.bytes);
+                ledger.add(want.account, pool, want.bytes);
             }
             Place::Expired { .. } | Place::Absent => {}
         }

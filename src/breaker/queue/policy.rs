@@ -3,8 +3,8 @@
 
 use std::time::{Duration, Instant};
 
-use crate::breaker::Breaker;
 use crate::breaker::ledger::AccountId;
+use crate::breaker::{Breaker, Class};
 use crate::util::after;
 
 /// After this many missed offers, an offer grows no longer.
@@ -42,6 +42,8 @@ pub(super) struct Standing {
     /// Whether an earlier waiter has first claim on one of its budgets.
     pub is_held_up: bool,
     pub waiting_since: Instant,
+    /// For a request, when its budget last had more room than it had seen so far.
+    pub still_since: Instant,
     pub missed_offers: u32,
 }
 
@@ -67,23 +69,40 @@ impl Policy {
 
     pub(super) fn judge(&self, now: Instant, standing: Standing) -> Verdict {
         let expires = after(standing.waiting_since, self.wait);
-        let hold_up_ends = after(standing.waiting_since, self.base / 10);
-        let request_hold_up_ends = after(standing.waiting_since, self.base);
+        let hold_up_ends = after(standing.still_since, self.base / 10);
+        let request_hold_up_ends = after(standing.still_since, self.base);
         let is_request = standing.purpose != Purpose::Chunk;
         match standing.lacking {
             None if !standing.is_held_up => {
                 Verdict::Offer { until: after(now, self.offer_time(standing.missed_offers)) }
             }
-            Some(_) if expires <= now && standing.purpose == Purpose::RequestWithDeadline => {
-                // Any time will do. Without one, nobody would look again when room comes free.
-                Verdict::Wait { until: Some(after(now, Breaker::DEFAULT_WAIT)) }
+            Some(_) if expires <= now && standing.purpose != Purpose::RequestWithDeadline => {
+                Verdict::Expire
             }
-            Some(_) if expires <= now => Verdict::Expire,
             Some(budget) if now < hold_up_ends => Verdict::HoldUp { budget, until: hold_up_ends },
             Some(budget) if is_request && now < request_hold_up_ends => {
                 Verdict::HoldUpRequests { budget, until: request_hold_up_ends }
             }
+            // Any time will do. Without one, nobody would look again when room comes free.
+            Some(_) if expires <= now => {
+                Verdict::Wait { until: Some(after(now, Breaker::DEFAULT_WAIT)) }
+            }
             _ => Verdict::Wait { until: (now < expires).then_some(expires) },
+        }
+    }
+
+    /// The mark for a request that began with `class`. Waiting must not fail one that would have
+    /// been admitted without, so the longer no room comes free, the further it may fill the budget.
+    pub(super) fn class_of_request(
+        &self,
+        now: Instant,
+        class: Class,
+        still_since: Instant,
+    ) -> Class {
+        match now.saturating_duration_since(still_since) {
+            still if class == Class::Unfinished || still >= self.base => Class::Unfinished,
+            still if still >= self.base / 10 => Class::Overdue,
+            _ => class,
         }
     }
 
@@ -105,7 +124,7 @@ impl Policy {
     }
 
     /// A reader that looks in only now and then gets four times as long with each miss.
-    fn offer_time(&self, missed_offers: u32) -> Duration {
+    pub(super) fn offer_time(&self, missed_offers: u32) -> Duration {
         let grown = self.base / 1000 * 4u32.pow(missed_offers.min(MAX_OFFER_GROWTHS));
         grown.min(self.base / 10).max(SHORTEST_OFFER)
     }
@@ -124,6 +143,7 @@ mod tests {
             lacking,
             is_held_up: false,
             waiting_since: start,
+            still_since: start,
             missed_offers: 0,
         };
         (Policy::new(10 * SECOND), standing, start)

@@ -26,6 +26,7 @@ impl Tickets {
         *last
     }
 
+    /// Only for the front of the line. One that has gone out of turn says nothing of where that is.
     pub(super) fn note_served(&mut self, ticket: Ticket) {
         self.served = self.served.max(ticket);
     }

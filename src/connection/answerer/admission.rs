@@ -139,8 +139,12 @@ impl Answerer {
 
     fn unless_crowded(&self, class: Class) -> Class {
         let is_crowded = self.running.max(self.calls.len()) > CROWDED_CALLS;
-        let is_exempt = matches!(class, Class::Essential | Class::Urgent);
-        if is_crowded && !is_exempt { Class::Crowded } else { class }
+        match class {
+            _ if !is_crowded => class,
+            Class::Essential => class,
+            Class::Urgent | Class::LongUrgent => Class::LongUrgent,
+            _ => Class::Crowded,
+        }
     }
 
     /// Whether the connection takes a call, beside `open` others.
@@ -233,12 +237,20 @@ impl Answerer {
             config.max_message_bytes,
         )?;
         check_lengths_agree(&head, body.len())?;
+        let mut intake_bytes = INTAKE_BYTES;
         if head.waiting_bytes.is_some() {
-            held_bytes += head.charged_bytes() + INTAKE_BYTES + waiting_bytes + MESSAGE_BYTES;
+            // A long head takes as much more of the share for waiting calls, so that fewer can wait.
+            intake_bytes += (bytes.len() + head.charged_bytes()).min(config.budget.limit() / 32);
+            held_bytes += head.charged_bytes() + intake_bytes + waiting_bytes + MESSAGE_BYTES;
+        }
+        let (head_admission, admission) = (admission, admission.for_message(waiting_bytes));
+        if admission != head_admission {
+            self.check_capacity(link, admission, self.open - 1)?;
         }
 
         let Some(call) = self.calls.get_mut(key) else { return Ok(()) };
-        call.intake = Intake::for_request(&config.budget, &head, priority).map_err(no_room)?;
+        call.intake =
+            Intake::for_request(&config.budget, intake_bytes, &head, priority).map_err(no_room)?;
         call.has_started = true;
         call.sending.priority = priority;
         let compression = Compression::from_number(head.compression);
@@ -257,7 +269,7 @@ impl Answerer {
             body,
             buffer_charge,
             deadline: call.clock.deadline,
-            admission: admission.for_message(waiting_bytes),
+            admission,
             priority,
             charge: call.charge.split(HANDLER_BYTES),
             held_bytes,

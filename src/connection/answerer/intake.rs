@@ -51,6 +51,8 @@ enum Stage {
 #[derive(Debug)]
 struct Promise {
     cost: usize,
+    /// From then on, the clock that every message has takes over.
+    has_begun: bool,
     /// By `due`, the connection must have carried something since it had `carried_bytes`.
     due: Instant,
     carried_bytes: u64,
@@ -63,6 +65,7 @@ impl Intake {
     #[inline]
     pub(super) fn for_request(
         budget: &Breaker,
+        cost: usize,
         head: &RequestHead,
         priority: Priority,
     ) -> Result<Option<Box<Self>>, Trip> {
@@ -73,7 +76,7 @@ impl Intake {
             None => return Ok(None),
         };
         let class = if priority == Priority::Urgent { Class::Urgent } else { Class::Intake };
-        let charge = budget.reserve(class, INTAKE_BYTES, 0)?;
+        let charge = budget.reserve(class, cost, 0)?;
         let mut window = Window::shut(budget, priority);
         if let Some(bytes) = head.waiting_bytes {
             let needed = window.note_need(u64::from(bytes) + MESSAGE_BYTES as u64);
@@ -94,12 +97,15 @@ impl Intake {
     }
 
     pub(super) fn promise_due(&self) -> Option<Instant> {
-        self.promise.as_ref().map(|promise| promise.due.min(promise.ends))
+        let promise = self.promise.as_ref().filter(|promise| !promise.has_begun)?;
+        Some(promise.due.min(promise.ends))
     }
 
     /// A promised message is overdue. Returns whether the link has been too busy to blame the caller.
     pub(super) fn renew_promise(&mut self, link: &Link, now: Instant) -> bool {
-        let Some(promise) = &mut self.promise else { return true };
+        let Some(promise) = self.promise.as_mut().filter(|promise| !promise.has_begun) else {
+            return true;
+        };
         let carried = link.carried_bytes - promise.carried_bytes;
         (promise.due, promise.carried_bytes) =
             (after(now, link.config.write_timeout), link.carried_bytes);
@@ -148,9 +154,10 @@ impl Connection<Answerer> {
         link.control.push_ack(CallId(key.0), offset);
         intake.promise = Some(Promise {
             cost,
+            has_begun: false,
             due: after(now, link.config.write_timeout),
             carried_bytes: link.carried_bytes,
-            ends: after(now, link.config.credit_timeout),
+            ends: after(now, link.config.credit_timeout.max(link.config.call_timeout)),
         });
         self.side.promises.of(call.sending.priority).promise(cost, link.config.budget.limit());
         call.set_timer(link, key);
@@ -169,6 +176,7 @@ impl Answerer {
         if intake.promise.as_ref().is_some_and(|promise| promise.cost != cost) {
             return Err(violation("it sent another message than the one that it wanted room for"));
         }
+        intake.promise.iter_mut().for_each(|promise| promise.has_begun = true);
         intake.receiving.admit(header)
     }
 

@@ -121,15 +121,16 @@ pub(crate) struct Pace {
 }
 
 impl Pace {
-    /// Returns whether the pace may have changed.
+    /// Returns whether the pace may have changed. What compression has saved does not count for the
+    /// pace, but does push out the past, or data that shrinks would never be found to flow freely.
     #[inline]
-    pub(crate) fn wrote(&mut self, bytes: usize, waited: Duration) -> bool {
+    pub(crate) fn wrote(&mut self, bytes: usize, saved_bytes: usize, waited: Duration) -> bool {
         if waited.is_zero() && self.seconds == 0.0 {
             self.bytes = PACE_BYTES.min(self.bytes + bytes as f64);
             return false;
         }
         let (bytes, seconds) = (bytes as f64, waited.as_secs_f64());
-        let kept = (-bytes / PACE_BYTES - seconds).exp();
+        let kept = (-(bytes + saved_bytes as f64) / PACE_BYTES - seconds).exp();
         (self.bytes, self.seconds) = (self.bytes * kept + bytes, self.seconds * kept + seconds);
         if self.seconds < 1e-6 {
             self.seconds = 0.0;

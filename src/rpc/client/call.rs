@@ -219,7 +219,8 @@ impl<Request: Message, Chunk: Message, Reply: Message> IntoFuture
 impl<Request: Message, Chunk: Message, Reply: Message>
     Call<UploadAction<Request, Chunk, Reply>, Request>
 {
-    /// Sends the first chunk with the request, which saves it the round trip for credit.
+    /// Sends the first chunk with the request, which saves it the round trip for credit. There is
+    /// room for one, so this replaces any that was set before.
     pub fn first_chunk(self, chunk: Chunk) -> Self {
         self.set_first_chunk(chunk, false)
     }
@@ -248,7 +249,8 @@ impl<Request: Message, Chunk: Message, Reply: Message> IntoFuture
 impl<Request: Message, Sent: Message, Answer: Message, Reply: Message>
     Call<DuplexAction<Request, Sent, Answer, Reply>, Request>
 {
-    /// Sends the first chunk with the request, which saves it the round trip for credit.
+    /// Sends the first chunk with the request, which saves it the round trip for credit. There is
+    /// room for one, so this replaces any that was set before.
     pub fn first_chunk(self, chunk: Sent) -> Self {
         self.set_first_chunk(chunk, false)
     }

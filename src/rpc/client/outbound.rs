@@ -80,7 +80,7 @@ impl Outbound {
             state: Mutex::new(state),
             counters,
             runtime: Handle::current(),
-            account: config.shared_send_budget().open_account(this.clone()),
+            account: config.shared_send_budget().open_account(this.clone(), true),
         })
     }
 
@@ -179,6 +179,14 @@ impl Outbound {
             let Some(sender) = senders.get_mut(&call.key) else { return Poll::Ready(false) };
             sender.producer.poll_send((connection, &self.account), waker, call, chunk)
         })
+    }
+
+    pub(super) fn poll_stopped(&self, waker: &Waker, key: Key) -> Poll<()> {
+        let State { connection, senders, .. } = &mut *lock(&self.state);
+        let sender = senders.get_mut(&key).filter(|_| connection.has_room(key).is_some());
+        let Some(sender) = sender else { return Poll::Ready(()) };
+        sender.producer.wake_on_change(waker);
+        Poll::Pending
     }
 
     /// Why a call can send no more, if that is a failure.

@@ -9,7 +9,8 @@ use std::task::{Poll, Waker, ready};
 use std::time::Instant;
 
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt};
+use futures_util::future::{Either, select};
+use futures_util::{Stream, TryStreamExt};
 use tokio::io::AsyncRead;
 
 use super::Client;
@@ -22,7 +23,7 @@ use crate::frame::Kind;
 use crate::rpc::Message;
 use crate::rpc::byte_streams::read_chunk;
 use crate::rpc::sending::{Encoded, Sending, pause_after};
-use crate::send_budget::{Estimate, Terms, Want};
+use crate::send_budget::{Estimate, Terms};
 use crate::wire;
 
 /// Where the caller of a [`DuplexAction`](crate::DuplexAction) sends its chunks.
@@ -54,46 +55,27 @@ impl<Chunk: Message> ChunkSink<Chunk> {
     /// With the call's failure, if it has failed. With [`Code::CANCELLED`] if the handler takes no
     /// more chunks: its answers and its reply can then still be read.
     pub async fn send(&mut self, chunk: Chunk) -> Result<(), Failure> {
-        let payload = wire::to_payload(&chunk, self.owner.versions)?;
-        drop(chunk);
-        let (call, bytes) = (self.call, payload.len());
-        let chunk = Encoded::new(Kind::Chunk, payload);
-        self.estimate.learn(chunk.cost());
-        // Unlike a handler's answer, this one need never find the budget full: its length is known.
-        let has_room =
-            |outbound: &Outbound, waker: &Waker| outbound.poll_send(waker, call, &mut None);
-        self.while_open(has_room).await?;
-        self.claim(chunk.cost()).await?;
-        let mut chunk = Some(chunk);
-        self.while_open(|outbound, waker| outbound.poll_send(waker, call, &mut chunk)).await?;
-
-        // A handler that has had the chunk may reply at once, and that is no failure of this one.
-        let waited = match self.while_open(has_room).await {
-            Ok(()) => self.claim(self.estimate.get().unwrap_or_default()).await,
-            ended => ended,
-        };
-        if let Some(failure) = waited.err().and_then(|_| self.failure()) {
-            return Err(failure);
+        if self.try_send(chunk).await? {
+            return Ok(());
         }
-        pause_after(bytes).await;
-        Ok(())
+        let action = self.call.terms.action;
+        let message = format_args!("{action:?} takes no more chunks; read its reply");
+        Err(Failure::permanent(Code::CANCELLED, message))
     }
 
-    /// Sends every chunk of `chunks`, and reads it no faster than the handler does.
+    /// Sends every chunk of `chunks`, and reads it no faster than the handler does. If the handler
+    /// takes no more, this ends early and without an error: its reply says what it has done.
     ///
     /// If the future is dropped, the chunk that was last taken from `chunks` may be lost.
     ///
     /// # Errors
-    /// The stream's first error, which cancels the call, or that of [`ChunkSink::send`].
+    /// If the call fails, or with the stream's first error, which cancels the call.
     pub async fn send_all(
         &mut self,
         chunks: impl Stream<Item = Result<Chunk, Failure>>,
     ) -> Result<(), Failure> {
         let mut chunks = pin!(chunks);
-        while let Some(chunk) = chunks.next().await {
-            let chunk = chunk.map_err(|failure| self.cancel_with(failure))?;
-            self.send(chunk).await?;
-        }
+        while self.send_next(chunks.try_next()).await? {}
         Ok(())
     }
 
@@ -110,8 +92,12 @@ impl<Chunk: Message> ChunkSink<Chunk> {
     ) -> Result<(Self, Option<Opening>), Failure> {
         let (owner, key) = poll_fn(|cx| exchange.poll_started(cx, opening.request())).await?;
         let options = &exchange.plan.options;
-        let terms =
-            Terms { action: options.action, admission: options.admission, request_bytes: 0 };
+        let terms = Terms {
+            action: options.action,
+            admission: options.admission,
+            priority: options.priority,
+            request_bytes: 0,
+        };
         let sink = Self {
             client: exchange.plan.remote.client.clone(),
             owner,
@@ -124,29 +110,67 @@ impl<Chunk: Message> ChunkSink<Chunk> {
         Ok((sink, (!options.sends_chunks()).then_some(opening)))
     }
 
-    fn failure(&self) -> Option<Failure> {
-        self.owner.outbound.sender_failure(self.call.key)
+    /// Returns whether the handler still took chunks.
+    async fn try_send(&mut self, chunk: Chunk) -> Result<bool, Failure> {
+        let payload = wire::to_payload(&chunk, self.owner.versions)?;
+        drop(chunk);
+        let (call, bytes) = (self.call, payload.len());
+        let chunk = Encoded::new(Kind::Chunk, payload);
+        let (cost, mut chunk) = (chunk.cost(), Some(chunk));
+        self.estimate.learn(cost);
+        let has_room =
+            |outbound: &Outbound, waker: &Waker| outbound.poll_send(waker, call, &mut None);
+        // Unlike a handler's answer, this one need never find the budget full: its length is known.
+        let is_sent = self.while_open(has_room).await?
+            && self.claim(cost).await?
+            && self
+                .while_open(|outbound, waker| outbound.poll_send(waker, call, &mut chunk))
+                .await?;
+        // A handler that has had the chunk may reply at once, which is no failure of this one.
+        if is_sent && self.while_open(has_room).await? {
+            self.claim(self.estimate.get().unwrap_or_default()).await?;
+            pause_after(bytes).await;
+        }
+        Ok(is_sent)
     }
 
-    fn cancel_with(&self, failure: Failure) -> Failure {
-        // The failure may be that of another call, which says nothing of whether this one ran.
-        let own = failure.clone().with_never_ran(false);
-        self.owner.outbound.update(|connection| connection.interrupt(self.call.key, &own));
-        failure
+    /// Sends what a source gives next. Returns whether to go on. A source that is quiet is not
+    /// waited for beyond the call's end.
+    async fn send_next(
+        &mut self,
+        next: impl Future<Output = Result<Option<Chunk>, Failure>>,
+    ) -> Result<bool, Failure> {
+        let key = self.call.key;
+        let next = {
+            let stopped = self
+                .while_open(|outbound, waker| outbound.poll_stopped(waker, key).map(|()| false));
+            match select(pin!(next), pin!(stopped)).await {
+                Either::Left((next, _)) => next,
+                Either::Right((stopped, _)) => return stopped,
+            }
+        };
+        match next {
+            Ok(Some(chunk)) => self.try_send(chunk).await,
+            Ok(None) => Ok(false),
+            Err(failure) => {
+                // It may be that of another call, which says nothing of whether this one ran.
+                let failure = failure.with_never_ran(false);
+                self.owner.outbound.update(|connection| connection.interrupt(key, &failure));
+                Err(failure)
+            }
+        }
     }
 
-    async fn claim(&mut self, bytes: usize) -> Result<(), Failure> {
-        let Sending { key, terms } = self.call;
-        let mut want =
-            Some(Want { action: terms.action, bytes, unstarted_bytes: 0, estimate: None });
+    async fn claim(&mut self, bytes: usize) -> Result<bool, Failure> {
+        let (key, mut want) = (self.call.key, Some(self.call.terms.want(bytes)));
         self.while_open(|outbound, waker| outbound.poll_claim(waker, key, &mut want)).await
     }
 
-    /// Waits for `poll`, which says whether the call still takes chunks.
+    /// Waits for `poll`, which says whether the call still takes chunks. Fails if the call has.
     async fn while_open(
         &mut self,
         mut poll: impl FnMut(&Outbound, &Waker) -> Poll<bool>,
-    ) -> Result<(), Failure> {
+    ) -> Result<bool, Failure> {
         let (outbound, Sending { key, terms }) = (&*self.owner.outbound, self.call);
         let is_open = poll_fn(|cx| {
             if let Poll::Ready(is_open) = poll(outbound, cx.waker()) {
@@ -157,37 +181,31 @@ impl<Chunk: Message> ChunkSink<Chunk> {
             Poll::Ready(false)
         });
         if is_open.await {
-            return Ok(());
+            return Ok(true);
         }
-        Err(self.failure().unwrap_or_else(|| {
-            let action = terms.action;
-            let message = format_args!("{action:?} takes no more chunks; read its reply");
-            Failure::permanent(Code::CANCELLED, message)
-        }))
+        outbound.sender_failure(key).map_or(Ok(false), Err)
     }
 }
 
 impl ChunkSink<Bytes> {
-    /// Sends all of a reader, such as a file, in chunks of up to
-    /// [`Config::chunk_bytes`](crate::Config::chunk_bytes). Returns how many bytes it had.
-    ///
-    /// If the future is dropped, what was last read may be lost.
+    /// Like [`ChunkSink::send_all`] for a reader, such as a file, in chunks of up to
+    /// [`Config::chunk_bytes`](crate::Config::chunk_bytes). Returns how many bytes it has read.
     ///
     /// # Errors
-    /// The reader's first error, which cancels the call, or that of [`ChunkSink::send`].
+    /// If the call fails, or with the reader's first error, which cancels the call.
     pub async fn send_reader(&mut self, reader: impl AsyncRead) -> Result<u64, Failure> {
         let chunk_bytes = self.client.config().chunk_bytes.min(self.owner.max_message_bytes);
         let (mut reader, mut total) = (pin!(reader), 0);
-        loop {
-            // If the call takes no more, `send` says so, unless the reader has no more either.
-            self.claim(chunk_bytes + MESSAGE_BYTES).await.ok();
-            let chunk = read_chunk(&mut reader, chunk_bytes).await;
-            let Some(chunk) = chunk.map_err(|error| self.cancel_with(error.into()))? else {
-                return Ok(total);
+        while self.claim(chunk_bytes + MESSAGE_BYTES).await? {
+            let next = async {
+                let chunk = read_chunk(&mut reader, chunk_bytes).await?;
+                Ok(chunk.inspect(|chunk| total += chunk.len() as u64))
             };
-            total += chunk.len() as u64;
-            self.send(chunk).await?;
+            if !self.send_next(next).await? {
+                break;
+            }
         }
+        Ok(total)
     }
 }
 

@@ -51,7 +51,7 @@ impl<Chunk: Message, Reply: Message> Upload<Chunk, Reply> {
     /// See [`ChunkSink::send_all`].
     ///
     /// # Errors
-    /// The stream's first error, which cancels the call, or that of [`Upload::send`].
+    /// If the call fails, or with the stream's first error, which cancels the call.
     pub async fn send_all(
         &mut self,
         chunks: impl Stream<Item = Result<Chunk, Failure>>,
@@ -82,7 +82,7 @@ impl<Reply: Message> Upload<Bytes, Reply> {
     /// See [`ChunkSink::send_reader`].
     ///
     /// # Errors
-    /// The reader's first error, which cancels the call, or that of [`Upload::send`].
+    /// If the call fails, or with the reader's first error, which cancels the call.
     pub async fn send_reader(&mut self, reader: impl AsyncRead) -> Result<u64, Failure> {
         self.sink.send_reader(reader).await
     }

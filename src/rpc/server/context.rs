@@ -16,16 +16,19 @@ use tokio::io::AsyncRead;
 
 use super::cancellation::{Cancellable, Cancellation};
 use super::inbound::Inbound;
-use crate::breaker::{Breaker, Charged, Priority, Reservation};
+use crate::breaker::{Breaker, Charged, Reservation};
 use crate::connection::MESSAGE_BYTES;
 use crate::failure::{Code, Failure};
 use crate::frame::{Kind, Name, UploadTerms};
 use crate::rpc::byte_streams::read_chunk;
 use crate::rpc::sending::{Encoded, Sending, pause_after};
 use crate::rpc::{Message, Peer, now};
-use crate::send_budget::{Estimate, SMALL_ANSWER_BYTES, Want};
+use crate::send_budget::{Estimate, SMALL_ANSWER_BYTES};
 use crate::util::lock;
 use crate::wire;
+
+/// However small a caller wants its chunks, a reader is not cut finer than this.
+const MIN_READ_BYTES: usize = 1024;
 
 /// A handler's view of its call.
 ///
@@ -49,7 +52,6 @@ pub(super) struct CallState {
 
 pub(super) struct UploadState {
     pub terms: UploadTerms,
-    pub priority: Priority,
     /// The chunk that came with the request, until the handler has it.
     pub first_chunk: Mutex<Option<Bytes>>,
     /// Set when the handler drops its receiver, and cleared when the caller has been told.
@@ -147,8 +149,7 @@ impl CallContext {
 
     async fn claim(&self, bytes: usize) -> Result<(), Failure> {
         let Sending { key, terms } = self.0.sending;
-        let mut want =
-            Some(Want { action: terms.action, bytes, unstarted_bytes: 0, estimate: None });
+        let mut want = Some(terms.want(bytes));
         self.while_open(|cx| {
             self.0.inbound.poll_claim(cx.waker(), key, &mut want).map(|open| open == Ok(true))
         })
@@ -270,7 +271,8 @@ impl ChunkSender<Bytes> {
     /// The reader's first error, or that of [`ChunkSender::send`].
     pub async fn send_reader(&mut self, reader: impl AsyncRead) -> Result<u64, Failure> {
         // The caller's wish must not decide how much is allocated.
-        let chunk_bytes = self.chunk_bytes().min(self.call.0.inbound.config.chunk_bytes);
+        let chunk_bytes =
+            self.chunk_bytes().max(MIN_READ_BYTES).min(self.call.0.inbound.config.chunk_bytes);
         let (mut reader, mut total) = (pin!(reader), 0);
         loop {
             self.call.wait_for_room(chunk_bytes).await?;

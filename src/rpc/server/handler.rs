@@ -79,11 +79,14 @@ impl Task {
         let is_waiting = head.waiting_bytes.is_some();
         let upload = head.upload.map(|terms| {
             let (first_chunk, is_declined) = Default::default();
-            Box::new(UploadState { terms, priority, first_chunk, is_declined })
+            Box::new(UploadState { terms, first_chunk, is_declined })
         });
         let call = CallContext(Arc::new(CallState {
             inbound: inbound.clone(),
-            sending: Sending { key, terms: Terms { action, admission, request_bytes: held_bytes } },
+            sending: Sending {
+                key,
+                terms: Terms { action, admission, priority, request_bytes: held_bytes },
+            },
             headers: Charged::map(head, |head| head.headers),
             deadline,
             chunk_bytes,
@@ -201,7 +204,8 @@ impl Request {
             self.route.as_ref().ok().filter(|_| self.body.admission != Admission::Essential)?;
         let (action, unstarted_bytes) = (route.action.name, self.body.held_bytes);
         let bytes = route.estimate.get()?;
-        Some(Want { action, bytes, unstarted_bytes, estimate: Some(route.estimate.clone()) })
+        let estimate = Some(route.estimate.clone());
+        Some(Want { action, priority: self.priority, bytes, unstarted_bytes, estimate })
     }
 
     fn poll_body(

@@ -77,7 +77,7 @@ impl Inbound {
             peer: PeerState::default(),
         };
         Arc::new_cyclic(|this: &Weak<Self>| Self {
-            account: config.shared_send_budget().open_account(this.clone()),
+            account: config.shared_send_budget().open_account(this.clone(), false),
             config,
             counters,
             peer: OnceLock::new(),

@@ -63,18 +63,26 @@ impl<Chunk: Message> ChunkReceiver<Chunk> {
         let (None, State::Open(room_wait)) = (&self.first_chunk, &mut self.state) else {
             return Poll::Ready(Ok(self.first_chunk.take()));
         };
-        let (call, priority) = (&self.call.0, upload_of(&self.call.0).priority);
+        let (call, priority) = (&self.call.0, self.call.0.sending.terms.priority);
         let begin = |bytes| Waiter::new(&self.budget, bytes, priority, Purpose::Chunk);
         let read = ready!(call.inbound.poll_read(cx, call.sending.key, room_wait, begin));
         if matches!(read, Ok(None)) {
             self.state = State::Ended;
         }
         Poll::Ready(read.map_err(|error| match error {
-            ReadError::NoRoom(trip) => {
-                Failure::tripped(format_args!("a chunk of {:?}", self.call.action()), &trip)
-            }
+            ReadError::NoRoom(trip) => self.fail_call(Failure::tripped(
+                format_args!("a chunk of {:?}", self.call.action()),
+                &trip,
+            )),
             ReadError::CallEnded => was_cancelled(),
         }))
+    }
+
+    /// A handler that overlooks the error must not be able to reply as if all had come.
+    fn fail_call(&self, failure: Failure) -> Failure {
+        let CallState { inbound, sending, .. } = &*self.call.0;
+        inbound.update(|connection| connection.interrupt(sending.key, &failure));
+        failure
     }
 
     fn decode(&self, bytes: &Bytes) -> Result<Charged<Chunk>, Failure> {
@@ -87,7 +95,9 @@ impl<Chunk: Message> ChunkReceiver<Chunk> {
             )
             .finish();
         let action = self.call.action();
-        decoded.map_err(|error| Failure::undecodable(format_args!("a chunk of {action:?}"), &error))
+        decoded.map_err(|error| {
+            self.fail_call(Failure::undecodable(format_args!("a chunk of {action:?}"), &error))
+        })
     }
 }
 
@@ -110,9 +120,6 @@ impl<Chunk: Message> Stream for ChunkReceiver<Chunk> {
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let next = ready!(self.poll_bytes(cx)).transpose().map(|bytes| self.decode(&bytes?));
         if let Some(Err(failure)) = &next {
-            // A handler that overlooks the error must not be able to reply as if all had come.
-            let key = self.call.0.sending.key;
-            self.call.0.inbound.update(|connection| connection.interrupt(key, failure));
             self.state = State::Failed(failure.clone());
         }
         Poll::Ready(next)
