@@ -80,9 +80,11 @@ impl Writing {
         }
     }
 
+    /// The peer has done its part for now: it has read enough, or has a reason not to.
     #[inline]
     pub(super) fn restart_clock(&mut self, config: &Config, now: Instant) {
         if let Self::Blocked(blocked) = self {
+            (blocked.last_progress, blocked.has_stopped) = (now, false);
             blocked.due = after(now, config.write_timeout);
             blocked.owed_bytes = config.min_arrival_bytes;
         }

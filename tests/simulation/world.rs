@@ -136,6 +136,8 @@ impl World {
             || self.plan.flows.iter().filter(sends).any(|flow| {
                 let pause = flow.handler_wait * (1 + u32::from(flow.is_upload()));
                 let is_slow = pause.max(flow.reader_pause) > Duration::from_millis(500);
+                // Its handler reads on only when its last answer has had its turn.
+                let is_slow = is_slow || (flow.caller == node && flow.answers_with_chunks());
                 let has_queued = |node| self.state().waited_to_receive.contains_key(node);
                 is_slow
                     || has_queued(&flow.caller)

@@ -208,3 +208,18 @@ fn room_for_a_body_that_does_not_come_is_taken_back_unless_the_link_is_busy() {
     assert_eq!(script.sent_kinds(), [(Kind::Failure, 1)]);
     assert!(script.budget.used() < 400 * KIB, "{}", script.budget.used());
 }
+
+/// CON-8
+#[test]
+fn a_listener_that_pauses_its_reading_to_answer_is_not_held_to_have_stopped() {
+    let (mut script, _) = uploading();
+    script.open(0, None);
+    let batch = script.end.poll_transmit(script.now).unwrap();
+    script.end.handle_blocked(script.now, &batch);
+    script.advance(2);
+    script.send([data(Kind::Reply, 1, 0)]);
+    script.advance(2);
+    assert_eq!(script.end.peer_state(), Default::default());
+    script.advance(2);
+    assert_ne!(script.end.peer_state(), Default::default());
+}
