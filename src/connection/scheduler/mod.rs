@@ -171,6 +171,13 @@ impl Scheduler {
     #[inline]
     fn next_line(&mut self) -> Option<(Priority, usize)> {
         let Self { limits, lines, long, shares, .. } = self;
+        let calls: usize = lines.iter().map(|lines| lines.calls).sum();
+        let normal = &mut lines[Priority::Normal as usize];
+        if calls == normal.single_frames[SMALL].len() {
+            // Most turns are among small calls alone, and there is nothing to weigh.
+            (*shares, normal.shares) = Default::default();
+            return (calls > 0).then_some((Priority::Normal, SMALL));
+        }
         let lengths_of = |priority: Priority| -> [usize; LINES] {
             let Lines { single_frames, calls, .. } = &lines[priority as usize];
             if *calls == 0 {

@@ -227,9 +227,11 @@ impl Outbound {
         let result = work(state);
         let readers = state.connection.has_ready().then(|| state.take_readers());
         let senders = state.connection.has_writable().then(|| state.take_senders());
-        let peer = state.connection.peer_state();
-        if peer != mem::replace(&mut state.peer, peer) {
-            self.account.set_peer(peer);
+        if user == User::Driver {
+            let peer = state.connection.peer_state();
+            if peer != mem::replace(&mut state.peer, peer) {
+                self.account.set_peer(peer);
+            }
         }
         let connection = &state.connection;
         let awaits_hello = state.awaits_hello.take_if(|_| greeting(connection).is_ready());
