@@ -21,6 +21,15 @@ pub(super) struct Account {
     usage: Usage,
     pub peak: usize,
     trips: u64,
+    pub raised: Option<Raised>,
+}
+
+/// A mark above the streams' that waiting requests have come to need. It holds while the account
+/// has about the `room` that it had then, so that they do not pile up under it.
+#[derive(Clone, Copy)]
+pub(super) struct Raised {
+    pub class: Class,
+    pub room: usize,
 }
 
 impl Account {
@@ -60,6 +69,10 @@ impl Ledger {
 
     pub(super) fn close(&mut self, id: AccountId) {
         self.accounts.remove(id);
+    }
+
+    pub(super) fn set_raised(&mut self, id: AccountId, raised: Option<Raised>) {
+        self.accounts[id].raised = raised;
     }
 
     /// `id` and its ancestors, lowest first.

@@ -114,7 +114,7 @@ impl Connection<Caller> {
             call.sending.limit_to(0);
             call.stage = if waiting.is_some() { Stage::AwaitsRoom } else { Stage::AwaitsStart };
             waiting.into_iter().for_each(|body| call.sending.block(*body));
-            call.clock.note_blocked(&link.config, now, call.waits_for_listener());
+            call.clock.note_blocked(&link.config, now, call.waits_for_credit());
         }
         call.clock.set(&mut link.timers, key, None);
         side.calls.insert(key, call);
@@ -302,19 +302,17 @@ impl Call {
         }
     }
 
-    /// Whether it waits for the listener, with nothing but the credit timeout to end that.
-    fn waits_for_listener(&self) -> bool {
+    /// Whether it waits for credit, with nothing but the credit timeout to end that.
+    fn waits_for_credit(&self) -> bool {
         match self.stage {
-            Stage::WithoutCredit => false,
+            Stage::WithoutCredit | Stage::SendsBody | Stage::AwaitsStart => false,
+            Stage::AwaitsRoom => self.clock.deadline.is_none(),
             Stage::Started => self.sending.is_blocked(),
-            _ if self.clock.deadline.is_some() => false,
-            Stage::AwaitsRoom => true,
-            Stage::SendsBody | Stage::AwaitsStart => self.sends_chunks,
         }
     }
 
     fn keep_time(&mut self, link: &mut Link, now: Instant, key: Key) {
-        if self.clock.note_blocked(&link.config, now, self.waits_for_listener()) {
+        if self.clock.note_blocked(&link.config, now, self.waits_for_credit()) {
             self.clock.set(&mut link.timers, key, None);
         }
     }

@@ -1,8 +1,9 @@
 //! One connection as a state machine: no sockets, tasks, clocks or wakers.
 //!
 //! `handle_*` feeds it, `poll_*` drains it, and time is an argument. This file and [`input`] have what
-//! both ends do alike: the handshake, frames in and out, timers and closing. [`Caller`] and [`Answerer`] are
-//! what each end knows about calls, and each of their calls is a sending and a receiving half.
+//! both ends do alike: the handshake, frames in and out, timers and closing. [`Caller`] and
+//! [`Answerer`] are what each end knows about calls, and each of their calls is a sending and a
+//! receiving half.
 //!
 //! ```text
 //!   input ─▶ Deframer ─▶ Side ─▶ ReceiveHalf ─▶ reader

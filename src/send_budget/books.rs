@@ -281,8 +281,8 @@ impl Books {
         self.charge.as_mut().is_none_or(|charge| charge.grow_if_room(Class::Crowded, weight))
     }
 
-    /// Whether a flow's priority has all that it may queued on its connection, or about to be. Older claims do not count,
-    /// since their handlers may wait for each other, or for ever.
+    /// Whether a flow's priority has all that it may queued on its connection, or about to be.
+    /// Older claims do not count, since their handlers may wait for each other, or for ever.
     pub(super) fn is_capped(&self, flow: FlowId) -> bool {
         let SendQueue { queued_bytes, fresh: (tick, fresh_bytes) } =
             self.accounts[flow.account].queues[flow.priority];

@@ -36,6 +36,21 @@ fn keeping(server: ServerBuilder, action: Action<Bytes, ()>, time: Duration) -> 
     })
 }
 
+/// Handlers that keep each chunk for a while.
+fn reading(
+    server: ServerBuilder,
+    action: UploadAction<(), Bytes>,
+    time: Duration,
+) -> ServerBuilder {
+    server.handle_upload(action, move |(), chunks, _| {
+        chunks.try_for_each(move |chunk| async move {
+            sleep(time).await;
+            drop(chunk);
+            Ok(())
+        })
+    })
+}
+
 fn with_bulk(config: Config) -> ServerBuilder {
     Server::builder(config).handle(BULK, |_, _| async { Ok([Ok(())].into_iter().collect()) })
 }
@@ -300,4 +315,100 @@ async fn uploads_that_wait_their_turn_in_a_queue_that_moves_survive_a_hard_send_
     let failures =
         Vec::from_iter(join_all((0..30).map(put)).await.into_iter().flat_map(Result::err));
     assert!(failures.is_empty(), "{} of 30: {}", failures.len(), failures[0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_is_stuck_in_one_tenant_does_not_put_bulk_before_normal_in_another() {
+    let mut waits = Vec::new();
+    for one_is_stuck in [false, true] {
+        let root = Breaker::new(256 * MIB);
+        let (a, b) = (root.child("a", 4 * MIB), root.child("b", 4 * MIB));
+        let _held = b.try_reserve(3500 * KIB).unwrap();
+        let server = Server::builder(Config::default().budget(root))
+            .charge_to(move |call| Some(if call.header("b").is_some() { &b } else { &a }.clone()));
+        let server = keeping(keeping(server, LOAD, SECOND / 2), STORE, Duration::ZERO);
+        let link = Link::simulated(server, Config::default());
+        let mut tasks = JoinSet::new();
+        if one_is_stuck {
+            let call = link.node.call(LOAD, bytes(MIB)).header("b", "").into_future();
+            tasks.spawn(async { drop(call.await) });
+        }
+        sleep(SECOND / 10).await;
+        for _ in 0..2000 {
+            link.node.call(STORE, bytes(5 * KIB)).queue_for_room().await.unwrap();
+        }
+        for _ in 0..8 {
+            let node = link.node.clone();
+            tasks.spawn(async move {
+                loop {
+                    node.call(LOAD, bytes(900 * KIB)).await.unwrap();
+                }
+            });
+        }
+        sleep(SECOND).await;
+        let started = Instant::now();
+        let outcome = link.node.call(STORE, bytes(900 * KIB)).queue_for_room().await;
+        waits.push((started.elapsed(), outcome.map(drop).map_err(|failure| failure.code())));
+    }
+    assert!(waits[1].0 < waits[0].0 + 2 * SECOND, "without and with: {waits:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_cannot_fit_does_not_stall_streams_while_small_calls_end() {
+    let server = reading(Server::builder(with_budget(16 * MIB)), SNAPSHOT, Duration::ZERO);
+    let server = keeping(server, LOAD, Duration::ZERO).handle(STORE, |data: Bytes, _| async move {
+        sleep(SECOND / 2 * data.len() as u32).await;
+        Ok(())
+    });
+    let link = Link::simulated(server, Config::default());
+    let _cache = link.server.budget().try_reserve(3 * MIB).unwrap();
+    let mut calls: JoinSet<_> =
+        (0..110).map(|n| link.node.call(STORE, bytes(n)).into_future()).collect();
+    calls.spawn(link.node.call(LOAD, bytes(13 * MIB)).into_future());
+    sleep(SECOND / 10).await;
+    let started = Instant::now();
+    let mut upload = link.node.upload(SNAPSHOT, ()).await.unwrap();
+    upload.send_reader(&bytes(2 * MIB)[..]).await.unwrap();
+    upload.finish().await.unwrap();
+    assert!(started.elapsed() < 11 * SECOND, "{:?}", started.elapsed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn bulk_requests_beside_what_the_application_keeps_pass_at_more_than_one_a_second() {
+    let mut seen = Vec::new();
+    for kept in [11 * MIB, 12 * MIB, 14 * MIB] {
+        let server = keeping(Server::builder(with_budget(16 * MIB)), LOAD, Duration::ZERO);
+        let link = Link::simulated(server, Config::default());
+        let _cache = link.server.budget().try_reserve(kept).unwrap();
+        let started = Instant::now();
+        let load = |_| link.node.call(LOAD, bytes(8 * KIB)).into_future();
+        let failed = join_all((0..100).map(load)).await.iter().filter(|it| it.is_err()).count();
+        seen.push((kept / MIB, failed, started.elapsed()));
+    }
+    assert!(seen.iter().all(|it| it.1 == 0), "(MiB kept, failed of 100, time): {seen:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn urgent_chunks_in_a_line_that_moves_through_the_reserve_do_not_trip() {
+    let urgent = SNAPSHOT.priority(Priority::Urgent);
+    let server = reading(Server::builder(with_budget(16 * MIB)), urgent, SECOND);
+    let link = Link::simulated(server, Config::default());
+    let _held = link.server.budget().try_reserve(12 * MIB).unwrap();
+    let put = async |_| {
+        let mut upload = link.node.upload(urgent, ()).await?;
+        upload.send(bytes(1200 * KIB)).await?;
+        upload.finish().await
+    };
+    let failures =
+        Vec::from_iter(join_all((0..20).map(put)).await.into_iter().flat_map(Result::err));
+    assert!(failures.is_empty(), "{} of 20: {}", failures.len(), failures[0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_first_chunk_that_is_arriving_is_not_failed_by_the_credit_timeout() {
+    let server = reading(Server::builder(Config::default()), SNAPSHOT, Duration::ZERO);
+    let client = Config::default().credit_timeout(5 * SECOND);
+    let link = Link::shaped(server, client, Shape::default().rate(1_000_000));
+    let upload = link.node.upload(SNAPSHOT, ()).first_chunk(bytes(8 * MIB)).await.unwrap();
+    upload.finish().await.unwrap();
 }

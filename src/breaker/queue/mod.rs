@@ -20,9 +20,12 @@ use self::policy::{Policy, Standing, Verdict};
 pub(super) use self::tickets::Ticket;
 use self::tickets::Tickets;
 use super::class::Pool;
-use super::ledger::{AccountId, Ledger, Sums};
+use super::ledger::{AccountId, Ledger, Raised, Sums};
 use super::{Class, Priority, Trip};
 use crate::util::after;
+
+/// Room counts as coming free for a request when it has grown by this part of what that wants.
+const PARTS_OF_PROGRESS: usize = 32;
 
 /// So many urgent waiters are tried against the reserve at a time.
 const URGENT_WAITERS_TRIED: usize = 64;
@@ -77,6 +80,8 @@ impl Timers {
 
 struct Entry {
     want: Want,
+    /// The budget whose waiters it takes turns with.
+    contest: AccountId,
     place: Place,
     waker: Option<Waker>,
     waiting_since: Instant,
@@ -137,6 +142,7 @@ impl Queue {
     pub(super) fn try_skip(&self, ledger: &mut Ledger, want: Want) -> bool {
         let free = self.line.is_empty() && lacking(ledger, want).is_none();
         if free {
+            note_mark(ledger, want, None);
             ledger.add(want.account, Pool::Received, want.bytes);
         }
         free
@@ -174,9 +180,13 @@ impl Queue {
             return Err(trip);
         }
         self.heads.add(ledger, want.account, want.held_bytes);
-        let ticket = self.tickets.next(want.priority);
+        let contest = lacking(ledger, want)
+            .or_else(|| ledger.path(want.account).find(|&id| self.tickets.is_contested(id)))
+            .unwrap_or(want.account);
+        let ticket = self.tickets.issue(contest, want.priority);
         let entry = Entry {
             want,
+            contest,
             place: Place::Absent,
             waker: None,
             waiting_since: now,
@@ -228,6 +238,7 @@ impl Queue {
     pub(super) fn leave(&mut self, ledger: &mut Ledger, ticket: Ticket, wake: &mut Vec<Waker>) {
         self.set_place(ledger, ticket, Place::Absent, wake);
         if let Some(entry) = self.entries.remove(&ticket) {
+            self.tickets.retire(entry.contest, entry.want.priority);
             self.remove_collector(ledger, entry.want);
             self.heads.subtract(ledger, entry.want.account, entry.want.held_bytes);
         }
@@ -263,17 +274,17 @@ impl Queue {
         self.offer_the_reserve(ledger, now, wake);
         self.held_up.clear();
 
-        let (mut deadline, mut restart, mut from) = (None, None, 0);
+        let (mut deadline, mut restart, mut from) = (None, None, Ticket::default());
         // The accounts in which a request has first claim among requests.
         let mut requests_held_up = BTreeSet::new();
         while let Some(&ticket) = self.line.range(from..).next() {
-            from = ticket + 1;
+            from = ticket.successor();
             let standing = self.standing(ledger, now, ticket, &requests_held_up, &mut restart);
             match self.policy.judge(now, standing) {
                 Verdict::Offer { until } => {
-                    if self.line.first() == Some(&ticket) {
-                        self.tickets.note_served(ticket);
-                    }
+                    let Entry { want, contest, .. } = self.entries[&ticket];
+                    self.tickets.note_served(contest, ticket);
+                    note_mark(ledger, want, standing.earned_class);
                     let offered = Place::Offered { until, pool: Pool::Received };
                     self.set_place(ledger, ticket, offered, wake);
                     if self.policy.restarts_waits(now, standing.missed_offers, self.last_trip) {
@@ -303,12 +314,17 @@ impl Queue {
 
     /// Nobody else has a claim on the reserve, so nobody holds these up.
     fn offer_the_reserve(&mut self, ledger: &mut Ledger, now: Instant, wake: &mut Vec<Waker>) {
+        let mut has_moved = false;
         for ticket in Vec::from_iter(self.urgent.iter().copied().take(URGENT_WAITERS_TRIED)) {
             let Entry { want, missed_offers, .. } = self.entries[&ticket];
             if ledger.lacking(want.account, Class::UrgentReserve, want.bytes).is_none() {
                 let until = after(now, self.policy.offer_time(missed_offers));
                 self.set_place(ledger, ticket, Place::Offered { until, pool: Pool::Urgent }, wake);
+                has_moved |= self.policy.restarts_waits(now, missed_offers, self.last_trip);
             }
+        }
+        for ticket in self.urgent.iter().take_while(|_| has_moved) {
+            self.entries.entry(*ticket).and_modify(|entry| entry.waiting_since = now);
         }
     }
 
@@ -335,15 +351,21 @@ impl Queue {
             (entry.waiting_since, entry.most_room) = (restart, None);
         }
         let Entry { mut want, waiting_since, missed_offers, .. } = *entry;
-        let (Want { account, purpose, .. }, mut still_since) = (want, waiting_since);
+        let Want { account, purpose, .. } = want;
+        let (mut still_since, mut earned_class) = (waiting_since, None);
         if purpose != Purpose::Chunk {
             let room = ledger.room(account, Class::Essential);
             let most_room = entry.most_room.get_or_insert((room, waiting_since));
-            if room > most_room.0 {
+            if room > most_room.0 + want.bytes / PARTS_OF_PROGRESS {
                 *most_room = (room, now);
             }
             still_since = most_room.1;
-            want.class = policy.class_of_request(now, want.class, still_since);
+            earned_class = policy.raised_class(now, want.class, still_since);
+            let raised = ledger[account].raised.filter(|raised| room + want.bytes >= raised.room);
+            let classes = [earned_class, raised.map(|raised| raised.class)].into_iter().flatten();
+            let widest =
+                classes.chain([want.class]).max_by_key(|&class| ledger.room(account, class));
+            want.class = widest.unwrap_or(want.class);
         }
         let is_held_up = self.is_held_up(ledger, account)
             || (purpose != Purpose::Chunk
@@ -354,6 +376,7 @@ impl Queue {
             is_held_up,
             waiting_since,
             still_since,
+            earned_class,
             missed_offers,
         }
     }
@@ -425,6 +448,20 @@ impl Queue {
 
     fn entry(&mut self, ticket: Ticket) -> &mut Entry {
         self.entries.get_mut(&ticket).expect("a ticket has an entry until its waiter leaves")
+    }
+}
+
+/// A request is about to get its room. If that took a raised mark, those after it need not stand
+/// still again to find that what is in the way does not move.
+fn note_mark(ledger: &mut Ledger, want: Want, earned_class: Option<Class>) {
+    if want.purpose == Purpose::Chunk {
+        return;
+    }
+    if lacking(ledger, want).is_none() {
+        ledger.set_raised(want.account, None);
+    } else if let Some(class) = earned_class {
+        let room = ledger.room(want.account, Class::Essential);
+        ledger.set_raised(want.account, Some(Raised { class, room }));
     }
 }
 

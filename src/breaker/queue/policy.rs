@@ -44,6 +44,8 @@ pub(super) struct Standing {
     pub waiting_since: Instant,
     /// For a request, when its budget last had more room than it had seen so far.
     pub still_since: Instant,
+    /// The mark that standing still has [raised](Policy::raised_class) it to.
+    pub earned_class: Option<Class>,
     pub missed_offers: u32,
 }
 
@@ -69,7 +71,8 @@ impl Policy {
 
     pub(super) fn judge(&self, now: Instant, standing: Standing) -> Verdict {
         let expires = after(standing.waiting_since, self.wait);
-        let hold_up_ends = after(standing.still_since, self.base / 10);
+        let hold_up_ends = after(standing.still_since, self.base / 10)
+            .min(after(standing.waiting_since, self.base));
         let request_hold_up_ends = after(standing.still_since, self.base);
         let is_request = standing.purpose != Purpose::Chunk;
         match standing.lacking {
@@ -91,18 +94,18 @@ impl Policy {
         }
     }
 
-    /// The mark for a request that began with `class`. Waiting must not fail one that would have
+    /// A higher mark for a request that began with `class`. Waiting must not fail one that would have
     /// been admitted without, so the longer no room comes free, the further it may fill the budget.
-    pub(super) fn class_of_request(
+    pub(super) fn raised_class(
         &self,
         now: Instant,
         class: Class,
         still_since: Instant,
-    ) -> Class {
+    ) -> Option<Class> {
         match now.saturating_duration_since(still_since) {
-            still if class == Class::Unfinished || still >= self.base => Class::Unfinished,
-            still if still >= self.base / 10 => Class::Overdue,
-            _ => class,
+            _ if class == Class::Unfinished => None,
+            still if still >= self.base => Some(Class::Unfinished),
+            still => (still >= self.base / 10).then_some(Class::Overdue),
         }
     }
 
@@ -144,6 +147,7 @@ mod tests {
             is_held_up: false,
             waiting_since: start,
             still_since: start,
+            earned_class: None,
             missed_offers: 0,
         };
         (Policy::new(10 * SECOND), standing, start)

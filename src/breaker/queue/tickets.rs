@@ -1,64 +1,111 @@
 //! Places in the queue, handed out so that each priority is served in order, and by its weight.
 //!
-//! Each priority counts on from its last ticket, in steps that are the longer the less it weighs. One
-//! that has had no waiter for a while counts on from the last ticket that was served, so it has
-//! saved nothing up. Every ticket is overtaken by a bounded number of later ones.
+//! Those who wait for room in one budget are a *contest*. While it has one priority, a newcomer goes
+//! to the back of the whole line. Otherwise each priority counts on from its last ticket, in steps
+//! that are the longer the less it weighs. One that has had no waiter for a while counts on from
+//! the last ticket that was served, so it has saved nothing up.
+
+use std::collections::BTreeMap;
 
 use crate::breaker::Priority;
+use crate::breaker::ledger::AccountId;
 
 /// A place in the queue. Lower tickets go first.
-pub(in crate::breaker) type Ticket = u64;
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::breaker) struct Ticket {
+    rank: u64,
+    /// Tells tickets of one rank apart.
+    serial: u64,
+}
 
-/// Steps are multiples of this, and each priority has its own remainder, so no two tickets are equal.
-const LANES: u64 = Priority::ALL.len() as u64;
+impl Ticket {
+    /// The lowest ticket that could come after this one.
+    pub(super) fn successor(self) -> Self {
+        Self { serial: self.serial + 1, ..self }
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Tickets {
-    last: [Ticket; Priority::ALL.len()],
-    served: Ticket,
+    highest_rank: u64,
+    last_serial: u64,
+    contests: BTreeMap<AccountId, Contest>,
+}
+
+#[derive(Default)]
+struct Contest {
+    waiters: [usize; Priority::ALL.len()],
+    last_ranks: [u64; Priority::ALL.len()],
+    served_rank: u64,
 }
 
 impl Tickets {
-    pub(super) fn next(&mut self, priority: Priority) -> Ticket {
-        let step = u64::from(Priority::Urgent.weight() / priority.weight());
-        let last = &mut self.last[priority as usize];
-        *last = ((*last).max(self.served) / LANES + step) * LANES + priority as u64;
-        *last
+    pub(super) fn is_contested(&self, budget: AccountId) -> bool {
+        self.contests.contains_key(&budget)
     }
 
-    /// Only for the front of the line. One that has gone out of turn says nothing of where that is.
-    pub(super) fn note_served(&mut self, ticket: Ticket) {
-        self.served = self.served.max(ticket);
+    pub(super) fn issue(&mut self, budget: AccountId, priority: Priority) -> Ticket {
+        let new = || Contest { served_rank: self.highest_rank, ..Contest::default() };
+        let (contest, own) = (self.contests.entry(budget).or_insert_with(new), priority as usize);
+        let has_rivals = contest.waiters.iter().sum::<usize>() > contest.waiters[own];
+        let after = if has_rivals {
+            contest.last_ranks[own].max(contest.served_rank)
+        } else {
+            self.highest_rank
+        };
+        let rank = after + u64::from(Priority::Urgent.weight() / priority.weight());
+        contest.waiters[own] += 1;
+        contest.last_ranks[own] = rank;
+        (self.highest_rank, self.last_serial) = (self.highest_rank.max(rank), self.last_serial + 1);
+        Ticket { rank, serial: self.last_serial }
+    }
+
+    pub(super) fn note_served(&mut self, budget: AccountId, ticket: Ticket) {
+        if let Some(contest) = self.contests.get_mut(&budget) {
+            contest.served_rank = contest.served_rank.max(ticket.rank);
+        }
+    }
+
+    /// A waiter has left, served or not.
+    pub(super) fn retire(&mut self, budget: AccountId, priority: Priority) {
+        let Some(contest) = self.contests.get_mut(&budget) else { return };
+        contest.waiters[priority as usize] -= 1;
+        if contest.waiters.iter().all(|&waiters| waiters == 0) {
+            self.contests.remove(&budget);
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeMap;
-
     use super::*;
 
     #[test]
     fn priorities_that_always_have_waiters_are_served_by_their_weights() {
         let (mut tickets, mut line, mut served) = (Tickets::default(), BTreeMap::new(), [0; 3]);
         for priority in [Priority::ALL; 50].concat() {
-            assert_eq!(line.insert(tickets.next(priority), priority), None);
+            assert_eq!(line.insert(tickets.issue(0, priority), priority), None);
         }
         for _ in 0..2100 {
             let (ticket, priority) = line.pop_first().unwrap();
-            tickets.note_served(ticket);
+            tickets.note_served(0, ticket);
+            tickets.retire(0, priority);
             served[priority as usize] += 1;
-            assert_eq!(line.insert(tickets.next(priority), priority), None);
+            assert_eq!(line.insert(tickets.issue(0, priority), priority), None);
         }
         assert_eq!(served, [1600, 400, 100]);
     }
 
     #[test]
-    fn a_priority_that_has_been_away_goes_to_the_front_but_has_saved_nothing_up() {
+    fn a_priority_that_has_been_away_goes_to_the_front_whatever_other_budgets_do() {
         let mut tickets = Tickets::default();
-        let bulk = [(); 100].map(|()| tickets.next(Priority::Bulk));
-        tickets.note_served(bulk[49]);
-        let normal = [(); 100].map(|()| tickets.next(Priority::Normal));
-        assert_eq!(normal.iter().filter(|&&ticket| ticket < bulk[50]).count(), 4);
+        let bulk = [(); 100].map(|()| tickets.issue(0, Priority::Bulk));
+        tickets.note_served(0, bulk[49]);
+        for priority in Priority::ALL {
+            let elsewhere = tickets.issue(1, priority);
+            tickets.note_served(1, elsewhere);
+        }
+        let normal = [(); 100].map(|()| tickets.issue(0, Priority::Normal));
+        assert_eq!(normal.iter().filter(|&&ticket| ticket < bulk[50]).count(), 3);
     }
 }
