@@ -1,10 +1,12 @@
 //! The smallest server and client: a call and a stream, with messages of their own.
 
 use futures_util::TryStreamExt;
-use shardwire::{Action, Client, Config, Server, StreamAction, message};
+use shardwire::{Action, Client, Config, Message, Server, StreamAction};
 
-message! {
-    struct Greeting { name: String, times: u32 }
+#[derive(Message)]
+struct Greeting {
+    name: String,
+    times: u32,
 }
 
 const GREET: Action<Greeting, String> = Action::new("greet");

@@ -1,10 +1,11 @@
 //! prost messages as bodies. `docs/from-tonic.md` sets this beside the same service in tonic.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use futures_util::{TryStreamExt, stream};
 use prost::Message;
-use shardwire::{Action, Bytes, Client, Code, Config, Failure, Server, StreamAction};
+use shardwire::wire::Prost;
+use shardwire::{Action, Client, Code, Config, Failure, Server, StreamAction};
 
 // prost-build makes the same from a `.proto` file.
 #[derive(Message)]
@@ -21,44 +22,34 @@ struct Entry {
     value: String,
 }
 
-const GET: Action<Bytes, Bytes> = Action::new("store/get");
-const SCAN: StreamAction<Bytes, Bytes> = StreamAction::new("store/scan");
-
-fn encode(message: impl Message) -> Bytes {
-    message.encode_to_vec().into()
-}
-
-fn decode<T: Message + Default>(body: &Bytes) -> Result<T, Failure> {
-    T::decode(body.clone()).map_err(|error| Failure::permanent(Code::BAD_MESSAGE, error))
-}
+const GET: Action<Prost<Key>, Prost<Entry>> = Action::new("store/get");
+const SCAN: StreamAction<Prost<Key>, Prost<Entry>> = StreamAction::new("store/scan");
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let store = BTreeMap::from([("ash", "grey"), ("aspen", "gold"), ("birch", "white")]);
-    let store: &BTreeMap<_, _> = Box::leak(Box::new(store));
     let server = Server::builder(Config::default())
-        .handle(GET, move |body, _| async move {
-            let Key { key } = decode(&body)?;
+        .with_state(Arc::new(store))
+        .handle(GET, async |store, Prost(Key { key }), _| {
             let value =
                 store.get(&*key).ok_or(Failure::permanent(Code::NOT_FOUND, "no such key"))?;
-            Ok(encode(Entry { key, value: value.to_string() }))
+            Ok(Prost(Entry { key, value: value.to_string() }))
         })
-        .handle_stream(SCAN, move |body, mut chunks, _| async move {
-            let Key { key: prefix } = decode(&body)?;
-            let entries =
-                store.clone().into_iter().filter(move |(key, _)| key.starts_with(&prefix));
-            let entries =
-                entries.map(|(key, value)| Entry { key: key.into(), value: value.into() });
-            chunks.send_all(stream::iter(entries.map(encode).map(Ok))).await
+        .handle_stream(SCAN, async |store, prefix, mut chunks, _| {
+            for (&key, &value) in store.iter() {
+                if key.starts_with(&prefix.key) {
+                    chunks.send(Prost(Entry { key: key.into(), value: value.into() })).await?;
+                }
+            }
+            Ok(())
         })
         .build()?;
     let address = server.listen("127.0.0.1:0").await?;
 
     let node = Client::new(Config::default())?.remote(address);
-    let entry: Entry = decode(&*node.call(GET, encode(Key { key: "birch".into() })).await?)?;
+    let entry = node.call(GET, Prost(Key { key: "birch".into() })).await?;
     assert_eq!(entry.value, "white");
-    let bodies = node.stream(SCAN, encode(Key { key: "as".into() })).await?;
-    let entries: Vec<Entry> = bodies.and_then(async |body| decode(&body)).try_collect().await?;
+    let entries = node.stream(SCAN, Prost(Key { key: "as".into() })).collect().await?.chunks;
     assert_eq!(entries.len(), 2);
     println!("birch is {}, and {} keys begin with \"as\"", entry.value, entries.len());
     Ok(())

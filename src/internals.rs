@@ -14,7 +14,10 @@ pub use crate::connection::{
     Transmit, UploadOptions,
 };
 pub use crate::failure::CODES;
-pub use crate::inspect::json::{Style, whole as to_json};
+pub use crate::inspect::built_in::ACTIONS as BUILT_IN_ACTIONS;
+use crate::inspect::to_json::Renderer;
+pub use crate::inspect::to_json::Style;
+use crate::schema::gather::Gatherer;
 use crate::search::Shard;
 pub use crate::search::coordinator::assembly::Assembly;
 use crate::search::coordinator::ranking::Ranker;
@@ -22,8 +25,7 @@ use crate::search::messages as search;
 use crate::search::packed::Cursor;
 pub use crate::wire::payload::Payload;
 use crate::wire::schema::Schema;
-pub use crate::wire::types::Raw;
-use crate::wire::{self, Decode, DecodeError, Encode, Versions};
+use crate::wire::{self, Decode, DecodeError, Encode, Raw, Reader, Versions};
 use crate::{Failure, bulk, frame, replica};
 
 /// Merges the packed hits of nodes with one shard each, as a coordinator does. Returns how many rank.
@@ -34,6 +36,17 @@ pub fn rank(answers: &[(usize, Bytes)], top: usize, budget: &Breaker) -> Result<
             .add(ranker.check(&Cursor { left: *count, bytes: bytes.clone() }, &[Some(shard)])?)?;
     }
     Ok(ranker.finish(0, vec![Shard::new(0, [""; 0]); answers.len()])?.len())
+}
+
+pub fn to_json(
+    schema: &Schema,
+    bytes: &Bytes,
+    versions: Versions,
+    style: Style,
+) -> Result<serde_json::Value, DecodeError> {
+    let mut gatherer = Gatherer::default();
+    let of = gatherer.describe(schema);
+    Renderer { types: &gatherer.types, style }.whole(&of, &mut Reader::new(bytes, versions, None))
 }
 
 /// A built-in message that is a whole frame body, request or answer.
@@ -71,5 +84,6 @@ pub fn built_in_messages() -> Vec<BuiltIn> {
         entry::<bulk::Status>(),
         entry::<replica::Report>(),
         entry::<frame::Offers>(),
+        entry::<crate::Health>(),
     ]
 }

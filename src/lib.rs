@@ -27,11 +27,12 @@
 //!
 //! | to | see |
 //! | --- | --- |
-//! | declare messages, and change them between releases | [`message!`], [`wire`] |
+//! | declare messages, and change them between releases | [`Message`](macro@Message), [`wire`] |
 //! | answer calls and streams | [`Action`], [`StreamAction`], [`Server`], [`CallContext`] |
 //! | make them | [`Client`], [`Remote`], [`Call`], [`Streaming`] |
 //! | send a stream, alone or with one back | [`UploadAction`], [`DuplexAction`], [`Upload`], [`ChunkSink`], [`ChunkReceiver`] |
 //! | keep consensus quick beside a load | [`Priority`], [`Call::queue_for_room`] |
+//! | add auth, tracing or metrics to every call | [`ServerBuilder::intercept`], [`ClientBuilder::intercept`], [`EndedCall`] |
 //! | set the budget and the limits | [`Config`], [`breaker`] |
 //! | say what went wrong | [`Failure`], [`Code`] |
 //! | search across shards | [`search`] |
@@ -48,8 +49,12 @@
 //! | --- | --- |
 //! | `tls` | `ServerBuilder::tls` and `ClientBuilder::tls`, on rustls 0.23 |
 //! | `lz4`, `zstd` | the codecs for [`Compression`]. zstd builds its C library. |
-//! | `inspect` | the `inspect` module, which describes captured traffic as JSON |
-//! | `testing` | the `testing` module: an in-memory network with slow links and failing nodes |
+//! | `prost`, `json` | `wire::Prost` and `wire::Json`, which send prost's and serde's types |
+//! | `schema` | the `schema` module: a server's description, and the check that a change breaks no peer |
+//! | `metrics` | `Config::export_metrics` |
+//! | `tower` | `Remote::service` and `ServerBuilder::handle_service` |
+//! | `inspect` | the `inspect` module, which shows captured traffic and described messages as JSON |
+//! | `testing` | the `testing` module: an in-memory network, and the arguments for a handler alone |
 //!
 //! Without TLS, anyone who reaches a node's port is trusted. The checksums catch accidents, and are
 //! no defence against tampering.
@@ -64,6 +69,9 @@ pub mod breaker;
 mod send_budget;
 
 pub mod wire;
+
+#[cfg(feature = "schema")]
+pub mod schema;
 
 mod failure;
 mod shard;
@@ -88,6 +96,8 @@ pub mod internals;
 pub mod testing;
 
 pub use bytes::Bytes;
+#[doc = include_str!("wire/derive.md")]
+pub use shardwire_derive::Message;
 /// The release of rustls whose configurations the builders take.
 #[cfg(feature = "tls")]
 pub use tokio_rustls::rustls;
@@ -95,9 +105,14 @@ pub use tokio_rustls::rustls;
 pub use crate::breaker::priority::Priority;
 pub use crate::connection::{Compression, Config, ConfigError};
 pub use crate::failure::{Code, Failure};
+#[cfg(feature = "schema")]
+pub use crate::rpc::DESCRIBE;
+#[cfg(feature = "tower")]
+pub use crate::rpc::RemoteService;
 pub use crate::rpc::{
     Action, Call, CallContext, ChunkReceiver, ChunkSender, ChunkSink, Client, ClientBuilder,
-    Collected, DuplexAction, FailedDial, Message, Peer, Remote, Server, ServerBuilder, Stats,
+    Collected, DuplexAction, EndedCall, FailedDial, HEALTH, Health, IncomingCall, Message,
+    OutgoingCall, Peer, PeerState, Remote, Server, ServerBuilder, StatefulBuilder, Stats,
     StreamAction, Streaming, Upload, UploadAction,
 };
 pub use crate::shard::ShardId;
@@ -106,6 +121,7 @@ pub use crate::shard::ShardId;
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/writing-a-node.md")]
+#[doc = include_str!("../docs/production.md")]
 #[doc = include_str!("../docs/traffic.md")]
 #[doc = include_str!("../docs/slow-nodes.md")]
 #[doc = include_str!("../docs/memory.md")]

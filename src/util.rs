@@ -45,3 +45,9 @@ impl fmt::Display for Escaped<'_> {
         })
     }
 }
+
+/// Whether a handler for `prefix` answers to `name`. None stands in for a built-in action, since
+/// callers rely on being told that a node lacks one.
+pub(crate) fn prefix_covers(prefix: &str, name: &[u8]) -> bool {
+    name.starts_with(prefix.as_bytes()) && !name.starts_with(b"shardwire/")
+}

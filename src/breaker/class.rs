@@ -23,6 +23,14 @@ pub enum Admission {
 }
 
 impl Admission {
+    pub(crate) fn of(is_essential: bool, priority: super::Priority) -> Self {
+        match priority {
+            _ if is_essential => Self::Essential,
+            super::Priority::Urgent => Self::Urgent,
+            super::Priority::Normal | super::Priority::Bulk => Self::Ordinary,
+        }
+    }
+
     /// The terms for one of the call's messages. A long one is never essential.
     pub(crate) fn for_message(self, bytes: usize) -> Self {
         if self == Self::Essential && bytes > MAX_ESSENTIAL_BYTES { Self::Ordinary } else { self }

@@ -75,7 +75,8 @@ impl Trip {
         if self.temporary {
             format!(
                 "{what} needs {wanted}, but budget {budget:?} has {room} free for it, with {} of \
-                 {limit} in use; retry later, keep less, or raise the budget",
+                 {limit} in use; retry later, raise the budget, or keep less: a `Bytes` field holds \
+                 its whole message unless it is copied with `wire::detach`",
                 size(self.used)
             )
         } else {

@@ -2,7 +2,7 @@
 
 use std::mem;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use byteorder::{BigEndian, ByteOrder};
 use bytes::Bytes;
@@ -16,8 +16,8 @@ use super::send_half::SendHalf;
 use super::timers::CallClock;
 use super::window::Window;
 use super::{
-    CallId, CallOptions, Config, Connection, IdMap, Key, MESSAGE_BYTES, PreparedCall, Side,
-    Transmit, check_length, control_body, handshake, violation,
+    ActionName, CallId, CallOptions, Close, Config, Connection, IdMap, Key, MESSAGE_BYTES,
+    PreparedCall, Side, Standing, Transmit, check_length, control_body, handshake, violation,
 };
 use crate::breaker::{Admission, Breaker, Class, Reservation};
 use crate::failure::{Code, Failure};
@@ -51,7 +51,7 @@ pub(super) struct Call {
     stage: Stage,
     sends_chunks: bool,
     id: Option<CallId>,
-    action: &'static str,
+    action: ActionName,
     admission: Admission,
     clock: CallClock,
     charge: Reservation,
@@ -87,15 +87,45 @@ impl Connection<Caller> {
         matches!(self.link.phase, Phase::Open) && self.side.draining.is_none()
     }
 
+    #[inline]
+    pub fn standing(&self) -> Standing {
+        match (&self.link.phase, &self.side.draining) {
+            (Phase::Greeting { .. }, _) => Standing::Greeting,
+            (Phase::Open, None) => Standing::Open,
+            (Phase::Open, Some(reason)) if reason.is_remote() => Standing::Draining,
+            (Phase::Closed(close), _) if !self.was_closed_in_order(close) => Standing::Lost,
+            _ => Standing::Retired,
+        }
+    }
+
+    /// Opens no more calls, and closes once those that it has have ended.
+    pub fn retire(&mut self) {
+        let reason = || Failure::temporary(Code::DRAINING, "the connection was retired");
+        self.side.draining.get_or_insert_with(reason);
+    }
+
+    /// The calls that have not ended.
+    pub fn open_calls(&self) -> usize {
+        self.side.open
+    }
+
+    /// The latest measure. If that is old, a PING goes out for the next.
+    pub fn round_trip(&mut self, now: Instant) -> Duration {
+        if self.link.round_trip.is_stale(now) && self.is_usable() {
+            self.link.probe(now);
+        }
+        self.link.round_trip.get(now)
+    }
+
     /// Queues a request. On an error, it never ran.
     pub fn open(&mut self, now: Instant, prepared: PreparedCall) -> Result<Key, Failure> {
-        let PreparedCall { mut call, request, waiting } = prepared;
+        let PreparedCall { mut call, request, waiting, .. } = prepared;
         let is_late = call.clock.deadline.is_some_and(|deadline| deadline <= now);
         let (link, side) = (&mut self.link, &mut self.side);
         match (&link.phase, &side.draining) {
             (Phase::Closed(close), _) => Err(close.failure.clone()),
             (_, Some(reason)) => Err(reason.clone()),
-            _ if is_late => Err(timed_out(call.action)),
+            _ if is_late => Err(timed_out(&call.action)),
             _ => {
                 let what = format_args!("the request for {:?}", call.action);
                 let bytes =
@@ -189,6 +219,11 @@ impl Connection<Caller> {
     /// The calls with chunks to send that have more room or credit, or can send no more.
     pub fn take_writable(&mut self) -> Vec<Key> {
         mem::take(&mut self.side.writable)
+    }
+
+    fn was_closed_in_order(&self, close: &Close) -> bool {
+        let reason = self.side.draining.as_ref().unwrap_or(&close.failure);
+        matches!(reason.code(), Code::DRAINING | Code::CANCELLED)
     }
 }
 
@@ -294,7 +329,7 @@ impl Call {
             stage: Stage::WithoutCredit,
             sends_chunks: options.sends_chunks(),
             id: None,
-            action: options.action,
+            action: options.action.clone(),
             admission: options.admission,
             clock,
             charge,
@@ -433,7 +468,7 @@ impl Side for Caller {
 
     fn expired(&mut self, link: &mut Link, now: Instant, key: Key) {
         let Some(call) = self.calls.get(key) else { return };
-        let action = call.action;
+        let action = &call.action;
         let failure = if call.stage == Stage::AwaitsRoom {
             let message = format_args!(
                 "{action:?} timed out while it waited for room in the node's budget; retry later, \

@@ -26,6 +26,20 @@ pub enum Cause {
     Ended,
 }
 
+/// What a connection tells its caller about the node at its other end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Standing {
+    #[default]
+    Greeting,
+    Open,
+    /// The node has said that it drains, and still has calls to answer.
+    Draining,
+    /// It ended without warning.
+    Lost,
+    /// It is ending or has ended, and that says nothing of the node.
+    Retired,
+}
+
 impl Cause {
     pub(crate) fn with(self, failure: Failure) -> Close {
         Close { cause: self, failure }

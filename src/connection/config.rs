@@ -1,17 +1,18 @@
 //! A node's identity, budget and limits.
 
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::{Compression, MESSAGE_BYTES};
-use crate::breaker::Breaker;
+use crate::breaker::{Breaker, Priority};
 use crate::frame::MAX_CONTROL_BYTES;
 use crate::send_budget::SendBudget;
 use crate::util::size;
 use crate::wire::{AppVersion, DEFAULT_MAX_DEPTH, Version};
 
-const MAX_NAME_BYTES: usize = 255;
+pub(crate) const MAX_NAME_BYTES: usize = 255;
 const MIN_BUDGET_BYTES: usize = 512 << 10;
 const MIN_SEND_BUDGET_BYTES: usize = 128 << 10;
 
@@ -38,6 +39,10 @@ pub struct Config {
     pub(crate) min_version: Version,
     pub(crate) max_version: Version,
     pub(crate) compression: Compression,
+    pub(crate) priorities: Priorities,
+    #[cfg(feature = "metrics")]
+    pub(crate) exports_metrics: bool,
+    pub(crate) max_labels: usize,
     pub(crate) max_frame_bytes: usize,
     pub(crate) max_message_bytes: usize,
     pub(crate) max_unfinished: usize,
@@ -53,6 +58,8 @@ pub struct Config {
     pub(crate) credit_timeout: Duration,
     pub(crate) connect_timeout: Duration,
     pub(crate) max_dial_backoff: Duration,
+    pub(crate) max_idle: Duration,
+    pub(crate) max_connection_age: Duration,
     pub(crate) ping_interval: Duration,
     pub(crate) ping_timeout: Duration,
     pub(crate) write_timeout: Duration,
@@ -70,6 +77,10 @@ impl Default for Config {
             min_version: Version::OLDEST,
             max_version: Version::LATEST,
             compression: Compression::Off,
+            priorities: Priorities::default(),
+            #[cfg(feature = "metrics")]
+            exports_metrics: false,
+            max_labels: 4096,
             max_frame_bytes: 256 << 10,
             max_message_bytes: 1 << 30,
             max_unfinished: 4,
@@ -85,6 +96,8 @@ impl Default for Config {
             credit_timeout: Duration::from_secs(3600),
             connect_timeout: Duration::from_secs(5),
             max_dial_backoff: Duration::from_secs(1),
+            max_idle: Duration::MAX,
+            max_connection_age: Duration::MAX,
             ping_interval: Duration::from_secs(5),
             ping_timeout: Duration::from_secs(15),
             write_timeout: Duration::from_secs(30),
@@ -150,6 +163,23 @@ impl Config {
         self
     }
 
+    /// Gives the calls of this name a priority, in place of the one that their action declares.
+    ///
+    /// This is for a name that is [known only at run time](crate::Action::prefix), or an action that
+    /// another crate declares. Set it on the caller and on the node that answers.
+    pub fn priority(mut self, name: &str, priority: Priority) -> Self {
+        self.priorities.0.insert(name.as_bytes().into(), priority);
+        self
+    }
+
+    /// Has the clients and servers that are built from this report to the recorder of the `metrics`
+    /// crate: each call as it ends, and their budgets and [counters](crate::Stats) once a second.
+    #[cfg(feature = "metrics")]
+    pub fn export_metrics(mut self) -> Self {
+        self.exports_metrics = true;
+        self
+    }
+
     setters! {
         /// The versions of the application's own messages that this node speaks. Default: 1 only.
         app_versions: RangeInclusive<AppVersion>,
@@ -160,6 +190,9 @@ impl Config {
         /// How a client's calls are compressed, unless a call says otherwise. A server does what
         /// each caller asks. Default: [`Compression::Off`].
         compression: Compression,
+        /// How many names under [prefixes](crate::Action::prefix) a client or a server keeps, to tell
+        /// its observers. Calls of further names are reported by their prefix. Default: 4,096.
+        max_labels: usize,
         /// The longest frame, which is how much of one call another may have to wait for.
         /// Default: 256 KiB.
         max_frame_bytes: usize,
@@ -194,6 +227,12 @@ impl Config {
         connect_timeout: Duration,
         /// The longest pause between dials of an address that keeps failing. Default: 1 s.
         max_dial_backoff: Duration,
+        /// How long a client keeps a connection that has no calls. It may be half as long again.
+        /// Default: for ever.
+        max_idle: Duration,
+        /// How long a client opens calls on one connection. Later calls dial anew, and so follow a
+        /// name that has changed in DNS. Open calls go on to their end. Default: for ever.
+        max_connection_age: Duration,
         /// How long a connection may be quiet before it is pinged. Default: 5 s.
         ping_interval: Duration,
         /// How long after a ping a silent connection is given up. Default: 15 s.
@@ -230,6 +269,8 @@ impl Config {
             ("call_timeout", self.call_timeout),
             ("credit_timeout", self.credit_timeout),
             ("connect_timeout", self.connect_timeout),
+            ("max_idle", self.max_idle),
+            ("max_connection_age", self.max_connection_age),
             ("ping_interval", self.ping_interval),
             ("ping_timeout", self.ping_timeout),
             ("write_timeout", self.write_timeout),
@@ -279,6 +320,21 @@ impl Config {
             return self.compression.check_built().map_err(ConfigError);
         };
         Err(ConfigError(reason))
+    }
+}
+
+/// The priorities that are given by name.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Priorities(BTreeMap<Box<[u8]>, Priority>);
+
+impl Priorities {
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn of(&self, name: &[u8]) -> Option<Priority> {
+        self.0.get(name).copied()
     }
 }
 

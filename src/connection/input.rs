@@ -154,7 +154,10 @@ impl<S: Side> Connection<S> {
                     return Ok(true);
                 }
                 Some(charge) => link.deframer.accept(&link.config, now, header, charge),
-                None => return Ok(true),
+                None => {
+                    self.side.glimpse(header, input);
+                    return Ok(true);
+                }
             }
         }
         Ok(false)
@@ -167,6 +170,7 @@ impl<S: Side> Connection<S> {
                 let hello = control_body(header, body)?;
                 let terms = handshake::agree(&link.config, &hello, S::DIALS)?;
                 link.set_terms(terms);
+                link.round_trip.answered(now);
                 if S::DIALS {
                     link.phase = Phase::Open;
                 }
@@ -178,7 +182,10 @@ impl<S: Side> Connection<S> {
                 }
             }
             Kind::Ping => link.control.push_pong(BigEndian::read_u64(body)),
-            Kind::Pong => link.answered_ping = link.answered_ping.max(BigEndian::read_u64(body)),
+            Kind::Pong => {
+                link.answered_ping = link.answered_ping.max(BigEndian::read_u64(body));
+                link.round_trip.answered(now);
+            }
             _ => self.side.control(link, now, header, body)?,
         }
         Ok(())

@@ -12,6 +12,7 @@ use super::control::Control;
 use super::deframer::Deframer;
 use super::liveness::Liveness;
 use super::refusals::Refusals;
+use super::round_trip::RoundTrip;
 use super::scheduler::{Limits, Pace, Scheduler};
 use super::timers::Timers;
 use super::writing::Writing;
@@ -48,6 +49,7 @@ pub struct Link {
     pub(super) scheduler: Scheduler,
     pub(super) writing: Writing,
     pub(super) liveness: Liveness,
+    pub(super) round_trip: RoundTrip,
     pub(super) timers: Timers,
     pub(super) began: Instant,
     /// When a frame of a call was last made ready to be written.
@@ -75,6 +77,7 @@ impl Link {
             scheduler: Scheduler::default(),
             writing: Writing::Idle,
             liveness: Liveness::new(now),
+            round_trip: RoundTrip::new(now),
             timers: Timers::default(),
             began: now,
             last_used: None,
@@ -190,7 +193,7 @@ impl Link {
             ),
             _ if self.liveness.deadline(config) > now => return Ok(()),
             _ if self.liveness.expire(now) => {
-                self.control.push_ping(0);
+                self.probe(now);
                 return Ok(());
             }
             _ => format!(
@@ -199,6 +202,12 @@ impl Link {
             ),
         };
         Err(Failure::temporary(Code::CONNECTION_LOST, reason))
+    }
+
+    /// Sends a PING whose token means nothing.
+    pub(super) fn probe(&mut self, now: Instant) {
+        self.control.push_ping(0);
+        self.round_trip.asked(now);
     }
 
     /// Lets go of all that the calls held.

@@ -32,6 +32,7 @@ mod liveness;
 mod receive_half;
 mod refusals;
 mod request;
+mod round_trip;
 mod scheduler;
 mod send_half;
 mod timers;
@@ -42,13 +43,14 @@ use std::sync::Arc;
 use std::time::Instant;
 use std::{fmt, mem};
 
-pub use self::answerer::{ActionTerms, Actions, Answerer, AnswererEvent, Incoming};
+pub use self::answerer::{ActionTerms, Actions, Answerer, AnswererEvent, Incoming, Refused};
 pub use self::caller::Caller;
 pub(crate) use self::caller::timed_out;
-pub use self::close::{Cause, Close};
+pub use self::close::{Cause, Close, Standing};
 pub use self::compression::Compression;
 pub use self::compressor::Compressor;
 pub use self::config::{Config, ConfigError};
+pub(crate) use self::config::{MAX_NAME_BYTES, Priorities};
 use self::deframer::Buffer;
 use self::framer::Outgoing;
 pub use self::framer::Transmit;
@@ -57,7 +59,9 @@ pub(crate) use self::id_map::IdMap;
 pub use self::ids::{CallId, Key};
 use self::link::{Link, Phase};
 pub use self::receive_half::Received;
-pub use self::request::{CallOptions, PreparedCall, Request, StreamOptions, UploadOptions};
+pub use self::request::{
+    ActionName, CallOptions, PreparedCall, Request, StreamOptions, UploadOptions,
+};
 use self::send_half::SendHalf;
 use self::writing::Writing;
 use crate::breaker::Reservation;
@@ -87,6 +91,9 @@ pub trait Side {
         header: Header,
         arrived: bool,
     ) -> Result<Option<Reservation>, Failure>;
+
+    /// The message that was last refused begins with these bytes. No checksum has vouched for them.
+    fn glimpse(&mut self, _header: Header, _start: &[u8]) {}
 
     fn message(
         &mut self,
@@ -177,6 +184,11 @@ impl<S: Side> Connection<S> {
     /// When a call last had a frame written, if any ever had.
     pub fn last_used(&self) -> Option<Instant> {
         self.link.last_used
+    }
+
+    /// How often a message has had to wait for credit, since this was last taken.
+    pub fn take_credit_waits(&mut self) -> usize {
+        mem::take(&mut self.link.scheduler.credit_waits)
     }
 
     /// The next batch of frames. Call it only when the last one is written.

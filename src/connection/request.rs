@@ -1,5 +1,8 @@
 //! A call before it has a connection: its options, and its request as bytes.
 
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -21,7 +24,7 @@ const NEVER_WAITS_BYTES: usize = MAX_CONTROL_BYTES;
 /// How to make one call.
 #[derive(Clone, Debug)]
 pub struct CallOptions {
-    pub action: &'static str,
+    pub action: ActionName,
     pub admission: Admission,
     pub priority: Priority,
     pub compression: Compression,
@@ -36,6 +39,29 @@ pub struct CallOptions {
     pub upload: Option<UploadOptions>,
     /// Whether the request's body waits for room, where the listener lets it.
     pub waits_for_room: bool,
+}
+
+/// The name that a call has on the wire, to which it dereferences.
+#[derive(Clone)]
+pub struct ActionName {
+    /// Its action's name or prefix.
+    pub declared: &'static str,
+    /// Present if it was named at run time.
+    pub given: Option<Arc<str>>,
+}
+
+impl Deref for ActionName {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        self.given.as_deref().unwrap_or(self.declared)
+    }
+}
+
+impl fmt::Debug for ActionName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        str::fmt(self, f)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -78,15 +104,24 @@ impl<'a> Request<'a> {
 pub struct PreparedCall {
     pub(super) call: Box<Call>,
     pub(super) request: Outgoing,
+    head_bytes: usize,
     /// The request's body, if that waits for room.
     pub(super) waiting: Option<Box<Outgoing>>,
+}
+
+impl PreparedCall {
+    /// The length of the request and of any first chunk, without the head.
+    pub fn body_bytes(&self) -> usize {
+        let waiting_bytes = self.waiting.as_ref().map_or(0, |body| body.whole_bytes);
+        self.request.whole_bytes - self.head_bytes + waiting_bytes
+    }
 }
 
 impl CallOptions {
     /// Options with nothing but what every call needs.
     pub fn new(action: &'static str, budget: Breaker) -> Self {
         Self {
-            action,
+            action: ActionName { declared: action, given: None },
             admission: Admission::Ordinary,
             priority: Priority::Normal,
             compression: Compression::Off,
@@ -172,12 +207,16 @@ impl CallOptions {
         let waiting = waiting.map(|body| {
             Box::new(Outgoing::new(Kind::Chunk, Flags::NONE, body).last_if(!self.sends_chunks()))
         });
-        Ok(PreparedCall { call: Box::new(Call::new(self, window, charge)), request, waiting })
+        let call = Box::new(Call::new(self, window, charge));
+        Ok(PreparedCall { call, request, head_bytes: head_bytes as usize, waiting })
     }
 
     fn head(&self, now: Instant, window: Option<&Window>) -> RequestHead {
         RequestHead {
-            action: self.action.into(),
+            action: match &self.action.given {
+                Some(name) => name.to_string().into(),
+                None => self.action.declared.into(),
+            },
             timeout_ms: (self.deadline)
                 .map(|deadline| millis(deadline.saturating_duration_since(now))),
             headers: self.headers.clone(),

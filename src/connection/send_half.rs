@@ -114,6 +114,7 @@ impl SendHalf {
         let is_covered = self.has_credit_for(message.whole_bytes);
         match (&self.state, &mut self.credit) {
             (State::Open, Some(credit)) if !is_covered => {
+                scheduler.credit_waits += 1;
                 let mut need = Payload::default();
                 need.put_slice(&credit.offset_after(message.whole_bytes).to_be_bytes());
                 self.push(scheduler, key, Outgoing::new(Kind::Need, Flags::NONE, need));

@@ -167,3 +167,14 @@ mod tests {
         assert!(DCtx::create().sizeof() <= Codec::Zstd.decompressor_bytes());
     }
 }
+
+/// What can be read without inflating, of a frame whose body begins with `start`.
+pub(crate) fn plain_start(header: Header, start: &[u8]) -> &[u8] {
+    match (Codec::of(header.flags), start.split_at_checked(PREFIX_BYTES)) {
+        (None, _) => start,
+        (Some(_), Some((prefix, rest))) => {
+            &rest[..rest.len().min(BigEndian::read_u32(&prefix[4..]) as usize)]
+        }
+        (Some(_), None) => &[],
+    }
+}

@@ -1,4 +1,5 @@
-//! Describes captured traffic frame by frame, for tools such as `shardwire tap`.
+//! For tools such as `shardwire tap` and `shardwire call`: an [`Inspector`] describes captured
+//! traffic frame by frame, and a [`DescribedAction`] turns a server's messages into JSON and back.
 //!
 //! ```
 //! use shardwire::inspect::{Direction, Inspector};
@@ -7,34 +8,43 @@
 //! assert!(records[0].error().is_some_and(|error| error.contains("HTTP")));
 //! ```
 
+pub(crate) mod built_in;
+mod described;
 mod followed;
-#[allow(missing_docs, clippy::missing_errors_doc, reason = "public only through `internals`")]
-pub(crate) mod json;
+mod from_json;
+#[allow(missing_docs, reason = "public only through `internals`")]
+pub(crate) mod to_json;
 
 use std::collections::BTreeMap;
 use std::mem;
+use std::sync::LazyLock;
 
 use byteorder::{BigEndian, ByteOrder};
 use bytes::{Bytes, BytesMut};
 use serde_json::{Value, json};
 use tokio_util::codec::Decoder;
 
+use self::built_in::Body;
+pub use self::described::{DescribedAction, DescribedMessage};
 use self::followed::{Credit, Followed, Piece, part_of};
-use self::json::{Style, render};
-use crate::bulk::{BULK, BulkRequest, BulkResponse};
 use crate::connection::handshake::negotiate;
 use crate::failure::Failure;
 use crate::frame::{
     Codec, Flags, Frame, FrameCodec, Goodbye, Greeting, Hello, Kind, RequestHead, decode_control,
 };
-use crate::replica::{CHECKPOINT, CheckpointRequest, PrimaryState};
-use crate::search::messages::{
-    FETCH, FETCH_PAGE, FetchChunk, FetchFinal, FetchPageRequest, FetchRequest, NodeQueryRequest,
-    NodeQueryResponse, QUERY, RELEASE, RENEW, SearchId,
-};
-use crate::wire::schema::Schema;
-use crate::wire::{Decode, DecodeError, Raw, Reader, Version, Versions};
+use crate::schema::model::Type;
+use crate::search::messages::{FETCH, FETCH_PAGE};
+use crate::wire::{DEFAULT_MAX_DEPTH, DecodeError, Reader, Version, Versions};
 
+static HELLO: LazyLock<Body> = LazyLock::new(Body::of::<Hello>);
+static GOODBYE: LazyLock<Body> = LazyLock::new(Body::of::<Goodbye>);
+static FAILURE: LazyLock<Body> = LazyLock::new(Body::of::<Failure>);
+static REQUEST_HEAD: LazyLock<Body> = LazyLock::new(Body::of::<RequestHead>);
+
+/// How deeply described types may nest. Each level that a node counts is a few of these.
+const MAX_DEPTH: usize = 4 * DEFAULT_MAX_DEPTH;
+/// How much of a body that cannot be decoded is shown.
+const HEX_BYTES: usize = 256;
 /// The most that is buffered for one frame, and for all of a connection's unfinished messages.
 const MAX_BUFFERED_BYTES: usize = 64 << 20;
 /// The most calls that are followed at once. The frames of others are still listed.
@@ -113,7 +123,8 @@ impl Record {
     }
 
     /// The decoded fields, with long lists and bytes cut short, or null. Those of a message in
-    /// several frames come with its last. Text in here is a peer's: escape it to print it.
+    /// several frames come with its last. A body that cannot be decoded is there as `hex`, up to
+    /// its 256th byte. Text in here is a peer's: escape it to print it.
     pub fn fields(&self) -> &Value {
         &self.fields
     }
@@ -157,13 +168,14 @@ impl Inspector {
 
     /// Takes the next bytes of one direction, and describes the frames that they complete.
     pub fn feed(&mut self, direction: Direction, bytes: &[u8]) -> Vec<Record> {
-        let undecodable =
-            |bytes, error: String| Record { bytes, error: Some(error), ..Record::EMPTY };
+        let undecodable = |bytes: &[u8], error: String| Record {
+            bytes: bytes.len(),
+            fields: in_hex(bytes),
+            error: Some(error),
+            ..Record::EMPTY
+        };
         let Some((mut codec, mut buffer)) = self.streams[direction as usize].take() else {
-            return vec![undecodable(
-                bytes.len(),
-                "not decoded, after an earlier error".to_owned(),
-            )];
+            return vec![undecodable(bytes, "not decoded, after an earlier error".to_owned())];
         };
         buffer.extend_from_slice(bytes);
         let mut records = Vec::new();
@@ -171,7 +183,7 @@ impl Inspector {
             match codec.decode(&mut buffer) {
                 Ok(Some(frame)) => records.push(self.describe(direction, &frame)),
                 Ok(None) => break self.streams[direction as usize] = Some((codec, buffer)),
-                Err(error) => break records.push(undecodable(buffer.len(), error.to_string())),
+                Err(error) => break records.push(undecodable(&buffer, error.to_string())),
             }
         }
         records
@@ -195,10 +207,11 @@ impl Inspector {
             Kind::End => Direction::ToListener,
             _ => direction,
         };
+        let mut decoded = body.clone();
         let fields = match (kind, &mut call) {
             (Kind::Hello, _) => self.hello(direction, body),
-            (Kind::Goodbye, _) => self.whole(&Goodbye::schema(), body),
-            (Kind::Failure, _) => self.whole(&Failure::schema(), body).map(|failure| {
+            (Kind::Goodbye, _) => self.whole(&GOODBYE, body),
+            (Kind::Failure, _) => self.whole(&FAILURE, body).map(|failure| {
                 json!({ "never_ran": frame.flags().contains(Flags::NEVER_RAN), "failure": failure })
             }),
             (Kind::Ack | Kind::Need, call) => {
@@ -216,7 +229,10 @@ impl Inspector {
                     Piece::Whole(first, message) => {
                         has_ended = first == Kind::Reply;
                         match message {
-                            Ok(bytes) => self.message(call, (direction, first), &bytes),
+                            Ok(bytes) => {
+                                decoded = bytes;
+                                self.message(call, (direction, first), &decoded)
+                            }
                             Err(reason) => {
                                 record.error = Some(reason);
                                 Ok(Value::Null)
@@ -229,7 +245,9 @@ impl Inspector {
         };
         match fields {
             Ok(fields) => record.fields = fields,
-            Err(error) => record.error = Some(error.to_string()),
+            Err(error) => {
+                (record.fields, record.error) = (in_hex(&decoded), Some(error.to_string()))
+            }
         }
         if let Some(mut call) = call {
             // A call that has credit in one direction only shows that with every frame.
@@ -245,8 +263,7 @@ impl Inspector {
 
     fn hello(&mut self, direction: Direction, body: &Bytes) -> Result<Value, DecodeError> {
         let Greeting { hello, offers } = decode_control(body)?;
-        let mut fields =
-            render(&Hello::schema(), &mut Reader::new(body, Versions::ANY, None), Style::Brief)?;
+        let mut fields = HELLO.read(&mut Reader::new(body, Versions::ANY, None))?;
         if hello.max_version >= Version::UPLOADS.get() {
             fields["codecs"] = offers.codecs.into();
         }
@@ -266,42 +283,61 @@ impl Inspector {
         sent_as: (Direction, Kind),
         bytes: &Bytes,
     ) -> Result<Value, DecodeError> {
-        let schemas = call.action.and_then(built_in);
-        let schema = match sent_as {
-            (_, Kind::Request) => return self.request(call, bytes),
+        let action = call.action.and_then(built_in::action).map(|(_, action)| action);
+        match sent_as {
+            (_, Kind::Request) => self.request(call, bytes),
             (Direction::ToListener, _) if mem::take(&mut call.awaits_body) => {
-                let body =
-                    schemas.map(|(_, request, _)| self.whole(&request, bytes)).transpose()?;
-                return Ok(body.map_or(Value::Null, |body| json!({ "body": body })));
+                Ok(json!({ "body": self.body(action.map(|action| &action.request), bytes)? }))
             }
-            (Direction::ToListener, _) => None,
-            (Direction::ToCaller, Kind::Chunk) => schemas.map(|_| FetchChunk::schema()),
-            (Direction::ToCaller, _) => schemas.map(|(_, _, reply)| reply),
-        };
-        schema.map_or(Ok(Value::Null), |schema| self.whole(&schema, bytes))
+            (Direction::ToListener, _) => Ok(in_hex(bytes)),
+            (Direction::ToCaller, Kind::Chunk) => {
+                self.body(action.and_then(|action| action.handler_chunk.as_ref()), bytes)
+            }
+            (Direction::ToCaller, _) => self.body(action.map(|action| &action.reply), bytes),
+        }
     }
 
     fn request(&self, call: &mut Followed, bytes: &Bytes) -> Result<Value, DecodeError> {
         let mut reader = Reader::new(bytes, self.versions, None);
-        let mut fields = render(&RequestHead::schema(), &mut reader, Style::Brief)?;
+        let mut fields = REQUEST_HEAD.read(&mut reader)?;
         let first_credit = fields["stream"]["credit"].as_u64();
         call.half(Direction::ToCaller).credit = first_credit.map(|limit| Credit { sent: 0, limit });
         call.awaits_body = fields["waiting_bytes"].is_number();
         if call.awaits_body || fields["upload"].is_object() {
             call.half(Direction::ToListener).credit = Some(Credit::default());
         }
-        if let Some((action, request, _)) = fields["action"].as_str().and_then(built_in) {
-            call.action = Some(action);
-            if !call.awaits_body {
-                fields["body"] = self.whole(&request, &reader.take_rest())?;
-            }
+        let known = fields["action"].as_str().and_then(built_in::action);
+        call.action = known.map(|(name, _)| name);
+        if !call.awaits_body {
+            let request = known.map(|(_, action)| &action.request);
+            fields["body"] = self.body(request, &reader.take_rest())?;
         }
         Ok(fields)
     }
 
-    fn whole(&self, schema: &Schema, bytes: &Bytes) -> Result<Value, DecodeError> {
-        json::whole(schema, bytes, self.versions, Style::Brief)
+    /// A message of a call, whose type is known only if its action is built in.
+    fn body(&self, of: Option<&Type>, bytes: &Bytes) -> Result<Value, DecodeError> {
+        of.map_or_else(|| Ok(in_hex(bytes)), |of| built_in::message(of, bytes, self.versions))
     }
+
+    fn whole(&self, body: &Body, bytes: &Bytes) -> Result<Value, DecodeError> {
+        let mut reader = Reader::new(bytes, self.versions, None);
+        let value = body.read(&mut reader)?;
+        reader.expect_end().map(|()| value)
+    }
+}
+
+fn in_hex(bytes: &[u8]) -> Value {
+    match bytes.split_at_checked(HEX_BYTES) {
+        Some((start, [_, ..])) => {
+            json!({ "hex": format!("{}... {} bytes", hex::encode(start), bytes.len()) })
+        }
+        _ => json!({ "hex": hex::encode(bytes) }),
+    }
+}
+
+fn undescribed(opaque: &Type) -> String {
+    format!("is {opaque}, whose hand-written encoding has no description; give it `Decode::schema`")
 }
 
 /// Which part of a fetch a frame begins, if any.
@@ -313,18 +349,4 @@ fn fetch_part(action: &str, frame: &Frame) -> Option<&'static str> {
         (FETCH | FETCH_PAGE, Kind::Reply) => Some("FINAL"),
         _ => None,
     }
-}
-
-/// A built-in action's name, and the schemas of its request and its reply.
-fn built_in(action: &str) -> Option<(&'static str, Schema, Schema)> {
-    let all = [
-        (QUERY, NodeQueryRequest::<Raw>::schema(), NodeQueryResponse::<Raw>::schema()),
-        (FETCH, FetchRequest::<Raw>::schema(), FetchFinal::schema()),
-        (FETCH_PAGE, FetchPageRequest::<Raw>::schema(), FetchFinal::schema()),
-        (RENEW.name(), SearchId::schema(), <()>::schema()),
-        (RELEASE.name(), SearchId::schema(), <()>::schema()),
-        (BULK.name(), BulkRequest::schema(), BulkResponse::schema()),
-        (CHECKPOINT.name(), CheckpointRequest::schema(), PrimaryState::schema()),
-    ];
-    all.into_iter().find(|(name, ..)| *name == action)
 }

@@ -6,9 +6,12 @@ use std::marker::PhantomData;
 use crate::breaker::{Admission, Priority};
 use crate::wire::{Decode, Encode};
 
-/// A type that can be a request, a chunk or a reply: anything from [`message!`](crate::message),
-/// [`Bytes`](bytes::Bytes) for bodies that prost or serde made, and the types listed in
-/// [`wire`](crate::wire).
+/// A type that can be a request, a chunk or a reply: one that [derives it](macro@crate::Message),
+/// or is listed in [`wire`](crate::wire).
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a shardwire message",
+    note = "add `#[derive(shardwire::Message)]` to it, or send it as `Prost<{Self}>` or `Json<{Self}>`"
+)]
 pub trait Message: Encode + Decode + Send + Sync + 'static {}
 
 impl<T: Encode + Decode + Send + Sync + 'static> Message for T {}
@@ -23,15 +26,13 @@ pub(crate) struct Declaration {
     pub is_stream: bool,
     pub is_upload: bool,
     pub answer_bytes: usize,
+    pub is_prefix: bool,
+    pub runs_to_end: bool,
 }
 
 impl Declaration {
     pub(super) fn admission(&self) -> Admission {
-        match self.priority {
-            _ if self.is_essential => Admission::Essential,
-            Priority::Urgent => Admission::Urgent,
-            Priority::Normal | Priority::Bulk => Admission::Ordinary,
-        }
+        Admission::of(self.is_essential, self.priority)
     }
 }
 
@@ -58,8 +59,41 @@ impl<Request, Reply> Action<Request, Reply> {
             is_stream: false,
             is_upload: false,
             answer_bytes: 0,
+            is_prefix: false,
+            runs_to_end: false,
         };
         Self { declaration, types: PhantomData }
+    }
+
+    /// The actions whose names begin with `prefix`, for names that are known only at run time.
+    ///
+    /// Its handler gets the calls that no whole name and no longer prefix has, but never one that
+    /// begins with `shardwire/`. It reads the name from [`CallContext::name`](crate::CallContext::name),
+    /// and should fail with [`Code::UNKNOWN_ACTION`](crate::Code::UNKNOWN_ACTION) for one that it
+    /// does not know. A caller gives the name with [`Call::named`](crate::Call::named).
+    ///
+    /// ```
+    /// # use shardwire::{Action, Failure, Remote};
+    /// const COUNT: Action<(), u64> = Action::prefix("count/");
+    ///
+    /// async fn count(node: &Remote, table: &str) -> Result<u64, Failure> {
+    ///     Ok(*node.call(COUNT, ()).named(format!("count/{table}")).await?)
+    /// }
+    /// ```
+    pub const fn prefix(prefix: &'static str) -> Self {
+        let mut action = Self::new(prefix);
+        action.declaration.is_prefix = true;
+        action
+    }
+
+    /// Has a handler that has started run to its end although its caller has gone, as a write must.
+    ///
+    /// The call stays charged until then, and [`Server::drain`](crate::Server::drain) waits for it.
+    /// Its context still says that it [is cancelled](crate::CallContext::is_cancelled).
+    #[must_use]
+    pub const fn runs_to_end(mut self) -> Self {
+        self.declaration.runs_to_end = true;
+        self
     }
 
     /// Lets the action pass at a full budget, if its request and reply have at most 4 KiB each.
@@ -149,6 +183,17 @@ macro_rules! actions_with_chunks {
             /// The action with this name.
             pub const fn new(name: &'static str) -> Self {
                 Self { action: Action::new(name) }
+            }
+
+            /// Like [`Action::prefix`].
+            pub const fn prefix(prefix: &'static str) -> Self {
+                Self { action: Action::prefix(prefix) }
+            }
+
+            /// Like [`Action::runs_to_end`]. Sending and reading chunks fail once the caller has gone.
+            #[must_use]
+            pub const fn runs_to_end(self) -> Self {
+                Self { action: self.action.runs_to_end() }
             }
 
             /// Like [`Action::large_answers`], for each message that the handler sends.

@@ -18,6 +18,9 @@ mod byte_streams;
 mod client;
 mod driver;
 mod io;
+#[cfg(feature = "metrics")]
+mod metrics;
+mod observers;
 mod peer;
 mod receiving;
 mod roster;
@@ -26,6 +29,8 @@ mod server;
 mod stats;
 #[cfg(feature = "tls")]
 mod tls;
+#[cfg(feature = "tower")]
+mod tower;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Instant;
@@ -34,11 +39,20 @@ use tokio::runtime::{self, Handle};
 
 pub use self::action::{Action, DuplexAction, Message, StreamAction, UploadAction};
 pub use self::client::{
-    Call, ChunkSink, Client, ClientBuilder, Collected, FailedDial, Remote, Streaming, Upload,
+    Call, ChunkSink, Client, ClientBuilder, Collected, FailedDial, OutgoingCall, PeerState, Remote,
+    Streaming, Upload,
 };
+pub use self::observers::EndedCall;
 pub use self::peer::Peer;
-pub use self::server::{CallContext, ChunkReceiver, ChunkSender, Server, ServerBuilder};
+#[cfg(feature = "schema")]
+pub use self::server::DESCRIBE;
+pub use self::server::{
+    CallContext, ChunkReceiver, ChunkSender, HEALTH, Health, IncomingCall, Server, ServerBuilder,
+    StatefulBuilder,
+};
 pub use self::stats::Stats;
+#[cfg(feature = "tower")]
+pub use self::tower::RemoteService;
 use crate::breaker::waiter::RuntimeId;
 use crate::connection::CONNECTION_BYTES;
 

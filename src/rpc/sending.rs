@@ -44,6 +44,10 @@ impl Encoded {
         Self { kind, payload, room: None, is_blocked: false }
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.payload.len()
+    }
+
     /// What it counts for in the send budget, and in an estimate.
     pub(super) fn cost(&self) -> usize {
         self.payload.len() + if self.kind == Kind::Chunk { MESSAGE_BYTES } else { 0 }

@@ -70,6 +70,10 @@ counters! {
     received_bytes_total,
     /// The failed calls that [never ran](crate::Failure::never_ran).
     calls_refused_total,
+    /// Chunks and replies that had to wait for their receiver's credit.
+    credit_waits_total,
+    /// A client's calls that were [hedges](crate::Call::hedge), as a search's backup queries are.
+    hedges_total,
 }
 
 impl Counters {
@@ -89,6 +93,13 @@ impl Counters {
             self.calls_total.add(count);
             self.calls_failed_total.add(count);
             self.calls_refused_total.add(count);
+        }
+    }
+
+    #[inline]
+    pub(super) fn waited_for_credit(&self, count: usize) {
+        if count > 0 {
+            self.credit_waits_total.add(count);
         }
     }
 

@@ -2,7 +2,7 @@
 //!
 //! A [`Network`] has [`Node`]s, whose names are their addresses, and a [`Link`] from each to each
 //! other. A link has a [`Shape`], and can be cut, stalled or corrupted. A node can freeze, crash,
-//! restart or refuse dials.
+//! restart or refuse dials. To test a handler or an engine alone, see [`TestCall`].
 //!
 //! Run it under tokio's paused clock, where minutes of traffic take milliseconds and nothing
 //! depends on the machine's speed.
@@ -33,6 +33,7 @@
 //! # Ok(()) }
 //! ```
 
+mod call;
 mod link;
 mod node;
 mod socket;
@@ -41,6 +42,7 @@ mod state;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+pub use self::call::{OpenCall, TestCall};
 pub use self::link::{Link, Shape};
 pub use self::node::Node;
 pub use self::socket::Socket;

@@ -70,7 +70,7 @@ impl DecodeError {
 
     #[doc(hidden)]
     #[cold]
-    pub fn unknown_variant(tag: u32, name: &'static str) -> Self {
+    pub fn unknown_variant(tag: u32, name: &str) -> Self {
         Self::new(DecodeErrorKind::UnknownVariant, format!("{name} has no variant {tag}"))
     }
 

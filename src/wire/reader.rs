@@ -89,8 +89,16 @@ impl<'a> Reader<'a> {
     }
 
     /// Reads a value that must be all that is left.
-    pub(crate) fn finish<T: Decode>(mut self) -> Result<Charged<T>, DecodeError> {
-        let value = T::decode(&mut self)?;
+    pub(crate) fn finish<T: Decode>(self) -> Result<Charged<T>, DecodeError> {
+        self.finish_with(T::decode)
+    }
+
+    #[inline]
+    pub(crate) fn finish_with<T>(
+        mut self,
+        read: impl FnOnce(&mut Self) -> Result<T, DecodeError>,
+    ) -> Result<Charged<T>, DecodeError> {
+        let value = read(&mut self)?;
         self.expect_end()?;
         Ok(Charged::new(value, self.charge))
     }
@@ -133,7 +141,6 @@ impl<'a> Reader<'a> {
         take_bytes(&mut self.rest)
     }
 
-    #[cfg(feature = "inspect")]
     pub(crate) fn take(&mut self, length: usize) -> Result<&'a [u8], DecodeError> {
         self.rest.split_off(..length).ok_or_else(DecodeError::truncated)
     }

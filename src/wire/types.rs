@@ -1,11 +1,12 @@
-//! The encoding of the types that messages are built from.
+//! The encoding of the types that messages are built from, but for the collections.
 
-use std::collections::BTreeMap;
+use std::any::type_name;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::schema::Schema;
+use super::schema::{Member, Schema};
 use super::{Decode, DecodeError, Encode, EncodeError, Reader, Writer, to_payload};
 
 /// Implements both traits for a type that has no parameters.
@@ -60,9 +61,42 @@ macro_rules! signed {
     )*};
 }
 
-fixed!(u8, i8, u128, i128, f32, f64);
+fixed!(i8, u128, i128, f32, f64);
 unsigned!(u16, u32, u64, usize);
 signed!(i16, i32, i64);
+
+impl Encode for u8 {
+    #[inline]
+    fn encode(&self, writer: &mut Writer) -> Result<(), EncodeError> {
+        Self::encode_all(&[*self], writer)
+    }
+
+    #[inline]
+    fn encode_all(items: &[Self], writer: &mut Writer) -> Result<(), EncodeError> {
+        writer.put_slice(items);
+        Ok(())
+    }
+}
+
+impl Decode for u8 {
+    #[inline]
+    fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
+        reader.array().map(|[byte]| byte)
+    }
+
+    fn schema() -> Schema {
+        Schema::Named("u8")
+    }
+
+    fn decode_list(count: usize, reader: &mut Reader<'_>) -> Result<Vec<Self>, DecodeError> {
+        reader.take(count).map(<[Self]>::to_vec)
+    }
+
+    #[inline]
+    fn decode_array<const N: usize>(reader: &mut Reader<'_>) -> Result<[Self; N], DecodeError> {
+        reader.array()
+    }
+}
 
 scalar!((), "unit", |_value, _writer| {}, |_reader| Ok(()));
 
@@ -90,12 +124,11 @@ scalar!(
     |reader| reader.shared()
 );
 
-/// All the bytes that are left: a stand-in for a user's message whose type is not known.
-#[cfg(feature = "inspect")]
-#[derive(Clone, Debug, Default, PartialEq)]
+/// A whole message as its bytes, with no length before them, for a relay or a tool that does not
+/// know its type. Decoding takes all that is left, so nothing may follow it in a message.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Raw(pub Bytes);
 
-#[cfg(feature = "inspect")]
 scalar!(Raw, "raw", |value, writer| writer.put_shared(&value.0), |reader| {
     Ok(Self(reader.take_rest()))
 });
@@ -119,20 +152,43 @@ impl<T: Encode + ?Sized> Encode for &T {
     }
 }
 
-impl<const N: usize> Encode for [u8; N] {
+impl Encode for Duration {
     fn encode(&self, writer: &mut Writer) -> Result<(), EncodeError> {
-        writer.put_slice(self);
-        Ok(())
+        (self.as_secs(), self.subsec_nanos()).encode(writer)
     }
 }
 
-impl<const N: usize> Decode for [u8; N] {
+impl Decode for Duration {
     fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
-        reader.array()
+        match Decode::decode(reader)? {
+            (secs, nanos @ ..1_000_000_000) => Ok(Self::new(secs, nanos)),
+            _ => Err(DecodeError::invalid("a duration's nanoseconds make a second or more")),
+        }
     }
 
     fn schema() -> Schema {
-        Schema::FixedBytes(N)
+        Schema::Struct(type_name::<Self>(), || {
+            vec![
+                Member::new("secs", None, u64::schema()),
+                Member::new("nanos", None, u32::schema()),
+            ]
+        })
+    }
+}
+
+impl<T: Encode, const N: usize> Encode for [T; N] {
+    fn encode(&self, writer: &mut Writer) -> Result<(), EncodeError> {
+        T::encode_all(self, writer)
+    }
+}
+
+impl<T: Decode, const N: usize> Decode for [T; N] {
+    fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
+        T::decode_array(reader)
+    }
+
+    fn schema() -> Schema {
+        Schema::Array(Box::new(T::schema()), N)
     }
 }
 
@@ -153,94 +209,60 @@ impl<T: Decode> Decode for Option<T> {
     }
 }
 
-impl<A: Encode, B: Encode> Encode for (A, B) {
+impl<T: Encode, E: Encode> Encode for Result<T, E> {
     fn encode(&self, writer: &mut Writer) -> Result<(), EncodeError> {
-        self.0.encode(writer)?;
-        self.1.encode(writer)
+        match self {
+            Ok(value) => (0_u32, value).encode(writer),
+            Err(error) => (1_u32, error).encode(writer),
+        }
     }
 }
 
-impl<A: Decode, B: Decode> Decode for (A, B) {
+impl<T: Decode, E: Decode> Decode for Result<T, E> {
     fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
-        Ok((A::decode(reader)?, B::decode(reader)?))
+        match u32::decode(reader)? {
+            0 => T::decode(reader).map(Ok),
+            1 => E::decode(reader).map(Err),
+            other => Err(DecodeError::unknown_variant(other, "Result")),
+        }
     }
 
     fn schema() -> Schema {
-        Schema::Pair(Box::new([A::schema(), B::schema()]))
+        Schema::Enum(type_name::<Self>(), || {
+            vec![Member::new("Ok", Some(0), T::schema()), Member::new("Err", Some(1), E::schema())]
+        })
     }
 }
 
-impl<T: Encode> Encode for Vec<T> {
-    fn encode(&self, writer: &mut Writer) -> Result<(), EncodeError> {
-        encode_list(writer, self.iter(), |item, writer| item.encode(writer))
-    }
-}
-
-impl<T: Decode> Decode for Vec<T> {
-    fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
-        let count = reader.count()?;
-        reader.charge(count.saturating_mul(size_of::<T>()))?;
-        reader.descend(|reader| {
-            let mut items = Self::with_capacity(count);
-            for _ in 0..count {
-                items.push(T::decode(reader)?);
+/// Implements both traits for the tuple of these types, and for every shorter one.
+macro_rules! tuples {
+    () => {};
+    ($first:ident $($rest:ident)*) => {
+        impl<$first: Encode, $($rest: Encode),*> Encode for ($first, $($rest),*) {
+            #[allow(non_snake_case, reason = "each item is named after its type")]
+            fn encode(&self, writer: &mut Writer) -> Result<(), EncodeError> {
+                let ($first, $($rest),*) = self;
+                $first.encode(writer)?;
+                $($rest.encode(writer)?;)*
+                Ok(())
             }
-            Ok(items)
-        })
-    }
+        }
 
-    fn schema() -> Schema {
-        Schema::List(Box::new(T::schema()))
-    }
-}
-
-impl<K: Encode, V: Encode> Encode for BTreeMap<K, V> {
-    fn encode(&self, writer: &mut Writer) -> Result<(), EncodeError> {
-        encode_list(writer, self.iter(), |(key, value), writer| {
-            key.encode(writer)?;
-            value.encode(writer)
-        })
-    }
-}
-
-impl<K: Decode + Ord, V: Decode> Decode for BTreeMap<K, V> {
-    fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
-        // A B-tree node has room for 11 entries and 12 links, and holds 5 entries or more.
-        let node_bytes = 11 * (size_of::<K>() + size_of::<V>()) + 16 * size_of::<usize>();
-        let count = reader.count()?;
-        reader.charge(count.div_ceil(5).saturating_mul(node_bytes))?;
-        reader.descend(|reader| {
-            let mut map = Self::new();
-            for _ in 0..count {
-                let (key, value) = <(K, V)>::decode(reader)?;
-                if map.last_key_value().is_some_and(|(last, _)| *last >= key) {
-                    return Err(DecodeError::invalid("a map's keys do not ascend"));
-                }
-                map.insert(key, value);
+        impl<$first: Decode, $($rest: Decode),*> Decode for ($first, $($rest),*) {
+            fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
+                Ok(($first::decode(reader)?, $($rest::decode(reader)?),*))
             }
-            Ok(map)
-        })
-    }
 
-    fn schema() -> Schema {
-        <Vec<(K, V)>>::schema()
-    }
+            fn schema() -> Schema {
+                Schema::Tuple(vec![$first::schema(), $($rest::schema()),*])
+            }
+        }
+
+        tuples!($($rest)*);
+    };
 }
 
-fn encode_list<T>(
-    writer: &mut Writer,
-    mut items: impl ExactSizeIterator<Item = T>,
-    encode: impl Fn(T, &mut Writer) -> Result<(), EncodeError>,
-) -> Result<(), EncodeError> {
-    let count = items.len();
-    writer.put_varint(count as u64);
-    let start = writer.len();
-    items.try_for_each(|item| encode(item, writer))?;
-    if writer.len() - start < count {
-        return Err(EncodeError::new("a list's items take no bytes; send their number instead"));
-    }
-    Ok(())
-}
+tuples!(A B C D E F G H I J K L);
 
 macro_rules! pointer {
     ($($pointer:ident + $header_bytes:expr),*) => {$(
@@ -283,6 +305,6 @@ impl<T: Decode> Decode for Nested<T> {
     }
 
     fn schema() -> Schema {
-        Schema::Named("nested")
+        Schema::Nested(Box::new(T::schema()))
     }
 }

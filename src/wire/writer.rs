@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use super::schema::Omissible;
 use super::{EncodeError, Payload, Versions};
 
 /// Most requests and replies fit this without a second allocation.
@@ -55,13 +56,13 @@ impl Writer {
 
     /// Leaves out a field that these versions lack, if that loses nothing that matters.
     #[doc(hidden)]
-    pub fn omit<T: Default + PartialEq>(
+    pub fn omit<T: Omissible>(
         &self,
         value: &T,
         ignorable: bool,
         place: &'static str,
     ) -> Result<(), EncodeError> {
-        if ignorable || *value == T::default() {
+        if ignorable || value.is_omitted() {
             return Ok(());
         }
         Err(EncodeError::absent(place, self.versions))

@@ -74,15 +74,15 @@ pub fn valid_message(
         Schema::Named("u64") => encode(&choices.number()),
         Schema::Named("f32") => encode(&f32::from_bits(choices.number() as u32)),
         Schema::Named("string") => encode(&String::from_utf8_lossy(choices.bytes(12)).into_owned()),
-        Schema::Named("bytes" | "nested") => encode(&choices.bytes(20).to_vec()),
+        Schema::Named("bytes") | Schema::Nested(_) => encode(&choices.bytes(20).to_vec()),
         Schema::Named("document") if choices.below(4) == 0 => encode(&0u8),
         Schema::Named("document") => {
             let source = choices.bytes(20).to_vec();
             joined(encode(&(source.len() + 1)), source.into())
         }
-        Schema::Named(other) => panic!("no way to make a {other}"),
-        Schema::FixedBytes(length) => (0..*length).map(|_| choices.byte()).collect(),
-        Schema::Pair(both) => all(&mut both.iter(), choices)?,
+        Schema::Named("u8") => encode(&choices.byte()),
+        Schema::Array(item, length) => all(&mut std::iter::repeat_n(&**item, *length), choices)?,
+        Schema::Tuple(items) => all(&mut items.iter(), choices)?,
         Schema::Option(item) | Schema::List(item) | Schema::Packed(item) => {
             let count = choices.below(if matches!(schema, Schema::Option(_)) { 2 } else { 4 });
             let items = all(&mut std::iter::repeat_n(&**item, count), choices)?;
@@ -104,5 +104,6 @@ pub fn valid_message(
             let variant = variants.get(choices.below(variants.len().max(1)))?;
             joined(encode(&variant.tag?), all(&mut variant.schema.iter(), choices)?)
         }
+        other => panic!("no way to make a {other:?}"),
     })
 }

@@ -5,9 +5,9 @@ use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use shardwire::internals::Raw;
 use shardwire::search::{DataNode, Search, Shard};
 use shardwire::testing::Network;
+use shardwire::wire::Raw;
 use shardwire::{Action, Bytes, Code, Config, Server};
 use tokio::time::{Instant, sleep};
 

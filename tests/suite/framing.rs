@@ -232,7 +232,7 @@ fn c4_a_listener_counts_the_timeout_from_the_arrival_of_the_request() {
     script.advance(1);
     assert!(script.end.take_events().is_empty());
     script.advance(1);
-    assert!(matches!(script.end.take_events()[..], [AnswererEvent::Failed(Key(1))]));
+    assert!(matches!(script.end.take_events()[..], [AnswererEvent::Failed(Key(1), _)]));
     assert!(script.sent_kinds().contains(&(Kind::Failure, 1)));
     script.assert_nothing_reserved();
 }

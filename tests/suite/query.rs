@@ -3,11 +3,11 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use shardwire::internals::Raw;
 use shardwire::search::{
     Blocking, BlockingEngine, DataNode, Search, SearchError, Shard, ShardQuery, ShardResult, Total,
     Wanted,
 };
+use shardwire::wire::Raw;
 use shardwire::{Action, Bytes, Code, Config, Failure, Server};
 
 use crate::support::cluster::{Cluster, Numbers, all, read, run};

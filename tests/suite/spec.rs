@@ -9,7 +9,9 @@ use bytes::{Bytes, BytesMut};
 use serde_json::Value;
 use shardwire::breaker::Breaker;
 use shardwire::frame::{FrameCodec, FrameError, PREAMBLE};
-use shardwire::internals::{BuiltIn, CODES, Received, Style, built_in_messages, to_json};
+use shardwire::internals::{
+    BUILT_IN_ACTIONS, BuiltIn, CODES, Received, Style, built_in_messages, to_json,
+};
 use shardwire::wire::schema::Schema;
 use shardwire::wire::{AppVersion, Version, Versions};
 use shardwire::{Code, Config, Server, StreamAction};
@@ -47,7 +49,7 @@ fn vectors(name: &str) -> Vec<(Value, Versions, Bytes)> {
 fn built_in(vector: &Value) -> BuiltIn {
     built_in_messages()
         .into_iter()
-        .find(|known| vector["message"] == known.schema.to_string())
+        .find(|known| vector["message"] == spelled(&known.schema))
         .unwrap()
 }
 
@@ -63,15 +65,16 @@ fn every_message_has_a_vector_at_every_version_that_decodes_to_its_meaning_and_b
             "{}",
             vector["name"]
         );
-        covered.insert((schema.to_string(), versions.transport()));
+        covered.insert((spelled(&schema), versions.transport()));
     }
     for BuiltIn { schema, .. } in built_in_messages() {
         for versions in
             all_versions().filter(|&at| valid_message(&schema, at, &mut Choices(&[])).is_some())
         {
             assert!(
-                covered.contains(&(schema.to_string(), versions.transport())),
-                "{schema} at {versions}"
+                covered.contains(&(spelled(&schema), versions.transport())),
+                "{} at {versions}",
+                spelled(&schema)
             );
         }
     }
@@ -205,17 +208,49 @@ fn the_message_tables_are_those_of_the_declarations() {
     );
 }
 
-fn tabulate(schema: &Schema, listed: &mut BTreeSet<&'static str>, page: &mut String) {
+#[test]
+fn the_description_of_the_built_in_actions_is_that_of_the_declarations() {
+    BUILT_IN_ACTIONS.assert_compatible(path("spec/actions.json"));
+    if std::env::var_os("UPDATE_SPEC").is_some() {
+        fs::write(path("spec/actions.json"), BUILT_IN_ACTIONS.to_json() + "\n").unwrap();
+    }
+    let stored = fs::read_to_string(path("spec/actions.json")).unwrap();
+    assert!(
+        stored.lines().eq(BUILT_IN_ACTIONS.to_json().lines()),
+        "spec/actions.json is out of date; run this test with UPDATE_SPEC=1"
+    );
+}
+
+/// A type as `spec/encoding.md` spells it.
+fn spelled(schema: &Schema) -> String {
+    match schema {
+        Schema::Named(name) => (*name).to_owned(),
+        Schema::Struct(path, _) | Schema::Enum(path, _) => {
+            path.split('<').next().unwrap().rsplit("::").next().unwrap().to_owned()
+        }
+        Schema::Array(item, length) if spelled(item) == "u8" => format!("fixed({length})"),
+        Schema::Option(inner) => format!("option({})", spelled(inner)),
+        Schema::List(inner) => format!("list({})", spelled(inner)),
+        Schema::Packed(inner) => format!("packed({})", spelled(inner)),
+        Schema::Nested(_) => "nested".to_owned(),
+        Schema::Tuple(items) => {
+            format!("tuple({})", Vec::from_iter(items.iter().map(spelled)).join(", "))
+        }
+        other => panic!("the specification has no word for {other:?}"),
+    }
+}
+
+fn tabulate(schema: &Schema, listed: &mut BTreeSet<String>, page: &mut String) {
     let (name, members, first_column) = match schema {
-        Schema::Struct(name, members) => (name, members(), "field"),
-        Schema::Enum(name, members) => (name, members(), "variant"),
+        Schema::Struct(_, members) => (spelled(schema), members(), "field"),
+        Schema::Enum(_, members) => (spelled(schema), members(), "variant"),
         Schema::Option(inner) | Schema::List(inner) | Schema::Packed(inner) => {
             return tabulate(inner, listed, page);
         }
-        Schema::Pair(both) => return both.iter().for_each(|inner| tabulate(inner, listed, page)),
-        Schema::Named(_) | Schema::FixedBytes(_) => return,
+        Schema::Tuple(items) => return items.iter().for_each(|item| tabulate(item, listed, page)),
+        _ => return,
     };
-    if !listed.insert(name) {
+    if !listed.insert(name.clone()) {
         return;
     }
     writeln!(
@@ -225,7 +260,7 @@ fn tabulate(schema: &Schema, listed: &mut BTreeSet<&'static str>, page: &mut Str
     .unwrap();
     for member in &members {
         let tag = member.tag.map(|tag| format!("{tag} ")).unwrap_or_default();
-        let kind = member.schema.as_ref().map_or("unit".to_owned(), Schema::to_string);
+        let kind = member.schema.as_ref().map_or("unit".to_owned(), spelled);
         let since = member.since.map_or("all".to_owned(), |version| format!("since {version}"));
         let until = member.until.map(|version| format!(", until {version}")).unwrap_or_default();
         let ignorable = if member.ignorable { ", ignorable" } else { "" };

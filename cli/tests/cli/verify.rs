@@ -1,7 +1,7 @@
 //! `verify`.
 
 use serde_json::json;
-use shardwire::internals::Raw;
+use shardwire::wire::Raw;
 use shardwire::{Action, Client, Config, Server};
 
 use crate::support::*;

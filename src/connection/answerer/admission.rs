@@ -19,7 +19,8 @@ use crate::connection::send_half::SendHalf;
 use crate::connection::timers::CallClock;
 use crate::connection::{ANSWER_BYTES, CallId, Key, MESSAGE_BYTES, check_length, violation};
 use crate::failure::{Code, Failure};
-use crate::frame::{Flags, Header, RequestHead};
+use crate::frame::compressed::plain_start;
+use crate::frame::{Flags, Header, Kind, RequestHead};
 use crate::util::{after, lock};
 use crate::wire::{Reader, take_bytes};
 
@@ -45,10 +46,26 @@ pub trait Actions: fmt::Debug + Send + Sync {
 
     /// Whether calls may move to other budgets, and so need an [`Incoming::buffer_charge`].
     fn moves_charges(&self) -> bool;
+
+    /// Whether anyone wants to hear of each [`Refused`] call.
+    fn is_observed(&self) -> bool {
+        false
+    }
+}
+
+/// A call that was refused before it became [`Incoming`].
+#[derive(Debug)]
+pub struct Refused {
+    id: CallId,
+    /// The name that the listener gives its action, or empty.
+    pub action: &'static str,
+    /// Nothing pays for this, so the calls of one read that have the same code share the first's.
+    pub failure: Arc<Failure>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct ActionTerms {
+    pub name: &'static str,
     pub admission: Admission,
     pub priority: Priority,
 }
@@ -102,7 +119,7 @@ impl Answerer {
                 self.open += 1;
                 Ok(Some(whole))
             }
-            Err(refusal) => self.refuse(link, id, &refusal).map(|()| None),
+            Err(refusal) => self.refuse(link, (id, ""), &refusal).map(|()| None),
         }
     }
 
@@ -113,14 +130,42 @@ impl Answerer {
         header: Header,
         buffer: Buffer,
     ) -> Result<(), Failure> {
+        let action = if self.actions.is_observed() { self.name_of(buffer.as_ref()) } else { "" };
         self.start(link, now, header, buffer).or_else(|refusal| {
             self.abandon(link, Key(header.call));
-            self.refuse(link, CallId(header.call), &refusal)
+            self.refuse(link, (CallId(header.call), action), &refusal)
         })
     }
 
-    fn refuse(&mut self, link: &mut Link, id: CallId, refusal: &Failure) -> Result<(), Failure> {
+    pub(super) fn name_last_refusal(&mut self, header: Header, start: &[u8]) {
+        if header.kind == Kind::Request
+            && let Some(last) = self.observed_refusals.len().checked_sub(1)
+            && self.observed_refusals[last].id.0 == header.call
+        {
+            let start = &start[..start.len().min(header.length as usize)];
+            self.observed_refusals[last].action = self.name_of(plain_start(header, start));
+        }
+    }
+
+    fn name_of(&self, mut request: &[u8]) -> &'static str {
+        let terms = take_bytes(&mut request).ok().and_then(|name| self.actions.terms_of(name));
+        terms.map_or("", |terms| terms.name)
+    }
+
+    fn refuse(
+        &mut self,
+        link: &mut Link,
+        (id, action): (CallId, &'static str),
+        refusal: &Failure,
+    ) -> Result<(), Failure> {
         self.refused += 1;
+        if self.actions.is_observed() {
+            let alike =
+                self.observed_refusals.iter().rfind(|it| it.failure.code() == refusal.code());
+            let first = || Arc::new(refusal.clone().with_never_ran(true));
+            let failure = alike.map_or_else(first, |alike| alike.failure.clone());
+            self.observed_refusals.push(Refused { id, action, failure });
+        }
         link.refusals.push(&link.config.budget, id, refusal)
     }
 
@@ -178,7 +223,7 @@ impl Answerer {
     /// The terms for a request, by the name with which it begins. One that has no handler keeps
     /// what it has claimed, since it is about to be refused.
     fn terms_of(&self, claimed: Admission, mut request: &[u8]) -> ActionTerms {
-        let unchanged = ActionTerms { admission: claimed, priority: Priority::Normal };
+        let unchanged = ActionTerms { name: "", admission: claimed, priority: Priority::Normal };
         if claimed == Admission::Ordinary && !self.actions.has_priorities() {
             return unchanged;
         }
@@ -216,7 +261,7 @@ impl Answerer {
         buffer: Buffer,
     ) -> Result<(), Failure> {
         let (key, claimed) = (Key(header.call), claim_of(header));
-        let ActionTerms { admission, priority } = self.terms_of(claimed, buffer.as_ref());
+        let ActionTerms { admission, priority, .. } = self.terms_of(claimed, buffer.as_ref());
         let is_demoted = claimed != Admission::Ordinary && admission != claimed;
         let (bytes, buffer_charge) = match is_demoted || self.actions.moves_charges() {
             true => buffer.into_movable(),

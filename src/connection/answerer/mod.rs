@@ -13,7 +13,7 @@ use std::time::Instant;
 
 use byteorder::{BigEndian, ByteOrder};
 
-pub use self::admission::{ActionTerms, Actions, Incoming};
+pub use self::admission::{ActionTerms, Actions, Incoming, Refused};
 use self::intake::Intake;
 use self::promises::Promises;
 use super::control::encode_control;
@@ -34,7 +34,7 @@ pub enum AnswererEvent {
     /// Nobody wants this call's answer any more.
     Cancelled(Key),
     /// This call has failed here, and its handler's answer would come too late.
-    Failed(Key),
+    Failed(Key, Failure),
     /// This call [has room](Connection::has_room) again, or more credit.
     Room(Key),
     /// This call has something new to [read](Connection::read).
@@ -57,6 +57,8 @@ pub struct Answerer {
     events: Vec<AnswererEvent>,
     /// Calls that were refused since this was last taken.
     refused: usize,
+    /// The same calls, if the listener [is observed](Actions::is_observed).
+    observed_refusals: Vec<Refused>,
     promises: Promises,
 }
 
@@ -84,6 +86,7 @@ impl Connection<Answerer> {
             requests: Vec::new(),
             events: Vec::new(),
             refused: 0,
+            observed_refusals: Vec::new(),
             promises: Promises::default(),
         };
         Self::new(config, now, side)
@@ -124,6 +127,11 @@ impl Connection<Answerer> {
     /// How many calls were refused before they became requests.
     pub fn take_refused(&mut self) -> usize {
         mem::take(&mut self.side.refused)
+    }
+
+    /// Those calls, if the listener [is observed](Actions::is_observed). Only input brings these.
+    pub fn take_observed_refusals(&mut self) -> Vec<Refused> {
+        mem::take(&mut self.side.observed_refusals)
     }
 
     pub fn has_events(&self) -> bool {
@@ -188,7 +196,7 @@ impl Answerer {
     }
 
     /// Cancels the call's handler, if it has one.
-    fn tell_handler(&mut self, event: fn(Key) -> AnswererEvent, key: Key) {
+    fn tell_handler(&mut self, event: impl FnOnce(Key) -> AnswererEvent, key: Key) {
         if self.calls.get(key).is_some_and(|call| call.has_handler()) {
             self.events.push(event(key));
         }
@@ -231,6 +239,10 @@ impl Side for Answerer {
             Kind::Request => self.admit_request(link, header, arrived),
             _ => self.admit_chunk(header),
         }
+    }
+
+    fn glimpse(&mut self, header: Header, start: &[u8]) {
+        self.name_last_refusal(header, start);
     }
 
     fn message(
@@ -294,7 +306,7 @@ impl Side for Answerer {
     }
 
     fn interrupt(&mut self, link: &mut Link, key: Key, failure: &Failure) {
-        self.tell_handler(AnswererEvent::Failed, key);
+        self.tell_handler(|key| AnswererEvent::Failed(key, failure.clone()), key);
         self.fail(link, key, failure, Flags::NONE, None);
     }
 
@@ -326,10 +338,11 @@ impl Side for Answerer {
         } else {
             "the node made room for a message, but it did not come; check the link".to_owned()
         };
-        self.events.push(AnswererEvent::Failed(key));
+        let failure = Failure::temporary(Code::TIMED_OUT, message);
         // Ahead of all messages, and so at once for one that is unfinished.
-        let failure = encode_control(&Failure::temporary(Code::TIMED_OUT, message)).into_bytes();
-        link.control.push(Kind::Failure, Flags::NONE, CallId(key.0), &failure);
+        let body = encode_control(&failure).into_bytes();
+        link.control.push(Kind::Failure, Flags::NONE, CallId(key.0), &body);
+        self.events.push(AnswererEvent::Failed(key, failure));
         if let Some(charge) = self.abandon(link, key) {
             link.control.keep(charge);
         }

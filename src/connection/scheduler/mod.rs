@@ -57,6 +57,8 @@ struct Waiting {
 #[derive(Debug, Default)]
 pub(super) struct Scheduler {
     pub limits: Limits,
+    /// How many NEEDs were queued since this was last taken.
+    pub credit_waits: usize,
     last_ticket: u64,
     lines: [Lines; PRIORITIES],
     long: LongMessages,

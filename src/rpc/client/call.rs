@@ -4,12 +4,14 @@ use std::fmt;
 use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::TryStreamExt;
 
-use super::exchange::{Exchange, Opening, Plan};
+use super::exchange::{Exchange, Opening};
+use super::plan::Plan;
 use super::{ChunkSink, Collected, Remote, Streaming, Upload};
 use crate::breaker::{Admission, Breaker, Charged, Priority, Reservation, Tally};
 use crate::connection::{
@@ -49,6 +51,30 @@ impl<A, Request> Call<A, Request> {
     /// Adds a header, such as a trace context or a tenant.
     pub fn header(mut self, name: impl Into<String>, value: impl Into<Bytes>) -> Self {
         self.plan.options.headers.push((name.into().into(), value.into()));
+        self
+    }
+
+    /// Calls `name` instead of the action's own, with the same types. This is how an action that is
+    /// a [prefix](Action::prefix) is called. Give the whole name.
+    pub fn named(mut self, name: impl Into<Arc<str>>) -> Self {
+        self.plan.options.action.given = Some(name.into());
+        self
+    }
+
+    /// Fails at once if the node's last dial has failed, instead of waiting for the next.
+    ///
+    /// The failure is that dial's, and the call [never ran](Failure::never_ran). The node is dialled
+    /// in the background meanwhile, so calls pass again soon after it is back. A failure that is
+    /// older than twice [`Config::max_dial_backoff`](crate::Config::max_dial_backoff) does not count.
+    pub fn fail_fast(mut self) -> Self {
+        self.plan.fails_fast = true;
+        self
+    }
+
+    /// Counts the call in [`Stats::hedges_total`](crate::Stats::hedges_total), as a second try that
+    /// is sent because the first is slow.
+    pub fn hedge(mut self) -> Self {
+        self.plan.is_hedge = true;
         self
     }
 
@@ -96,7 +122,8 @@ impl<A, Request> Call<A, Request> {
             waits_for_room: action.priority == Priority::Bulk,
             ..CallOptions::new(action.name, config.budget.clone())
         };
-        let plan = Plan { remote, options, credit_is_optional: false };
+        let plan =
+            Plan { remote, options, credit_is_optional: false, fails_fast: false, is_hedge: false };
         Self {
             plan,
             timeout: None,

@@ -1,14 +1,17 @@
 //! From an address to an open connection.
 
+use std::future::pending;
 use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, Either, select};
+use tokio::sync::Notify;
 use tokio::time::timeout;
 use tracing::Instrument;
 
 use super::outbound::{Outbound, Owner};
-use super::{Shared, client_closed, socket};
+use super::{Shared, client_closed, expiry, socket};
 use crate::connection::Config;
 use crate::failure::{Code, Failure};
 use crate::rpc::connection_bytes;
@@ -67,11 +70,18 @@ impl Dialer {
     }
 }
 
-/// Dials, starts the driver, and waits for the peer's HELLO.
-pub(super) async fn connect(shared: &Arc<Shared>, address: &str) -> Result<Arc<Owner>, Failure> {
+/// Dials, starts the driver, and waits for the peer's HELLO. `changed` hears when the connection
+/// stops taking calls, and when it ends.
+pub(super) async fn connect(
+    shared: &Arc<Shared>,
+    address: &str,
+    changed: &Arc<Notify>,
+) -> Result<Arc<Owner>, Failure> {
     let patience = shared.config.connect_timeout;
     shared.counters.connections_total.add(1);
-    let connected = timeout(patience, handshake(shared, address)).await.unwrap_or_else(|_| {
+    #[cfg(feature = "metrics")]
+    shared.sampler.keep_running();
+    let connected = timeout(patience, handshake(shared, address, changed)).await.unwrap_or_else(|_| {
         let message = format_args!(
             "no answer within {patience:?}; check the address, and that a shardwire node runs there"
         );
@@ -84,7 +94,11 @@ pub(super) async fn connect(shared: &Arc<Shared>, address: &str) -> Result<Arc<O
     })
 }
 
-async fn handshake(shared: &Arc<Shared>, address: &str) -> Result<Arc<Owner>, Failure> {
+async fn handshake(
+    shared: &Arc<Shared>,
+    address: &str,
+    changed: &Arc<Notify>,
+) -> Result<Arc<Owner>, Failure> {
     if lock(&shared.connections).is_none() {
         return Err(client_closed());
     }
@@ -93,7 +107,7 @@ async fn handshake(shared: &Arc<Shared>, address: &str) -> Result<Arc<Owner>, Fa
     let seat = seat.map_err(|trip| Failure::tripped("a connection", &trip))?;
     let io = shared.dialer.open(address, &shared.config).await?;
 
-    let outbound = Outbound::new(shared.config.clone(), shared.counters.clone());
+    let outbound = Outbound::new(shared.config.clone(), shared.counters.clone(), changed.clone());
     let key =
         lock(&shared.connections).as_mut().ok_or_else(client_closed)?.insert(outbound.clone());
     shared.counters.connections.add(1);
@@ -104,7 +118,7 @@ async fn handshake(shared: &Arc<Shared>, address: &str) -> Result<Arc<Owner>, Fa
             Running { shared: shared.clone(), outbound: outbound.clone(), key, _seat: seat };
         shared.drivers.spawn(running.run(io).instrument(span)).abort_handle()
     });
-    Owner::after_handshake(outbound).await
+    Owner::after_handshake(outbound, address).await
 }
 
 /// A connection's task. If its runtime shuts down, the calls learn of it.
@@ -117,7 +131,13 @@ struct Running {
 
 impl Running {
     async fn run(self, io: Box<dyn Io>) {
-        let reason = driver::run(&*self.outbound, io).await.failure;
+        let (outbound, config) = (&*self.outbound, &self.shared.config);
+        let expiry = match expiry::is_wanted(config) {
+            true => Either::Left(Box::pin(expiry::watch(outbound, config))),
+            false => Either::Right(pending()),
+        };
+        let driving = pin!(driver::run(outbound, io));
+        let reason = select(driving, expiry).await.factor_first().0.failure;
         match reason.code() {
             Code::CORRUPT | Code::PROTOCOL => tracing::warn!(%reason, "connection closed"),
             _ => tracing::debug!(%reason, "connection closed"),

@@ -1,44 +1,37 @@
 //! One call from its first attempt to its end, in bytes. Dropping it cancels the call.
 //!
 //! ```text
-//!              there is a connection
-//!    Unsent ──────────────────────────▶ Open ──▶ Ended
-//!     ▲  │                               ▲ │
-//!     │  └──▶ Dialling ──────────────────┘ │ it never ran, because its connection was going away
-//!     └────────────────────────────────────┘
+//!                      there is a connection
+//!    New ──▶ Unsent ──────────────────────────▶ Open ──▶ Ended
+//!             ▲  │                               ▲ │
+//!             │  └──▶ Dialling ──────────────────┘ │ it never ran, and its connection was going away
+//!             └────────────────────────────────────┘
 //! ```
 
 use std::mem;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use tokio::time::timeout_at;
 
-use super::Remote;
+use super::hooks::Observation;
 use super::outbound::Owner;
+use super::plan::Plan;
 use super::watchdog::Guard;
+use crate::breaker::Charged;
 use crate::breaker::waiter::{Purpose, Waiter};
-use crate::breaker::{Breaker, Charged};
-use crate::connection::{CallOptions, Key, MESSAGE_BYTES, Received, Request, timed_out};
+use crate::connection::{CallOptions, Key, MESSAGE_BYTES, Received, Request};
 use crate::failure::{Code, Failure};
 use crate::rpc::driver::Endpoint;
-use crate::rpc::now;
 use crate::rpc::receiving::RoomWait;
-use crate::wire::{Decode, Encode, Reader, Version, Versions};
+use crate::wire::{Decode, Encode, Reader, Versions};
 
 /// How often a request that never ran, because its connection went away, is sent on a new one.
 const MAX_RESENDS: u8 = 2;
-
-/// Where a call goes, and how.
-pub(super) struct Plan {
-    pub remote: Remote,
-    pub options: CallOptions,
-    /// Whether to do without credit where the peer has none.
-    pub credit_is_optional: bool,
-}
 
 /// A request that is kept, so that it can be sent again.
 pub(super) struct Opening {
@@ -66,9 +59,12 @@ pub(super) struct Exchange {
     resends: u8,
     /// Those of the last attempt.
     versions: Versions,
+    /// Present if the client has observers.
+    observation: Option<Box<Observation>>,
 }
 
 enum Stage {
+    New,
     Unsent,
     Dialling(BoxFuture<'static, Result<Arc<Owner>, Failure>>),
     Open(Attempt),
@@ -87,7 +83,7 @@ struct Attempt {
 
 impl Exchange {
     pub(super) fn new(plan: Plan) -> Self {
-        Self { plan, stage: Stage::Unsent, resends: 0, versions: Versions::ANY }
+        Self { plan, stage: Stage::New, resends: 0, versions: Versions::ANY, observation: None }
     }
 
     /// Picks the connection, and only then encodes the request, for that peer's versions.
@@ -97,28 +93,12 @@ impl Exchange {
         request: Request<'_>,
     ) -> Poll<Result<(), Failure>> {
         loop {
-            let owner = match &mut self.stage {
-                Stage::Open(_) | Stage::Ended => return Poll::Ready(Ok(())),
-                Stage::Dialling(dialling) => ready!(dialling.poll_unpin(cx)),
-                Stage::Unsent => {
-                    match self.plan.check_budgets().map(|()| self.plan.remote.current()) {
-                        Ok(Some(owner)) => Ok(owner),
-                        Ok(None) => {
-                            self.stage = Stage::Dialling(self.plan.dial());
-                            continue;
-                        }
-                        Err(failure) => Err(failure),
-                    }
-                }
-            };
-            self.stage = Stage::Ended;
-            let owner = owner?;
-            self.versions = owner.versions;
-            match self.plan.send(&owner, request) {
-                Ok(key) => self.stage = Stage::Open(Attempt::new(owner, key, &self.plan.options)),
-                Err(failure) => self
-                    .resend_or_fail(&owner, failure)
-                    .inspect_err(|_| owner.outbound.counters().calls_refused(1))?,
+            if matches!(self.stage, Stage::Open(_) | Stage::Ended) {
+                return Poll::Ready(Ok(()));
+            }
+            if let Err(failure) = ready!(self.poll_step(cx, request)) {
+                self.stage = Stage::Ended;
+                return Poll::Ready(Err(self.note_failure(failure)));
             }
         }
     }
@@ -136,11 +116,11 @@ impl Exchange {
             let Stage::Open(attempt) = &mut self.stage else {
                 return Poll::Ready(Err(has_ended()));
             };
-            let failure = match ready!(attempt.poll_answer(cx, &self.plan)) {
-                Err(failure) if request.is_some() => failure,
-                answer => return Poll::Ready(answer),
-            };
-            self.end_attempt(failure)?;
+            match ready!(attempt.poll_answer(cx, &self.plan)) {
+                Ok(answer) => return Poll::Ready(Ok(self.note_answer(answer))),
+                Err(failure) if request.is_some() => self.end_attempt(failure)?,
+                Err(failure) => return Poll::Ready(Err(self.note_failure(failure))),
+            }
         }
     }
 
@@ -181,9 +161,10 @@ impl Exchange {
         Poll::Ready(match ready!(self.poll_answer(cx, request))? {
             Answer::Reply(reply) => self.decode(&reply),
             Answer::Chunk(_) => {
-                let action = self.plan.options.action;
+                let action = &self.plan.options.action;
                 let message = format_args!("{action:?} is a stream on that node; call it as one");
-                Err(Failure::permanent(Code::BAD_MESSAGE, message))
+                let failure = Failure::permanent(Code::BAD_MESSAGE, message);
+                Err(self.note_failure(failure))
             }
         })
     }
@@ -192,7 +173,12 @@ impl Exchange {
         matches!(&self.stage, Stage::Open(attempt) if attempt.room_wait.is_waiting())
     }
 
-    pub(super) fn decode<T: Decode>(&self, bytes: &Bytes) -> Result<Charged<T>, Failure> {
+    /// Where the call's sink adds the lengths of its chunks, if anyone observes them.
+    pub(super) fn sent_bytes(&self) -> Option<Arc<AtomicU64>> {
+        self.observation.as_ref().map(|observation| observation.sent_bytes.clone())
+    }
+
+    pub(super) fn decode<T: Decode>(&mut self, bytes: &Bytes) -> Result<Charged<T>, Failure> {
         let Plan { remote, options, .. } = &self.plan;
         Reader::new(bytes, self.versions, Some(&options.budget))
             .received(
@@ -202,21 +188,79 @@ impl Exchange {
             )
             .finish()
             .map_err(|error| {
-                Failure::undecodable(format_args!("the answer to {:?}", options.action), &error)
+                let what = format_args!("the answer to {:?}", self.plan.options.action);
+                let failure = Failure::undecodable(what, &error);
+                self.note_failure(failure)
             })
     }
 
+    /// Takes a call that is not open yet to its next stage.
+    #[inline]
+    fn poll_step(
+        &mut self,
+        cx: &mut Context<'_>,
+        request: Request<'_>,
+    ) -> Poll<Result<(), Failure>> {
+        if let Stage::New = self.stage {
+            if !self.plan.remote.client.0.shared.observers.is_empty() {
+                self.observation = Some(Box::new(Observation::begin()));
+            }
+            self.plan.finish()?;
+        }
+        let owner = match &mut self.stage {
+            Stage::Dialling(dialling) => ready!(dialling.poll_unpin(cx))?,
+            _ => match self.plan.remote.current() {
+                Some(owner) => owner,
+                None => {
+                    self.stage = Stage::Dialling(self.plan.dial()?);
+                    return Poll::Ready(Ok(()));
+                }
+            },
+        };
+        (self.stage, self.versions) = (Stage::Ended, owner.versions);
+        let sent = self.plan.send(&owner, request);
+        if let Some(observation) = &mut self.observation {
+            observation.peer = Some(owner.peer.clone());
+            observation.sent_bytes.store(sent.as_ref().map_or(0, |sent| sent.1 as u64), Relaxed);
+        }
+        match sent {
+            Ok((key, _)) => self.stage = Stage::Open(Attempt::new(owner, key, &self.plan.options)),
+            Err(failure) => self
+                .resend_or_fail(&owner, failure)
+                .inspect_err(|_| owner.outbound.counters().calls_refused(1))?,
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    #[inline]
+    fn note_answer(&mut self, answer: Answer) -> Answer {
+        if let Some(observation) = &mut self.observation {
+            let (Answer::Chunk(bytes) | Answer::Reply(bytes)) = &answer;
+            observation.received_bytes += bytes.len() as u64;
+            observation.outcome = matches!(answer, Answer::Reply(_)).then_some(Ok(()));
+        }
+        answer
+    }
+
+    fn note_failure(&mut self, failure: Failure) -> Failure {
+        if let Some(observation) = &mut self.observation {
+            observation.outcome = Some(Err(failure.clone()));
+        }
+        failure
+    }
+
     fn end_attempt(&mut self, failure: Failure) -> Result<(), Failure> {
-        match mem::replace(&mut self.stage, Stage::Ended) {
+        let ended = match mem::replace(&mut self.stage, Stage::Ended) {
             Stage::Open(attempt) => self.resend_or_fail(&attempt.owner, failure),
             _ => Err(failure),
-        }
+        };
+        ended.map_err(|failure| self.note_failure(failure))
     }
 
     /// The one place that decides whether a request goes out again.
     fn resend_or_fail(&mut self, owner: &Owner, failure: Failure) -> Result<(), Failure> {
         let is_going_away =
-            failure.never_ran() && failure.is_temporary() && !owner.outbound.is_usable();
+            failure.never_ran() && failure.is_temporary() && owner.outbound.is_going_away();
         if !is_going_away || self.resends == MAX_RESENDS {
             return Err(failure);
         }
@@ -226,38 +270,16 @@ impl Exchange {
     }
 }
 
-impl Plan {
-    fn check_budgets(&self) -> Result<(), Failure> {
-        let is_foreign = |budget: &Breaker| !budget.is_within(self.remote.client.budget());
-        if is_foreign(&self.options.budget) || self.options.keeps.as_ref().is_some_and(is_foreign) {
-            let message = "a call's budget and tally must be its client's, or children of that";
-            return Err(Failure::permanent(Code::INVALID_REQUEST, message).with_never_ran(true));
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        let Some(mut observation) = self.observation.take() else { return };
+        // A sender that has met the call's failure has no reason to read it too.
+        if let (Stage::Open(attempt), None) = (&self.stage, &observation.outcome) {
+            let failure = attempt.owner.outbound.update(|it| it.failure(attempt.key).cloned());
+            observation.outcome = failure.map(Err);
         }
-        Ok(())
-    }
-
-    fn dial(&self) -> BoxFuture<'static, Result<Arc<Owner>, Failure>> {
-        let (remote, CallOptions { action, deadline, .. }) = (self.remote.clone(), &self.options);
-        let (action, deadline) = (*action, *deadline);
-        Box::pin(async move {
-            let Some(deadline) = deadline else { return remote.dial().await };
-            timeout_at(deadline.into(), remote.dial()).await.unwrap_or_else(|_| {
-                let context = format!("while connecting to {}", remote.address());
-                Err(timed_out(action).with_context(context).with_never_ran(true))
-            })
-        })
-    }
-
-    fn send(&mut self, owner: &Owner, request: Request<'_>) -> Result<Key, Failure> {
-        if self.credit_is_optional && owner.versions.transport() < Version::STREAMS {
-            self.options.stream = None;
-        }
-        self.options.check_version(owner.versions.transport()).map_err(|failure| {
-            let (node, address) = (&owner.peer_node, self.remote.address());
-            failure.with_context(format_args!("node {node:?} on {address}"))
-        })?;
-        let now = now();
-        owner.outbound.open(now, self.options.prepare(now, owner.versions, request)?)
+        self.stage = Stage::Ended;
+        observation.tell(&self.plan.remote, &self.plan.options);
     }
 }
 
@@ -301,7 +323,7 @@ impl Attempt {
         self.room_wait.give_up();
         self.has_ended = true;
         if let Err(failure) = &ended {
-            tracing::debug!(action = options.action, %failure, "call failed");
+            tracing::debug!(action = &*options.action, %failure, "call failed");
             self.owner.outbound.counters().call_failed(failure.never_ran());
         }
         Poll::Ready(ended)
@@ -311,7 +333,7 @@ impl Attempt {
     fn poll_watchdog(&mut self, cx: &mut Context<'_>, plan: &Plan) -> Poll<()> {
         let Plan { remote, options, .. } = plan;
         let call = (&*self.owner.outbound, self.key);
-        self.guard.poll(cx, call, remote.client.config(), (options.action, options.deadline))
+        self.guard.poll(cx, call, remote.client.config(), (&options.action, options.deadline))
     }
 
     /// Queues for room for the message that the sender is blocked on, and grants it as credit.

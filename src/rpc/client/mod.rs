@@ -3,9 +3,13 @@
 mod call;
 mod dial;
 mod exchange;
+mod expiry;
+mod hooks;
 mod outbound;
+mod plan;
 mod remote;
 mod sink;
+mod slot;
 mod socket;
 mod streaming;
 mod upload;
@@ -23,13 +27,19 @@ use tokio_util::task::TaskTracker;
 
 pub use self::call::Call;
 use self::dial::Dialer;
+use self::hooks::Interceptor;
+pub use self::hooks::OutgoingCall;
 use self::outbound::Outbound;
-use self::remote::Slot;
 pub use self::remote::{FailedDial, Remote};
 pub use self::sink::ChunkSink;
+pub use self::slot::PeerState;
+use self::slot::Slot;
 pub use self::streaming::{Collected, Streaming};
 pub use self::upload::Upload;
 use super::io::Io;
+#[cfg(feature = "metrics")]
+use super::metrics;
+use super::observers::{EndedCall, Observers};
 use super::stats::{Counters, Stats};
 use crate::breaker::Breaker;
 use crate::connection::{Config, ConfigError};
@@ -53,6 +63,10 @@ struct Pool {
 struct Shared {
     config: Arc<Config>,
     dialer: Dialer,
+    interceptors: Vec<Interceptor>,
+    observers: Observers,
+    #[cfg(feature = "metrics")]
+    sampler: metrics::Sampler,
     counters: Arc<Counters>,
     /// `None` once the client is closed.
     connections: Mutex<Option<Slab<Arc<Outbound>>>>,
@@ -72,7 +86,8 @@ impl Client {
 
     /// Begins a client with TLS, or with its own way to dial.
     pub fn builder(config: Config) -> ClientBuilder {
-        ClientBuilder { config, dialer: Dialer::default() }
+        let (dialer, interceptors, observers) = Default::default();
+        ClientBuilder { config, dialer, interceptors, observers }
     }
 
     /// The node at `address`. Nothing is dialled yet.
@@ -150,6 +165,8 @@ impl fmt::Debug for Client {
 pub struct ClientBuilder {
     config: Config,
     dialer: Dialer,
+    interceptors: Vec<Interceptor>,
+    observers: Observers,
 }
 
 impl ClientBuilder {
@@ -182,16 +199,53 @@ impl ClientBuilder {
         self
     }
 
+    /// Shows `interceptor` every call before it is sent: built-in ones too, such as a search's
+    /// queries, fetches, renewals and releases. It can add headers, or fail the call.
+    ///
+    /// It runs once for a call, where that is first polled, and so within the caller's span. It
+    /// must not block.
+    ///
+    /// ```
+    /// # use shardwire::{Client, Config};
+    /// let client = Client::builder(Config::default()).intercept(|call| {
+    ///     call.add_header("tenant", "a");
+    ///     Ok(())
+    /// });
+    /// ```
+    pub fn intercept(
+        mut self,
+        interceptor: impl Fn(&mut OutgoingCall<'_>) -> Result<(), Failure> + Send + Sync + 'static,
+    ) -> Self {
+        self.interceptors.push(Box::new(interceptor));
+        self
+    }
+
+    /// Tells `observer` of the end of every call that was awaited, once however often its request
+    /// was sent. It must not block.
+    pub fn observe(mut self, observer: impl Fn(&EndedCall<'_>) + Send + Sync + 'static) -> Self {
+        self.observers.add(observer);
+        self
+    }
+
     /// Finishes the client.
     ///
     /// # Errors
     /// If a setting cannot work.
     pub fn build(self) -> Result<Client, ConfigError> {
         self.config.validate()?;
+        #[cfg_attr(not(feature = "metrics"), expect(unused_mut))]
+        let (config, counters, mut observers) =
+            (Arc::new(self.config), Arc::default(), self.observers);
+        #[cfg(feature = "metrics")]
+        metrics::observe(&mut observers, &config, &metrics::CLIENT);
         let shared = Arc::new(Shared {
-            config: Arc::new(self.config),
+            #[cfg(feature = "metrics")]
+            sampler: metrics::Sampler::new(&config, &counters, &metrics::CLIENT),
+            config,
             dialer: self.dialer,
-            counters: Arc::default(),
+            interceptors: self.interceptors,
+            observers,
+            counters,
             connections: Mutex::new(Some(Slab::new())),
             drivers: TaskTracker::new(),
             closing: CancellationToken::new(),

@@ -8,16 +8,17 @@ use std::task::{Poll, Waker};
 use std::time::Instant;
 
 use tokio::runtime::Handle;
+use tokio::sync::Notify;
 
 use super::client_closed;
 use crate::connection::handshake::Terms;
-use crate::connection::{Caller, Config, Connection, IdMap, Key, PreparedCall, Received};
+use crate::connection::{Caller, Config, Connection, IdMap, Key, PreparedCall, Received, Standing};
 use crate::failure::{Code, Failure};
 use crate::rpc::driver::{Endpoint, register};
-use crate::rpc::now;
 use crate::rpc::roster::{Idle, Member, Parting, evict_if_idle};
 use crate::rpc::sending::{self, Encoded, Producer, Sending};
 use crate::rpc::stats::Counters;
+use crate::rpc::{Peer, now};
 use crate::send_budget::{self, Account, Order, PeerState, Want};
 use crate::util::lock;
 use crate::wire::Versions;
@@ -28,6 +29,8 @@ pub(super) struct Outbound {
     /// Where its task runs.
     pub runtime: Handle,
     account: Account,
+    /// Hears when the connection's standing changes.
+    watchers: Arc<Notify>,
 }
 
 struct State {
@@ -46,6 +49,10 @@ struct State {
     neglected_since: Option<Instant>,
     /// Whether its task was found not to run. It then takes no new calls.
     is_retired: bool,
+    /// Whether the application has closed it, and so wants no request of it sent again.
+    was_disconnected: bool,
+    /// What the watchers last heard of.
+    standing: Standing,
 }
 
 #[derive(Default)]
@@ -63,7 +70,11 @@ enum User {
 }
 
 impl Outbound {
-    pub(super) fn new(config: Arc<Config>, counters: Arc<Counters>) -> Arc<Self> {
+    pub(super) fn new(
+        config: Arc<Config>,
+        counters: Arc<Counters>,
+        watchers: Arc<Notify>,
+    ) -> Arc<Self> {
         let connection = Connection::dial(config.clone(), now());
         let state = State {
             connection,
@@ -75,11 +86,14 @@ impl Outbound {
             turns: 0,
             neglected_since: None,
             is_retired: false,
+            was_disconnected: false,
+            standing: Standing::Greeting,
         };
         Arc::new_cyclic(|this: &Weak<Self>| Self {
             state: Mutex::new(state),
             counters,
             runtime: Handle::current(),
+            watchers,
             account: config.shared_send_budget().open_account(this.clone(), true),
         })
     }
@@ -87,6 +101,16 @@ impl Outbound {
     pub(super) fn is_usable(&self) -> bool {
         let state = lock(&self.state);
         state.connection.is_usable() && !state.is_retired
+    }
+
+    /// Whether its requests that never ran belong on a new connection.
+    pub(super) fn is_going_away(&self) -> bool {
+        !self.is_usable() && !lock(&self.state).was_disconnected
+    }
+
+    pub(super) fn standing(&self) -> Standing {
+        let state = lock(&self.state);
+        if state.is_retired { Standing::Retired } else { state.connection.standing() }
     }
 
     /// How many turns the driver has had. If it owes one to this request, which it has not begun,
@@ -100,6 +124,7 @@ impl Outbound {
     /// Has later calls dial anew. Those that are open go on, if the task ever does.
     pub(super) fn retire(&self) {
         lock(&self.state).is_retired = true;
+        self.watchers.notify_waiters();
     }
 
     /// Like [`Endpoint::drive`], for everyone but the driver.
@@ -221,13 +246,24 @@ impl Outbound {
         self.update(|connection| connection.close(client_closed()));
     }
 
+    pub(super) fn disconnect(&self, reason: Failure) {
+        self.with_state(User::Call, |state| {
+            state.was_disconnected = true;
+            state.connection.close(reason);
+        });
+    }
+
     fn with_state<T>(&self, user: User, work: impl FnOnce(&mut State) -> T) -> T {
         let mut guard = lock(&self.state);
         let state = &mut *guard;
         let result = work(state);
         let readers = state.connection.has_ready().then(|| state.take_readers());
         let senders = state.connection.has_writable().then(|| state.take_senders());
+        let mut has_changed = false;
         if user == User::Driver {
+            let standing = state.connection.standing();
+            has_changed = standing != mem::replace(&mut state.standing, standing);
+            self.counters.waited_for_credit(state.connection.take_credit_waits());
             let peer = state.connection.peer_state();
             if peer != mem::replace(&mut state.peer, peer) {
                 self.account.set_peer(peer);
@@ -242,6 +278,9 @@ impl Outbound {
         }
         if let Some(senders) = senders {
             senders.into_iter().for_each(Waker::wake);
+        }
+        if has_changed {
+            self.watchers.notify_waiters();
         }
         if let Some(awaits_hello) = awaits_hello {
             awaits_hello.wake();
@@ -321,18 +360,22 @@ fn greeting(connection: &Connection<Caller>) -> Poll<Result<&Terms, Failure>> {
 pub(super) struct Owner {
     pub outbound: Arc<Outbound>,
     pub versions: Versions,
-    pub peer_node: String,
+    pub peer: Arc<Peer>,
     /// The longest message that the peer accepts.
     pub max_message_bytes: usize,
 }
 
 impl Owner {
-    pub(super) async fn after_handshake(outbound: Arc<Outbound>) -> Result<Arc<Self>, Failure> {
+    pub(super) async fn after_handshake(
+        outbound: Arc<Outbound>,
+        address: &str,
+    ) -> Result<Arc<Self>, Failure> {
+        let peer = |node, versions| Arc::new(Peer::new(address.to_owned(), node, versions));
         // Made first, so that a handshake that is given up closes its connection.
         let mut owner = Self {
             outbound,
             versions: Versions::ANY,
-            peer_node: String::new(),
+            peer: peer(String::new(), Versions::ANY),
             max_message_bytes: 0,
         };
         let terms = poll_fn(|cx| {
@@ -341,7 +384,7 @@ impl Owner {
             greeting(&state.connection).map_ok(Terms::clone)
         })
         .await?;
-        (owner.versions, owner.peer_node) = (terms.versions, terms.peer_node);
+        (owner.versions, owner.peer) = (terms.versions, peer(terms.peer_node, terms.versions));
         owner.max_message_bytes = terms.max_message_bytes;
         Ok(Arc::new(owner))
     }

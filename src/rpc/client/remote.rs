@@ -1,33 +1,15 @@
-//! One address: its current connection, the dial that callers share, and the back-off.
+//! The handle to the node at one address.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
-
-use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
-use futures_util::FutureExt;
-use futures_util::future::{self, BoxFuture};
-use tokio::runtime;
-use tokio::task::AbortHandle;
+use std::sync::Arc;
+use std::time::Duration;
 
 use super::outbound::Owner;
-use super::{Call, Client, Shared, dial};
+use super::slot::{PeerState, Slot};
+use super::{Call, Client};
 use crate::failure::Failure;
-use crate::rpc::io::lost;
-use crate::rpc::{
-    Action, DuplexAction, Message, Peer, StreamAction, UploadAction, current_runtime, now,
-};
-use crate::util::{after, lock};
+use crate::rpc::{Action, DuplexAction, Message, Peer, StreamAction, UploadAction, now};
 use crate::wire::Versions;
-
-const FIRST_BACKOFF: Duration = Duration::from_millis(20);
-
-/// For this long after a failed dial, the pool remembers an address that nobody holds.
-const REMEMBERED: Duration = Duration::from_secs(600);
-
-/// A dial that is under way. Those who wait for it are woken in a fixed order, which tokio's
-/// channels do not promise, and a simulation needs.
-type Dialling = future::Shared<BoxFuture<'static, Result<Arc<Owner>, Failure>>>;
 
 /// The node at one address, as a [`Client`] reaches it. Cheap to clone.
 #[derive(Clone)]
@@ -88,8 +70,57 @@ impl Remote {
     /// If the node cannot be reached within [`Config::connect_timeout`](crate::Config::connect_timeout),
     /// or the handshake fails.
     pub async fn connect(&self) -> Result<Peer, Failure> {
-        let owner = self.dial().await?;
-        Ok(Peer::new(self.address().to_owned(), owner.peer_node.clone(), owner.versions))
+        Ok(Peer::clone(&self.dial().await?.peer))
+    }
+
+    /// Closes the connection, stops any dial, and forgets all that was known of the node.
+    ///
+    /// Use it for a node that has left. Its open calls fail at once, with a temporary
+    /// [`Code::CONNECTION_LOST`](crate::Code::CONNECTION_LOST). A later call dials again.
+    pub fn disconnect(&self) {
+        self.slot.disconnect();
+    }
+
+    /// What the client knows of the node now. Nothing dials it but a call or [`Remote::connect`].
+    pub fn state(&self) -> PeerState {
+        self.slot.peer_state()
+    }
+
+    /// Waits until the [state](Remote::state) is another than `known`, and gives that. One that
+    /// passes quickly may be missed. Cancel safe.
+    ///
+    /// ```
+    /// async fn watch(node: shardwire::Remote) {
+    ///     let mut state = node.state();
+    ///     loop {
+    ///         state = node.state_changed(state).await;
+    ///         println!("{} is {state:?}", node.address());
+    ///     }
+    /// }
+    /// ```
+    pub async fn state_changed(&self, known: PeerState) -> PeerState {
+        loop {
+            // This hears every change from the moment that it is made.
+            let changed = self.slot.changed.notified();
+            match self.state() {
+                state if state == known => changed.await,
+                state => return state,
+            }
+        }
+    }
+
+    /// How long the node last took to answer a ping, if there is a connection. That includes any
+    /// wait behind other traffic, and grows while a ping goes unanswered.
+    ///
+    /// The first measure is the handshake's. Reading one that is a second old has a new one taken.
+    pub fn round_trip(&self) -> Option<Duration> {
+        Some(self.current()?.outbound.update(|connection| connection.round_trip(now())))
+    }
+
+    /// How many of this client's calls the node has yet to end. Those that wait for a dial do not count.
+    pub fn calls_in_flight(&self) -> usize {
+        let connections = self.slot.connections();
+        connections.iter().map(|owner| owner.outbound.update(|it| it.open_calls())).sum()
     }
 
     /// The address, as it was given.
@@ -111,7 +142,7 @@ impl Remote {
     /// The last dial, if it failed. The node counts as down until another succeeds, and nothing
     /// dials it but a call or [`Remote::connect`].
     pub fn failed_dial(&self) -> Option<FailedDial> {
-        let (failure, at) = lock(&self.slot.state).failed.clone()?;
+        let (failure, at) = self.slot.failed_dial()?;
         Some(FailedDial { failure, age: now().saturating_duration_since(at) })
     }
 
@@ -120,30 +151,18 @@ impl Remote {
     }
 
     pub(super) fn current(&self) -> Option<Arc<Owner>> {
-        lock(&self.slot.state).usable()
+        self.slot.current()
     }
 
-    /// The current connection, or the result of the one dial that all callers wait for.
     pub(super) async fn dial(&self) -> Result<Arc<Owner>, Failure> {
-        let dialling = {
-            let mut state = lock(&self.slot.state);
-            if let Some(owner) = state.usable() {
-                return Ok(owner);
-            }
-            // A dial that has ended without taking itself out is one whose runtime has shut down.
-            state.dials.retain(|dial| !dial.task.is_finished());
-            let runtime = current_runtime();
-            match state.dials.iter().find(|dial| dial.runtime == runtime) {
-                Some(dial) => dial.result.clone(),
-                None => {
-                    let dial = self.slot.clone().start_dial(self.client.0.shared.clone());
-                    let result = dial.result.clone();
-                    state.dials.push(dial);
-                    result
-                }
-            }
-        };
-        dialling.await
+        self.slot.dial(&self.client.0.shared).await
+    }
+
+    /// Fails if the node is known to be down, and then has it dialled, to learn when it is back.
+    pub(super) fn check_not_down(&self) -> Result<(), Failure> {
+        let Some(failure) = self.slot.known_failure(self.client.config()) else { return Ok(()) };
+        drop(self.slot.dial(&self.client.0.shared));
+        Err(failure)
     }
 }
 
@@ -161,89 +180,4 @@ pub struct FailedDial {
     pub failure: Failure,
     /// How long ago it ended.
     pub age: Duration,
-}
-
-pub(super) struct Slot {
-    pub address: Arc<str>,
-    state: Mutex<State>,
-}
-
-#[derive(Default)]
-struct State {
-    current: Option<Arc<Owner>>,
-    /// One for each runtime that waits, since any other may stand still.
-    dials: Vec<Dial>,
-    backoff: Option<ExponentialBackoff>,
-    next_dial: Option<Instant>,
-    /// How and when the last dial failed.
-    failed: Option<(Failure, Instant)>,
-}
-
-struct Dial {
-    runtime: Option<runtime::Id>,
-    result: Dialling,
-    task: AbortHandle,
-}
-
-impl State {
-    fn usable(&self) -> Option<Arc<Owner>> {
-        self.current.as_ref().filter(|owner| owner.outbound.is_usable()).cloned()
-    }
-}
-
-impl Slot {
-    pub(super) fn new(address: Arc<str>) -> Self {
-        Self { address, state: Mutex::default() }
-    }
-
-    pub(super) fn is_in_use(&self) -> bool {
-        let state = lock(&self.state);
-        let is_down = state.next_dial.is_some_and(|due| now() < after(due, REMEMBERED));
-        is_down || state.usable().is_some()
-    }
-
-    fn is_backing_off(&self) -> bool {
-        lock(&self.state).next_dial.is_some_and(|due| now() < due)
-    }
-
-    /// The dial is a task of its own, so that it survives the caller that started it.
-    fn start_dial(self: Arc<Self>, shared: Arc<Shared>) -> Dial {
-        let runtime = current_runtime();
-        let task = tokio::spawn(async move {
-            let next_dial = lock(&self.state).next_dial;
-            if let Some(due) = next_dial {
-                tokio::time::sleep_until(due.into()).await;
-            }
-            let dialled = dial::connect(&shared, &self.address).await;
-            let mut state = lock(&self.state);
-            let backoff = state.backoff.take();
-            state.dials.retain(|dial| dial.runtime != runtime);
-            state.current = dialled.as_ref().ok().cloned().or(state.usable());
-            (state.next_dial, state.failed) = (None, None);
-            if state.current.is_none() {
-                // A lack of room on this node says nothing of the other.
-                let failure = dialled.as_ref().err().filter(|failure| !failure.is_own_trip());
-                state.failed = failure.map(|failure| (failure.clone(), now()));
-                let mut backoff =
-                    backoff.unwrap_or_else(|| new_backoff(shared.config.max_dial_backoff));
-                state.next_dial = backoff.next().map(|pause| after(now(), pause));
-                state.backoff = Some(backoff);
-            }
-            dialled
-        });
-        let handle = task.abort_handle();
-        let stopped = |_| Err(lost("the runtime is shutting down").with_never_ran(true));
-        let result = task.map(move |joined| joined.unwrap_or_else(stopped)).boxed().shared();
-        Dial { runtime, result, task: handle }
-    }
-}
-
-fn new_backoff(longest: Duration) -> ExponentialBackoff {
-    // Jitter adds up to as much again.
-    ExponentialBuilder::new()
-        .with_min_delay(FIRST_BACKOFF.min(longest / 2))
-        .with_max_delay(longest / 2)
-        .with_jitter()
-        .without_max_times()
-        .build()
 }

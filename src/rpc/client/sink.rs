@@ -5,6 +5,8 @@ use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Poll, Waker, ready};
 use std::time::Instant;
 
@@ -42,6 +44,8 @@ pub struct ChunkSink<Chunk> {
     guard: Guard,
     /// How long this stream's chunks are.
     estimate: Estimate,
+    /// Present if the call is observed.
+    sent_bytes: Option<Arc<AtomicU64>>,
     chunk: PhantomData<fn(Chunk)>,
 }
 
@@ -93,7 +97,7 @@ impl<Chunk: Message> ChunkSink<Chunk> {
         let (owner, key) = poll_fn(|cx| exchange.poll_started(cx, opening.request())).await?;
         let options = &exchange.plan.options;
         let terms = Terms {
-            action: options.action,
+            action: options.action.declared,
             admission: options.admission,
             priority: options.priority,
             request_bytes: 0,
@@ -105,6 +109,7 @@ impl<Chunk: Message> ChunkSink<Chunk> {
             deadline: options.deadline,
             guard: Guard::default(),
             estimate: Estimate::new(0, true),
+            sent_bytes: exchange.sent_bytes(),
             chunk: PhantomData,
         };
         Ok((sink, (!options.sends_chunks()).then_some(opening)))
@@ -126,6 +131,9 @@ impl<Chunk: Message> ChunkSink<Chunk> {
             && self
                 .while_open(|outbound, waker| outbound.poll_send(waker, call, &mut chunk))
                 .await?;
+        if let Some(sent_bytes) = self.sent_bytes.as_ref().filter(|_| is_sent) {
+            sent_bytes.fetch_add(bytes as u64, Relaxed);
+        }
         // A handler that has had the chunk may reply at once, which is no failure of this one.
         if is_sent && self.while_open(has_room).await? {
             self.claim(self.estimate.get().unwrap_or_default()).await?;

@@ -1,36 +1,44 @@
 //! Puts a server together from its handlers and hooks.
 
 use std::fmt;
+use std::future::ready;
+use std::panic::resume_unwind;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::FutureExt;
 
+use super::context::was_cancelled;
 use super::route::Route;
 use super::setup::Setup;
 use super::shared::Shared;
-use super::{CallContext, ChunkReceiver, ChunkSender, Server};
+use super::{
+    CallContext, ChunkReceiver, ChunkSender, HEALTH, Health, IncomingCall, Server, StatefulBuilder,
+};
 use crate::breaker::{Breaker, Priority};
 use crate::connection::{Config, ConfigError};
 use crate::failure::Failure;
 use crate::rpc::action::Declaration;
-use crate::rpc::{Action, DuplexAction, Message, Peer, StreamAction, UploadAction};
+use crate::rpc::{Action, DuplexAction, EndedCall, Message, Peer, StreamAction, UploadAction};
 use crate::send_budget::Estimate;
+use crate::wire::schema::Signature;
 
 /// Makes a [`Server`].
 #[must_use]
 pub struct ServerBuilder {
-    config: Config,
-    setup: Setup,
+    pub(super) config: Config,
+    pub(super) setup: Setup,
     duplicate: Option<&'static str>,
 }
 
 impl ServerBuilder {
     /// Answers `action` with `handler`, which runs as a task of its own for each call.
     ///
-    /// When the call is cancelled, the handler's future is dropped. A panic fails that call alone.
+    /// When the call is cancelled, the handler's future is dropped, unless the action
+    /// [runs to its end](Action::runs_to_end). A panic fails that call alone.
     ///
     /// A handler must not block. One that does can hold up calls of any connection for as long,
-    /// however many workers the runtime has. Use [`tokio::task::spawn_blocking`].
+    /// however many workers the runtime has. Use [`ServerBuilder::handle_blocking`].
     pub fn handle<Request, Reply, F>(
         self,
         action: Action<Request, Reply>,
@@ -42,7 +50,33 @@ impl ServerBuilder {
         F: Future<Output = Result<Reply, Failure>> + Send + 'static,
     {
         let estimate = new_estimate(action.declaration());
-        self.route(Route::new(action.declaration(), estimate, handler))
+        let signature = Signature::of::<Request, Reply>();
+        self.route(Route::new((action.declaration(), signature), estimate, handler))
+    }
+
+    /// Answers `action` with a `handler` that blocks, on tokio's blocking threads.
+    ///
+    /// Nothing can stop it once it has started, so long work should poll
+    /// [`CallContext::is_cancelled`]. Its call stays charged until it returns.
+    pub fn handle_blocking<Request: Message, Reply: Message>(
+        self,
+        action: Action<Request, Reply>,
+        handler: impl Fn(Request, CallContext) -> Result<Reply, Failure> + Send + Sync + 'static,
+    ) -> Self {
+        let (handler, runs_to_end) = (Arc::new(handler), action.declaration().runs_to_end);
+        self.handle(action, move |request, call| {
+            let (handler, span) = (handler.clone(), tracing::Span::current());
+            let work = move || match call.0.cancellation.is_set() && !runs_to_end {
+                true => Err(was_cancelled()),
+                false => span.in_scope(|| handler(request, call.clone())),
+            };
+            tokio::task::spawn_blocking(work).map(|joined| match joined {
+                Ok(reply) => reply,
+                Err(error) => error
+                    .try_into_panic()
+                    .map_or_else(|_| Err(was_cancelled()), |panic| resume_unwind(panic)),
+            })
+        })
     }
 
     /// Answers `action` with a `handler` that sends chunks and then returns the reply.
@@ -62,7 +96,8 @@ impl ServerBuilder {
         let handler = move |request, call: CallContext| {
             handler(request, ChunkSender::new(call.clone(), of_chunks.clone()), call)
         };
-        self.route(Route::new(action.declaration(), estimate, handler))
+        let signature = Signature::of::<Request, Reply>().with_handler_chunk::<Chunk>();
+        self.route(Route::new((action.declaration(), signature), estimate, handler))
     }
 
     /// Answers `action` with a `handler` that reads the caller's chunks and returns the reply.
@@ -90,7 +125,9 @@ impl ServerBuilder {
         let handler = move |request, call: CallContext| {
             handler(request, ChunkReceiver::open(call.clone()), call)
         };
-        self.route(Route::new(action.declaration(), new_estimate(action.declaration()), handler))
+        let estimate = new_estimate(action.declaration());
+        let signature = Signature::of::<Request, Reply>().with_caller_chunk::<Chunk>();
+        self.route(Route::new((action.declaration(), signature), estimate, handler))
     }
 
     /// Answers `action` with a `handler` that reads the caller's chunks, sends its own, and then
@@ -116,7 +153,47 @@ impl ServerBuilder {
             let answers = ChunkSender::new(call.clone(), of_chunks.clone());
             handler(request, ChunkReceiver::open(call.clone()), answers, call)
         };
-        self.route(Route::new(action.declaration(), estimate, handler))
+        let signature = Signature::of::<Request, Reply>().with_caller_chunk::<Sent>();
+        let signature = signature.with_handler_chunk::<Answer>();
+        self.route(Route::new((action.declaration(), signature), estimate, handler))
+    }
+
+    /// Goes on with handlers that take a clone of `state` as their first argument.
+    pub fn with_state<S: Clone + Send + Sync + 'static>(self, state: S) -> StatefulBuilder<S> {
+        StatefulBuilder { builder: self, state }
+    }
+
+    /// Shows `interceptor` every call before its request is decoded: those of built-in actions, of
+    /// actions that are added later, and of names that have no handler.
+    ///
+    /// If it fails a call, the handler [never runs](Failure::never_ran). Interceptors run in the
+    /// order in which they were added, before [`charge_to`](Self::charge_to), and must not block.
+    ///
+    /// ```
+    /// use shardwire::{Code, Config, Failure, Server};
+    ///
+    /// struct Tenant(String);
+    ///
+    /// let server = Server::builder(Config::default()).intercept(|call| {
+    ///     let denied = || Failure::permanent(Code::DENIED, "name a tenant in the header \"tenant\"");
+    ///     let tenant = call.header("tenant").ok_or_else(denied)?.to_owned();
+    ///     call.insert(Tenant(tenant));
+    ///     Ok(())
+    /// });
+    /// ```
+    pub fn intercept(
+        mut self,
+        interceptor: impl Fn(&mut IncomingCall<'_>) -> Result<(), Failure> + Send + Sync + 'static,
+    ) -> Self {
+        self.setup.interceptors.push(Box::new(interceptor));
+        self
+    }
+
+    /// Tells `observer` of the end of every call that [`Stats::calls_total`](crate::Stats::calls_total)
+    /// counts, refusals and requests that do not decode included. It must not block.
+    pub fn observe(mut self, observer: impl Fn(&EndedCall<'_>) + Send + Sync + 'static) -> Self {
+        self.setup.observers.add(observer);
+        self
     }
 
     /// Asks `admit` about each peer at its handshake. A peer that it fails gets that failure and
@@ -173,11 +250,22 @@ impl ServerBuilder {
             };
             return Err(ConfigError(format!("action {name:?} has two handlers; {advice}")));
         }
+        #[cfg(feature = "schema")]
+        self.finish_description();
         Ok(Server(Arc::new(Shared::new(self.config, self.setup))))
     }
 
     pub(super) fn new(config: Config) -> Self {
-        Self { config, setup: Setup::default(), duplicate: None }
+        let (priorities, has_priorities) =
+            (config.priorities.clone(), !config.priorities.is_empty());
+        #[cfg_attr(not(feature = "metrics"), expect(unused_mut))]
+        let mut setup = Setup { priorities, has_priorities, ..Setup::default() };
+        #[cfg(feature = "metrics")]
+        crate::rpc::metrics::observe(&mut setup.observers, &config, &crate::rpc::metrics::SERVER);
+        let is_draining = setup.has_begun_to_drain.clone();
+        Self { config, setup, duplicate: None }.handle(HEALTH, move |(), _call| {
+            ready(Ok(if is_draining.load(Relaxed) { Health::Draining } else { Health::Serving }))
+        })
     }
 
     fn route(mut self, route: Route) -> Self {

@@ -10,9 +10,12 @@ use std::task::{Poll, Waker};
 use futures_util::task::AtomicWaker;
 use tokio::sync::Notify;
 
+use crate::failure::Failure;
+
 /// A call, as its connection sees it.
 pub(super) trait Cancellable: Send + Sync {
-    fn cancellation(&self) -> &Cancellation;
+    /// The call has ended with this failure, or without one because its caller has gone.
+    fn cancel(&self, failure: Option<Failure>);
 }
 
 #[derive(Default)]

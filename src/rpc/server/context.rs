@@ -5,6 +5,7 @@ use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::pin::pin;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::task::{self, Poll};
 use std::time::{Duration, Instant};
@@ -15,6 +16,7 @@ use futures_util::{Stream, StreamExt};
 use tokio::io::AsyncRead;
 
 use super::cancellation::{Cancellable, Cancellation};
+use super::details::Details;
 use super::inbound::Inbound;
 use crate::breaker::{Breaker, Charged, Reservation};
 use crate::connection::MESSAGE_BYTES;
@@ -48,6 +50,7 @@ pub(super) struct CallState {
     pub upload: Option<Box<UploadState>>,
     pub cancellation: Cancellation,
     pub charge: Mutex<Reservation>,
+    pub details: Option<Box<Details>>,
 }
 
 pub(super) struct UploadState {
@@ -62,6 +65,22 @@ impl CallState {
     pub(super) fn counts_as_stream(&self) -> bool {
         self.chunk_bytes.is_some() || self.upload.is_some()
     }
+
+    #[inline]
+    pub(super) fn note_sent(&self, bytes: usize) {
+        self.details.iter().for_each(|it| _ = it.sent_bytes.fetch_add(bytes as u64, Relaxed));
+    }
+
+    pub(super) fn note_received(&self, bytes: usize) {
+        self.details.iter().for_each(|it| _ = it.received_bytes.fetch_add(bytes as u64, Relaxed));
+    }
+
+    #[inline]
+    pub(super) fn settle(&self, outcome: impl FnOnce() -> Result<(), Failure>) {
+        if let Some(details) = &self.details {
+            details.settle(outcome);
+        }
+    }
 }
 
 impl CallContext {
@@ -70,9 +89,22 @@ impl CallContext {
         self.0.inbound.peer.get().expect("a peer is admitted before its first call")
     }
 
-    /// The action's name.
+    /// The name or the [prefix](crate::Action::prefix) that the action was declared with. An
+    /// interceptor finds it empty for a call that no handler takes.
     pub fn action(&self) -> &'static str {
         self.0.sending.terms.action
+    }
+
+    /// The name that the caller gave. Under a prefix it may be any text of any length: check it
+    /// before you keep it, and escape it to print it.
+    pub fn name(&self) -> &str {
+        let given = self.0.details.as_ref().and_then(|details| details.name.as_ref());
+        given.map_or(self.action(), Name::as_str)
+    }
+
+    /// The value of this type that an interceptor has [inserted](crate::IncomingCall::insert).
+    pub fn get<T: 'static>(&self) -> Option<&T> {
+        self.0.details.as_ref()?.values.get()?.get()
     }
 
     /// The first header with this name, if it is text.
@@ -177,8 +209,9 @@ pub(super) fn was_cancelled() -> Failure {
 }
 
 impl Cancellable for CallState {
-    fn cancellation(&self) -> &Cancellation {
-        &self.cancellation
+    fn cancel(&self, failure: Option<Failure>) {
+        self.settle(|| Err(failure.unwrap_or_else(was_cancelled)));
+        self.cancellation.set();
     }
 }
 
@@ -224,6 +257,7 @@ impl<Chunk: Message> ChunkSender<Chunk> {
         self.action_estimate.learn(chunk.cost());
         self.estimate.learn(chunk.cost());
         self.call.send_chunk(Some(chunk)).await?;
+        self.call.0.note_sent(bytes);
         self.call.send_chunk(None).await?;
         self.call.claim(self.estimate.get().unwrap_or_default()).await?;
         pause_after(bytes).await;

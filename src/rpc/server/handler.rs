@@ -11,10 +11,14 @@ use std::sync::{Arc, Mutex};
 use std::task::{self, Poll, ready};
 
 use futures_util::FutureExt;
+use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
 use super::context::{CallContext, CallState, UploadState, was_cancelled};
+use super::details::Details;
+use super::hooks::Hooks;
 use super::inbound::{Inbound, ReadError};
+use super::interceptor::within;
 use super::route::{Body, Route, Running};
 use super::setup::Setup;
 use crate::breaker::waiter::{Purpose, Waiter};
@@ -30,6 +34,7 @@ use crate::util::lock;
 pub(super) struct Task {
     stage: Stage,
     pub call: CallContext,
+    hooks: Option<Box<Hooks>>,
 }
 
 enum Stage {
@@ -75,6 +80,11 @@ impl Task {
         } = incoming;
         let route = setup.routes.find(&head).cloned();
         let action = route.as_ref().map_or("", |route| route.action.name);
+        let (hooks, is_prefix) = (Hooks::of(setup), route.as_ref().map(|it| it.action.is_prefix));
+        let details = (hooks.is_some() || is_prefix == Ok(true)).then(|| {
+            let name = (is_prefix != Ok(false)).then(|| head.action.clone());
+            Box::new(Details::new(name, body.len()))
+        });
         let chunk_bytes = head.stream.map(|terms| terms.chunk_bytes as usize);
         let is_waiting = head.waiting_bytes.is_some();
         let upload = head.upload.map(|terms| {
@@ -93,6 +103,7 @@ impl Task {
             upload,
             cancellation: Default::default(),
             charge: Mutex::new(charge),
+            details,
         }));
         inbound.counters.call_began(call.0.counts_as_stream());
         let movable = buffer_charge.filter(|_| admission != Admission::Essential);
@@ -103,20 +114,83 @@ impl Task {
             is_waiting,
             movable: movable.map(|charge| (setup.clone(), charge)),
         };
-        Self { stage: Stage::New(request), call }
+        Self { stage: Stage::New(request), call, hooks }
     }
 
-    pub(super) fn spawn(self) {
+    /// `running_to_end` gets the task if it may outlive its connection.
+    pub(super) fn spawn(self, running_to_end: &TaskTracker) {
         let span = tracing::debug_span!(
             "call",
             action = self.call.action(),
             id = self.call.0.sending.key.0
         );
-        if span.is_disabled() {
+        if matches!(&self.stage, Stage::New(Request { route: Ok(it), .. }) if it.action.runs_to_end)
+        {
+            running_to_end.spawn(self.instrument(span));
+        } else if span.is_disabled() {
             tokio::spawn(self);
         } else {
             tokio::spawn(self.instrument(span));
         }
+    }
+
+    fn poll_call(&mut self, cx: &mut task::Context<'_>) -> Poll<()> {
+        match &mut self.stage {
+            Stage::New(_) | Stage::AwaitingBody(..) | Stage::Claiming(_)
+                if self.call.0.cancellation.is_set() =>
+            {
+                return Poll::Ready(());
+            }
+            Stage::Replying(reply) => return poll_reply(cx, &self.call, reply),
+            _ => {}
+        }
+        let outcome = match catch_unwind(AssertUnwindSafe(|| self.poll_handler(cx))) {
+            Ok(Poll::Ready(outcome)) => outcome,
+            Ok(Poll::Pending) => return self.poll_cancellation(cx),
+            Err(_) => {
+                let action = self.call.action();
+                let message =
+                    format_args!("the handler for {action:?} panicked; see that node's log");
+                Outcome::Ran(Err(Failure::permanent(Code::INTERNAL, message)))
+            }
+        };
+        self.finish(cx, outcome)
+    }
+
+    fn poll_cancellation(&mut self, cx: &task::Context<'_>) -> Poll<()> {
+        let cancelled = self.call.0.cancellation.poll(cx.waker());
+        let upload = self.call.0.upload.as_ref();
+        if upload.is_some_and(|upload| upload.is_declined.swap(false, SeqCst)) {
+            self.decline_chunks();
+        }
+        ready!(cancelled);
+        if matches!(&self.stage, Stage::Running(_, route) if route.action.runs_to_end) {
+            return Poll::Pending;
+        }
+        tracing::debug!("call cancelled");
+        Poll::Ready(())
+    }
+
+    #[inline]
+    fn finish(&mut self, cx: &task::Context<'_>, outcome: Outcome) -> Poll<()> {
+        drop(mem::replace(&mut self.stage, Stage::Ended));
+        // Whatever the handler left running has nobody to work for.
+        if Arc::strong_count(&self.call.0) > 1 {
+            self.call.0.cancellation.set();
+        }
+        match outcome {
+            Outcome::Ran(Ok(reply)) => {
+                let mut reply = Some(reply);
+                if poll_reply(cx, &self.call, &mut reply).is_pending() {
+                    self.decline_chunks();
+                    self.stage = Stage::Replying(Box::new(reply));
+                    return Poll::Pending;
+                }
+            }
+            Outcome::Ran(Err(failure)) => self.fail(failure, Flags::NONE),
+            Outcome::Refused(failure) => self.fail(failure, Flags::NEVER_RAN),
+        }
+        Poll::Ready(())
     }
 
     fn poll_handler(&mut self, cx: &mut task::Context<'_>) -> Poll<Outcome> {
@@ -192,6 +266,9 @@ impl Task {
 
     fn fail(&self, failure: Failure, flags: Flags) {
         tracing::debug!(%failure, "call failed");
+        self.call
+            .0
+            .settle(|| Err(failure.clone().with_never_ran(flags.contains(Flags::NEVER_RAN))));
         self.call.0.inbound.fail(self.call.0.sending, failure, flags);
     }
 }
@@ -225,6 +302,7 @@ impl Request {
             Err(ReadError::NoRoom(trip)) => return Poll::Ready(Err(no_room(trip))),
             Ok(None) | Err(ReadError::CallEnded) => return Poll::Ready(Err(was_cancelled())),
         };
+        call.0.note_received(self.body.bytes.len());
         Poll::Ready(Ok(()))
     }
 
@@ -245,53 +323,35 @@ impl Future for Task {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<()> {
         let this = &mut *self;
-        match &mut this.stage {
-            Stage::New(_) | Stage::AwaitingBody(..) | Stage::Claiming(_)
-                if this.call.0.cancellation.is_set() =>
-            {
-                return Poll::Ready(());
-            }
-            Stage::Replying(reply) => return this.call.poll_send(cx, reply).map(drop),
-            _ => {}
-        }
-        let outcome = match catch_unwind(AssertUnwindSafe(|| this.poll_handler(cx))) {
-            Ok(Poll::Ready(outcome)) => outcome,
-            Ok(Poll::Pending) => {
-                let cancelled = this.call.0.cancellation.poll(cx.waker());
-                let upload = this.call.0.upload.as_ref();
-                if upload.is_some_and(|upload| upload.is_declined.swap(false, SeqCst)) {
-                    this.decline_chunks();
-                }
-                ready!(cancelled);
-                tracing::debug!("call cancelled");
-                return Poll::Ready(());
-            }
-            Err(_) => {
-                let action = this.call.action();
-                let message =
-                    format_args!("the handler for {action:?} panicked; see that node's log");
-                Outcome::Ran(Err(Failure::permanent(Code::INTERNAL, message)))
-            }
+        let Some(mut hooks) = this.hooks.take() else { return this.poll_call(cx) };
+        let polled = match hooks.intercept(&this.call) {
+            Ok(()) => within(&hooks.spans, || this.poll_call(cx)),
+            Err(refusal) => this.finish(cx, Outcome::Refused(refusal)),
         };
-        drop(mem::replace(&mut this.stage, Stage::Ended));
-        // Whatever the handler left running has nobody to work for.
-        if Arc::strong_count(&this.call.0) > 1 {
-            this.call.0.cancellation.set();
-        }
-        match outcome {
-            Outcome::Ran(Ok(reply)) => {
-                let mut reply = Some(reply);
-                if this.call.poll_send(cx, &mut reply).is_pending() {
-                    this.decline_chunks();
-                    this.stage = Stage::Replying(Box::new(reply));
-                    return Poll::Pending;
-                }
-            }
-            Outcome::Ran(Err(failure)) => this.fail(failure, Flags::NONE),
-            Outcome::Refused(failure) => this.fail(failure, Flags::NEVER_RAN),
-        }
-        Poll::Ready(())
+        this.hooks = Some(hooks);
+        polled
     }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        if let Some(hooks) = &self.hooks {
+            self.stage = Stage::Ended;
+            hooks.tell_end(&self.call);
+        }
+    }
+}
+
+#[inline]
+fn poll_reply(cx: &task::Context<'_>, call: &CallContext, reply: &mut Option<Encoded>) -> Poll<()> {
+    let bytes = reply.as_ref().map_or(0, Encoded::len);
+    if ready!(call.poll_send(cx, reply)) {
+        call.0.settle(|| {
+            call.0.note_sent(bytes);
+            Ok(())
+        });
+    }
+    Poll::Ready(())
 }
 
 /// Moves all that the call holds to `budget`.

@@ -101,6 +101,7 @@ impl Inbound {
         register(&mut state.driver, driver);
         let result = work(&mut state.connection);
         self.counters.calls_refused(state.connection.take_refused());
+        self.counters.waited_for_credit(state.connection.take_credit_waits());
         let mut calls = Vec::new();
         if state.connection.has_requests() {
             let requests = state.connection.take_requests();
@@ -265,27 +266,32 @@ impl Inbound {
         let (mut cancelled, mut wakers) = (Vec::new(), Vec::new());
         let State { connection, handlers, .. } = &mut *state;
         for event in connection.take_events() {
-            let (key, counter) = match event {
+            let (key, end) = match event {
                 AnswererEvent::Readable(key) => {
                     wakers.extend(handlers.get_mut(key).and_then(|handler| handler.reader.take()));
                     continue;
                 }
-                AnswererEvent::Room(key) => (key, None),
-                AnswererEvent::Cancelled(key) => (key, Some(&self.counters.calls_cancelled_total)),
-                AnswererEvent::Failed(key) => (key, Some(&self.counters.calls_failed_total)),
+                AnswererEvent::Room(key) => {
+                    let handler = handlers.get_mut(key);
+                    wakers.extend(handler.and_then(|it| it.producer.update(connection, key)));
+                    continue;
+                }
+                AnswererEvent::Cancelled(key) => {
+                    self.counters.calls_cancelled_total.add(1);
+                    (key, None)
+                }
+                AnswererEvent::Failed(key, failure) => {
+                    self.counters.calls_failed_total.add(1);
+                    (key, Some(failure))
+                }
             };
-            counter.inspect(|counter| counter.add(1));
             let Some(handler) = handlers.get_mut(key) else { continue };
             wakers.extend(handler.producer.update(connection, key));
-            if counter.is_some() {
-                wakers.extend(handler.reader.take());
-                cancelled.extend(handler.call.upgrade());
-            }
+            wakers.extend(handler.reader.take());
+            cancelled.extend(handler.call.upgrade().map(|call| (call, end)));
         }
         drop(state);
-        for call in cancelled {
-            call.cancellation().set();
-        }
+        cancelled.into_iter().for_each(|(call, failure)| call.cancel(failure));
         wakers.into_iter().for_each(Waker::wake);
     }
 }

@@ -2,16 +2,21 @@
 
 // Each imports only from those before it.
 mod cancellation;
+mod details;
+mod health;
 
 mod inbound;
 
 mod context;
 
+mod interceptor;
 mod receiver;
 
 mod route;
 
 mod setup;
+
+mod hooks;
 
 mod handler;
 
@@ -26,9 +31,14 @@ mod listener;
 
 mod builder;
 
+#[cfg(feature = "schema")]
+mod describe;
+mod stateful;
+
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -39,9 +49,14 @@ use tokio::time::{timeout, timeout_at};
 
 pub use self::builder::ServerBuilder;
 pub use self::context::{CallContext, ChunkSender};
+#[cfg(feature = "schema")]
+pub use self::describe::DESCRIBE;
+pub use self::health::{HEALTH, Health};
+pub use self::interceptor::IncomingCall;
 use self::listener::{Listener, accept_forever};
 pub use self::receiver::ChunkReceiver;
 use self::shared::Shared;
+pub use self::stateful::StatefulBuilder;
 use super::now;
 use super::stats::Stats;
 use crate::breaker::Breaker;
@@ -138,27 +153,34 @@ impl Server {
 
     /// Stops taking work and finishes what it has. Returns whether all did finish in `patience`.
     ///
-    /// First the [`before_drain`](ServerBuilder::before_drain) hooks run, for at most three quarters
-    /// of the time. Then the listeners close and each connection gets a GOODBYE, so that every call
-    /// either finishes or fails as [never run](crate::Failure::never_ran), and handlers see that
-    /// their server [is draining](CallContext::draining). What is left at the end
-    /// is [aborted](Server::abort). Cancel safe: call it again to go on.
+    /// [`HEALTH`] says so from the start. First the [`before_drain`](ServerBuilder::before_drain)
+    /// hooks run, for at most three quarters of the time. Then the listeners close and each
+    /// connection gets a GOODBYE, so that every call either finishes or fails as
+    /// [never run](crate::Failure::never_ran), and handlers see that their server
+    /// [is draining](CallContext::draining). What is left at the end is [aborted](Server::abort).
+    /// Cancel safe: call it again to go on.
     pub async fn drain(&self, patience: Duration) -> bool {
         let shared = &self.0;
         let deadline = after(now(), patience);
         tracing::info!(?patience, "draining");
+        shared.setup.has_begun_to_drain.store(true, Relaxed);
         let hooks = join_all(shared.setup.before_drain.iter().map(|hook| hook()));
         let hooks_finished = timeout(patience - patience / 4, hooks).await.is_ok();
         self.stop();
         shared.registry.drain_all();
         shared.draining.cancel();
-        let calls_finished = timeout_at(deadline.into(), shared.tasks.wait()).await.is_ok();
+        let calls = async {
+            shared.tasks.wait().await;
+            shared.running_to_end.wait().await;
+        };
+        let calls_finished = timeout_at(deadline.into(), calls).await.is_ok();
         self.abort().await;
         hooks_finished && calls_finished
     }
 
-    /// Closes the listeners and cuts every connection, which cancels its handlers. When this
-    /// returns, the addresses can be bound again. Cancel safe.
+    /// Closes the listeners and cuts every connection, which cancels its handlers but for those that
+    /// [run to their end](crate::Action::runs_to_end). When this returns, the addresses can be bound
+    /// again. Cancel safe.
     pub async fn abort(&self) {
         self.stop();
         self.0.registry.abort_all();
@@ -175,10 +197,13 @@ impl Server {
     fn stop(&self) {
         self.0.stopping.cancel();
         self.0.tasks.close();
+        self.0.running_to_end.close();
     }
 
     fn accept_from(&self, listener: impl Listener) {
         let shared = self.0.clone();
+        #[cfg(feature = "metrics")]
+        shared.sampler.keep_running();
         self.0.tasks.spawn(async move {
             let accepting = pin!(accept_forever(&shared, listener));
             shared.stopping.run_until_cancelled(accepting).await;

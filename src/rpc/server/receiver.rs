@@ -66,8 +66,10 @@ impl<Chunk: Message> ChunkReceiver<Chunk> {
         let (call, priority) = (&self.call.0, self.call.0.sending.terms.priority);
         let begin = |bytes| Waiter::new(&self.budget, bytes, priority, Purpose::Chunk);
         let read = ready!(call.inbound.poll_read(cx, call.sending.key, room_wait, begin));
-        if matches!(read, Ok(None)) {
-            self.state = State::Ended;
+        match &read {
+            Ok(Some(chunk)) => call.note_received(chunk.len()),
+            Ok(None) => self.state = State::Ended,
+            Err(_) => {}
         }
         Poll::Ready(read.map_err(|error| match error {
             ReadError::NoRoom(trip) => self.fail_call(Failure::tripped(

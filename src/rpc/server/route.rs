@@ -13,7 +13,8 @@ use crate::frame::RequestHead;
 use crate::rpc::Message;
 use crate::rpc::action::Declaration;
 use crate::send_budget::Estimate;
-use crate::util::{Escaped, lock};
+use crate::util::{Escaped, lock, prefix_covers};
+use crate::wire::schema::Signature;
 use crate::wire::{self, Payload, Reader, Versions};
 
 /// How large a handler's future may be within the call's fixed cost.
@@ -29,10 +30,16 @@ type Start = Box<dyn Fn(&CallContext, &Body) -> Result<Running, Failure> + Send 
 
 /// Sorted by the length of the name, which is quicker to compare, and then by the name.
 #[derive(Default)]
-pub(super) struct Routes(Vec<Arc<Route>>);
+pub(super) struct Routes {
+    all: Vec<Arc<Route>>,
+    /// Those of them that are prefixes.
+    prefixes: Vec<Arc<Route>>,
+}
 
 pub(super) struct Route {
     pub action: Declaration,
+    #[cfg_attr(not(feature = "schema"), expect(dead_code))]
+    pub signature: Signature,
     pub estimate: Arc<Estimate>,
     start: Start,
 }
@@ -50,21 +57,31 @@ pub(super) struct Body {
 impl Routes {
     /// Returns whether the name was free.
     pub(super) fn add(&mut self, route: Route) -> bool {
-        let free = self.position(route.action.name.as_bytes()).err();
-        free.map(|index| self.0.insert(index, Arc::new(route))).is_some()
+        let Err(index) = self.position(route.action.name.as_bytes()) else { return false };
+        self.all.insert(index, Arc::new(route));
+        self.prefixes = self.all.iter().filter(|route| route.action.is_prefix).cloned().collect();
+        true
     }
 
-    pub(super) fn names(&self) -> impl Iterator<Item = &'static str> {
-        self.0.iter().map(|route| route.action.name)
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Route> {
+        self.all.iter().map(|route| &**route)
     }
 
+    #[inline]
     pub(super) fn named(&self, name: &[u8]) -> Option<&Arc<Route>> {
-        self.position(name).ok().map(|index| &self.0[index])
+        self.position(name).ok().map(|index| &self.all[index])
+    }
+
+    /// The route of that name, or else of its longest prefix.
+    #[inline]
+    pub(super) fn serving(&self, name: &[u8]) -> Option<&Arc<Route>> {
+        let covers = |route: &&Arc<Route>| prefix_covers(route.action.name, name);
+        self.named(name).or_else(|| self.prefixes.iter().rfind(covers))
     }
 
     /// The route that can answer a request.
     pub(super) fn find(&self, head: &RequestHead) -> Result<&Arc<Route>, Failure> {
-        let route = self.named(head.action.as_bytes()).ok_or_else(|| {
+        let route = self.serving(head.action.as_bytes()).ok_or_else(|| {
             let name: String = head.action.as_str().chars().take(QUOTED_CHARS).collect();
             let message = format!(
                 "the node has no handler for \"{}\"; check the name, and the node's release",
@@ -84,13 +101,13 @@ impl Routes {
 
     fn position(&self, name: &[u8]) -> Result<usize, usize> {
         let key = |route: &Arc<Route>| (route.action.name.len(), route.action.name.as_bytes());
-        self.0.binary_search_by_key(&(name.len(), name), key)
+        self.all.binary_search_by_key(&(name.len(), name), key)
     }
 }
 
 impl Route {
     pub(super) fn new<Request, Reply, F>(
-        action: Declaration,
+        (action, signature): (Declaration, Signature),
         estimate: Arc<Estimate>,
         handler: impl Fn(Request, CallContext) -> F + Send + Sync + 'static,
     ) -> Self
@@ -105,7 +122,7 @@ impl Route {
             let (running, versions) = (handler(request, call.clone()), call.peer().versions());
             Ok(running.map(move |reply| encode_reply(&reply?, versions)).boxed())
         };
-        Self { action, estimate, start: Box::new(start) }
+        Self { action, signature, estimate, start: Box::new(start) }
     }
 
     /// Decodes the request and calls the handler. An error means that the handler never ran.
@@ -120,9 +137,9 @@ fn decode_request<Request: Message>(call: &CallContext, body: &Body) -> Result<R
     let decoded = Reader::new(&body.bytes, call.peer().versions(), Some(budget))
         .received(call.0.inbound.config.max_depth, body.admission, body.held_bytes)
         .finish::<Request>();
-    let what = format_args!("the request for {:?}", call.action());
-    let (request, charge) =
-        decoded.map_err(|error| Failure::undecodable(what, &error))?.into_parts();
+    let undecodable =
+        |error| Failure::undecodable(format_args!("the request for {:?}", call.action()), &error);
+    let (request, charge) = decoded.map_err(undecodable)?.into_parts();
     if let Some(charge) = charge {
         lock(&call.0.charge).merge(charge);
     }

@@ -6,6 +6,7 @@ use std::task::Waker;
 use tracing::Instrument;
 
 use super::handler::Task;
+use super::hooks::tell_refusals;
 use super::inbound::Inbound;
 use super::shared::Shared;
 use crate::connection::{Answerer, Cause, Close, Connection};
@@ -19,6 +20,8 @@ use crate::rpc::{Peer, connection_bytes};
 pub(super) async fn start(shared: &Arc<Shared>, io: Box<dyn Io>, address: String) {
     let Shared { config, counters, setup, .. } = &**shared;
     tune(&*io, config);
+    #[cfg(feature = "metrics")]
+    shared.sampler.keep_running();
     let bytes = connection_bytes(setup.has_tls());
     let seat = match Roster::of(&config.budget).seat(&config.budget, bytes).await {
         Ok(seat) => seat,
@@ -126,8 +129,12 @@ impl Endpoint for Session {
         driver: Option<&Waker>,
         work: impl FnOnce(&mut Connection<Answerer>) -> T,
     ) -> T {
+        let mut refusals = Vec::new();
         let work = |connection: &mut Connection<Answerer>| {
             let result = work(connection);
+            if !self.server.setup.observers.is_empty() {
+                refusals = connection.take_observed_refusals();
+            }
             let terms = connection.terms().filter(|_| connection.awaits_accept());
             (result, terms.map(|terms| (terms.peer_node.clone(), terms.versions)))
         };
@@ -136,7 +143,10 @@ impl Endpoint for Session {
             (Arc::downgrade(&task.call.0) as _, task)
         });
         // Those that were cancelled meanwhile know it by now, as every later call must see.
-        tasks.into_iter().for_each(Task::spawn);
+        tasks.into_iter().for_each(|task| task.spawn(&self.server.running_to_end));
+        if !refusals.is_empty() {
+            tell_refusals(&self.server.setup, &self.inbound, &refusals);
+        }
         if let Some((node, versions)) = hello {
             self.greet(Peer::new(self.address.clone(), node, versions));
         }

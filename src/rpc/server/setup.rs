@@ -1,15 +1,19 @@
 //! What the application has given a server: its routes and its hooks.
 
 use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use futures_util::future::BoxFuture;
 
 use super::context::CallContext;
+use super::interceptor::Interceptor;
 use super::route::Routes;
 use crate::breaker::Breaker;
-use crate::connection::{ActionTerms, Actions};
+use crate::connection::{ActionTerms, Actions, Priorities};
 use crate::failure::Failure;
 use crate::rpc::Peer;
+use crate::rpc::observers::Observers;
 
 type Admit = Box<dyn Fn(&Peer) -> Result<(), Failure> + Send + Sync>;
 type ChooseBudget = Box<dyn Fn(&CallContext) -> Option<Breaker> + Send + Sync>;
@@ -19,11 +23,17 @@ type Hook = Box<dyn Fn() -> BoxFuture<'static, ()> + Send + Sync>;
 pub(super) struct Setup {
     pub routes: Routes,
     pub has_priorities: bool,
+    pub priorities: Priorities,
+    pub interceptors: Vec<Interceptor>,
+    pub observers: Observers,
+    pub has_begun_to_drain: Arc<AtomicBool>,
+    #[cfg(feature = "schema")]
+    pub description: Arc<std::sync::OnceLock<Arc<crate::schema::Description>>>,
     pub admit: Option<Admit>,
     pub choose_budget: Option<ChooseBudget>,
     pub before_drain: Vec<Hook>,
     #[cfg(feature = "tls")]
-    pub tls: Option<std::sync::Arc<crate::rpc::tls::ServerConfig>>,
+    pub tls: Option<Arc<crate::rpc::tls::ServerConfig>>,
 }
 
 impl Setup {
@@ -36,9 +46,11 @@ impl Setup {
 }
 
 impl Actions for Setup {
-    fn terms_of(&self, action: &[u8]) -> Option<ActionTerms> {
-        let action = self.routes.named(action)?.action;
-        Some(ActionTerms { admission: action.admission(), priority: action.priority })
+    fn terms_of(&self, name: &[u8]) -> Option<ActionTerms> {
+        let mut action = self.routes.serving(name)?.action;
+        action.priority = self.priorities.of(name).unwrap_or(action.priority);
+        let (admission, priority) = (action.admission(), action.priority);
+        Some(ActionTerms { name: action.name, admission, priority })
     }
 
     fn has_priorities(&self) -> bool {
@@ -48,10 +60,14 @@ impl Actions for Setup {
     fn moves_charges(&self) -> bool {
         self.choose_budget.is_some()
     }
+
+    fn is_observed(&self) -> bool {
+        !self.observers.is_empty()
+    }
 }
 
 impl fmt::Debug for Setup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.routes.names()).finish()
+        f.debug_list().entries(self.routes.iter().map(|route| route.action.name)).finish()
     }
 }

@@ -9,6 +9,8 @@ use super::registry::Registry;
 use super::setup::Setup;
 use super::warnings::Warnings;
 use crate::connection::Config;
+#[cfg(feature = "metrics")]
+use crate::rpc::metrics;
 use crate::rpc::stats::Counters;
 
 pub(super) struct Shared {
@@ -23,19 +25,27 @@ pub(super) struct Shared {
     pub draining: CancellationToken,
     /// The listeners and the connections.
     pub tasks: TaskTracker,
+    /// The handlers that may outlive their connections.
+    pub running_to_end: TaskTracker,
+    #[cfg(feature = "metrics")]
+    pub sampler: metrics::Sampler,
 }
 
 impl Shared {
     pub(super) fn new(config: Config, setup: Setup) -> Self {
+        let (config, counters) = (Arc::new(config), Arc::default());
         Self {
+            #[cfg(feature = "metrics")]
+            sampler: metrics::Sampler::new(&config, &counters, &metrics::SERVER),
             setup: Arc::new(setup),
-            config: Arc::new(config),
-            counters: Arc::default(),
+            config,
+            counters,
             registry: Registry::default(),
             warnings: Warnings::default(),
             stopping: CancellationToken::new(),
             draining: CancellationToken::new(),
             tasks: TaskTracker::new(),
+            running_to_end: TaskTracker::new(),
         }
     }
 }

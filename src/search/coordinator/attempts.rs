@@ -143,6 +143,10 @@ impl Attempts {
         self.all[id].node
     }
 
+    pub(super) fn is_backup(&self, id: AttemptId) -> bool {
+        self.all[id].is_backup
+    }
+
     pub(super) fn shards_of(&self, id: AttemptId) -> impl ExactSizeIterator<Item = usize> {
         self.all[id].shards.iter().map(|&(shard, _)| shard)
     }

@@ -135,6 +135,7 @@ impl<Q: Query> FanOut<Q> {
             .wait_for_room(expected_bytes)
             .keeping(&self.kept);
         let call = if *allow_partial { call.header(PARTIAL, "") } else { call };
+        let call = if self.attempts.is_backup(id) { call.hedge() } else { call };
         let (call, cancel) = abortable(async move {
             // The call is dropped before the lease, so that its CANCEL precedes the release.
             let response = call.await;

@@ -9,6 +9,7 @@ use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
 
 use super::patience::Patience;
 use super::plan::Plan;
@@ -112,8 +113,8 @@ impl<O: Message> Gather<O> {
         self.share = Some(settings.budget.share(settings.chunk_bytes.saturating_mul(count)));
         let due = self.plan.due();
         for source in 0..count {
-            let early =
-                (source != due).then(|| AbortOnDropHandle::new(tokio::spawn(self.ask(source))));
+            let ask = || AbortOnDropHandle::new(tokio::spawn(self.ask(source).in_current_span()));
+            let early = (source != due).then(ask);
             self.requests.push(early.map_or(Request::Idle, Request::Early));
         }
         Ok(())

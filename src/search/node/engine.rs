@@ -126,6 +126,22 @@ impl<Q> ShardQuery<Q> {
     pub fn on_every_copy(&self, failure: Failure) -> Failure {
         failure.with_first_detail(EVERY_COPY, true)
     }
+
+    /// A query of one shard, which no node has received.
+    #[cfg(feature = "testing")]
+    pub(crate) fn alone(call: CallContext, id: ShardId, query: Q, top: usize) -> Self {
+        use crate::search::messages::{QueryShard, SearchId};
+        let request = NodeQueryRequest {
+            search: SearchId { id: [0; 16] },
+            shards: vec![QueryShard { id, params: Bytes::new() }],
+            query: crate::wire::Nested(query),
+            top: top as u64,
+            count_up_to: None,
+            lease_ms: 0,
+        };
+        let job = QueryJob { request, call, cutoff: None, turn: Mutex::default() };
+        Self { job: Arc::new(job), index: 0 }
+    }
 }
 
 impl<Q> Clone for ShardQuery<Q> {
@@ -203,6 +219,23 @@ impl<Q: Query, C> ShardResult<Q, C> {
     pub fn with_statistics(mut self, statistics: impl Into<Bytes>) -> Self {
         self.statistics = statistics.into();
         self
+    }
+
+    /// How many documents matched.
+    pub fn total(&self) -> Total {
+        self.total
+    }
+
+    /// The ids of the hits, the best first.
+    pub fn ranked_docs(&self) -> Vec<&[u8]> {
+        let mut hits = Vec::from_iter(Entry::all(&self.hits));
+        hits.sort_unstable();
+        hits.into_iter().map(|hit| hit.doc).collect()
+    }
+
+    /// The aggregation, if one was set.
+    pub fn aggregation(&self) -> Option<&Aggregation<Q>> {
+        self.aggregation.as_ref()
     }
 }
 

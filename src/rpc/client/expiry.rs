@@ -1,0 +1,41 @@
+//! Retires a dialled connection that has been idle, or open, for as long as its settings allow.
+
+use std::time::{Duration, Instant};
+
+use futures_util::future::{join, pending};
+use tokio::time::sleep;
+
+use super::outbound::Outbound;
+use crate::connection::{Config, Connection, Standing};
+
+/// How often a connection is looked at within its `max_idle`. Looking costs calls nothing, as
+/// noting the time of each would.
+const LOOKS: u32 = 2;
+
+pub(super) fn is_wanted(config: &Config) -> bool {
+    config.max_idle.min(config.max_connection_age) != Duration::MAX
+}
+
+/// Never ends: the connection's driver does, once its calls have.
+pub(super) async fn watch<Never>(outbound: &Outbound, config: &Config) -> Never {
+    let when_old = async {
+        sleep(config.max_connection_age).await;
+        while outbound.standing() == Standing::Greeting {
+            sleep(config.max_connection_age).await;
+        }
+        outbound.update(Connection::retire);
+    };
+    join(when_old, retire_when_idle(outbound, config.max_idle)).await;
+    pending().await
+}
+
+async fn retire_when_idle(outbound: &Outbound, max_idle: Duration) {
+    let (mut seen, mut same_looks): (Option<Instant>, _) = (None, 0);
+    while same_looks < LOOKS {
+        sleep(max_idle / LOOKS).await;
+        let idle_since = outbound.update(|it| it.idle_since().filter(|_| it.is_usable()));
+        same_looks = if idle_since.is_some() && idle_since == seen { same_looks + 1 } else { 0 };
+        seen = idle_since;
+    }
+    outbound.update(Connection::retire);
+}

@@ -1,0 +1,119 @@
+//! Tells the application's observers of each call's end, on a client or a server.
+
+use std::collections::HashSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{PoisonError, RwLock};
+use std::time::Duration;
+
+use super::Peer;
+use crate::connection::{Config, MAX_NAME_BYTES};
+use crate::failure::Failure;
+
+/// A call that has ended, as an observer hears of it.
+///
+/// On a server a call ends when its last answer is queued, or its handler is dropped. On a client
+/// it ends when its reply or failure has been read, or it is dropped.
+#[derive(Clone, Copy, Debug)]
+pub struct EndedCall<'a> {
+    pub(super) action: &'a str,
+    pub(super) address: &'a str,
+    pub(super) peer: Option<&'a Peer>,
+    pub(super) outcome: Result<(), &'a Failure>,
+    pub(super) duration: Duration,
+    pub(super) sent_bytes: u64,
+    pub(super) received_bytes: u64,
+}
+
+impl<'a> EndedCall<'a> {
+    /// The action's name, which is safe as a label: a stranger cannot make up new ones.
+    ///
+    /// It is empty if the server has no such action, or refused the request before its name had
+    /// come. Under a [prefix](crate::Action::prefix) it is that prefix, until a call of the name has
+    /// succeeded. See [`Config::max_labels`].
+    pub fn action(&self) -> &'a str {
+        self.action
+    }
+
+    /// Where the call went to or came from.
+    pub fn address(&self) -> &'a str {
+        self.address
+    }
+
+    /// The node at the other end, unless the call never had a connection.
+    pub fn peer(&self) -> Option<&'a Peer> {
+        self.peer
+    }
+
+    /// How it ended.
+    ///
+    /// # Errors
+    /// The call's failure. One that its caller gave up has [`Code::CANCELLED`](crate::Code::CANCELLED).
+    pub fn outcome(&self) -> Result<(), &'a Failure> {
+        self.outcome
+    }
+
+    /// The time since it was awaited, or on a server since its request came.
+    pub fn duration(&self) -> Duration {
+        self.duration
+    }
+
+    /// The lengths of the messages that this node sent, without headers or compression.
+    pub fn sent_bytes(&self) -> u64 {
+        self.sent_bytes
+    }
+
+    /// The same for those that it has read.
+    pub fn received_bytes(&self) -> u64 {
+        self.received_bytes
+    }
+}
+
+type Observer = Box<dyn Fn(&EndedCall<'_>) + Send + Sync>;
+
+#[derive(Default)]
+pub(super) struct Observers {
+    all: Vec<Observer>,
+    /// The names under prefixes that have had a call which succeeded.
+    served: RwLock<HashSet<Box<str>>>,
+}
+
+impl Observers {
+    pub(super) fn add(&mut self, observer: impl Fn(&EndedCall<'_>) + Send + Sync + 'static) {
+        self.all.push(Box::new(observer));
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    /// `call` has the name that was declared, and `given` any that it had at run time.
+    pub(super) fn tell<'a>(
+        &self,
+        config: &Config,
+        mut call: EndedCall<'a>,
+        given: Option<&'a str>,
+    ) {
+        let has_succeeded = call.outcome.is_ok();
+        if let Some(name) = given.filter(|name| self.is_label(name, has_succeeded, config)) {
+            call.action = name;
+        }
+        for observer in &self.all {
+            // This runs in destructors and in a connection's task, which must both survive.
+            catch_unwind(AssertUnwindSafe(|| observer(&call))).ok();
+        }
+    }
+
+    fn is_label(&self, name: &str, has_succeeded: bool, config: &Config) -> bool {
+        if self.served.read().unwrap_or_else(PoisonError::into_inner).contains(name) {
+            return true;
+        }
+        if !has_succeeded || name.len() > MAX_NAME_BYTES {
+            return false;
+        }
+        let mut served = self.served.write().unwrap_or_else(PoisonError::into_inner);
+        let has_room = served.len() < config.max_labels;
+        served.extend(has_room.then(|| name.into()));
+        has_room
+    }
+}

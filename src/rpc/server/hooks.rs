@@ -1,0 +1,80 @@
+//! Runs a server's interceptors before a call, and tells its observers of the end.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tracing::Span;
+
+use super::context::{CallContext, was_cancelled};
+use super::inbound::Inbound;
+use super::interceptor::{intercept, within};
+use super::setup::Setup;
+use crate::connection::Refused;
+use crate::failure::{Code, Failure};
+use crate::frame::Name;
+use crate::rpc::{EndedCall, now};
+
+/// One call's part of that, on a server that has any interceptor or observer.
+pub(super) struct Hooks {
+    setup: Arc<Setup>,
+    pub spans: Vec<Span>,
+    has_intercepted: bool,
+}
+
+impl Hooks {
+    #[inline]
+    pub(super) fn of(setup: &Arc<Setup>) -> Option<Box<Self>> {
+        let is_needed = !setup.interceptors.is_empty() || !setup.observers.is_empty();
+        let new = || Self { setup: setup.clone(), spans: Vec::new(), has_intercepted: false };
+        is_needed.then(|| Box::new(new()))
+    }
+
+    /// Does nothing after the first time. An error means that the handler must not run.
+    pub(super) fn intercept(&mut self, call: &CallContext) -> Result<(), Failure> {
+        if std::mem::replace(&mut self.has_intercepted, true) {
+            return Ok(());
+        }
+        let run = AssertUnwindSafe(|| intercept(&self.setup.interceptors, call, &mut self.spans));
+        catch_unwind(run).unwrap_or_else(|_| {
+            Err(Failure::permanent(Code::INTERNAL, "an interceptor panicked; see that node's log"))
+        })
+    }
+
+    pub(super) fn tell_end(&self, call: &CallContext) {
+        let observers = &self.setup.observers;
+        let Some(details) = call.0.details.as_ref().filter(|_| !observers.is_empty()) else {
+            return;
+        };
+        let outcome = details.take_outcome().unwrap_or_else(|| Err(was_cancelled()));
+        let ended = EndedCall {
+            action: call.action(),
+            address: call.peer().address(),
+            peer: Some(call.peer()),
+            outcome: outcome.as_ref().copied(),
+            duration: now().saturating_duration_since(details.began),
+            sent_bytes: details.sent_bytes.load(Relaxed),
+            received_bytes: details.received_bytes.load(Relaxed),
+        };
+        let given = details.name.as_ref().map(Name::as_str);
+        within(&self.spans, || observers.tell(&call.0.inbound.config, ended, given));
+    }
+}
+
+/// For the calls that their connection has refused, and that so never had a task.
+pub(super) fn tell_refusals(setup: &Setup, inbound: &Inbound, refusals: &[Refused]) {
+    let Some(peer) = inbound.peer.get() else { return };
+    for Refused { action, failure, .. } in refusals {
+        let ended = EndedCall {
+            action,
+            address: peer.address(),
+            peer: Some(peer),
+            outcome: Err(failure),
+            duration: Duration::ZERO,
+            sent_bytes: 0,
+            received_bytes: 0,
+        };
+        setup.observers.tell(&inbound.config, ended, None);
+    }
+}

@@ -1,0 +1,80 @@
+//! What a server's interceptors see of a call, and can add to it.
+
+use std::fmt;
+use std::ops::Deref;
+
+use tracing::Span;
+
+use super::context::CallContext;
+use super::details::Values;
+use crate::failure::Failure;
+
+pub(super) type Interceptor =
+    Box<dyn Fn(&mut IncomingCall<'_>) -> Result<(), Failure> + Send + Sync>;
+
+/// A call whose request is yet to be decoded, as an [interceptor](crate::ServerBuilder::intercept)
+/// has it. It dereferences to the call's context.
+pub struct IncomingCall<'a> {
+    call: &'a CallContext,
+    values: Values,
+    spans: &'a mut Vec<Span>,
+}
+
+impl IncomingCall<'_> {
+    /// Adds a value that the handler [gets](CallContext::get) by its type, in place of any of the
+    /// same type. The budget does not count it.
+    pub fn insert<T: Send + Sync + 'static>(&mut self, value: T) {
+        self.values.insert(value);
+    }
+
+    /// The value of this type that an interceptor has inserted so far.
+    pub fn get<T: 'static>(&self) -> Option<&T> {
+        self.values.get()
+    }
+
+    /// Runs later interceptors, the handler and the observers within `span`.
+    pub fn instrument(&mut self, span: Span) {
+        self.spans.push(span);
+    }
+}
+
+impl Deref for IncomingCall<'_> {
+    type Target = CallContext;
+
+    fn deref(&self) -> &CallContext {
+        self.call
+    }
+}
+
+impl fmt::Debug for IncomingCall<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("IncomingCall").field(self.call).finish()
+    }
+}
+
+/// Runs the interceptors in order, up to the first that refuses.
+pub(super) fn intercept(
+    interceptors: &[Interceptor],
+    call: &CallContext,
+    spans: &mut Vec<Span>,
+) -> Result<(), Failure> {
+    let mut incoming = IncomingCall { call, values: Values::default(), spans };
+    for interceptor in interceptors {
+        let earlier = incoming.spans.clone();
+        within(&earlier, || interceptor(&mut incoming))?;
+    }
+    if let Some(details) = &call.0.details {
+        details.values.get_or_init(|| incoming.values);
+    }
+    Ok(())
+}
+
+pub(super) fn within<T>(spans: &[Span], work: impl FnOnce() -> T) -> T {
+    match spans.split_first() {
+        Some((outer, inner)) => {
+            let _entered = outer.enter();
+            within(inner, work)
+        }
+        None => work(),
+    }
+}
