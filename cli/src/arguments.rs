@@ -39,6 +39,10 @@ pub enum Command {
     Verify(Verify),
     /// Show a node's documents, contexts and budget
     Stats(Stats),
+    /// Show a node's actions and their messages
+    Describe(Describe),
+    /// Call one of a node's actions, and print each message of its answer as a line of JSON
+    Call(Call),
     /// Relay connections to a node, and print each frame
     Tap(Tap),
 }
@@ -199,6 +203,42 @@ pub struct Stats {
 }
 
 #[derive(Args)]
+pub struct Describe {
+    #[command(flatten)]
+    pub target: Target,
+    /// Print one line of JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Call {
+    #[command(flatten)]
+    pub target: Target,
+    /// The action's name. If it takes chunks, they are read from standard input, one on each line
+    pub action: String,
+    /// The request, with bytes in hex
+    #[arg(value_name = "JSON", default_value = "null", allow_negative_numbers = true)]
+    pub request: String,
+    /// How long the call may take [default: 60s for a single reply, and else no limit]
+    #[arg(long, value_name = "TIME", value_parser = timeout)]
+    pub timeout: Option<Duration>,
+}
+
+/// A node of any application.
+#[derive(Args)]
+pub struct Target {
+    /// The node's address
+    #[arg(value_name = "ADDR", value_parser = address)]
+    pub node: String,
+    /// A header to send, such as a token. Repeat it for more
+    #[arg(long = "header", value_name = "NAME=VALUE", value_parser = header)]
+    pub headers: Vec<(String, String)>,
+    #[command(flatten)]
+    pub client: ClientOptions,
+}
+
+#[derive(Args)]
 pub struct Tap {
     /// Where to listen
     #[arg(long, value_name = "ADDR", value_parser = address)]
@@ -282,6 +322,11 @@ impl Transport {
 fn size(text: &str) -> Result<usize, String> {
     let size: ByteSize = text.parse().map_err(|_| "expected a size such as 64MiB or 1GiB")?;
     usize::try_from(size.as_u64()).map_err(|error| error.to_string())
+}
+
+fn header(text: &str) -> Result<(String, String), String> {
+    let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
+    Ok((name.to_owned(), value.to_owned()))
 }
 
 fn budget(text: &str) -> Result<usize, String> {

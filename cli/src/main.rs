@@ -58,6 +58,8 @@ fn run(command: Command) -> Result<()> {
             Command::Search(search) => commands::search::run(search).await,
             Command::Verify(verify) => commands::verify::run(verify).await,
             Command::Stats(stats) => commands::stats::run(stats).await,
+            Command::Describe(describe) => commands::describe::run(describe).await,
+            Command::Call(call) => commands::call::run(call).await,
             Command::Tap(tap) => commands::tap::run(tap).await,
         }
     });

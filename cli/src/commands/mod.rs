@@ -1,6 +1,8 @@
 //! One module for each command.
 
+pub mod call;
 pub mod demo;
+pub mod describe;
 pub mod load;
 pub mod search;
 pub mod serve;

@@ -41,14 +41,13 @@ pub async fn run(serve: Serve) -> Result<()> {
     rlimit::increase_nofile_limit(u64::MAX).ok();
     let node =
         DataNode::new(Blocking::new(Node::open(&serve.data, &shards, serve.of, serve.mapping)?));
-    let (storing, digesting, describing) = (node.clone(), node.clone(), node.clone());
     let server = node
         .register(server)
-        .handle(BULK, move |request, call| store(storing.clone(), request, call))
-        .handle(DIGEST, move |shard, call| {
-            off_thread(digesting.clone(), move |node| node.digest(shard, &call))
-        })
-        .handle(INFO, move |(), call| std::future::ready(Ok(describe(&describing, &call.budget()))))
+        .serve_description()
+        .with_state(node.clone())
+        .handle(BULK, store)
+        .handle_blocking(DIGEST, |node, shard, call| node.engine().get_ref().digest(shard, &call))
+        .handle(INFO, |node, (), call| std::future::ready(Ok(describe(&node, &call.budget()))))
         .build()?;
     tokio::spawn(close_idle_writers(node.clone()));
 
@@ -82,14 +81,6 @@ pub async fn run(serve: Serve) -> Result<()> {
     Ok(())
 }
 
-async fn off_thread<T: Send + 'static>(
-    node: Served,
-    work: impl FnOnce(&Node) -> Result<T, Failure> + Send + 'static,
-) -> Result<T, Failure> {
-    let working = spawn_blocking(move || work(node.engine().get_ref()));
-    working.await.map_err(|error| Failure::permanent(Code::INTERNAL, error))?
-}
-
 async fn close_idle_writers(served: Served) {
     loop {
         tokio::time::sleep(IDLE_CHECKS).await;
@@ -104,8 +95,10 @@ async fn store(
     call: CallContext,
 ) -> Result<BulkResponse, Failure> {
     // The call stays charged until the work has really ended.
+    let storing = spawn_blocking(move || (node.engine().get_ref().store(&request, &call), call));
     let (response, call) =
-        off_thread(node, move |node| Ok((node.store(&request, &call)?, call))).await?;
+        storing.await.map_err(|error| Failure::permanent(Code::INTERNAL, error))?;
+    let response = response?;
     // The page is stored, so its answer must not be dropped for want of room.
     call.wait_for_room(shardwire::wire::to_bytes(&response, call.peer().versions())?.len()).await?;
     Ok(response)

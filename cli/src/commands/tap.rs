@@ -123,7 +123,8 @@ impl Relay {
         let credit = record.credit().map_or("-".to_owned(), |credit| credit.to_string());
         let fields =
             Some(record.fields()).filter(|fields| !fields.is_null()).map(ToString::to_string);
-        let details = escape(record.error().or(fields.as_deref()).unwrap_or_default());
+        let details = Vec::from_iter(record.error().into_iter().chain(fields.as_deref()));
+        let details = escape(&details.join(" "));
         let (number, call, bytes) = (self.number, record.call(), record.bytes());
         let codec = record.compression().map(|codec| format!("({codec}) ")).unwrap_or_default();
         let line = format!(

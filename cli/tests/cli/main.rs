@@ -2,6 +2,7 @@
 
 #![cfg(unix)]
 
+mod call;
 mod compression;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod crashes;
