@@ -62,7 +62,7 @@ pub struct Case {
     pub load: usize,
 }
 
-pub const CASES: [Case; 25] = [
+pub const CASES: [Case; 26] = [
     Case { name: "large requests", measured: Measured::Server, load: 40 },
     Case { name: "large replies", measured: Measured::Client, load: 40 },
     Case { name: "streams", measured: Measured::Client, load: 1000 },
@@ -71,6 +71,7 @@ pub const CASES: [Case; 25] = [
     Case { name: "inflating requests", measured: Measured::Server, load: 40 },
     Case { name: "inflating replies", measured: Measured::Client, load: 40 },
     Case { name: "small calls", measured: Measured::Server, load: 3000 },
+    Case { name: "intercepted calls", measured: Measured::Server, load: 3000 },
     Case { name: "stalling peers", measured: Measured::Server, load: 300 },
     Case { name: "trickling peers", measured: Measured::Server, load: 100 },
     Case { name: "unreading peers", measured: Measured::Server, load: 8 },
@@ -183,6 +184,14 @@ async fn serve(case: &Case, config: Config, address: &str) -> usize {
                 .send_all(futures_util::stream::repeat_with(|| Ok(vec![1; CHUNK_BYTES].into())))
                 .await
         });
+    let server = match case.name {
+        "intercepted calls" => server.observe(|_| {}).intercept(|call| {
+            call.insert(0_u64);
+            call.instrument(tracing::info_span!("call"));
+            Ok(())
+        }),
+        _ => server,
+    };
     let server = if case.has_tls() { server.tls(tls::server()) } else { server };
     let address =
         DataNode::new(Pages).register(server).build().unwrap().listen(address).await.unwrap();
@@ -244,7 +253,7 @@ async fn one(case: &Case, node: Remote) -> bool {
                 upload.send_reader(&bytes(500_000)[..]).await?;
                 upload.finish().await.map(drop)
             }
-            "small calls" => node.call(KEEP, bytes(100)).await.map(drop),
+            "small calls" | "intercepted calls" => node.call(KEEP, bytes(100)).await.map(drop),
             "inflating requests" => node.call(KEEP_WORDS, words()).await.map(drop),
             "large replies" | "zstd replies" => hold(node.call(BYTES, 2 << 20).await?).await,
             "inflating replies" => hold(node.call(WORDS, ()).await?).await,

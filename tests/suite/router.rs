@@ -91,6 +91,7 @@ async fn backups_keep_to_their_share_when_every_answer_is_late() {
         let router = Router::new().hedge_after(ms(10)).backup_share(share);
         let backups = queries(&cluster, &router, 400).await.iter().sum::<usize>() - 400;
         assert!((expected..=expected + 1).contains(&backups), "{backups} for {share}");
+        assert_eq!(cluster.client.stats().hedges_total, backups as u64);
         cluster.finish().await;
     }
 }

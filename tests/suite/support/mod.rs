@@ -1,6 +1,7 @@
 //! What the tests share: a small service, a cluster, a recorder, and a scripted peer.
 
 pub mod cluster;
+pub mod observed;
 pub mod recorder;
 pub mod script;
 
@@ -10,8 +11,8 @@ use futures_util::TryStreamExt;
 use shardwire::breaker::Breaker;
 use shardwire::testing::{self, Network, Shape};
 use shardwire::{
-    Action, Bytes, Client, Config, DuplexAction, Remote, Server, ServerBuilder, StreamAction,
-    UploadAction,
+    Action, Bytes, Client, ClientBuilder, Config, DuplexAction, Remote, Server, ServerBuilder,
+    StreamAction, UploadAction,
 };
 use tokio::sync::mpsc;
 
@@ -95,6 +96,17 @@ impl Link {
         let (server, network) = (server.build().unwrap(), Network::new(shape));
         network.node("server").serve(&server);
         let client = network.node("client").client(client).build().unwrap();
+        Self { network, ..Self::new(server, client, "server") }
+    }
+
+    /// Like [`Link::simulated`], for a client with hooks.
+    pub fn hooked(
+        server: ServerBuilder,
+        hook: impl FnOnce(ClientBuilder) -> ClientBuilder,
+    ) -> Self {
+        let (server, network) = (server.build().unwrap(), Network::default());
+        network.node("server").serve(&server);
+        let client = hook(network.node("client").client(Config::default())).build().unwrap();
         Self { network, ..Self::new(server, client, "server") }
     }
 

@@ -1,0 +1,58 @@
+//! What one line exports through the `metrics` crate.
+
+use std::time::Duration;
+
+use metrics_exporter_prometheus::PrometheusBuilder;
+use shardwire::{Action, Code, Failure};
+use tokio::time::sleep;
+
+use crate::support::*;
+
+#[tokio::test(start_paused = true)]
+async fn calls_budgets_credit_waits_and_hedges_are_exported_without_a_strangers_labels() {
+    const FAIL: Action<u16, ()> = Action::new("fail");
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _recording = metrics::set_default_local_recorder(&recorder);
+    let config = |name| with_budget(8 * MIB).node(name).export_metrics();
+    let server = service(config("s"))
+        .handle(FAIL, async |code, _| Err(Failure::permanent(Code::application(code), "no")));
+    let link = Link::simulated(server, config("c"));
+    link.node.call(BYTES, 10).hedge().await.unwrap();
+    for number in 0..3 {
+        link.node.call(FAIL, number).await.unwrap_err();
+        link.node.call(FAIL, 0).named(format!("junk-{number}")).await.unwrap_err();
+    }
+    let unread = link.node.stream(CHUNKS, vec![200 * KIB; 9]).await.unwrap();
+    sleep(Duration::from_secs(2)).await;
+
+    let value = |name: &str, labels: &[&str]| {
+        let page = recorder.handle().render();
+        assert!(!page.contains("junk"), "{page}");
+        let is_it = |line: &&str| {
+            line.starts_with(&format!("{name}{{")) && labels.iter().all(|it| line.contains(it))
+        };
+        let line = page.lines().find(is_it).unwrap_or_else(|| panic!("no {name} in {page}"));
+        line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()
+    };
+    let ok = ["rpc_system_name=\"shardwire\"", "rpc_method=\"bytes\"", "status_code=\"OK\""];
+    assert_eq!(value("rpc_server_call_duration_count", &ok), 1.0);
+    assert_eq!(value("rpc_client_call_duration_count", &[ok[1], "server_address=\"server\""]), 1.0);
+    assert_eq!(
+        value("rpc_server_call_duration_count", &["\"fail\"", "error_type=\"APPLICATION\""]),
+        3.0
+    );
+    assert_eq!(value("rpc_server_call_duration_count", &["\"_OTHER\"", "\"UNKNOWN_ACTION\""]), 3.0);
+    assert_eq!(value("shardwire_server_call_sent_bytes_total", &[ok[1]]), 11.0);
+    assert_eq!(value("shardwire_client_hedges_total", &[]), 1.0);
+    assert_eq!(value("shardwire_server_credit_waits_total", &[]), 1.0);
+    assert_eq!(value("shardwire_server_streams", &[]), 1.0);
+    let budget = ["node=\"c\"", "\"receive\""];
+    assert_eq!(value("shardwire_budget_used_bytes", &budget), link.client.budget().used() as f64);
+    assert_eq!(value("shardwire_budget_limit_bytes", &budget), (8 * MIB) as f64);
+
+    drop(unread);
+    link.finish().await;
+    sleep(Duration::from_secs(2)).await;
+    assert_eq!(value("shardwire_client_connections", &[]), 0.0);
+    assert_eq!(value("shardwire_client_calls_total", &[]), 8.0);
+}
