@@ -6,15 +6,21 @@ use syn::ext::IdentExt;
 use syn::spanned::Spanned;
 use syn::{
     Attribute, Data, DeriveInput, Error, Fields, Generics, Ident, LitInt, Member, Meta, Result,
-    Type,
+    Token, Type, WherePredicate, parenthesized,
 };
 
 pub struct Declaration {
     pub ident: Ident,
     pub generics: Generics,
+    pub options: Options,
+    pub shape: Shape,
+}
+
+/// What `#[message(...)]` says.
+pub struct Options {
     /// The path of the shardwire crate.
     pub library: TokenStream,
-    pub shape: Shape,
+    pub bounds: Option<Vec<WherePredicate>>,
 }
 
 pub enum Shape {
@@ -69,17 +75,22 @@ impl Declaration {
             }
         };
         let (ident, generics) = (input.ident.clone(), input.generics.clone());
-        Ok(Self { ident, generics, library: parse_library(&input.attrs)?, shape })
+        Ok(Self { ident, generics, options: parse_options(&input.attrs)?, shape })
+    }
+
+    /// Its own, or those of all its variants.
+    pub fn fields(&self) -> Vec<&Field> {
+        match &self.shape {
+            Shape::Struct(fields) => fields.iter().collect(),
+            Shape::Enum(variants) => variants.iter().flat_map(|variant| &variant.fields).collect(),
+        }
     }
 
     /// Those of all fields and variants.
     pub fn lives(&self) -> impl Iterator<Item = &Life> {
-        let (fields, variants) = match &self.shape {
-            Shape::Struct(fields) => (&fields[..], &[][..]),
-            Shape::Enum(variants) => (&[][..], &variants[..]),
-        };
-        let fields = fields.iter().chain(variants.iter().flat_map(|variant| &variant.fields));
-        fields.map(|field| &field.life).chain(variants.iter().map(|variant| &variant.life))
+        let variants = if let Shape::Enum(variants) = &self.shape { &variants[..] } else { &[] };
+        let fields = self.fields().into_iter().map(|field| &field.life);
+        fields.chain(variants.iter().map(|variant| &variant.life))
     }
 }
 
@@ -109,7 +120,7 @@ impl Life {
         }
     }
 
-    fn is_endless(&self) -> bool {
+    pub fn is_endless(&self) -> bool {
         self.since.is_none() && self.until.is_none()
     }
 
@@ -207,15 +218,25 @@ fn parse_version(attribute: &Attribute) -> Result<TokenStream> {
     }
 }
 
-fn parse_library(attributes: &[Attribute]) -> Result<TokenStream> {
-    let Some(attribute) = find(attributes, "message")? else { return Ok(quote!(::shardwire)) };
-    let path = attribute.parse_args_with(|input: syn::parse::ParseStream<'_>| {
-        input.parse::<syn::Token![crate]>()?;
-        input.parse::<syn::Token![=]>()?;
-        input.parse()
-    });
-    let message = "write #[message(crate = path::to::shardwire)], or remove it";
-    path.map_err(|_| Error::new_spanned(attribute, message))
+fn parse_options(attributes: &[Attribute]) -> Result<Options> {
+    let mut options = Options { library: quote!(::shardwire), bounds: None };
+    for attribute in attributes.iter().filter(|attribute| attribute.path().is_ident("message")) {
+        attribute.parse_nested_meta(|option| {
+            if option.path.is_ident("crate") {
+                options.library =
+                    option.value()?.call(syn::Path::parse_mod_style)?.to_token_stream();
+            } else if option.path.is_ident("bound") {
+                let list;
+                parenthesized!(list in option.input);
+                let bounds = list.parse_terminated(syn::parse::Parse::parse, Token![,])?;
+                options.bounds = Some(bounds.into_iter().collect());
+            } else {
+                return Err(option.error("write `crate = PATH` or `bound(TYPE: Message, ...)`"));
+            }
+            Ok(())
+        })?;
+    }
+    Ok(options)
 }
 
 fn find<'a>(attributes: &'a [Attribute], name: &str) -> Result<Option<&'a Attribute>> {

@@ -5,12 +5,12 @@ mod decode;
 mod encode;
 mod schema;
 
-use proc_macro2::{Span, TokenStream};
+use proc_macro2::{Span, TokenStream, TokenTree};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::spanned::Spanned;
-use syn::{DeriveInput, Ident, parse_macro_input, parse_quote};
+use syn::{DeriveInput, Ident, WherePredicate, parse_macro_input, parse_quote};
 
-use crate::declaration::{Declaration, Life};
+use crate::declaration::{Declaration, Field, Life};
 
 #[proc_macro_derive(Message, attributes(since, until, ignorable, number, message))]
 pub fn derive_message(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
@@ -20,7 +20,8 @@ pub fn derive_message(input: proc_macro::TokenStream) -> proc_macro::TokenStream
 }
 
 fn expand(declaration: &Declaration) -> TokenStream {
-    let (writer, reader, library) = (local("writer"), local("reader"), &declaration.library);
+    let (writer, reader, library) =
+        (local("writer"), local("reader"), &declaration.options.library);
     let checks = declaration.lives().map(check_it_exists);
     let (encode_header, encode) = (header(declaration, quote!(Encode)), encode::body(declaration));
     let (decode_header, decode) = (header(declaration, quote!(Decode)), decode::body(declaration));
@@ -55,19 +56,40 @@ fn expand(declaration: &Declaration) -> TokenStream {
     }
 }
 
-/// The start of an `impl` of `name`, which asks the same of every type parameter.
+/// The start of an `impl` of `name`, which asks the same of every type parameter, unless the
+/// declaration has bounds of its own.
 fn header(declaration: &Declaration, name: TokenStream) -> TokenStream {
     let mut generics = declaration.generics.clone();
-    for parameter in generics.type_params_mut() {
-        parameter.bounds.push(parse_quote!(__wire::#name));
+    let parameters = Vec::from_iter(generics.type_params().map(|it| it.ident.clone()));
+    let conditions = &mut generics.make_where_clause().predicates;
+    match &declaration.options.bounds {
+        Some(bounds) => conditions.extend(bounds.iter().cloned()),
+        None => conditions.extend(
+            parameters
+                .iter()
+                .map(|parameter| -> WherePredicate { parse_quote!(#parameter: __wire::#name) }),
+        ),
+    }
+    for Field { ty, life, .. } in declaration.fields() {
+        if !life.is_endless() && mentions(ty.to_token_stream(), &parameters) {
+            conditions.push(parse_quote!(#ty: __wire::schema::Omissible));
+        }
     }
     let (parameters, arguments, conditions) = generics.split_for_impl();
     let ident = &declaration.ident;
     quote! {
         #[automatically_derived]
-        #[allow(unused_variables, deprecated)]
+        #[allow(unused_variables)]
         impl #parameters __wire::#name for #ident #arguments #conditions
     }
+}
+
+fn mentions(tokens: TokenStream, names: &[Ident]) -> bool {
+    tokens.into_iter().any(|token| match token {
+        TokenTree::Ident(ident) => names.contains(&ident),
+        TokenTree::Group(group) => mentions(group.stream(), names),
+        TokenTree::Punct(_) | TokenTree::Literal(_) => false,
+    })
 }
 
 /// Versions are constants, so only the compiler can compare them.

@@ -16,6 +16,7 @@ pub fn body(declaration: &Declaration) -> TokenStream {
         __wire::schema::Schema::#kind(
             ::core::any::type_name::<Self>(),
             || ::std::vec![#(#members),*],
+            ::core::concat!(::core::file!(), ":", ::core::line!(), ":", ::core::column!()),
         )
     }
 }

@@ -1,6 +1,7 @@
 //! Writes a message from JSON, by its description alone.
 
 use std::cmp::Ordering;
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::str::FromStr;
 
@@ -37,6 +38,8 @@ impl<'a> Place<'a> {
         match of {
             Type::Option(_) if json.is_null() => this.put(false, writer),
             Type::Option(value) => {
+                let is_in_list = value.can_be_null(self.types);
+                let json = if is_in_list { &this.items(json, Some(1))?[0] } else { json };
                 this.put(true, writer).and_then(|()| this.write(value, json, writer))
             }
             Type::Array(item, count) => {
@@ -72,7 +75,9 @@ impl<'a> Place<'a> {
     fn write_plain(&self, of: &Type, json: &Value, writer: &mut Writer) -> Written {
         match (of, json) {
             (Type::Unit, Value::Null) => Ok(()),
-            (Type::Bool, Value::Bool(value)) => self.put(value, writer),
+            (Type::Bool, _) => {
+                self.put(parse::<bool>(json).ok_or_else(|| self.mismatch("a bool", json))?, writer)
+            }
             (Type::U8, _) => self.put(self.number::<u8>(of, json)?, writer),
             (Type::U16, _) => self.put(self.number::<u16>(of, json)?, writer),
             (Type::U32, _) => self.put(self.number::<u32>(of, json)?, writer),
@@ -83,7 +88,10 @@ impl<'a> Place<'a> {
             (Type::I32, _) => self.put(self.number::<i32>(of, json)?, writer),
             (Type::I64, _) => self.put(self.number::<i64>(of, json)?, writer),
             (Type::I128, _) => self.put(self.number::<i128>(of, json)?, writer),
-            (Type::F32, Value::Number(_)) if parse(json).is_some_and(f32::is_infinite) => {
+            (Type::F32, _)
+                if parse(json).is_some_and(f32::is_infinite)
+                    && parse(json).is_some_and(f64::is_finite) =>
+            {
                 Err(self.mismatch("a number that fits f32", json))
             }
             (Type::F32, _) => self.put(self.number::<f32>(of, json)?, writer),
@@ -111,7 +119,7 @@ impl<'a> Place<'a> {
         let at = writer.versions().into();
         let variants = match &self.types[name] {
             Definition::Struct(fields) => return self.write_fields(fields, json, writer),
-            Definition::Enum(variants) => variants.iter().filter(|it| it.life.covers(at)),
+            Definition::Enum(variants) => variants.iter().filter(|it| it.life().covers(at)),
         };
         let given = match json {
             Value::String(name) => Some((name, &Value::Null)),
@@ -133,7 +141,7 @@ impl<'a> Place<'a> {
 
     fn write_fields(&self, fields: &[Field], json: &Value, writer: &mut Writer) -> Written {
         let at = writer.versions().into();
-        let present = Vec::from_iter(fields.iter().filter(|field| field.life.covers(at)));
+        let present = Vec::from_iter(fields.iter().filter(|field| field.life().covers(at)));
         match (fields, json) {
             ([only], _) if only.is_positional() => {
                 self.write(present.first().map_or(&Type::Unit, |only| &only.value), json, writer)
@@ -159,7 +167,7 @@ impl<'a> Place<'a> {
     fn check_name(&self, name: &str, fields: &[Field], writer: &Writer) -> Written {
         let versions = writer.versions();
         match fields.iter().find(|field| field.name == name) {
-            Some(field) if field.ignorable || field.life.covers(versions.into()) => Ok(()),
+            Some(field) if field.ignorable || field.life().covers(versions.into()) => Ok(()),
             Some(_) => {
                 Err(self.field(name).error(format_args!("does not exist at {versions}; remove it")))
             }
@@ -187,14 +195,19 @@ impl<'a> Place<'a> {
         mut entries: Vec<(Value, &Value)>,
         writer: &mut Writer,
     ) -> Written {
-        entries.sort_by(|(one, _), (other, _)| compare_keys(key_type, one, other));
-        if let Some(twice) = entries.windows(2).find(|pair| pair[0].0 == pair[1].0) {
-            return Err(self.item(&twice[0].0).error("is there twice; give it once"));
-        }
+        let sorted_as = key_type.unwrapped(self.types);
+        entries.sort_by(|(one, _), (other, _)| compare_keys(sorted_as, one, other));
         self.put(entries.len(), writer)?;
+        let mut keys = BTreeSet::new();
         entries.iter().try_for_each(|(key, value)| {
-            let place = self.item(key);
-            place.write(key_type, key, writer).and_then(|()| place.write(value_type, value, writer))
+            let (place, mut encoded) = (self.item(key), Writer::new(writer.versions()));
+            place.write(key_type, key, &mut encoded)?;
+            let encoded = encoded.finish().into_bytes();
+            writer.put_slice(&encoded);
+            if !keys.insert(encoded) {
+                return Err(place.error("is there twice; give it once"));
+            }
+            place.write(value_type, value, writer)
         })
     }
 
@@ -270,7 +283,7 @@ fn parse<T: FromStr>(json: &Value) -> Option<T> {
 /// Keys of any other type stay as they were given, since only their own `Ord` knows their order.
 fn compare_keys(of: &Type, one: &Value, other: &Value) -> Ordering {
     match of {
-        Type::Bool => one.as_bool().cmp(&other.as_bool()),
+        Type::Bool => parse::<bool>(one).cmp(&parse(other)),
         Type::U8 | Type::U16 | Type::U32 | Type::U64 | Type::U128 => {
             parse::<u128>(one).cmp(&parse(other))
         }

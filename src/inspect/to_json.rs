@@ -1,6 +1,6 @@
 //! Reads a message by its description alone, into JSON.
 
-use serde_json::{Map, Number, Value, json};
+use serde_json::{Map, Number, Value};
 
 use crate::schema::model::{Definition, Field, Type, Types};
 use crate::util::saturating_usize;
@@ -12,8 +12,9 @@ const BRIEF_BYTES: usize = 40;
 /// What a value takes at most beside its text: its place in an object that has just grown.
 const VALUE_BYTES: usize = 3 * size_of::<Value>();
 
-/// The most that a byte of JSON text becomes when it is parsed.
-const PARSED_BYTES: usize = size_of::<Value>();
+/// The most that a byte of JSON text becomes when it is parsed: two brackets make a list with
+/// room for four values.
+const PARSED_BYTES: usize = 3 * size_of::<Value>();
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Style {
@@ -42,7 +43,10 @@ impl Renderer<'_> {
     pub(crate) fn value(self, of: &Type, reader: &mut Reader<'_>) -> Result<Value, DecodeError> {
         reader.charge(VALUE_BYTES)?;
         reader.descend(|reader| match of {
-            Type::Option(value) if bool::decode(reader)? => self.value(value, reader),
+            Type::Option(value) if bool::decode(reader)? => match value.can_be_null(self.types) {
+                true => Ok(Value::Array(vec![self.value(value, reader)?])),
+                false => self.value(value, reader),
+            },
             Type::Option(_) => Ok(Value::Null),
             Type::Array(item, count) => self.list(*count, reader, |it| self.value(item, it)),
             Type::List(item) | Type::Set(item) => {
@@ -102,18 +106,21 @@ impl Renderer<'_> {
             Definition::Struct(fields) => return self.fields(fields, reader),
             Definition::Enum(variants) => variants,
         };
+        // Looking at a member is charged as a byte, so that the budget bounds the work too.
+        reader.charge(variants.len())?;
         let (number, at) = (u32::decode(reader)?, reader.versions().into());
-        let Some(variant) = variants.iter().find(|it| it.number == number && it.life.covers(at))
+        let Some(variant) = variants.iter().find(|it| it.number == number && it.life().covers(at))
         else {
             return Err(DecodeError::unknown_variant(number, name));
         };
         reader.charge(variant.name.len() + VALUE_BYTES)?;
-        Ok(json!({ &variant.name: self.value(&variant.value, reader)? }))
+        Ok(Value::from_iter([(&variant.name, self.value(&variant.value, reader)?)]))
     }
 
     fn fields(self, fields: &[Field], reader: &mut Reader<'_>) -> Result<Value, DecodeError> {
+        reader.charge(fields.len())?;
         let at = reader.versions().into();
-        let mut present = fields.iter().filter(|field| field.life.covers(at));
+        let mut present = fields.iter().filter(|field| field.life().covers(at));
         match fields {
             [only] if only.is_positional() => {
                 present.next().map_or(Ok(Value::Null), |only| self.value(&only.value, reader))
@@ -134,11 +141,13 @@ impl Renderer<'_> {
     /// An object if the keys are text, and else a list of pairs.
     fn map(self, key: &Type, value: &Type, reader: &mut Reader<'_>) -> Result<Value, DecodeError> {
         let count = reader.count()?;
-        if *key == Type::String {
+        if *key.unwrapped(self.types) == Type::String {
             let entry = |_| Ok((String::decode(reader)?, self.value(value, reader)?));
             return (0..count).map(entry).collect::<Result<Map<_, _>, _>>().map(Value::Object);
         }
-        self.list(count, reader, |it| Ok(json!([self.value(key, it)?, self.value(value, it)?])))
+        self.list(count, reader, |it| {
+            Ok(Value::Array(vec![self.value(key, it)?, self.value(value, it)?]))
+        })
     }
 
     fn list(

@@ -6,11 +6,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ptr;
 
-use super::model::{At, Definition, Document, Field, Threshold, Type, Variant};
+use super::BreakingChange;
+use super::model::{Action, At, Definition, Document, Field, Threshold, Type, Variant};
 
 const IF_RENAMED: &str = "if it was only renamed, rename it in the recorded file too";
 
-pub(super) fn breaking_changes(released: &Document, current: &Document) -> Vec<String> {
+pub(super) fn breaking_changes(released: &Document, current: &Document) -> Vec<BreakingChange> {
     let mut found = Findings::default();
     let ranges = [
         ("transport", released.transport_versions, current.transport_versions),
@@ -26,7 +27,8 @@ pub(super) fn breaking_changes(released: &Document, current: &Document) -> Vec<S
         }
     }
     for at in shared_versions(released, current) {
-        Comparison { released, current, at, seen: BTreeSet::new(), found: &mut found }.actions();
+        let (seen, waiting, found) = (BTreeSet::new(), Vec::new(), &mut found);
+        Comparison { released, current, at, seen, waiting, is_in_key: false, found }.run();
     }
     found.0.into_values().collect()
 }
@@ -72,11 +74,12 @@ fn turning_points(
 
 /// By place and kind, so that a fault which shows at several versions is told once.
 #[derive(Default)]
-struct Findings(BTreeMap<(String, &'static str), String>);
+struct Findings(BTreeMap<(String, &'static str), BreakingChange>);
 
 impl Findings {
     fn add(&mut self, place: &str, kind: &'static str, why: String) {
-        self.0.entry((place.to_owned(), kind)).or_insert_with(|| format!("{place} {why}"));
+        let change = || BreakingChange { place: place.to_owned(), why };
+        self.0.entry((place.to_owned(), kind)).or_insert_with(change);
     }
 }
 
@@ -85,8 +88,20 @@ struct Comparison<'a> {
     current: &'a Document,
     at: At,
     /// The pairs of types that were compared already, since a type may contain itself.
-    seen: BTreeSet<(*const Type, *const Type)>,
+    seen: BTreeSet<(*const Type, *const Type, bool)>,
+    /// A list and not recursion, since a description may be a peer's, and nest without a bound.
+    waiting: Vec<Pair<'a>>,
+    /// That of the pair that is being compared.
+    is_in_key: bool,
     found: &'a mut Findings,
+}
+
+struct Pair<'a> {
+    place: String,
+    old: &'a Type,
+    new: &'a Type,
+    /// Whether it is part of a map's key or a set's item, whose order the receiver checks.
+    is_in_key: bool,
 }
 
 /// A type as it is laid out at one version, whatever it is called.
@@ -100,33 +115,59 @@ enum Layout<'a> {
 }
 
 impl<'a> Comparison<'a> {
-    fn actions(&mut self) {
+    fn run(mut self) {
         for (name, old) in &self.released.actions {
-            let place = format!("the action {name:?}");
-            let serving = super::find(self.current, name).filter(|new| new.prefix || !old.prefix);
-            let Some(new) = serving else {
-                let why = "is gone, but released peers may call it; keep it, or take it out of \
-                           the recorded file once none does";
-                self.found.add(&place, "removed", why.to_owned());
-                continue;
-            };
-            if old.kind() != new.kind() {
-                let (old, new) = (old.kind(), new.kind());
-                let why = format!("was changed from {old} to {new}; give the new one another name");
-                self.found.add(&place, "retyped", why);
-                continue;
+            match super::find(self.current, name).filter(|new| new.prefix || !old.prefix) {
+                Some(new) => self.action(name, old, new),
+                None => {
+                    let why = "is gone, but released peers may call it; keep it, or take it out of \
+                               the recorded file once none does";
+                    self.found.add(&format!("the action {name:?}"), "removed", why.to_owned());
+                }
             }
-            for ((role, old), (_, new)) in old.messages().zip(new.messages()) {
-                self.types(&format!("the {role} of {name:?}"), old, new);
+        }
+        // A new name may take calls that a released prefix had.
+        for (name, new) in &self.current.actions {
+            if let Some(old) = super::find(self.released, name) {
+                self.action(name, old, new);
             }
+        }
+        while let Some(Pair { place, old, new, is_in_key }) = self.waiting.pop() {
+            self.is_in_key = is_in_key;
+            self.compare(&place, old, new);
+        }
+    }
+
+    fn action(&mut self, name: &str, old: &'a Action, new: &'a Action) {
+        if old.kind() != new.kind() {
+            let (old, new) = (old.kind(), new.kind());
+            let why = format!("was changed from {old} to {new}; give the new one another name");
+            return self.found.add(&format!("the action {name:?}"), "retyped", why);
+        }
+        for ((role, old), (_, new)) in old.messages().zip(new.messages()) {
+            self.types(&format!("the {role} of {name:?}"), old, new);
         }
     }
 
     fn types(&mut self, place: &str, old: &'a Type, new: &'a Type) {
-        if !self.seen.insert((ptr::from_ref(old), ptr::from_ref(new))) {
-            return;
+        self.queue(Pair { place: place.to_owned(), old, new, is_in_key: self.is_in_key });
+    }
+
+    fn keys(&mut self, place: &str, old: &'a Type, new: &'a Type) {
+        self.queue(Pair { place: place.to_owned(), old, new, is_in_key: true });
+    }
+
+    fn queue(&mut self, pair: Pair<'a>) {
+        if self.seen.insert((ptr::from_ref(pair.old), ptr::from_ref(pair.new), pair.is_in_key)) {
+            self.waiting.push(pair);
         }
+    }
+
+    fn compare(&mut self, place: &str, old: &'a Type, new: &'a Type) {
         let holder = if let Type::Named(name) = new { name } else { place };
+        if self.is_in_key {
+            self.ignorable_fields_in_key(holder, old, new);
+        }
         match (self.layout(self.released, old), self.layout(self.current, new)) {
             (Layout::Wrapper(old), Layout::Wrapper(new)) => self.types(holder, old, new),
             (Layout::Fields(old), Layout::Fields(new)) => self.fields(holder, &old, &new),
@@ -141,14 +182,22 @@ impl<'a> Comparison<'a> {
         match (old, new) {
             (Type::Option(old), Type::Option(new))
             | (Type::List(old), Type::List(new))
-            | (Type::Set(old), Type::Set(new))
             | (Type::Packed(old), Type::Packed(new))
             | (Type::Nested(old), Type::Nested(new)) => self.types(place, old, new),
             (Type::Array(old, length), Type::Array(new, same)) if length == same => {
                 self.types(place, old, new);
             }
+            (Type::Bytes, Type::List(new)) => self.types(place, &Type::U8, new),
+            (Type::List(old), Type::Bytes) => self.types(place, old, &Type::U8),
+            (Type::Fixed(length), Type::Array(new, same)) if length == same => {
+                self.types(place, &Type::U8, new);
+            }
+            (Type::Array(old, length), Type::Fixed(same)) if length == same => {
+                self.types(place, old, &Type::U8);
+            }
+            (Type::Set(old), Type::Set(new)) => self.keys(place, old, new),
             (Type::Map(old_key, old), Type::Map(new_key, new)) => {
-                self.types(place, old_key, new_key);
+                self.keys(place, old_key, new_key);
                 self.types(place, old, new);
             }
             _ if old == new && !matches!(new, Type::Named(_)) => {}
@@ -208,6 +257,34 @@ impl<'a> Comparison<'a> {
         for after in new.iter().filter(|after| old.iter().all(|before| before.name != after.name)) {
             self.added(&format!("{holder}::{}", after.name));
         }
+        let [before, after] = [old, new].map(|variants| variants.iter().map(|it| &it.name));
+        let has_same_variants = BTreeSet::from_iter(before.clone()) == after.clone().collect();
+        if self.is_in_key && has_same_variants && before.ne(after) {
+            let why = "has its variants in another order, and so sorts otherwise as a map's key or \
+                       a set's item, which released peers would refuse; put them back in their order";
+            self.found.add(holder, "reordered", why.to_owned());
+        }
+    }
+
+    /// Two keys that differ only in a field that is left out would be sent as the same.
+    fn ignorable_fields_in_key(&mut self, holder: &str, old: &'a Type, new: &'a Type) {
+        let left_out = |document: &'a Document, of: &'a Type| {
+            let fields = match of {
+                Type::Named(name) => match &document.types[name] {
+                    Definition::Struct(fields) => &fields[..],
+                    Definition::Enum(_) => &[],
+                },
+                Type::Fields(fields) => fields,
+                _ => &[],
+            };
+            let is_left_out = |field: &&Field| field.ignorable && !field.life().covers(self.at);
+            BTreeSet::from_iter(fields.iter().filter(is_left_out).map(|field| &field.name))
+        };
+        for name in &left_out(self.current, new) - &left_out(self.released, old) {
+            let why = "is ignorable in a map's key or a set's item, so released peers may get one \
+                       key twice; remove #[ignorable]";
+            self.found.add(&format!("{holder}::{name}"), "ignorable", why.to_owned());
+        }
     }
 
     fn removed(&mut self, place: &str) {
@@ -234,7 +311,7 @@ impl<'a> Comparison<'a> {
             _ => Layout::Fields((0..).map(|index: usize| index.to_string()).zip(items).collect()),
         };
         let fields = |fields: &'a [Field]| {
-            let present = fields.iter().filter(|field| field.life.covers(self.at));
+            let present = fields.iter().filter(|field| field.life().covers(self.at));
             match fields.iter().all(Field::is_positional) {
                 true => positional(present.map(|field| &field.value).collect()),
                 false => Layout::Fields(present.map(|it| (it.name.clone(), &it.value)).collect()),
@@ -247,7 +324,7 @@ impl<'a> Comparison<'a> {
             Type::Named(name) => match &document.types[name] {
                 Definition::Struct(members) => fields(members),
                 Definition::Enum(variants) => Layout::Variants(
-                    variants.iter().filter(|variant| variant.life.covers(self.at)).collect(),
+                    variants.iter().filter(|variant| variant.life().covers(self.at)).collect(),
                 ),
             },
             _ => Layout::Other,

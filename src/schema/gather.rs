@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Deserialize;
 use serde::de::value::{Error, StrDeserializer};
 
-use super::model::{Action, Definition, Field, Life, Threshold, Type, Types, Variant};
+use super::model::{Action, Definition, Field, Threshold, Type, Types, Variant};
 use crate::wire::schema::{self, Member, Schema, Signature};
 
 /// Gives each struct and enum that it meets a name and a definition.
 #[derive(Default)]
 pub(crate) struct Gatherer {
-    /// By their Rust names.
-    names: BTreeMap<&'static str, String>,
+    /// By their Rust names, and where they are declared.
+    names: BTreeMap<(&'static str, &'static str), String>,
     taken: BTreeSet<String>,
     pub types: Types,
 }
@@ -47,21 +47,21 @@ impl Gatherer {
             Schema::Nested(value) => Type::Nested(boxed(value)),
             Schema::Tuple(items) => Type::Tuple(items.iter().map(|item| *boxed(item)).collect()),
             Schema::Fields(fields) => Type::Fields(self.fields(fields)),
-            Schema::Struct(name, fields) => {
-                self.define(name, |this| Definition::Struct(this.fields(&fields())))
+            Schema::Struct(name, fields, place) => {
+                self.define((name, place), |this| Definition::Struct(this.fields(&fields())))
             }
-            Schema::Enum(name, variants) => {
-                self.define(name, |this| Definition::Enum(this.variants(&variants())))
+            Schema::Enum(name, variants, place) => {
+                self.define((name, place), |this| Definition::Enum(this.variants(&variants())))
             }
         }
     }
 
     fn define(
         &mut self,
-        rust_name: &'static str,
+        key @ (rust_name, _): (&'static str, &'static str),
         definition: impl FnOnce(&mut Self) -> Definition,
     ) -> Type {
-        if let Some(name) = self.names.get(rust_name) {
+        if let Some(name) = self.names.get(&key) {
             return Type::Named(name.clone());
         }
         let short = without_paths(rust_name);
@@ -71,7 +71,7 @@ impl Gatherer {
             name = format!("{short}#{namesakes}");
         }
         // The name comes first, because the type may contain itself.
-        self.names.insert(rust_name, name.clone());
+        self.names.insert(key, name.clone());
         let definition = definition(self);
         self.types.insert(name.clone(), definition);
         Type::Named(name)
@@ -81,7 +81,8 @@ impl Gatherer {
         let field = |member: &Member| Field {
             name: member.name.to_owned(),
             value: self.value_of(member),
-            life: life_of(member),
+            since: member.since.map(threshold),
+            until: member.until.map(threshold),
             ignorable: member.ignorable,
         };
         members.iter().map(field).collect()
@@ -92,7 +93,8 @@ impl Gatherer {
             name: member.name.to_owned(),
             number: member.tag.unwrap_or_default(),
             value: self.value_of(member),
-            life: life_of(member),
+            since: member.since.map(threshold),
+            until: member.until.map(threshold),
         };
         members.iter().map(variant).collect()
     }
@@ -106,12 +108,11 @@ fn is_byte(schema: &Schema) -> bool {
     matches!(schema, Schema::Named("u8"))
 }
 
-fn life_of(member: &Member) -> Life {
-    let convert = |threshold| match threshold {
+fn threshold(declared: schema::Threshold) -> Threshold {
+    match declared {
         schema::Threshold::Transport(version) => Threshold::Transport(version.get()),
         schema::Threshold::Application(version) => Threshold::Application(version.get()),
-    };
-    Life { since: member.since.map(convert), until: member.until.map(convert) }
+    }
 }
 
 /// Makes `Page<Hit>` of `engine::Page<engine::hits::Hit>`, so that moving a type changes nothing.

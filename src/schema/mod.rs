@@ -54,7 +54,7 @@ impl Description {
     /// Types may be renamed, moved, or wrapped in a tuple struct. A field or a variant that is
     /// renamed counts as a change, since that looks the same as one that was replaced. Of a `Prost`
     /// or a `Json` nothing is checked but that it stays one.
-    pub fn breaking_changes(&self, released: &Self) -> Vec<String> {
+    pub fn breaking_changes(&self, released: &Self) -> Vec<BreakingChange> {
         compatibility::breaking_changes(&released.0, &self.0)
     }
 
@@ -122,7 +122,7 @@ impl Description {
             }
         };
         if !changes.is_empty() {
-            let changes = changes.join("\n- ");
+            let changes = Vec::from_iter(changes.iter().map(ToString::to_string)).join("\n- ");
             return Err(format!("peers of this release would break:\n- {changes}").into());
         }
         if is_recording {
@@ -164,6 +164,26 @@ impl Decode for Description {
 
     fn schema() -> Schema {
         Schema::Named("json")
+    }
+}
+
+/// A change that would break a released peer. `Display` says where, why, and what to do.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BreakingChange {
+    place: String,
+    why: String,
+}
+
+impl BreakingChange {
+    /// What has changed, such as `Lookup::key`.
+    pub fn place(&self) -> &str {
+        &self.place
+    }
+}
+
+impl fmt::Display for BreakingChange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", Escaped(&self.place), Escaped(&self.why))
     }
 }
 

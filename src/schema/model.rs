@@ -72,10 +72,26 @@ pub(crate) enum Type {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case", try_from = "StoredDefinition")]
 pub(crate) enum Definition {
     Struct(Vec<Field>),
     Enum(Vec<Variant>),
+}
+
+/// Read as a struct, so that a later release can put other keys beside these.
+#[derive(Deserialize)]
+struct StoredDefinition {
+    r#struct: Option<Vec<Field>>,
+    r#enum: Option<Vec<Variant>>,
+}
+
+impl TryFrom<StoredDefinition> for Definition {
+    type Error = &'static str;
+
+    fn try_from(stored: StoredDefinition) -> Result<Self, Self::Error> {
+        let definition = stored.r#struct.map(Self::Struct).xor(stored.r#enum.map(Self::Enum));
+        definition.ok_or("a type must be either a struct or an enum")
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,8 +100,10 @@ pub(crate) struct Field {
     pub name: String,
     #[serde(rename = "type")]
     pub value: Type,
-    #[serde(flatten)]
-    pub life: Life,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub since: Option<Threshold>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub until: Option<Threshold>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ignorable: bool,
 }
@@ -96,16 +114,16 @@ pub(crate) struct Variant {
     pub number: u32,
     #[serde(rename = "type")]
     pub value: Type,
-    #[serde(flatten)]
-    pub life: Life,
-}
-
-/// The versions at which a field or a variant exists.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Life {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub since: Option<Threshold>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub until: Option<Threshold>,
+}
+
+/// The versions at which a field or a variant exists.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Life {
+    pub since: Option<Threshold>,
     pub until: Option<Threshold>,
 }
 
@@ -139,9 +157,44 @@ impl Life {
     }
 }
 
+impl Variant {
+    pub(crate) fn life(&self) -> Life {
+        Life { since: self.since, until: self.until }
+    }
+}
+
 impl Field {
+    pub(crate) fn life(&self) -> Life {
+        Life { since: self.since, until: self.until }
+    }
+
     pub(crate) fn is_positional(&self) -> bool {
         self.name.starts_with(|first: char| first.is_ascii_digit())
+    }
+}
+
+impl Type {
+    /// What is left without the tuple structs of one field around it, which change no form.
+    #[cfg(feature = "inspect")]
+    pub(crate) fn unwrapped<'a>(&'a self, types: &'a Types) -> &'a Self {
+        // A peer's description may wrap without an end.
+        const MOST_WRAPPERS: usize = 16;
+        let inner = |outer: &&'a Self| match outer {
+            Self::Named(name) => match &types[name] {
+                Definition::Struct(fields) if fields.len() == 1 && fields[0].is_positional() => {
+                    Some(&fields[0].value)
+                }
+                _ => None,
+            },
+            _ => None,
+        };
+        std::iter::successors(Some(self), inner).take(MOST_WRAPPERS).last().unwrap_or(self)
+    }
+
+    /// Whether null is one of its values in JSON, so that an option of it needs another form.
+    #[cfg(feature = "inspect")]
+    pub(crate) fn can_be_null(&self, types: &Types) -> bool {
+        matches!(self.unwrapped(types), Self::Unit | Self::Option(_) | Self::Document)
     }
 }
 
@@ -181,13 +234,13 @@ impl Document {
         let mut lives = Vec::new();
         for definition in self.types.values() {
             match definition {
-                Definition::Struct(fields) => lives.extend(fields.iter().map(|field| field.life)),
-                Definition::Enum(variants) => lives.extend(variants.iter().map(|each| each.life)),
+                Definition::Struct(fields) => lives.extend(fields.iter().map(Field::life)),
+                Definition::Enum(variants) => lives.extend(variants.iter().map(Variant::life)),
             }
         }
         for used in self.all_types() {
             if let Type::Fields(fields) = used {
-                lives.extend(fields.iter().map(|field| field.life));
+                lives.extend(fields.iter().map(Field::life));
             }
         }
         lives.into_iter().flat_map(|life| [life.since, life.until]).flatten().collect()

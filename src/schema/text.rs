@@ -30,7 +30,7 @@ impl Display for Document {
                         if variant.value != Type::Unit {
                             write!(f, ": {}", variant.value)?;
                         }
-                        variant.life.fmt(f)?;
+                        variant.life().fmt(f)?;
                     }
                 }
             }
@@ -62,7 +62,7 @@ impl Display for Type {
 impl Display for Field {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let ignorable = if self.ignorable { " [ignorable]" } else { "" };
-        write!(f, "{}: {}{}{ignorable}", Escaped(&self.name), self.value, self.life)
+        write!(f, "{}: {}{}{ignorable}", Escaped(&self.name), self.value, self.life())
     }
 }
 

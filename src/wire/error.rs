@@ -5,6 +5,7 @@ use std::fmt;
 
 use super::Versions;
 use crate::breaker::Trip;
+use crate::util::Escaped;
 
 /// A value that cannot be said at the peer's versions. The fault is on the sending side.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -112,8 +113,8 @@ impl DecodeError {
 impl fmt::Display for DecodeError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0.place {
-            Some(place) => write!(f, "in {place}, {}", self.0.reason),
-            None => f.write_str(&self.0.reason),
+            Some(place) => write!(f, "in {place}, {}", Escaped(&self.0.reason)),
+            None => Escaped(&self.0.reason).fmt(f),
         }
     }
 }

@@ -24,7 +24,7 @@ use super::{Decode, DecodeError, Encode, EncodeError, Reader, Schema, Writer};
 /// const LOOKUP: Action<Prost<Lookup>, bool> = Action::new("store/lookup");
 /// ```
 #[cfg(feature = "prost")]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Prost<T>(pub T);
 
 #[cfg(feature = "prost")]
@@ -63,7 +63,7 @@ impl<T: prost::Message + Default> Decode for Prost<T> {
 /// const CONFIGURE: Action<Json<Settings>, ()> = Action::new("index/configure");
 /// ```
 #[cfg(feature = "json")]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Json<T>(pub T);
 
 #[cfg(feature = "json")]

@@ -5,8 +5,8 @@
 //! | kind | types |
 //! | --- | --- |
 //! | plain | `bool`, the integers, `f32`, `f64`, `()`, `Duration` |
-//! | text and bytes | `String`, [`Bytes`], `Vec<u8>` |
-//! | wrappers | `Option`, `Result`, `Box`, `Arc`, tuples of up to 12, arrays |
+//! | text and bytes | `String`, `Box<str>`, `Arc<str>`, [`Bytes`], `Vec<u8>` |
+//! | wrappers | `Option`, `Result`, `Box`, `Arc`, `PhantomData`, tuples of up to 12, arrays |
 //! | collections | `Vec`, `BTreeMap`, `HashMap`, `BTreeSet`, `HashSet`. Keys need `Ord`, because they are sent in order. |
 //! | other encodings | `Prost` and `Json`, with the features `prost` and `json`; [`Raw`] |
 //!
@@ -100,11 +100,16 @@ pub trait Decode: Sized {
 
     #[doc(hidden)]
     fn decode_array<const N: usize>(reader: &mut Reader<'_>) -> Result<[Self; N], DecodeError> {
-        let mut items = [const { None }; N];
-        for item in &mut items {
-            *item = Some(Self::decode(reader)?);
-        }
-        Ok(items.map(|item| item.expect("each was read")))
+        // An array is built on the stack, so a large one takes as much of that as many levels do.
+        const LEVEL_BYTES: usize = 256;
+        const MOST_LEVELS: usize = 32;
+        reader.descend_by((size_of::<[Self; N]>() / LEVEL_BYTES).min(MOST_LEVELS), |reader| {
+            let mut items = [const { None }; N];
+            for item in &mut items {
+                *item = Some(Self::decode(reader)?);
+            }
+            Ok(items.map(|item| item.expect("each was read")))
+        })
     }
 }
 

@@ -55,13 +55,22 @@ impl<'a> Reader<'a> {
         &mut self,
         read: impl FnOnce(&mut Self) -> Result<T, DecodeError>,
     ) -> Result<T, DecodeError> {
-        if self.depth_left == 0 {
+        self.descend_by(1, read)
+    }
+
+    #[inline]
+    pub(super) fn descend_by<T>(
+        &mut self,
+        levels: usize,
+        read: impl FnOnce(&mut Self) -> Result<T, DecodeError>,
+    ) -> Result<T, DecodeError> {
+        if self.depth_left < levels {
             let reason = "the message nests deeper than the receiver's max_depth";
             return Err(DecodeError::new(DecodeErrorKind::TooDeep, reason));
         }
-        self.depth_left -= 1;
+        self.depth_left -= levels;
         let value = read(self);
-        self.depth_left += 1;
+        self.depth_left += levels;
         value
     }
 

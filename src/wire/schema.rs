@@ -37,11 +37,12 @@ pub enum Schema {
     /// Those of a variant.
     #[doc(hidden)]
     Fields(Vec<Member>),
-    /// The Rust name, and the members. They come from a function, because a type may contain itself.
+    /// The Rust name, the members, and where it is declared, since two types can have one name.
+    /// The members come from a function, because a type may contain itself.
     #[doc(hidden)]
-    Struct(&'static str, fn() -> Vec<Member>),
+    Struct(&'static str, fn() -> Vec<Member>, &'static str),
     #[doc(hidden)]
-    Enum(&'static str, fn() -> Vec<Member>),
+    Enum(&'static str, fn() -> Vec<Member>, &'static str),
 }
 
 /// The messages of one action. They come from functions, so that they cost nothing until asked for.

@@ -1,6 +1,7 @@
 //! The encoding of the types that messages are built from, but for the collections.
 
 use std::any::type_name;
+use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -167,12 +168,13 @@ impl Decode for Duration {
     }
 
     fn schema() -> Schema {
-        Schema::Struct(type_name::<Self>(), || {
+        let members = || {
             vec![
                 Member::new("secs", None, u64::schema()),
                 Member::new("nanos", None, u32::schema()),
             ]
-        })
+        };
+        Schema::Struct(type_name::<Self>(), members, "")
     }
 }
 
@@ -228,9 +230,10 @@ impl<T: Decode, E: Decode> Decode for Result<T, E> {
     }
 
     fn schema() -> Schema {
-        Schema::Enum(type_name::<Self>(), || {
+        let members = || {
             vec![Member::new("Ok", Some(0), T::schema()), Member::new("Err", Some(1), E::schema())]
-        })
+        };
+        Schema::Enum(type_name::<Self>(), members, "")
     }
 }
 
@@ -282,7 +285,35 @@ macro_rules! pointer {
                 T::schema()
             }
         }
+
+        impl Decode for $pointer<str> {
+            fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
+                let text = reader.text()?;
+                reader.charge(text.len() + $header_bytes)?;
+                Ok(text.into())
+            }
+
+            fn schema() -> Schema {
+                String::schema()
+            }
+        }
     )*};
+}
+
+impl<T> Encode for PhantomData<T> {
+    fn encode(&self, _: &mut Writer) -> Result<(), EncodeError> {
+        Ok(())
+    }
+}
+
+impl<T> Decode for PhantomData<T> {
+    fn decode(_: &mut Reader<'_>) -> Result<Self, DecodeError> {
+        Ok(Self)
+    }
+
+    fn schema() -> Schema {
+        <()>::schema()
+    }
 }
 
 pointer!(Box + 0, Arc + 2 * size_of::<usize>());

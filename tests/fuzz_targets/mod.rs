@@ -91,14 +91,14 @@ pub fn valid_message(
                 if matches!(schema, Schema::Packed(_)) { encode(&items) } else { items },
             )
         }
-        Schema::Struct(_, fields) => all(
+        Schema::Struct(_, fields, _) => all(
             &mut fields()
                 .iter()
                 .filter(|field| field.exists_at(versions))
                 .flat_map(|field| &field.schema),
             choices,
         )?,
-        Schema::Enum(_, variants) => {
+        Schema::Enum(_, variants, _) => {
             let variants: Vec<_> =
                 variants().into_iter().filter(|variant| variant.exists_at(versions)).collect();
             let variant = variants.get(choices.below(variants.len().max(1)))?;

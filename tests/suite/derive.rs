@@ -145,3 +145,32 @@ fn prost_and_json_are_bytes_and_text_and_are_charged_by_their_length() {
     let bytes = wire::to_bytes(&Prost(Key { key: long }), at(1)).unwrap();
     assert_eq!(decode::<Prost<Key>>(&bytes, 1), Err(DecodeErrorKind::OverBudget));
 }
+
+#[test]
+fn a_type_that_nests_through_a_large_array_is_refused_before_the_stack_is_full() {
+    #[derive(Message, Debug, PartialEq)]
+    struct Trie([Option<Box<Trie>>; 256]);
+    assert_eq!(decode::<Trie>(&[1; 200], 1), Err(DecodeErrorKind::TooDeep));
+    let ten_deep = [vec![1; 9], vec![0; 256 + 9 * 255]].concat();
+    assert!(decode::<Trie>(&ten_deep, 1).is_ok());
+}
+
+#[test]
+#[forbid(deprecated)]
+fn a_parameter_need_not_be_a_message_and_may_be_in_a_versioned_field() {
+    trait Engine {
+        type Query;
+    }
+    #[derive(Debug, PartialEq)]
+    struct Text;
+    impl Engine for Text {
+        type Query = Box<str>;
+    }
+    #[derive(Message, Debug, PartialEq)]
+    #[message(bound(E::Query: Message))]
+    struct Ask<E: Engine>(E::Query, std::marker::PhantomData<E>);
+    #[derive(Message, Debug, PartialEq)]
+    struct Page<T>(#[since(SECOND)] Option<T>);
+    assert_bytes(Ask::<Text>("a".into(), Default::default()), 1, &[1, b'a']);
+    assert_bytes(Page(Some(3_u8)), 2, &[1, 3]);
+}

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use shardwire::breaker::Breaker;
-use shardwire::inspect::{DescribedAction, Direction, Inspector};
+use shardwire::inspect::{DescribedAction, DescribedMessage, Direction, Inspector};
 use shardwire::internals::BUILT_IN_ACTIONS;
 use shardwire::schema::Description;
 use shardwire::wire::{self, AppVersion, DecodeErrorKind, Json, Raw};
@@ -136,7 +136,7 @@ fn a_peers_description_cannot_make_endless_or_countless_values_of_no_bytes() {
         let error = request.decode(&Raw::default(), LATEST, &Breaker::new(MIB)).unwrap_err();
         assert_eq!(error.kind(), expected);
         assert!(request.encode(&Value::Null, LATEST).is_err());
-        assert_eq!(description.breaking_changes(&description), [""; 0]);
+        assert_eq!(description.breaking_changes(&description), []);
     }
 }
 
@@ -159,4 +159,97 @@ async fn the_inspector_shows_bodies_that_it_cannot_decode_in_hex() {
     assert!(records[3].fields()["hex"].as_str().unwrap().ends_with("... 1002 bytes"));
     assert!(records[4].error().is_some());
     assert!(records[4].fields()["hex"].as_str().unwrap().ends_with("ab"));
+}
+
+fn taking<T: Message>() -> Description {
+    Server::builder(Config::default())
+        .handle(Action::<T, ()>::new("a"), |_, _| pending())
+        .describe()
+}
+
+fn request(description: &Description) -> DescribedMessage<'_> {
+    DescribedAction::find(description, "a").unwrap().request
+}
+
+fn read<T: Message>(bytes: &shardwire::Bytes) -> Result<T, wire::DecodeError> {
+    wire::from_bytes::<T>(bytes, LATEST, &Breaker::new(1 << 30)).map(|it| it.into_inner())
+}
+
+fn document(request: Value, types: Value) -> String {
+    json!({
+        "format": 1, "transport_versions": [1, 4], "app_versions": [1, 1],
+        "actions": {"a": {"request": request, "reply": "unit"}}, "types": types,
+    })
+    .to_string()
+}
+
+#[test]
+fn a_description_ignores_a_key_that_it_does_not_know() {
+    let text = document(json!({"named": "T"}), json!({"T": {"struct": [], "doc": "new"}}));
+    assert!(Description::from_json(&text).unwrap().to_string().contains("struct T"));
+}
+
+#[test]
+fn json_round_trips_an_option_of_an_option() {
+    #[derive(Message)]
+    struct Patch {
+        ttl: Option<Option<u32>>,
+    }
+    let (description, budget) = (taking::<Patch>(), Breaker::new(1 << 20));
+    let bytes = Raw(wire::to_bytes(&Patch { ttl: Some(None) }, LATEST).unwrap());
+    let json = request(&description).decode(&bytes, LATEST, &budget).unwrap();
+    assert_eq!(request(&description).encode(&json, LATEST).unwrap(), bytes, "{}", *json);
+}
+
+#[test]
+fn keys_are_sorted_through_wrappers_and_told_apart_by_their_bytes() {
+    #[derive(Message, PartialEq, Eq, PartialOrd, Ord)]
+    struct Name(String);
+    let description = taking::<(BTreeMap<Name, u8>, BTreeMap<bool, u8>, BTreeMap<u8, u8>)>();
+    let encode = |json| request(&description).encode(&json, LATEST);
+    let sent = encode(json!([{"b": 1, "a": 2}, {"true": 3, "false": 4}, {}])).unwrap();
+    assert_eq!(sent.0[..], [2, 1, b'a', 2, 1, b'b', 1, 2, 0, 4, 1, 3, 0]);
+    assert!(encode(json!([{}, {}, {"1": 1, "01": 2}])).unwrap_err().to_string().contains("twice"));
+}
+
+#[test]
+fn a_peers_text_is_escaped_in_a_decode_error() {
+    #[derive(serde::Serialize, serde::Deserialize, Debug)]
+    enum Mode {
+        Fast,
+    }
+    let in_json =
+        read::<Json<Mode>>(&wire::to_bytes(&Json("\x1b[2J"), LATEST).unwrap()).unwrap_err();
+    let text = document(json!("\x1b[2J"), json!({}));
+    let in_description = read::<Description>(&wire::to_bytes(&text, LATEST).unwrap()).unwrap_err();
+    let text = document(json!({"named": "\x1b[2J"}), json!({"\x1b[2J": {"enum": []}}));
+    let description = Description::from_json(&text).unwrap();
+    let in_answer =
+        request(&description).decode(&Raw(vec![0].into()), LATEST, &Breaker::new(1 << 20));
+    let all = [in_json, in_description, in_answer.unwrap_err()];
+    assert_eq!(all.map(|error| error.to_string().contains('\x1b')), [false; 3]);
+}
+
+#[test]
+fn looking_at_fields_that_the_version_lacks_uses_up_the_budget() {
+    let absent = json!({"name": "f", "type": "u8", "since": {"application": 9}});
+    let text = document(
+        json!({"array": [{"named": "T"}, 200]}),
+        json!({"T": {"struct": vec![absent; 10_000]}}),
+    );
+    let description = Description::from_json(&text).unwrap();
+    let error =
+        request(&description).decode(&Raw::default(), LATEST, &Breaker::new(MIB)).unwrap_err();
+    assert_eq!(error.kind(), DecodeErrorKind::OverBudget);
+}
+
+#[test]
+fn a_check_follows_a_peers_long_chain_of_types_without_using_the_stack() {
+    let wrapper = |n: u32| {
+        let inner = if n == 20_000 { json!("u8") } else { json!({"named": (n + 1).to_string()}) };
+        (n.to_string(), json!({"struct": [{"name": "0", "type": inner}]}))
+    };
+    let text = document(json!({"named": "0"}), Value::from_iter((0..=20_000).map(wrapper)));
+    let served = read::<Description>(&wire::to_bytes(&text, LATEST).unwrap()).unwrap();
+    assert_eq!(taking::<u8>().breaking_changes(&served), []);
 }

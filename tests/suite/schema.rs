@@ -1,10 +1,10 @@
 //! A server's description, and the check that a change breaks no released peer.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::future::pending;
 use std::panic::catch_unwind;
 
-use shardwire::schema::Description;
+use shardwire::schema::{BreakingChange, Description};
 use shardwire::search::DataNode;
 use shardwire::wire::AppVersion;
 use shardwire::{Action, Bytes, Code, Config, DESCRIBE, Message, Server, StreamAction};
@@ -21,18 +21,18 @@ fn taking<Request: Message>(versions: [u32; 2]) -> Description {
 }
 
 /// The changes from a release that spoke version 1, to a server that speaks 1 and 2.
-fn changes<Old: Message, New: Message>() -> Vec<String> {
+fn changes<Old: Message, New: Message>() -> Vec<BreakingChange> {
     let released = Description::from_json(&taking::<Old>([1, 1]).to_json()).unwrap();
     taking::<New>([1, 2]).breaking_changes(&released)
 }
 
 #[track_caller]
-fn assert_found(changes: Vec<String>, starts: &[&str]) {
+fn assert_found(changes: Vec<BreakingChange>, starts: &[&str]) {
     assert_eq!(changes.len(), starts.len(), "{changes:#?}");
     changes
         .iter()
         .zip(starts)
-        .for_each(|(change, start)| assert!(change.starts_with(start), "{change}"));
+        .for_each(|(change, start)| assert!(change.to_string().starts_with(start), "{change}"));
 }
 
 #[derive(Message)]
@@ -136,6 +136,9 @@ fn what_versions_make_safe_is_accepted_and_so_is_what_leaves_the_bytes_alone() {
     }
     #[derive(Message)]
     struct Id(usize);
+    #[derive(Message)]
+    struct Level(u8);
+    assert_found(changes::<(Vec<u8>, [u8; 2]), (Vec<Level>, [Level; 2])>(), &[]);
     assert_found(changes::<Filter, More>(), &[]);
     assert_found(changes::<(u64, Bytes, BTreeMap<u8, u8>), (Id, Vec<u8>, HashMap<u8, u8>)>(), &[]);
 }
@@ -226,4 +229,61 @@ async fn a_server_that_chooses_to_serves_all_its_actions_with_the_applications_n
         assert!(text.contains(part), "{part} is not in {text}");
     }
     link.finish().await;
+}
+
+#[test]
+fn a_change_to_how_keys_sort_is_found_in_keys_alone() {
+    #[derive(Message, PartialEq, Eq, PartialOrd, Ord)]
+    enum Old {
+        Write,
+        Read { id: u8 },
+    }
+    #[derive(Message, PartialEq, Eq, PartialOrd, Ord)]
+    enum New {
+        #[number(1)]
+        Read {
+            id: u8,
+            #[since(SECOND)]
+            #[ignorable]
+            zone: u8,
+        },
+        #[number(0)]
+        Write,
+    }
+    assert_found(changes::<BTreeMap<u8, Old>, BTreeMap<u8, New>>(), &[]);
+    assert_found(
+        changes::<BTreeSet<Old>, BTreeSet<New>>(),
+        &["New has its variants in another order", "New::Read::zone is ignorable in a map's key"],
+    );
+    assert_found(changes::<BTreeSet<New>, BTreeSet<New>>(), &[]);
+}
+
+#[test]
+fn a_new_action_that_takes_names_from_a_released_prefix_must_keep_its_types() {
+    let old = || {
+        Server::builder(Config::default())
+            .handle(Action::<i64, ()>::prefix("kv/"), |_, _| pending())
+    };
+    let new = old().handle(Action::<u64, ()>::prefix("kv/user/"), |_, _| pending());
+    assert_found(
+        new.describe().breaking_changes(&old().describe()),
+        &["the request of \"kv/user/\" was retyped"],
+    );
+}
+
+/// As do the types of two versions of one crate.
+#[test]
+fn types_of_one_rust_path_stay_apart() {
+    let first = {
+        #[derive(Message)]
+        struct Request(i64);
+        Server::builder(Config::default()).handle(Action::<Request, ()>::new("a"), |_, _| pending())
+    };
+    let both = {
+        #[derive(Message)]
+        struct Request(String);
+        first.handle(Action::<Request, ()>::new("b"), |_, _| pending())
+    };
+    let text = both.describe().to_string();
+    assert!(text.contains("string"), "{text}");
 }

@@ -225,7 +225,7 @@ fn the_description_of_the_built_in_actions_is_that_of_the_declarations() {
 fn spelled(schema: &Schema) -> String {
     match schema {
         Schema::Named(name) => (*name).to_owned(),
-        Schema::Struct(path, _) | Schema::Enum(path, _) => {
+        Schema::Struct(path, _, _) | Schema::Enum(path, _, _) => {
             path.split('<').next().unwrap().rsplit("::").next().unwrap().to_owned()
         }
         Schema::Array(item, length) if spelled(item) == "u8" => format!("fixed({length})"),
@@ -242,8 +242,8 @@ fn spelled(schema: &Schema) -> String {
 
 fn tabulate(schema: &Schema, listed: &mut BTreeSet<String>, page: &mut String) {
     let (name, members, first_column) = match schema {
-        Schema::Struct(_, members) => (spelled(schema), members(), "field"),
-        Schema::Enum(_, members) => (spelled(schema), members(), "variant"),
+        Schema::Struct(_, members, _) => (spelled(schema), members(), "field"),
+        Schema::Enum(_, members, _) => (spelled(schema), members(), "variant"),
         Schema::Option(inner) | Schema::List(inner) | Schema::Packed(inner) => {
             return tabulate(inner, listed, page);
         }
