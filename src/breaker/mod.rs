@@ -189,7 +189,7 @@ impl Breaker {
         }))
     }
 
-    fn shares_tree_with(&self, other: &Self) -> bool {
+    pub(crate) fn shares_tree_with(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0.tree, &other.0.tree)
     }
 

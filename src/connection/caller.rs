@@ -42,6 +42,8 @@ pub struct Caller {
     ready: Vec<Key>,
     writable: Vec<Key>,
     draining: Option<Failure>,
+    /// Whether closing has failed any call.
+    has_cut_calls: bool,
 }
 
 #[derive(Debug)]
@@ -222,7 +224,8 @@ impl Connection<Caller> {
     }
 
     fn was_closed_in_order(&self, close: &Close) -> bool {
-        let reason = self.side.draining.as_ref().unwrap_or(&close.failure);
+        let reason = self.side.draining.as_ref().filter(|_| !self.side.has_cut_calls);
+        let reason = reason.unwrap_or(&close.failure);
         matches!(reason.code(), Code::DRAINING | Code::CANCELLED)
     }
 }
@@ -489,6 +492,7 @@ impl Side for Caller {
     }
 
     fn closed(&mut self, link: &mut Link, reason: &Failure) -> CallId {
+        self.has_cut_calls = self.open > 0;
         self.fail_all(link, reason, |_| true);
         CallId(0)
     }

@@ -144,6 +144,11 @@ impl Name {
     pub fn as_str(&self) -> &str {
         str::from_utf8(&self.0).unwrap_or_default()
     }
+
+    /// A copy that does not keep the received buffer.
+    pub(crate) fn detached(&self) -> Self {
+        Self(wire::detach(&self.0))
+    }
 }
 
 impl From<&'static str> for Name {

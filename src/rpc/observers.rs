@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{PoisonError, RwLock};
 use std::time::Duration;
 
-use super::Peer;
+use super::{CallContext, Peer};
 use crate::connection::{Config, MAX_NAME_BYTES};
 use crate::failure::Failure;
 
@@ -22,6 +22,7 @@ pub struct EndedCall<'a> {
     pub(super) duration: Duration,
     pub(super) sent_bytes: u64,
     pub(super) received_bytes: u64,
+    pub(super) context: Option<&'a CallContext>,
 }
 
 impl<'a> EndedCall<'a> {
@@ -44,7 +45,9 @@ impl<'a> EndedCall<'a> {
         self.peer
     }
 
-    /// How it ended.
+    /// How it ended. Calls that a server refuses in one moment with one code share the first's
+    /// failure. A handler that [runs to its end](crate::Action::runs_to_end) has its own outcome,
+    /// although its caller has gone.
     ///
     /// # Errors
     /// The call's failure. One that its caller gave up has [`Code::CANCELLED`](crate::Code::CANCELLED).
@@ -65,6 +68,12 @@ impl<'a> EndedCall<'a> {
     /// The same for those that it has read.
     pub fn received_bytes(&self) -> u64 {
         self.received_bytes
+    }
+
+    /// On a server, the value of this type that an interceptor has
+    /// [inserted](crate::IncomingCall::insert), unless the call was refused before that.
+    pub fn get<T: 'static>(&self) -> Option<&'a T> {
+        self.context?.get()
     }
 }
 

@@ -41,6 +41,7 @@ use crate::{
 #[must_use]
 pub struct TestCall {
     action: &'static str,
+    name: Option<String>,
     config: Config,
     headers: Vec<(String, Bytes)>,
     timeout: Option<Duration>,
@@ -51,7 +52,13 @@ impl TestCall {
     /// A call of the action with this name.
     pub fn new(action: &'static str) -> Self {
         let (config, headers, timeout, values) = Default::default();
-        Self { action, config, headers, timeout, values }
+        Self { action, name: None, config, headers, timeout, values }
+    }
+
+    /// Makes the action a [prefix](crate::Action::prefix), and gives the call this name under it.
+    pub fn named(mut self, name: impl Into<String>) -> Self {
+        self.name = Some(name.into());
+        self
     }
 
     /// The settings of both ends, and with them the budget and the versions.
@@ -96,7 +103,8 @@ impl TestCall {
     /// # Panics
     /// If the settings cannot work, or do not allow a stream.
     pub async fn open_stream<Chunk: Message>(self) -> (ChunkSender<Chunk>, OpenCall<Chunk>) {
-        let action = StreamAction::<(), Chunk>::new(self.action);
+        let declare = if self.name.is_some() { StreamAction::prefix } else { StreamAction::new };
+        let action: StreamAction<(), Chunk> = declare(self.action);
         let (hand_over, handed) = oneshot::channel();
         let (hand_over, ended) = (Mutex::new(Some(hand_over)), CancellationToken::new());
         let end = ended.clone();
@@ -115,6 +123,7 @@ impl TestCall {
         let call = client.expect("the server took the same").remote("test").stream(action, ());
         let call =
             self.headers.into_iter().fold(call, |call, (name, value)| call.header(name, value));
+        let call = self.name.into_iter().fold(call, |call, name| call.named(name));
         let call = self.timeout.into_iter().fold(call, |call, timeout| call.timeout(timeout));
         let mut reading = AbortOnDropHandle::new(tokio::spawn(async {
             call.await?.map_ok(Charged::into_inner).try_collect().await

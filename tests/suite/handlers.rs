@@ -118,7 +118,8 @@ async fn a_handler_and_an_engine_can_be_tested_alone() {
     call.cancel().await;
     assert!(context.is_cancelled());
 
-    let (mut chunks, call) = TestCall::new("scan").open_stream().await;
+    let (mut chunks, call) = TestCall::new("scan/").named("scan/a").open_stream().await;
+    assert_eq!(call.context().name(), "scan/a");
     for _ in 0..20 {
         chunks.send(bytes(200 * KIB)).await.unwrap();
     }
@@ -146,4 +147,23 @@ async fn a_small_field_that_is_kept_holds_its_request_unless_it_is_detached() {
     assert!(refusal.message().contains("wire::detach"), "{refusal}");
     kept.lock().unwrap().clear();
     link.finish().await;
+}
+
+#[tokio::test]
+async fn a_drain_does_not_say_that_all_finished_while_a_blocking_handler_runs() {
+    const WORK: Action<(), ()> = Action::new("work");
+    let (started, mut has_started) = tokio::sync::mpsc::unbounded_channel();
+    let (_stop, stopped) = std::sync::mpsc::channel::<()>();
+    let stopped = Mutex::new(stopped);
+    let server = service(Config::default()).handle_blocking(WORK, move |(), _| {
+        started.send(()).ok();
+        stopped.lock().unwrap().recv_timeout(Duration::from_secs(5)).ok();
+        Ok(())
+    });
+    let link = Link::simulated(server, Config::default());
+    let call = tokio::spawn(link.node.call(WORK, ()).into_future());
+    has_started.recv().await;
+    call.abort();
+    let all_finished = link.server.drain(Duration::from_millis(500)).await;
+    assert_eq!((link.server.stats().calls, all_finished), (1, false));
 }

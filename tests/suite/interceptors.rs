@@ -81,6 +81,8 @@ async fn both_sides_see_all_of_a_searchs_calls() {
     let link = Link::hooked(DataNode::new(Toy::default()).register(server), |client| {
         client.intercept(|call| {
             assert_eq!(call.address(), "server");
+            call.add_header("sent-as", "replaced");
+            call.remove_header("sent-as");
             call.add_header("sent-as", call.name().to_owned());
             Ok(())
         })
@@ -100,12 +102,14 @@ async fn both_sides_see_all_of_a_searchs_calls() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn values_reach_later_interceptors_the_choice_of_a_budget_and_the_handler() {
+async fn values_reach_later_interceptors_the_choice_of_a_budget_the_handler_and_observers() {
     const WHO: Action<(), (u32, String)> = Action::new("who");
     let config = Config::default();
     let budget = shardwire::breaker::Breaker::new(8 * MIB);
     let tenant = budget.child("tenant", MIB);
+    let (values, mut observed) = tokio::sync::mpsc::unbounded_channel();
     let server = Server::builder(config.budget(budget))
+        .observe(move |call| values.send(call.get::<u32>().copied()).unwrap())
         .charge_to(move |call| call.get::<u32>().map(|_| tenant.clone()))
         .intercept(|call| {
             call.insert(1_u32);
@@ -120,7 +124,7 @@ async fn values_reach_later_interceptors_the_choice_of_a_budget_and_the_handler(
         });
     let link = Link::simulated(server, Config::default());
     let (number, budget) = link.node.call(WHO, ()).await.unwrap().into_inner();
-    assert_eq!(number, 2);
+    assert_eq!((number, observed.recv().await), (2, Some(Some(2))));
     assert!(budget.ends_with("tenant"), "{budget}");
     link.finish().await;
 }

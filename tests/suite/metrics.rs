@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use metrics_exporter_prometheus::PrometheusBuilder;
-use shardwire::{Action, Code, Failure};
+use shardwire::{Action, Code, Config, Failure};
 use tokio::time::sleep;
 
 use crate::support::*;
@@ -55,4 +55,37 @@ async fn calls_budgets_credit_waits_and_hedges_are_exported_without_a_strangers_
     sleep(Duration::from_secs(2)).await;
     assert_eq!(value("shardwire_client_connections", &[]), 0.0);
     assert_eq!(value("shardwire_client_calls_total", &[]), 8.0);
+}
+
+fn budget_gauges(page: &str, name: &str) -> Vec<f64> {
+    let is_it = |line: &&str| {
+        line.starts_with(&format!("shardwire_budget_{name}{{")) && line.contains("\"receive\"")
+    };
+    page.lines().filter(is_it).map(|it| it.rsplit(' ').next().unwrap().parse().unwrap()).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_budgets_of_one_node_add_up_and_one_that_is_shared_counts_once() {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _recording = metrics::set_default_local_recorder(&recorder);
+    let config = |limit| with_budget(limit).node("a").export_metrics();
+    let link = Link::simulated(service(config(8 * MIB)), config(2 * MIB));
+    let _sharing = shardwire::Client::new(link.client.config().clone()).unwrap();
+    sleep(Duration::from_secs(2)).await;
+    let limits = budget_gauges(&recorder.handle().render(), "limit_bytes");
+    assert_eq!(limits.iter().sum::<f64>(), (10 * MIB) as f64, "{limits:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dropped_clients_budget_is_not_exported_as_used_for_ever() {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _recording = metrics::set_default_local_recorder(&recorder);
+    let link = Link::simulated(service(Config::default()), Config::default().export_metrics());
+    let (reply, budget) = (link.node.call(BYTES, MIB).await.unwrap(), link.client.budget().clone());
+    drop(link);
+    sleep(Duration::from_secs(2)).await;
+    drop(reply);
+    sleep(Duration::from_secs(60)).await;
+    assert_eq!(budget.used(), 0);
+    assert_eq!(budget_gauges(&recorder.handle().render(), "used_bytes"), [0.0]);
 }

@@ -81,3 +81,36 @@ async fn a_priority_by_name_holds_on_both_sides() {
         link.finish().await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_name_and_a_header_do_not_keep_their_whole_request_charged() {
+    let mut used = Vec::new();
+    for action in [Action::<String, ()>::new("t/a"), Action::prefix("t/")] {
+        let server = Server::builder(Config::default()).handle(action, |_, _| pending());
+        let link = Link::simulated(server, Config::default());
+        let _call = tokio::spawn(
+            link.node.call(action, "x".repeat(MIB)).named("t/a").header("a", "b").into_future(),
+        );
+        settle().await;
+        used.push(link.server.budget().used());
+    }
+    assert!(used.iter().all(|bytes| (MIB..MIB + 32 * KIB).contains(bytes)), "{used:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_priority_by_name_takes_the_place_of_bulk() {
+    let mut codes = Vec::new();
+    let plain = Action::<shardwire::Bytes, ()>::new("put");
+    for action in [plain, plain.priority(Priority::Bulk)] {
+        let config = || with_budget(4 * MIB).priority("put", Priority::Normal);
+        let server = Server::builder(config()).handle(action, async |_, _| Ok(()));
+        let link = Link::simulated(server, config());
+        link.node.connect().await.unwrap();
+        let budget = link.server.budget();
+        let mut all = Vec::from_iter(std::iter::from_fn(|| budget.try_reserve(64 * KIB).ok()));
+        all.truncate(all.len() - 8);
+        let call = link.node.call(action, bytes(MIB)).timeout(Duration::from_secs(5));
+        codes.push(call.await.unwrap_err().code());
+    }
+    assert_eq!(codes[0], codes[1]);
+}

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use futures_util::{FutureExt, TryStreamExt};
-use shardwire::{Action, Bytes, Code, Compression, Config, ServerBuilder};
-use tokio::time::timeout;
+use shardwire::{Action, Bytes, Code, Compression, Config, Failure, ServerBuilder, StreamAction};
+use tokio::time::{sleep, timeout};
 
 use crate::support::observed::Observed;
 use crate::support::*;
@@ -139,4 +139,57 @@ async fn an_observer_that_panics_costs_no_call_and_no_connection() {
     link.node.call(BYTES, 1).await.unwrap();
     assert_eq!(link.network.connections_total(), 1);
     link.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_of_the_wrong_kind_is_heard_with_its_action() {
+    let observed = Observed::default();
+    let link =
+        Link::simulated(service(Config::default()).observe(observed.observer()), Config::default());
+    link.node.call(Action::<Vec<usize>, usize>::new("chunks"), vec![]).await.unwrap_err();
+    let heard = observed.only().await;
+    assert_eq!((&*heard.action, heard.code), ("chunks", Some(Code::BAD_MESSAGE)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_collect_that_outgrows_its_budget_is_heard_with_its_failure() {
+    const ONES: StreamAction<(), [u64; 8]> = StreamAction::new("ones");
+    let server = service(Config::default()).handle_stream(ONES, async |(), mut chunks, _| {
+        loop {
+            chunks.send([1; 8]).await?;
+        }
+    });
+    let observed = Observed::default();
+    let link = Link::hooked(server, |client| client.observe(observed.observer()));
+    let budget = link.client.budget().child("small", MIB);
+    let call = link.node.stream(ONES, ()).budget(&budget).window_bytes(16 * KIB);
+    let failure = call.collect().await.unwrap_err();
+    assert_eq!(observed.only().await.code, Some(failure.code()), "{failure}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_the_server_cut_is_not_heard_as_given_up_by_its_caller() {
+    let observed = Observed::default();
+    let (server, _events) = hanging(service(Config::default()).observe(observed.observer()));
+    let link = Link::simulated(server, Config::default());
+    let call = tokio::spawn(link.node.call(HANG, ()).into_future());
+    settle().await;
+    link.server.abort().await;
+    let failure = call.await.unwrap().unwrap_err();
+    assert_eq!(observed.only().await.code, Some(failure.code()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_that_fails_after_its_caller_has_gone_is_heard_as_failed() {
+    const WRITE: Action<(), ()> = Action::new("write").runs_to_end();
+    let observed = Observed::default();
+    let server = service(Config::default()).observe(observed.observer());
+    let server = server.handle(WRITE, async |(), _| {
+        sleep(Duration::from_secs(2)).await;
+        Err(Failure::permanent(Code::INTERNAL, "the disk is full"))
+    });
+    let link = Link::simulated(server, Config::default());
+    timeout(Duration::from_secs(1), link.node.call(WRITE, ()).into_future()).await.unwrap_err();
+    sleep(Duration::from_secs(2)).await;
+    assert_eq!(observed.only().await.code, Some(Code::INTERNAL));
 }

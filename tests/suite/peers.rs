@@ -4,9 +4,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
+use futures_util::future::join_all;
 use shardwire::testing::Shape;
 use shardwire::{Client, Code, Config, HEALTH, Health, PeerState, Remote};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::support::*;
 
@@ -194,4 +195,68 @@ async fn health_says_when_a_node_drains_and_is_answered_at_a_full_budget() {
     tokio::spawn(async move { server.drain(seconds(60)).await });
     settle().await;
     assert_eq!(*link.node.call(HEALTH, ()).await.unwrap(), Health::Draining);
+}
+
+#[tokio::test(start_paused = true)]
+async fn fail_fast_ignores_an_hour_old_failure_for_every_call_of_a_burst() {
+    let shape = Shape::default().delay(Duration::from_millis(5));
+    let link = Link::shaped(service(Config::default()), Config::default(), shape);
+    link.network.node("server").refuse_dials(true);
+    link.node.connect().await.unwrap_err();
+    link.network.node("server").refuse_dials(false);
+    sleep(seconds(3600)).await;
+    let calls = (0..10).map(|_| link.node.call(BYTES, 1).fail_fast().into_future());
+    let failed = join_all(calls).await.iter().filter(|it| it.is_err()).count();
+    assert_eq!(failed, 0, "the node has been up for an hour");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_watcher_hears_when_an_old_connection_with_a_call_is_retired() {
+    let (server, _events) = hanging(service(Config::default()));
+    let link = Link::simulated(server, Config::default().max_connection_age(seconds(1)));
+    let _call = tokio::spawn(link.node.call(HANG, ()).into_future());
+    settle().await;
+    let node = link.node.clone();
+    let watcher = tokio::spawn(async move { node.state_changed(PeerState::Connected).await });
+    sleep(seconds(3)).await;
+    let state = link.node.state();
+    assert!(state == PeerState::Connected || watcher.is_finished(), "{state:?}, and nobody heard");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_dies_with_a_call_on_an_old_connection_is_down() {
+    let (server, _events) = hanging(service(Config::default()));
+    let link = Link::simulated(server, Config::default().max_connection_age(seconds(1)));
+    let call = tokio::spawn(link.node.call(HANG, ()).into_future());
+    sleep(seconds(2)).await;
+    link.server.abort().await;
+    assert_eq!(call.await.unwrap().unwrap_err().code(), Code::CONNECTION_LOST);
+    assert_eq!(link.node.state(), PeerState::Down);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_is_cut_off_while_it_drains_is_down() {
+    let (server, _events) = hanging(service(Config::default()));
+    let link = Link::simulated(server, Config::default());
+    let call = tokio::spawn(link.node.call(HANG, ()).into_future());
+    settle().await;
+    assert!(!link.server.drain(seconds(1)).await);
+    assert_eq!(call.await.unwrap().unwrap_err().code(), Code::CONNECTION_LOST);
+    assert_eq!(link.node.state(), PeerState::Down);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_watcher_hears_of_a_dial_whose_dialer_panicked() {
+    let client = Client::builder(Config::default()).dialer(|_| async {
+        sleep(seconds(1)).await;
+        None::<std::io::Result<tokio::io::DuplexStream>>.expect("on purpose")
+    });
+    let node = client.build().unwrap().remote("a");
+    let dialling = node.clone();
+    tokio::spawn(async move { dialling.connect().await });
+    settle().await;
+    assert_eq!(node.state(), PeerState::Connecting);
+    let began = Instant::now();
+    timeout(seconds(60), node.state_changed(PeerState::Connecting)).await.ok();
+    assert!(began.elapsed() < seconds(2), "it is {:?}, and nobody heard", node.state());
 }

@@ -13,7 +13,7 @@ use futures_util::TryStreamExt;
 use super::exchange::{Exchange, Opening};
 use super::plan::Plan;
 use super::{ChunkSink, Collected, Remote, Streaming, Upload};
-use crate::breaker::{Admission, Breaker, Charged, Priority, Reservation, Tally};
+use crate::breaker::{Admission, Breaker, Charged, Reservation, Tally};
 use crate::connection::{
     self, CallOptions, Compression, MESSAGE_BYTES, StreamOptions, UploadOptions,
 };
@@ -104,7 +104,7 @@ impl<A, Request> Call<A, Request> {
     /// Has the request wait here until its node has reserved room for it, instead of crossing the
     /// link and being refused. Requests get their room in order, and wait until the call's deadline.
     ///
-    /// That costs a round trip. Calls of [`Priority::Bulk`] always do it. A request of up to 4 KiB
+    /// That costs a round trip. Calls of [`Priority::Bulk`](crate::Priority::Bulk) always do it. A request of up to 4 KiB
     /// never waits, and nor does any below [`Version::UPLOADS`](crate::wire::Version::UPLOADS).
     pub fn queue_for_room(mut self) -> Self {
         self.plan.options.waits_for_room = true;
@@ -119,7 +119,6 @@ impl<A, Request> Call<A, Request> {
             priority: action.priority,
             compression: config.compression,
             upload: action.is_upload.then(UploadOptions::default),
-            waits_for_room: action.priority == Priority::Bulk,
             ..CallOptions::new(action.name, config.budget.clone())
         };
         let plan =
@@ -214,11 +213,9 @@ impl<Request: Message, Chunk: Message, Reply: Message>
         while let Some(chunk) = stream.try_next().await? {
             if chunks.len() == chunks.capacity() {
                 let more = chunks.len().max(4);
-                charge.grow(
-                    Admission::Ordinary.class(),
-                    more * size_of::<Charged<Chunk>>(),
-                    kept.used(),
-                )?;
+                let bytes = more * size_of::<Charged<Chunk>>();
+                let grown = charge.grow(Admission::Ordinary.class(), bytes, kept.used());
+                grown.map_err(|trip| stream.give_up(trip.into()))?;
                 chunks.reserve_exact(more);
             }
             chunks.push(chunk);

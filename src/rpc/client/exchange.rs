@@ -242,7 +242,7 @@ impl Exchange {
         answer
     }
 
-    fn note_failure(&mut self, failure: Failure) -> Failure {
+    pub(super) fn note_failure(&mut self, failure: Failure) -> Failure {
         if let Some(observation) = &mut self.observation {
             observation.outcome = Some(Err(failure.clone()));
         }

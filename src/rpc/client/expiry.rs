@@ -6,7 +6,7 @@ use futures_util::future::{join, pending};
 use tokio::time::sleep;
 
 use super::outbound::Outbound;
-use crate::connection::{Config, Connection, Standing};
+use crate::connection::{Config, Standing};
 
 /// How often a connection is looked at within its `max_idle`. Looking costs calls nothing, as
 /// noting the time of each would.
@@ -23,7 +23,7 @@ pub(super) async fn watch<Never>(outbound: &Outbound, config: &Config) -> Never 
         while outbound.standing() == Standing::Greeting {
             sleep(config.max_connection_age).await;
         }
-        outbound.update(Connection::retire);
+        outbound.expire();
     };
     join(when_old, retire_when_idle(outbound, config.max_idle)).await;
     pending().await
@@ -37,5 +37,5 @@ async fn retire_when_idle(outbound: &Outbound, max_idle: Duration) {
         same_looks = if idle_since.is_some() && idle_since == seen { same_looks + 1 } else { 0 };
         seen = idle_since;
     }
-    outbound.update(Connection::retire);
+    outbound.expire();
 }

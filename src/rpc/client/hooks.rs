@@ -43,6 +43,11 @@ impl OutgoingCall<'_> {
     pub fn add_header(&mut self, name: impl Into<String>, value: impl Into<Bytes>) {
         self.options.headers.push((name.into().into(), value.into()));
     }
+
+    /// Takes out every header with this name, as before adding one in its place.
+    pub fn remove_header(&mut self, name: &str) {
+        self.options.headers.retain(|(known, _)| known.as_str() != name);
+    }
 }
 
 impl fmt::Debug for OutgoingCall<'_> {
@@ -81,6 +86,7 @@ impl Observation {
             duration: now().saturating_duration_since(self.began),
             sent_bytes: self.sent_bytes.load(Relaxed),
             received_bytes: self.received_bytes,
+            context: None,
         };
         let shared = &remote.client.0.shared;
         shared.observers.tell(&shared.config, ended, options.action.given.as_deref());

@@ -127,6 +127,12 @@ impl Outbound {
         self.watchers.notify_waiters();
     }
 
+    /// Has later calls dial anew, and closes when those that are open have ended.
+    pub(super) fn expire(&self) {
+        self.update(Connection::retire);
+        self.watchers.notify_waiters();
+    }
+
     /// Like [`Endpoint::drive`], for everyone but the driver.
     pub(super) fn update<T>(&self, work: impl FnOnce(&mut Connection<Caller>) -> T) -> T {
         self.with_state(User::Call, |state| work(&mut state.connection))

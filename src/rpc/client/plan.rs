@@ -37,8 +37,8 @@ impl Plan {
             let is_essential = options.admission == Admission::Essential;
             (options.admission, options.priority) =
                 (Admission::of(is_essential, priority), priority);
-            options.waits_for_room |= priority == Priority::Bulk;
         }
+        options.waits_for_room |= options.priority == Priority::Bulk;
         let is_foreign = |budget: &Breaker| !budget.is_within(&shared.config.budget);
         if is_foreign(&options.budget) || options.keeps.as_ref().is_some_and(is_foreign) {
             let message = "a call's budget and tally must be its client's, or children of that";

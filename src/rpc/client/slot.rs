@@ -9,7 +9,6 @@ use futures_util::FutureExt;
 use futures_util::future::{self, BoxFuture, Either, ready};
 use tokio::runtime;
 use tokio::sync::Notify;
-use tokio::task::AbortHandle;
 use tokio_util::sync::CancellationToken;
 
 use super::outbound::Owner;
@@ -35,7 +34,7 @@ type Dialling = future::Shared<BoxFuture<'static, Dialled>>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum PeerState {
-    /// Nothing: it was never dialled, or its connection was closed in an orderly way.
+    /// Nothing: it was never dialled, or its connection was given up in an orderly way.
     Idle,
     /// It is being dialled.
     Connecting,
@@ -72,7 +71,22 @@ struct State {
 struct Dial {
     runtime: Option<runtime::Id>,
     result: Dialling,
-    task: AbortHandle,
+    began: Instant,
+    /// Gone when its task has ended, however that did.
+    is_running: Weak<()>,
+}
+
+/// Held by a dial's task.
+struct Running {
+    token: Option<Arc<()>>,
+    watchers: Arc<Notify>,
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.token = None;
+        self.watchers.notify_waiters();
+    }
 }
 
 impl Slot {
@@ -111,18 +125,19 @@ impl Slot {
             Some(Standing::Draining) => PeerState::Draining,
             _ if has_draining => PeerState::Draining,
             _ if state.failed.is_some() => PeerState::Down,
-            _ if state.is_dialling() => PeerState::Connecting,
+            _ if state.running_dials().next().is_some() => PeerState::Connecting,
             Some(Standing::Lost) => PeerState::Down,
             _ => PeerState::Idle,
         }
     }
 
-    /// The last dial's failure, while that is news: it is recent, or the next dial has not ended.
+    /// The last dial's failure, while that is news: it is recent, or was when the next dial began.
     pub(super) fn known_failure(&self, config: &Config) -> Option<Failure> {
         let state = lock(&self.state);
         let (failure, at) = state.failed.as_ref()?;
-        let is_recent = now() <= after(*at, config.max_dial_backoff.saturating_mul(2));
-        (is_recent || state.is_dialling()).then(|| failure.clone())
+        let stale = after(*at, config.max_dial_backoff.saturating_mul(2));
+        let asked = state.running_dials().map(|dial| dial.began).min().unwrap_or_else(now);
+        (asked <= stale).then(|| failure.clone())
     }
 
     /// The current connection, or the one dial that all callers wait for. That has begun when this
@@ -135,8 +150,8 @@ impl Slot {
         if let Some(owner) = state.usable() {
             return Either::Left(ready(Ok(owner)));
         }
-        // A dial that has ended without taking itself out is one whose runtime has shut down.
-        state.dials.retain(|dial| !dial.task.is_finished());
+        // A dial that has ended without taking itself out has panicked, or lost its runtime.
+        state.dials.retain(|dial| dial.is_running.strong_count() > 0);
         let runtime = current_runtime();
         if let Some(dial) = state.dials.iter().find(|dial| dial.runtime == runtime) {
             return Either::Right(dial.result.clone());
@@ -165,7 +180,11 @@ impl Slot {
     /// The dial is a task of its own, so that it survives the caller that started it.
     fn start_dial(self: Arc<Self>, shared: Arc<Shared>, disconnected: CancellationToken) -> Dial {
         let runtime = current_runtime();
+        let token = Arc::new(());
+        let is_running = Arc::downgrade(&token);
+        let running = Running { token: Some(token), watchers: self.changed.clone() };
         let task = tokio::spawn(async move {
+            let _running = running;
             let dialling = async {
                 let next_dial = lock(&self.state).next_dial;
                 if let Some(due) = next_dial {
@@ -180,14 +199,11 @@ impl Slot {
             };
             state.dials.retain(|dial| dial.runtime != runtime);
             state.take_dialled(&dialled, &shared.config);
-            drop(state);
-            self.changed.notify_waiters();
             dialled
         });
-        let handle = task.abort_handle();
         let stopped = |_| Err(lost("the runtime is shutting down").with_never_ran(true));
         let result = task.map(move |joined| joined.unwrap_or_else(stopped)).boxed().shared();
-        Dial { runtime, result, task: handle }
+        Dial { runtime, result, began: now(), is_running }
     }
 
     fn was_disconnected(&self) -> Failure {
@@ -201,8 +217,8 @@ impl State {
         self.current.as_ref().filter(|owner| owner.outbound.is_usable()).cloned()
     }
 
-    fn is_dialling(&self) -> bool {
-        self.dials.iter().any(|dial| !dial.task.is_finished())
+    fn running_dials(&self) -> impl Iterator<Item = &Dial> {
+        self.dials.iter().filter(|dial| dial.is_running.strong_count() > 0)
     }
 
     fn take_dialled(&mut self, dialled: &Dialled, config: &Config) {

@@ -58,6 +58,14 @@ impl<Chunk: Message, Reply: Message> Streaming<Chunk, Reply> {
         Self { state: State::Open(exchange, opening), chunk: PhantomData }
     }
 
+    /// The reader has met a failure of its own, and is about to drop the stream for it.
+    pub(super) fn give_up(&mut self, failure: Failure) -> Failure {
+        match &mut self.state {
+            State::Open(exchange, _) => exchange.note_failure(failure),
+            State::Ended(_) => failure,
+        }
+    }
+
     /// `Ok(None)` is the end.
     fn poll_chunk(
         &mut self,

@@ -1,7 +1,10 @@
 //! Reports a client or a server to the recorder of the `metrics` crate. `docs/production.md` lists
 //! the names.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod budgets;
+
+use std::collections::BTreeMap;
+use std::mem;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -9,9 +12,9 @@ use metrics::{Label, SharedString, Unit, counter, describe_histogram, gauge, his
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
+use self::budgets::{Direction, Series};
 use super::observers::{EndedCall, Observers};
 use super::stats::{Counters, Stats};
-use crate::breaker::BudgetStats;
 use crate::connection::Config;
 use crate::failure::{CODES, Code};
 use crate::util::lock;
@@ -99,16 +102,17 @@ struct State {
     counters: Arc<Counters>,
     /// What was last reported.
     counts: BTreeMap<&'static str, u64>,
-    budgets: BTreeSet<String>,
+    budgets: BTreeMap<(Direction, String), Arc<Series>>,
 }
 
 impl Sampler {
     pub(super) fn new(config: &Arc<Config>, counters: &Arc<Counters>, side: &'static Side) -> Self {
         let (node, config, counters) = (node_label(config), config.clone(), counters.clone());
         let (is_wanted, counts, budgets) =
-            (config.exports_metrics, BTreeMap::new(), BTreeSet::new());
+            (config.exports_metrics, BTreeMap::new(), BTreeMap::new());
         let state = Mutex::new(State { side, node, config, counters, counts, budgets });
         let sampler = Self(is_wanted.then(|| Arc::new(Shared { state, task: Mutex::default() })));
+        sampler.0.iter().for_each(|shared| lock(&shared.state).report());
         sampler.keep_running();
         sampler
     }
@@ -149,32 +153,18 @@ impl State {
     }
 
     fn report_budgets(&mut self, stats: &Stats) {
-        let paths = BTreeSet::from_iter(stats.budgets.iter().map(|budget| budget.path.clone()));
-        for gone in self.budgets.difference(&paths) {
-            let labels = self.budget_labels(gone, "receive");
-            gauge!("shardwire.budget.used_bytes", labels.iter()).set(0);
-            gauge!("shardwire.budget.waiters", labels.iter()).set(0);
+        let received = stats.budgets.iter().map(|budget| (Direction::Receive, budget));
+        let is_first = self.budgets.is_empty();
+        let mut known = mem::take(&mut self.budgets);
+        for (direction, budget) in received.chain([(Direction::Send, &stats.send_budget)]) {
+            let key = (direction, budget.path.clone());
+            // Trips from before this was built may have been reported by one that is gone.
+            let old_trips = if is_first { budget.trips } else { 0 };
+            let open = || Series::open(&self.config, direction, &budget.path, old_trips);
+            let series = known.remove(&key).unwrap_or_else(open);
+            series.report(budget);
+            self.budgets.insert(key, series);
         }
-        self.budgets = paths;
-        stats.budgets.iter().for_each(|budget| self.report_budget(budget, "receive"));
-        self.report_budget(&stats.send_budget, "send");
-    }
-
-    fn report_budget(&self, budget: &BudgetStats, direction: &'static str) {
-        let labels = self.budget_labels(&budget.path, direction);
-        gauge!("shardwire.budget.limit_bytes", labels.iter()).set(budget.limit_bytes as f64);
-        gauge!("shardwire.budget.used_bytes", labels.iter()).set(budget.used_bytes as f64);
-        gauge!("shardwire.budget.peak_bytes", labels.iter()).set(budget.peak_bytes as f64);
-        gauge!("shardwire.budget.waiters", labels.iter()).set(budget.waiters as f64);
-        counter!("shardwire.budget.trips_total", labels.iter()).absolute(budget.trips);
-    }
-
-    fn budget_labels(&self, path: &str, direction: &'static str) -> [Label; 3] {
-        [
-            self.node.clone(),
-            Label::new("budget", path.to_owned()),
-            Label::new("direction", direction),
-        ]
     }
 }
 

@@ -57,20 +57,22 @@ impl ServerBuilder {
     /// Answers `action` with a `handler` that blocks, on tokio's blocking threads.
     ///
     /// Nothing can stop it once it has started, so long work should poll
-    /// [`CallContext::is_cancelled`]. Its call stays charged until it returns.
+    /// [`CallContext::is_cancelled`]. Its call stays charged until it returns, and
+    /// [`Server::drain`] waits for it.
     pub fn handle_blocking<Request: Message, Reply: Message>(
         self,
         action: Action<Request, Reply>,
         handler: impl Fn(Request, CallContext) -> Result<Reply, Failure> + Send + Sync + 'static,
     ) -> Self {
         let (handler, runs_to_end) = (Arc::new(handler), action.declaration().runs_to_end);
+        let running = self.setup.running_to_end.clone();
         self.handle(action, move |request, call| {
             let (handler, span) = (handler.clone(), tracing::Span::current());
             let work = move || match call.0.cancellation.is_set() && !runs_to_end {
                 true => Err(was_cancelled()),
                 false => span.in_scope(|| handler(request, call.clone())),
             };
-            tokio::task::spawn_blocking(work).map(|joined| match joined {
+            running.spawn_blocking(work).map(|joined| match joined {
                 Ok(reply) => reply,
                 Err(error) => error
                     .try_into_panic()

@@ -14,8 +14,8 @@ use crate::failure::Failure;
 
 /// A call, as its connection sees it.
 pub(super) trait Cancellable: Send + Sync {
-    /// The call has ended with this failure, or without one because its caller has gone.
-    fn cancel(&self, failure: Option<Failure>);
+    /// The call has ended with this failure, or without one because its caller gave it up.
+    fn cancel(&self, failure: Option<&Failure>);
 }
 
 #[derive(Default)]

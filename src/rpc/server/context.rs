@@ -19,7 +19,7 @@ use super::cancellation::{Cancellable, Cancellation};
 use super::details::Details;
 use super::inbound::Inbound;
 use crate::breaker::{Breaker, Charged, Reservation};
-use crate::connection::MESSAGE_BYTES;
+use crate::connection::{MESSAGE_BYTES, timed_out};
 use crate::failure::{Code, Failure};
 use crate::frame::{Kind, Name, UploadTerms};
 use crate::rpc::byte_streams::read_chunk;
@@ -31,6 +31,10 @@ use crate::wire;
 
 /// However small a caller wants its chunks, a reader is not cut finer than this.
 const MIN_READ_BYTES: usize = 1024;
+
+/// A caller cancels its call at the deadline, and that races this side's own timer. A CANCEL that
+/// comes so shortly before the deadline counts as a timeout.
+const DEADLINE_JITTER: Duration = Duration::from_millis(10);
 
 /// A handler's view of its call.
 ///
@@ -209,8 +213,13 @@ pub(super) fn was_cancelled() -> Failure {
 }
 
 impl Cancellable for CallState {
-    fn cancel(&self, failure: Option<Failure>) {
-        self.settle(|| Err(failure.unwrap_or_else(was_cancelled)));
+    fn cancel(&self, failure: Option<&Failure>) {
+        let is_due = |deadline| deadline <= now() + DEADLINE_JITTER;
+        self.settle(|| match failure {
+            Some(failure) => Err(failure.clone()),
+            None if self.deadline.is_some_and(is_due) => Err(timed_out(self.sending.terms.action)),
+            None => Err(was_cancelled()),
+        });
         self.cancellation.set();
     }
 }

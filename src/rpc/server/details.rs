@@ -38,6 +38,10 @@ impl Details {
         lock(&self.outcome).get_or_insert_with(outcome);
     }
 
+    pub(super) fn overrule(&self, outcome: Result<(), Failure>) {
+        *lock(&self.outcome) = Some(outcome);
+    }
+
     pub(super) fn take_outcome(&self) -> Option<Result<(), Failure>> {
         lock(&self.outcome).take()
     }

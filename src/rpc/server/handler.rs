@@ -22,14 +22,21 @@ use super::interceptor::within;
 use super::route::{Body, Route, Running};
 use super::setup::Setup;
 use crate::breaker::waiter::{Purpose, Waiter};
-use crate::breaker::{Admission, Breaker, Charged, Priority, Reservation, Trip};
+use crate::breaker::{Admission, Breaker, Charged, Class, Priority, Reservation, Trip};
 use crate::connection::Incoming;
 use crate::failure::{Code, Failure};
-use crate::frame::{Flags, Kind};
+use crate::frame::{Flags, Kind, RequestHead};
 use crate::rpc::receiving::RoomWait;
 use crate::rpc::sending::{Encoded, Sending};
 use crate::send_budget::{SMALL_ANSWER_BYTES, Terms, Want};
 use crate::util::lock;
+use crate::wire::detach;
+
+/// A call's name and headers may keep a request of up to this length, of which they are slices.
+const SHARED_BUFFER_BYTES: usize = 4 << 10;
+
+/// What a copy of a name or a value costs beyond its length.
+const COPY_BYTES: usize = 32;
 
 pub(super) struct Task {
     stage: Stage,
@@ -69,20 +76,25 @@ impl Task {
     pub(super) fn new(setup: &Arc<Setup>, inbound: &Arc<Inbound>, incoming: Incoming) -> Self {
         let Incoming {
             call: key,
-            head,
+            mut head,
             body,
             buffer_charge,
             deadline,
             admission,
             priority,
-            charge,
+            mut charge,
             held_bytes,
         } = incoming;
         let route = setup.routes.find(&head).cloned();
-        let action = route.as_ref().map_or("", |route| route.action.name);
-        let (hooks, is_prefix) = (Hooks::of(setup), route.as_ref().map(|it| it.action.is_prefix));
-        let details = (hooks.is_some() || is_prefix == Ok(true)).then(|| {
-            let name = (is_prefix != Ok(false)).then(|| head.action.clone());
+        let serving = route.as_ref().ok().or_else(|| setup.routes.serving(head.action.as_bytes()));
+        let (action, is_prefix) =
+            serving.map_or(("", false), |it| (it.action.name, it.action.is_prefix));
+        if body.len() > SHARED_BUFFER_BYTES {
+            detach_head(&mut head, &mut charge);
+        }
+        let hooks = Hooks::of(setup);
+        let details = (hooks.is_some() || is_prefix).then(|| {
+            let name = (is_prefix || serving.is_none()).then(|| head.action.clone());
             Box::new(Details::new(name, body.len()))
         });
         let chunk_bytes = head.stream.map(|terms| terms.chunk_bytes as usize);
@@ -203,6 +215,11 @@ impl Task {
         let is_telling = |&bytes: &usize| !route.action.is_stream || bytes > SMALL_ANSWER_BYTES;
         if let Some(bytes) = reply.as_ref().ok().map(Encoded::cost).filter(is_telling) {
             route.estimate.learn(bytes);
+        }
+        if let Some(details) = self.call.0.details.as_ref().filter(|_| route.action.runs_to_end)
+            && self.call.0.cancellation.is_set()
+        {
+            details.overrule(reply.as_ref().map(drop).map_err(Failure::clone));
         }
         Poll::Ready(Outcome::Ran(reply))
     }
@@ -338,6 +355,19 @@ impl Drop for Task {
         if let Some(hooks) = &self.hooks {
             self.stage = Stage::Ended;
             hooks.tell_end(&self.call);
+        }
+    }
+}
+
+/// Copies the name and the headers if there is room, so that the request is freed once it is decoded.
+fn detach_head(head: &mut RequestHead, charge: &mut Reservation) {
+    let headers = head.headers.iter().flat_map(|(name, value)| [name.as_bytes(), value]);
+    let parts = headers.chain([head.action.as_bytes()]);
+    let bytes = parts.map(|part| part.len() + COPY_BYTES).sum();
+    if bytes <= 4 * SHARED_BUFFER_BYTES && charge.grow_if_room(Class::Call, bytes) {
+        head.action = head.action.detached();
+        for (name, value) in &mut head.headers {
+            (*name, *value) = (name.detached(), detach(value));
         }
     }
 }

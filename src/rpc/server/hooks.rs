@@ -56,6 +56,7 @@ impl Hooks {
             duration: now().saturating_duration_since(details.began),
             sent_bytes: details.sent_bytes.load(Relaxed),
             received_bytes: details.received_bytes.load(Relaxed),
+            context: Some(call),
         };
         let given = details.name.as_ref().map(Name::as_str);
         within(&self.spans, || observers.tell(&call.0.inbound.config, ended, given));
@@ -74,6 +75,7 @@ pub(super) fn tell_refusals(setup: &Setup, inbound: &Inbound, refusals: &[Refuse
             duration: Duration::ZERO,
             sent_bytes: 0,
             received_bytes: 0,
+            context: None,
         };
         setup.observers.tell(&inbound.config, ended, None);
     }

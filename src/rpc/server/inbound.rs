@@ -290,8 +290,11 @@ impl Inbound {
             wakers.extend(handler.reader.take());
             cancelled.extend(handler.call.upgrade().map(|call| (call, end)));
         }
+        let closed = connection.closed().map(|close| close.failure.clone());
         drop(state);
-        cancelled.into_iter().for_each(|(call, failure)| call.cancel(failure));
+        for (call, failure) in cancelled {
+            call.cancel(failure.as_ref().or(closed.as_ref()));
+        }
         wakers.into_iter().for_each(Waker::wake);
     }
 }

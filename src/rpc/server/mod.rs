@@ -171,7 +171,7 @@ impl Server {
         shared.draining.cancel();
         let calls = async {
             shared.tasks.wait().await;
-            shared.running_to_end.wait().await;
+            shared.setup.running_to_end.wait().await;
         };
         let calls_finished = timeout_at(deadline.into(), calls).await.is_ok();
         self.abort().await;
@@ -197,7 +197,7 @@ impl Server {
     fn stop(&self) {
         self.0.stopping.cancel();
         self.0.tasks.close();
-        self.0.running_to_end.close();
+        self.0.setup.running_to_end.close();
     }
 
     fn accept_from(&self, listener: impl Listener) {

@@ -143,7 +143,7 @@ impl Endpoint for Session {
             (Arc::downgrade(&task.call.0) as _, task)
         });
         // Those that were cancelled meanwhile know it by now, as every later call must see.
-        tasks.into_iter().for_each(|task| task.spawn(&self.server.running_to_end));
+        tasks.into_iter().for_each(|task| task.spawn(&self.server.setup.running_to_end));
         if !refusals.is_empty() {
             tell_refusals(&self.server.setup, &self.inbound, &refusals);
         }

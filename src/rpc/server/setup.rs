@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use futures_util::future::BoxFuture;
+use tokio_util::task::TaskTracker;
 
 use super::context::CallContext;
 use super::interceptor::Interceptor;
@@ -26,6 +27,8 @@ pub(super) struct Setup {
     pub priorities: Priorities,
     pub interceptors: Vec<Interceptor>,
     pub observers: Observers,
+    /// The handlers that may outlive their connections: those that run to their end, or block.
+    pub running_to_end: TaskTracker,
     pub has_begun_to_drain: Arc<AtomicBool>,
     #[cfg(feature = "schema")]
     pub description: Arc<std::sync::OnceLock<Arc<crate::schema::Description>>>,

@@ -25,8 +25,6 @@ pub(super) struct Shared {
     pub draining: CancellationToken,
     /// The listeners and the connections.
     pub tasks: TaskTracker,
-    /// The handlers that may outlive their connections.
-    pub running_to_end: TaskTracker,
     #[cfg(feature = "metrics")]
     pub sampler: metrics::Sampler,
 }
@@ -45,7 +43,6 @@ impl Shared {
             stopping: CancellationToken::new(),
             draining: CancellationToken::new(),
             tasks: TaskTracker::new(),
-            running_to_end: TaskTracker::new(),
         }
     }
 }
