@@ -16,7 +16,7 @@ pub fn measure(workload: &Workload, stack: Stack, multi_thread: bool) -> Result<
     let program = env::current_exe()?;
     let command = |role: &str| {
         let mut command = Command::new(&program);
-        command.args([role, stack.name()]).args(multi_thread.then_some("--multi-thread"));
+        command.args([role, &stack.name()]).args(multi_thread.then_some("--multi-thread"));
         // With an allocator that gives memory back at once, page faults halve tonic's speed.
         if !matches!(workload.job, Job::Once(_, Metric::PeakResident)) {
             command.env("MALLOC_TRIM_THRESHOLD_", (256 << 20).to_string());

@@ -14,6 +14,8 @@ pub enum Suite {
     Growth,
     /// One fetch over a round trip of 10 ms, with several windows.
     Delay,
+    /// Small calls with an interceptor, an observer or metrics on both sides.
+    Hooks,
 }
 
 #[derive(Clone)]
@@ -57,6 +59,10 @@ impl Suite {
             Self::Peers => peers(),
             Self::Growth => growth(),
             Self::Delay => delay(),
+            Self::Hooks => {
+                let stacks = [Shardwire, Stack::Intercepted, Stack::Observed, Stack::Metrics];
+                vec![Workload::new("call_rate", Job::CallRate, &stacks, &[])]
+            }
         }
     }
 }

@@ -6,11 +6,13 @@ mod shardwire;
 mod tarpc;
 
 use anyhow::Result;
+use clap::ValueEnum;
 use tokio::net::TcpListener;
 
+use self::shardwire::{HOOK, Hook};
 use crate::job::{Job, measure};
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 #[value(rename_all = "snake_case")]
 pub enum Stack {
     Shardwire,
@@ -18,17 +20,23 @@ pub enum Stack {
     TonicTuned,
     Tarpc,
     Raw,
+    Intercepted,
+    Observed,
+    Metrics,
 }
 
 impl Stack {
-    pub fn name(self) -> &'static str {
-        ["shardwire", "tonic", "tonic_tuned", "tarpc", "raw"][self as usize]
+    pub fn name(self) -> String {
+        self.to_possible_value().expect("none is skipped").get_name().to_owned()
     }
 
     /// Prints its address, and serves until it is killed.
     pub async fn serve(self) -> Result<()> {
+        self.choose_hook();
         match self {
-            Self::Shardwire => shardwire::serve().await,
+            Self::Shardwire | Self::Intercepted | Self::Observed | Self::Metrics => {
+                shardwire::serve().await
+            }
             Self::Tonic => grpc::plain::serve(listen().await?).await,
             Self::TonicTuned => grpc::tuned::serve(listen().await?).await,
             Self::Tarpc => tarpc::serve(listen().await?).await,
@@ -37,13 +45,26 @@ impl Stack {
     }
 
     pub async fn measure(self, address: String, job: Job) -> Result<f64> {
+        self.choose_hook();
         match self {
-            Self::Shardwire => measure::<shardwire::Connection>(&address, job).await,
+            Self::Shardwire | Self::Intercepted | Self::Observed | Self::Metrics => {
+                measure::<shardwire::Connection>(&address, job).await
+            }
             Self::Tonic => measure::<grpc::plain::Connection>(&address, job).await,
             Self::TonicTuned => measure::<grpc::tuned::Connection>(&address, job).await,
             Self::Tarpc => measure::<tarpc::EchoClient>(&address, job).await,
             Self::Raw => measure::<raw::Connection>(&address, job).await,
         }
+    }
+
+    fn choose_hook(self) {
+        let hook = match self {
+            Self::Intercepted => Hook::Interceptor,
+            Self::Observed => Hook::Observer,
+            Self::Metrics => Hook::Metrics,
+            _ => return,
+        };
+        HOOK.get_or_init(|| hook);
     }
 }
 

@@ -1,20 +1,25 @@
 //! shardwire through its public API, with default settings. A fetch is the real search fetch: it
 //! sends the id of every hit, and the engine looks each one up.
 
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use anyhow::Result;
 use bytes::Bytes;
 use futures_util::TryStreamExt;
+use metrics_exporter_prometheus::PrometheusBuilder;
 use shardwire::breaker::Breaker;
 use shardwire::search::{
     DataNode, Engine, FetchWindow, Query, Search, SearchResults, Shard, ShardQuery, ShardResult,
     Sources, Total,
 };
-use shardwire::{Action, Client, Config, Failure, Remote, Server};
+use shardwire::{Action, Client, Code, Config, EndedCall, Failure, Remote, Server};
 
 use crate::corpus;
 use crate::job::{Consumer, Fetch, Peer, REPLY, REQUEST};
 
 const CALL: Action<Bytes, Bytes> = Action::new("bench/call");
+const TOKEN: &str = "Bearer 0123456789abcdef0123456789abcdef";
 
 shardwire::message! {
     #[derive(Clone, Copy)]
@@ -71,9 +76,45 @@ impl Engine for InMemory {
     }
 }
 
+/// What both sides have around each call.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Hook {
+    /// The client adds a token, and the server checks it and inserts a value.
+    Interceptor,
+    /// Each side adds up the bytes.
+    Observer,
+    /// Each side exports to Prometheus's recorder.
+    Metrics,
+}
+
+/// That of this process, if it has one.
+pub static HOOK: OnceLock<Hook> = OnceLock::new();
+
+fn add_up(call: &EndedCall<'_>) {
+    static BYTES: AtomicU64 = AtomicU64::new(0);
+    BYTES.fetch_add(call.sent_bytes(), Ordering::Relaxed);
+}
+
+fn config() -> Result<Config> {
+    if HOOK.get() != Some(&Hook::Metrics) {
+        return Ok(Config::default());
+    }
+    PrometheusBuilder::new().install_recorder()?;
+    Ok(Config::default().export_metrics())
+}
+
 pub async fn serve() -> Result<()> {
-    let server = Server::builder(Config::default())
-        .handle(CALL, |_, _| async { Ok(Bytes::from_static(REPLY)) });
+    let server =
+        Server::builder(config()?).handle(CALL, |_, _| async { Ok(Bytes::from_static(REPLY)) });
+    let server = match HOOK.get() {
+        Some(Hook::Interceptor) => server.intercept(|call| {
+            let is_known = call.header("authorization") == Some(TOKEN);
+            call.insert(is_known);
+            is_known.then_some(()).ok_or_else(|| Failure::permanent(Code::DENIED, "no token"))
+        }),
+        Some(Hook::Observer) => server.observe(add_up),
+        _ => server,
+    };
     let server = DataNode::new(InMemory).register(server).build()?;
     println!("{}", server.listen("127.0.0.1:0").await?);
     std::future::pending().await
@@ -86,7 +127,7 @@ impl Peer for Connection {
     type Prepared = (SearchResults<Everything>, Everything);
 
     async fn connect(address: &str, count: usize, fetch: Fetch) -> Result<Vec<Self>> {
-        let mut config = Config::default();
+        let mut config = config()?;
         if let Some(bytes) = fetch.budget_bytes {
             config = config.budget(Breaker::new(bytes));
         }
@@ -95,7 +136,16 @@ impl Peer for Connection {
         }
         // A client has one connection for each address. These share one budget.
         let connection = |_| {
-            let client = Client::new(config.clone())?;
+            let client = Client::builder(config.clone());
+            let client = match HOOK.get() {
+                Some(Hook::Interceptor) => client.intercept(|call| {
+                    call.add_header("authorization", TOKEN);
+                    Ok(())
+                }),
+                Some(Hook::Observer) => client.observe(add_up),
+                _ => client,
+            };
+            let client = client.build()?;
             Ok(Self(client.clone(), client.remote(address)))
         };
         (0..count).map(connection).collect()
