@@ -47,7 +47,7 @@ pub trait Actions: fmt::Debug + Send + Sync {
     /// Whether calls may move to other budgets, and so need an [`Incoming::buffer_charge`].
     fn moves_charges(&self) -> bool;
 
-    /// Whether anyone wants to hear of each [`Refused`] call.
+    /// Whether anyone wants to hear of each call that is refused.
     fn is_observed(&self) -> bool {
         false
     }
