@@ -42,7 +42,7 @@ pub struct Config {
     pub(crate) priorities: Priorities,
     #[cfg(feature = "metrics")]
     pub(crate) exports_metrics: bool,
-    pub(crate) max_labels: usize,
+    pub(crate) max_names: usize,
     pub(crate) max_frame_bytes: usize,
     pub(crate) max_message_bytes: usize,
     pub(crate) max_unfinished: usize,
@@ -80,7 +80,7 @@ impl Default for Config {
             priorities: Priorities::default(),
             #[cfg(feature = "metrics")]
             exports_metrics: false,
-            max_labels: 4096,
+            max_names: 4096,
             max_frame_bytes: 256 << 10,
             max_message_bytes: 1 << 30,
             max_unfinished: 4,
@@ -190,9 +190,10 @@ impl Config {
         /// How a client's calls are compressed, unless a call says otherwise. A server does what
         /// each caller asks. Default: [`Compression::Off`].
         compression: Compression,
-        /// How many names under [prefixes](crate::Action::prefix) a client or a server keeps, to tell
-        /// its observers. Calls of further names are reported by their prefix. Default: 4,096.
-        max_labels: usize,
+        /// How many names under [prefixes](crate::Action::prefix) a client or a server keeps. Calls of
+        /// further names are observed by their prefix, and their answers are not foreseen.
+        /// Default: 4,096.
+        max_names: usize,
         /// The longest frame, which is how much of one call another may have to wait for.
         /// Default: 256 KiB.
         max_frame_bytes: usize,

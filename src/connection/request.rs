@@ -35,6 +35,8 @@ pub struct CallOptions {
     pub keeps: Option<Breaker>,
     /// Present if the answer travels under credit.
     pub stream: Option<StreamOptions>,
+    /// The longest first answer that needs no more credit, if that is less than a chunk.
+    pub first_credit_bytes: usize,
     /// Present if the caller sends chunks.
     pub upload: Option<UploadOptions>,
     /// Whether the request's body waits for room, where the listener lets it.
@@ -48,6 +50,8 @@ pub struct ActionName {
     pub declared: &'static str,
     /// Present if it was named at run time.
     pub given: Option<Arc<str>>,
+    /// Whether the application has said that `given` is no stranger's.
+    pub is_vouched_for: bool,
 }
 
 impl Deref for ActionName {
@@ -121,7 +125,7 @@ impl CallOptions {
     /// Options with nothing but what every call needs.
     pub fn new(action: &'static str, budget: Breaker) -> Self {
         Self {
-            action: ActionName { declared: action, given: None },
+            action: ActionName { declared: action, given: None, is_vouched_for: false },
             admission: Admission::Ordinary,
             priority: Priority::Normal,
             compression: Compression::Off,
@@ -130,6 +134,7 @@ impl CallOptions {
             budget,
             keeps: None,
             stream: None,
+            first_credit_bytes: usize::MAX,
             upload: None,
             waits_for_room: false,
         }
@@ -181,7 +186,7 @@ impl CallOptions {
             .map_err(|trip| Failure::tripped(format_args!("calling {:?}", self.action), &trip))?;
         let window = self.stream.map(|stream| {
             let mut window = Window::shut(&self.budget, self.priority);
-            window.open(&self.budget, stream.window_bytes, stream.chunk_bytes);
+            window.open(&self.budget, stream, self.first_credit_bytes);
             window
         });
         let mut head = self.head(now, window.as_ref());

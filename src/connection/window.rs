@@ -3,7 +3,7 @@
 //! Offsets count each message as its length plus [`MESSAGE_BYTES`], and
 //! `consumed <= received <= granted` always holds.
 
-use super::{MESSAGE_BYTES, violation};
+use super::{MESSAGE_BYTES, StreamOptions, violation};
 use crate::breaker::{Breaker, Class, Priority, Reservation};
 use crate::failure::Failure;
 use crate::util::saturating_usize;
@@ -52,15 +52,18 @@ impl Window {
         }
     }
 
-    /// Gives one chunk of credit, or none if the budget has no room for read-ahead.
-    pub(super) fn open(&mut self, budget: &Breaker, window_bytes: usize, chunk_bytes: usize) {
+    /// Gives credit for one chunk of at most `first_bytes`, or none if the budget has no room for
+    /// read-ahead.
+    pub(super) fn open(&mut self, budget: &Breaker, sizes: StreamOptions, first_bytes: usize) {
+        let StreamOptions { window_bytes, chunk_bytes } = sizes;
         self.window_bytes = window_bytes;
         self.chunk_cost = chunk_bytes.saturating_add(MESSAGE_BYTES).min(window_bytes);
         self.charge_to(budget);
         if self.need.is_none() {
             let class =
                 if self.class == Class::ReadAhead { Class::FirstCredit } else { self.class };
-            self.unused_first = budget.read_ahead(class, self.chunk_cost, self.chunk_cost);
+            let cost = self.chunk_cost.min(first_bytes.saturating_add(MESSAGE_BYTES));
+            self.unused_first = budget.read_ahead(class, cost, cost);
             self.granted += self.unused_first.as_ref().map_or(0, Reservation::bytes) as u64;
         }
     }

@@ -25,6 +25,7 @@ mod peer;
 mod receiving;
 mod roster;
 mod sending;
+mod served_names;
 mod server;
 mod stats;
 #[cfg(feature = "tls")]

@@ -1,12 +1,11 @@
 //! Tells the application's observers of each call's end, on a client or a server.
 
-use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{PoisonError, RwLock};
 use std::time::Duration;
 
+use super::served_names::ServedNames;
 use super::{CallContext, Peer};
-use crate::connection::{Config, MAX_NAME_BYTES};
+use crate::connection::Config;
 use crate::failure::Failure;
 
 /// A call that has ended, as an observer hears of it.
@@ -30,7 +29,7 @@ impl<'a> EndedCall<'a> {
     ///
     /// It is empty if the server has no such action, or refused the request before its name had
     /// come. Under a [prefix](crate::Action::prefix) it is that prefix, until a call of the name has
-    /// succeeded. See [`Config::max_labels`].
+    /// succeeded or was [vouched for](CallContext::vouch_for_name). See [`Config::max_names`].
     pub fn action(&self) -> &'a str {
         self.action
     }
@@ -77,13 +76,17 @@ impl<'a> EndedCall<'a> {
     }
 }
 
+pub(super) struct GivenName<'a> {
+    pub name: &'a str,
+    pub is_vouched_for: bool,
+}
+
 type Observer = Box<dyn Fn(&EndedCall<'_>) + Send + Sync>;
 
 #[derive(Default)]
 pub(super) struct Observers {
     all: Vec<Observer>,
-    /// The names under prefixes that have had a call which succeeded.
-    served: RwLock<HashSet<Box<str>>>,
+    served: ServedNames<()>,
 }
 
 impl Observers {
@@ -101,28 +104,18 @@ impl Observers {
         &self,
         config: &Config,
         mut call: EndedCall<'a>,
-        given: Option<&'a str>,
+        given: Option<GivenName<'a>>,
     ) {
-        let has_succeeded = call.outcome.is_ok();
-        if let Some(name) = given.filter(|name| self.is_label(name, has_succeeded, config)) {
-            call.action = name;
+        if let Some(GivenName { name, is_vouched_for }) = given {
+            let is_real = is_vouched_for || call.outcome.is_ok();
+            let keep = || is_real && self.served.keep(name.as_bytes(), (), config);
+            if self.served.get(name.as_bytes()).is_some() || keep() {
+                call.action = name;
+            }
         }
         for observer in &self.all {
             // This runs in destructors and in a connection's task, which must both survive.
             catch_unwind(AssertUnwindSafe(|| observer(&call))).ok();
         }
-    }
-
-    fn is_label(&self, name: &str, has_succeeded: bool, config: &Config) -> bool {
-        if self.served.read().unwrap_or_else(PoisonError::into_inner).contains(name) {
-            return true;
-        }
-        if !has_succeeded || name.len() > MAX_NAME_BYTES {
-            return false;
-        }
-        let mut served = self.served.write().unwrap_or_else(PoisonError::into_inner);
-        let has_room = served.len() < config.max_labels;
-        served.extend(has_room.then(|| name.into()));
-        has_room
     }
 }

@@ -5,9 +5,15 @@ use std::hash::{BuildHasher, Hash};
 
 use super::{Decode, DecodeError, Encode, EncodeError, Reader, Schema, Writer};
 
-impl<T: Encode> Encode for Vec<T> {
+impl<T: Encode> Encode for [T] {
     fn encode(&self, writer: &mut Writer) -> Result<(), EncodeError> {
         encode_counted(writer, self.len(), |writer| T::encode_all(self, writer))
+    }
+}
+
+impl<T: Encode> Encode for Vec<T> {
+    fn encode(&self, writer: &mut Writer) -> Result<(), EncodeError> {
+        self.as_slice().encode(writer)
     }
 }
 

@@ -41,7 +41,7 @@ async fn the_whole_name_wins_and_then_the_longest_prefix_but_none_for_a_built_in
 async fn a_name_becomes_a_label_once_it_was_served_and_only_so_many_do() {
     let observed = Observed::default();
     let server =
-        tables(Config::default().max_labels(2)).observe(observed.observer()).intercept(|call| {
+        tables(Config::default().max_names(2)).observe(observed.observer()).intercept(|call| {
             call.header("deny").map_or(Ok(()), |_| Err(Failure::permanent(Code::DENIED, "no")))
         });
     let link = Link::simulated(server, Config::default());

@@ -20,7 +20,8 @@ use crate::connection::link::Link;
 use crate::connection::receive_half::ReceiveHalf;
 use crate::connection::window::Window;
 use crate::connection::{
-    CallId, Connection, Key, MESSAGE_BYTES, Received, Side, check_length, violation,
+    CallId, Config, Connection, Key, MESSAGE_BYTES, Received, Side, StreamOptions, check_length,
+    violation,
 };
 use crate::failure::Failure;
 use crate::frame::{Flags, Header, Kind, RequestHead};
@@ -120,7 +121,8 @@ impl Connection<Answerer> {
         let intake = self.side.calls.get_mut(key).and_then(|call| call.intake.as_mut());
         let Some(intake) = intake.filter(|intake| intake.stage == Stage::Shut) else { return };
         let Some(window) = intake.receiving.window() else { return };
-        window.open(budget, self.link.config.window_bytes, self.link.config.chunk_bytes);
+        let Config { window_bytes, chunk_bytes, .. } = *self.link.config;
+        window.open(budget, StreamOptions { window_bytes, chunk_bytes }, chunk_bytes);
         self.link.control.push_ack(CallId(key.0), window.granted());
         intake.stage = Stage::Open;
     }

@@ -61,6 +61,13 @@ impl<A, Request> Call<A, Request> {
         self
     }
 
+    /// Says that the call's [name](Call::named) is one of few, and no stranger's. Observers are then
+    /// told it although no call of that name has succeeded.
+    pub fn vouch_for_name(mut self) -> Self {
+        self.plan.options.action.is_vouched_for = true;
+        self
+    }
+
     /// Fails at once if the node's last dial has failed, instead of waiting for the next.
     ///
     /// The failure is that dial's, and the call [never ran](Failure::never_ran). The node is dialled
@@ -289,6 +296,16 @@ impl<Request: Message, Sent: Message, Answer: Message, Reply: Message>
     /// [`Config::window_bytes`](crate::Config::window_bytes).
     pub fn window_bytes(mut self, bytes: usize) -> Self {
         self.window_bytes = bytes;
+        self
+    }
+
+    /// Reserves only so much for the first answers, instead of a whole chunk. If they are longer,
+    /// they wait a round trip.
+    ///
+    /// First credit takes at most an eighth of the budget, and a call that finds none waits so too.
+    /// Lower it for calls that are many, and mostly have one small answer.
+    pub fn first_credit(mut self, bytes: usize) -> Self {
+        self.plan.options.first_credit_bytes = bytes;
         self
     }
 

@@ -9,8 +9,9 @@ use std::time::Instant;
 use bytes::Bytes;
 
 use super::Remote;
-use crate::connection::CallOptions;
+use crate::connection::{ActionName, CallOptions};
 use crate::failure::{Code, Failure};
+use crate::rpc::observers::GivenName;
 use crate::rpc::{EndedCall, Peer, now};
 
 pub(super) type Interceptor =
@@ -89,6 +90,9 @@ impl Observation {
             context: None,
         };
         let shared = &remote.client.0.shared;
-        shared.observers.tell(&shared.config, ended, options.action.given.as_deref());
+        let ActionName { given, is_vouched_for, .. } = &options.action;
+        let given =
+            given.as_deref().map(|name| GivenName { name, is_vouched_for: *is_vouched_for });
+        shared.observers.tell(&shared.config, ended, given);
     }
 }

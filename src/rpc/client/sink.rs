@@ -83,6 +83,12 @@ impl<Chunk: Message> ChunkSink<Chunk> {
         Ok(())
     }
 
+    /// The length to cut a run of bytes to: [`Config::chunk_bytes`](crate::Config::chunk_bytes), or
+    /// the longest message that the node takes.
+    pub fn chunk_bytes(&self) -> usize {
+        self.client.config().chunk_bytes.min(self.owner.max_message_bytes)
+    }
+
     /// Says that there are no more chunks. Those that were sent still arrive, and the call goes on.
     pub fn end(self) {
         let key = self.call.key;
@@ -202,7 +208,7 @@ impl ChunkSink<Bytes> {
     /// # Errors
     /// If the call fails, or with the reader's first error, which cancels the call.
     pub async fn send_reader(&mut self, reader: impl AsyncRead) -> Result<u64, Failure> {
-        let chunk_bytes = self.client.config().chunk_bytes.min(self.owner.max_message_bytes);
+        let chunk_bytes = self.chunk_bytes();
         let (mut reader, mut total) = (pin!(reader), 0);
         while self.claim(chunk_bytes + MESSAGE_BYTES).await? {
             let next = async {

@@ -96,7 +96,7 @@ impl ServerBuilder {
         let estimate = new_estimate(action.declaration());
         let of_chunks = estimate.clone();
         let handler = move |request, call: CallContext| {
-            handler(request, ChunkSender::new(call.clone(), of_chunks.clone()), call)
+            handler(request, ChunkSender::new(call.clone(), &of_chunks), call)
         };
         let signature = Signature::of::<Request, Reply>().with_handler_chunk::<Chunk>();
         self.route(Route::new((action.declaration(), signature), estimate, handler))
@@ -152,7 +152,7 @@ impl ServerBuilder {
         let estimate = new_estimate(action.declaration());
         let of_chunks = estimate.clone();
         let handler = move |request, call: CallContext| {
-            let answers = ChunkSender::new(call.clone(), of_chunks.clone());
+            let answers = ChunkSender::new(call.clone(), &of_chunks);
             handler(request, ChunkReceiver::open(call.clone()), answers, call)
         };
         let signature = Signature::of::<Request, Reply>().with_caller_chunk::<Sent>();

@@ -70,6 +70,13 @@ impl CallState {
         self.chunk_bytes.is_some() || self.upload.is_some()
     }
 
+    /// That of the call's name under a prefix, and else its action's.
+    #[inline]
+    pub(super) fn estimate<'a>(&'a self, of_action: &'a Arc<Estimate>) -> &'a Arc<Estimate> {
+        let named = self.details.as_ref().and_then(|details| details.estimate.as_ref());
+        named.map_or(of_action, |named| &named.value)
+    }
+
     #[inline]
     pub(super) fn note_sent(&self, bytes: usize) {
         self.details.iter().for_each(|it| _ = it.sent_bytes.fetch_add(bytes as u64, Relaxed));
@@ -104,6 +111,16 @@ impl CallContext {
     pub fn name(&self) -> &str {
         let given = self.0.details.as_ref().and_then(|details| details.name.as_ref());
         given.map_or(self.action(), Name::as_str)
+    }
+
+    /// Says that the [name](CallContext::name) is one that the handler knows, as a reply does too.
+    ///
+    /// The server then keeps the name: observers are told it, and it has an estimate of its answers'
+    /// length. This is for calls that may never succeed, such as a stream without an end.
+    pub fn vouch_for_name(&self) {
+        if let Some(details) = &self.0.details {
+            details.keep_name(&self.0.inbound.config);
+        }
     }
 
     /// The value of this type that an interceptor has [inserted](crate::IncomingCall::insert).
@@ -295,7 +312,8 @@ impl<Chunk: Message> ChunkSender<Chunk> {
         self.call.0.chunk_bytes.unwrap_or_default()
     }
 
-    pub(super) fn new(call: CallContext, action_estimate: Arc<Estimate>) -> Self {
+    pub(super) fn new(call: CallContext, of_action: &Arc<Estimate>) -> Self {
+        let action_estimate = call.0.estimate(of_action).clone();
         Self {
             call,
             estimate: action_estimate.without_history(),

@@ -1,18 +1,25 @@
 //! What a call keeps for interceptors, observers and prefixes. A call without those has none of it.
 
 use std::any::Any;
-use std::sync::atomic::AtomicU64;
-use std::sync::{Mutex, OnceLock};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
+use crate::connection::Config;
 use crate::failure::Failure;
 use crate::frame::Name;
 use crate::rpc::now;
+use crate::rpc::served_names::ServedNames;
+use crate::send_budget::Estimate;
 use crate::util::lock;
 
 pub(super) struct Details {
     /// The name that the caller gave, unless an action has exactly that.
     pub name: Option<Name>,
+    pub is_vouched_for: AtomicBool,
+    /// Present under a prefix.
+    pub estimate: Option<NamedEstimate>,
     /// Set once all interceptors have run.
     pub values: OnceLock<Values>,
     pub began: Instant,
@@ -22,14 +29,30 @@ pub(super) struct Details {
 }
 
 impl Details {
-    pub(super) fn new(name: Option<Name>, body_bytes: usize) -> Self {
+    pub(super) fn new(
+        name: Option<Name>,
+        estimate: Option<NamedEstimate>,
+        body_bytes: usize,
+    ) -> Self {
         Self {
             name,
+            is_vouched_for: AtomicBool::new(false),
+            estimate,
             values: OnceLock::new(),
             began: now(),
             sent_bytes: AtomicU64::new(0),
             received_bytes: AtomicU64::new(body_bytes as u64),
             outcome: Mutex::default(),
+        }
+    }
+
+    /// The name is a real one, so later calls of it go by what this one learns.
+    pub(super) fn keep_name(&self, config: &Config) {
+        let was_known = self.is_vouched_for.swap(true, Relaxed);
+        if let (Some(name), Some(estimate), false) = (&self.name, &self.estimate, was_known)
+            && let Some(names) = &estimate.belongs_in
+        {
+            names.keep(name.as_bytes(), estimate.value.clone(), config);
         }
     }
 
@@ -44,6 +67,28 @@ impl Details {
 
     pub(super) fn take_outcome(&self) -> Option<Result<(), Failure>> {
         lock(&self.outcome).take()
+    }
+}
+
+/// How long the answers of one name are. If a prefix had one estimate, a name with long answers would
+/// have the calls of all others wait for room.
+pub(super) struct NamedEstimate {
+    pub value: Arc<Estimate>,
+    /// Present if the name is not there yet.
+    belongs_in: Option<Arc<Estimates>>,
+}
+
+pub(super) type Estimates = ServedNames<Arc<Estimate>>;
+
+impl NamedEstimate {
+    pub(super) fn find(estimates: &Arc<Estimates>, name: &Name, declared: &Estimate) -> Self {
+        match estimates.get(name.as_bytes()) {
+            Some(value) => Self { value, belongs_in: None },
+            None => {
+                let value = Arc::new(declared.without_history());
+                Self { value, belongs_in: Some(estimates.clone()) }
+            }
+        }
     }
 }
 

@@ -15,7 +15,7 @@ use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
 use super::context::{CallContext, CallState, UploadState, was_cancelled};
-use super::details::Details;
+use super::details::{Details, NamedEstimate};
 use super::hooks::Hooks;
 use super::inbound::{Inbound, ReadError};
 use super::interceptor::within;
@@ -95,7 +95,10 @@ impl Task {
         let hooks = Hooks::of(setup);
         let details = (hooks.is_some() || is_prefix).then(|| {
             let name = (is_prefix || serving.is_none()).then(|| head.action.clone());
-            Box::new(Details::new(name, body.len()))
+            let estimate = serving
+                .filter(|_| is_prefix)
+                .map(|route| NamedEstimate::find(&setup.estimates, &head.action, &route.estimate));
+            Box::new(Details::new(name, estimate, body.len()))
         });
         let chunk_bytes = head.stream.map(|terms| terms.chunk_bytes as usize);
         let is_waiting = head.waiting_bytes.is_some();
@@ -214,7 +217,10 @@ impl Task {
         // The short reply that ends a stream says nothing of its chunks.
         let is_telling = |&bytes: &usize| !route.action.is_stream || bytes > SMALL_ANSWER_BYTES;
         if let Some(bytes) = reply.as_ref().ok().map(Encoded::cost).filter(is_telling) {
-            route.estimate.learn(bytes);
+            self.call.0.estimate(&route.estimate).learn(bytes);
+        }
+        if route.action.is_prefix && reply.is_ok() {
+            self.call.vouch_for_name();
         }
         if let Some(details) = self.call.0.details.as_ref().filter(|_| route.action.runs_to_end)
             && self.call.0.cancellation.is_set()
@@ -238,7 +244,7 @@ impl Task {
                     self.stage = Stage::AwaitingBody(request, RoomWait::default());
                     return self.try_start(cx);
                 }
-                let Some(want) = request.want() else { return self.start(request) };
+                let Some(want) = request.want(call) else { return self.start(request) };
                 (request, Some(want))
             }
             Stage::AwaitingBody(mut request, mut room_wait) => {
@@ -246,7 +252,7 @@ impl Task {
                     self.stage = Stage::AwaitingBody(request, room_wait);
                     return Ok(());
                 }
-                let Some(want) = request.want() else { return self.start(request) };
+                let Some(want) = request.want(call) else { return self.start(request) };
                 (request, Some(want))
             }
             Stage::Claiming(request) => (request, None),
@@ -293,12 +299,12 @@ impl Task {
 impl Request {
     /// The room to claim before the handler starts, if any.
     #[inline]
-    fn want(&self) -> Option<Want> {
+    fn want(&self, call: &CallContext) -> Option<Want> {
         let route =
             self.route.as_ref().ok().filter(|_| self.body.admission != Admission::Essential)?;
         let (action, unstarted_bytes) = (route.action.name, self.body.held_bytes);
-        let bytes = route.estimate.get()?;
-        let estimate = Some(route.estimate.clone());
+        let estimate = call.0.estimate(&route.estimate);
+        let (bytes, estimate) = (estimate.get()?, Some(estimate.clone()));
         Some(Want { action, priority: self.priority, bytes, unstarted_bytes, estimate })
     }
 

@@ -13,7 +13,7 @@ use super::interceptor::{intercept, within};
 use super::setup::Setup;
 use crate::connection::Refused;
 use crate::failure::{Code, Failure};
-use crate::frame::Name;
+use crate::rpc::observers::GivenName;
 use crate::rpc::{EndedCall, now};
 
 /// One call's part of that, on a server that has any interceptor or observer.
@@ -58,7 +58,9 @@ impl Hooks {
             received_bytes: details.received_bytes.load(Relaxed),
             context: Some(call),
         };
-        let given = details.name.as_ref().map(Name::as_str);
+        let is_vouched_for = details.is_vouched_for.load(Relaxed);
+        let given =
+            details.name.as_ref().map(|name| GivenName { name: name.as_str(), is_vouched_for });
         within(&self.spans, || observers.tell(&call.0.inbound.config, ended, given));
     }
 }

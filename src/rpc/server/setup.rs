@@ -8,6 +8,7 @@ use futures_util::future::BoxFuture;
 use tokio_util::task::TaskTracker;
 
 use super::context::CallContext;
+use super::details::Estimates;
 use super::interceptor::Interceptor;
 use super::route::Routes;
 use crate::breaker::Breaker;
@@ -25,6 +26,8 @@ pub(super) struct Setup {
     pub routes: Routes,
     pub has_priorities: bool,
     pub priorities: Priorities,
+    /// For the names under all prefixes.
+    pub estimates: Arc<Estimates>,
     pub interceptors: Vec<Interceptor>,
     pub observers: Observers,
     /// The handlers that may outlive their connections: those that run to their end, or block.
