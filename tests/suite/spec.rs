@@ -299,5 +299,9 @@ fn the_rules_and_the_ids_that_tests_name_are_the_same() {
     };
     let rules = ids(&["spec"], |line| line.starts_with("- **"));
     assert!(rules.len() > 60);
-    assert_eq!(rules, ids(&["tests", "tests/suite"], |line| line.starts_with("/// ")));
+    assert_eq!(
+        rules,
+        ids(&["tests", "tests/suite", "tonic/interop/tests/interop"], |line| line
+            .starts_with("/// "))
+    );
 }

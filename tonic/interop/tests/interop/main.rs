@@ -1,0 +1,7 @@
+//! tonic's generated code over shardwire.
+
+mod bridge;
+mod cases;
+mod ecosystem;
+mod failures;
+mod support;

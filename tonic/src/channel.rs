@@ -1,0 +1,148 @@
+//! The client's end: from an HTTP request to a call.
+
+use std::future::poll_fn;
+use std::mem;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Bytes, BytesMut};
+use futures_util::future::BoxFuture;
+use futures_util::stream;
+use http::{Request, Response};
+use http_body::Body as _;
+use shardwire::wire::Raw;
+use shardwire::{Call, ChunkSink, DuplexAction, Failure, Remote};
+use tonic::body::Body;
+use tonic::{GrpcMethod, Status};
+use tower_service::Service;
+
+use crate::protocol::{IMPLIED_HEADERS, METHOD, Part, next_chunk};
+use crate::response_body::ResponseBody;
+use crate::status::{failure_of, parse_timeout, status_of};
+
+/// How much of a request's body goes with its headers. The rest waits for credit.
+const FIRST_CHUNK_BYTES: usize = 64 << 10;
+
+/// How much of a response may come unasked. Nothing tells a unary call from a stream, and first
+/// credit is reserved, so a whole chunk would leave many calls at once without any.
+const FIRST_CREDIT_BYTES: usize = 32 << 10;
+
+/// What a generated client takes in place of tonic's own `Channel`. Cheap to clone.
+///
+/// It is always ready, and dials when it is first used. A call has no deadline but its
+/// `grpc-timeout`. The status for a failure of the transport has that [`Failure`] as its source.
+#[derive(Clone, Debug)]
+pub struct Channel {
+    remote: Remote,
+}
+
+impl Channel {
+    /// A channel to a node that [serves](crate::serve) gRPC methods.
+    pub fn new(remote: Remote) -> Self {
+        Self { remote }
+    }
+
+    fn prepare(&self, head: &http::request::Parts) -> Call<DuplexAction<(), Raw, Part, Part>, ()> {
+        let mut call =
+            self.remote.duplex(METHOD, ()).named(head.uri.path()).first_credit(FIRST_CREDIT_BYTES);
+        // A generated client has put this there, so the path is not one that a relay was given.
+        if head.extensions.get::<GrpcMethod<'static>>().is_some() {
+            call = call.vouch_for_name();
+        }
+        let implied = IMPLIED_HEADERS;
+        for (name, value) in &head.headers {
+            if !implied.iter().any(|implied| (&implied.0, &implied.1) == (name, value)) {
+                call = call.header(name.as_str(), Bytes::copy_from_slice(value.as_bytes()));
+            }
+        }
+        match head.headers.get("grpc-timeout").and_then(parse_timeout) {
+            Some(timeout) => call.timeout(timeout),
+            None => call,
+        }
+    }
+}
+
+impl Service<Request<Body>> for Channel {
+    type Response = Response<ResponseBody>;
+    type Error = Status;
+    type Future = BoxFuture<'static, Result<Self::Response, Status>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Status>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<Body>) -> Self::Future {
+        let (head, body) = request.into_parts();
+        let call = self.prepare(&head);
+        let mut body = RequestBody { body: Some(body), data: Bytes::new() };
+        Box::pin(async move {
+            let first = poll_fn(|cx| Poll::Ready(body.take_ready(cx))).await?;
+            let is_whole = body.has_ended();
+            let call = if is_whole { call.only_chunk(first) } else { call.first_chunk(first) };
+            let (sink, answers) = call.await.map_err(status_of)?;
+            if is_whole {
+                sink.end();
+            } else {
+                // The body goes on while nobody reads the response. The task ends with the call.
+                tokio::spawn(body.send_rest(sink));
+            }
+            ResponseBody::open(answers).await
+        })
+    }
+}
+
+struct RequestBody {
+    /// `None` once it has ended.
+    body: Option<Body>,
+    /// What it has given, and is not yet sent.
+    data: Bytes,
+}
+
+impl RequestBody {
+    fn has_ended(&self) -> bool {
+        self.body.is_none() && self.data.is_empty()
+    }
+
+    /// What can go with the headers without making them wait.
+    fn take_ready(&mut self, cx: &mut Context<'_>) -> Result<Raw, Status> {
+        let mut first = Bytes::new();
+        while first.len() < FIRST_CHUNK_BYTES && self.poll_data(cx)? == Poll::Ready(true) {
+            let more = self.data.split_to(self.data.len().min(FIRST_CHUNK_BYTES - first.len()));
+            first = if first.is_empty() {
+                more
+            } else {
+                let mut joined = BytesMut::from(mem::take(&mut first));
+                joined.extend_from_slice(&more);
+                joined.freeze()
+            };
+        }
+        Ok(Raw(first))
+    }
+
+    async fn send_rest(mut self, mut sink: ChunkSink<Raw>) {
+        let chunk_bytes = sink.chunk_bytes();
+        let chunks = stream::poll_fn(|cx| {
+            let has_data = ready!(self.poll_data(cx)).map_err(cancelled_by)?;
+            Poll::Ready(has_data.then(|| Ok(Raw(next_chunk(&mut self.data, chunk_bytes)))))
+        });
+        // A failure is the call's, and whoever reads the response gets it.
+        if sink.send_all(chunks).await.is_ok() {
+            sink.end();
+        }
+    }
+
+    /// Gives whether there is data, or else the body has ended. gRPC's requests have no trailers.
+    fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Result<bool, Status>> {
+        while let Some(body) = self.body.as_mut().filter(|_| self.data.is_empty()) {
+            match ready!(Pin::new(body).poll_frame(cx)) {
+                Some(frame) => self.data = frame?.into_data().unwrap_or_default(),
+                None => self.body = None,
+            }
+        }
+        Poll::Ready(Ok(!self.data.is_empty()))
+    }
+}
+
+fn cancelled_by(status: Status) -> Failure {
+    failure_of(status.code(), status.message())
+}

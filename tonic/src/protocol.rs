@@ -1,0 +1,86 @@
+//! What the two ends send each other. shardwire's `spec/grpc.md` has the rules.
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use shardwire::wire::{Decode, DecodeError, Encode, EncodeError, Raw, Reader, Schema, Writer};
+use shardwire::{DuplexAction, Message};
+
+/// Every method. The caller's chunks are its request's body, and the answers are its response.
+pub const METHOD: DuplexAction<(), Raw, Part, Part> = DuplexAction::prefix("/");
+
+/// The request headers that every gRPC call has, and that are therefore not sent.
+pub const IMPLIED_HEADERS: [(HeaderName, HeaderValue); 2] = [
+    (http::header::TE, HeaderValue::from_static("trailers")),
+    (http::header::CONTENT_TYPE, HeaderValue::from_static("application/grpc")),
+];
+
+/// As much of a response as was ready at one time. A small one is a single part.
+#[derive(Message, Debug, Default)]
+pub struct Part {
+    /// Present in the first part, and only there.
+    pub head: Option<Head>,
+    pub data: Bytes,
+    /// Present in the last part, and only there. It is empty if the response has no trailers.
+    pub trailers: Option<Metadata>,
+}
+
+#[derive(Message, Debug)]
+pub struct Head {
+    pub http_status: u16,
+    pub headers: Metadata,
+}
+
+/// Headers or trailers. The map is boxed, so that a part is small.
+#[derive(Debug, Default)]
+pub struct Metadata(pub Box<HeaderMap>);
+
+impl Part {
+    pub fn is_empty(&self) -> bool {
+        self.head.is_none() && self.data.is_empty()
+    }
+}
+
+impl From<HeaderMap> for Metadata {
+    fn from(map: HeaderMap) -> Self {
+        Self(Box::new(map))
+    }
+}
+
+impl Encode for Metadata {
+    fn encode(&self, writer: &mut Writer) -> Result<(), EncodeError> {
+        self.0.len().encode(writer)?;
+        self.0.iter().try_for_each(|(name, value)| (name.as_str(), value.as_bytes()).encode(writer))
+    }
+}
+
+impl Decode for Metadata {
+    fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
+        /// What an entry takes beside its text, in a map that has just grown.
+        const ENTRY_BYTES: usize = 256;
+        let mut map = HeaderMap::new();
+        for _ in 0..usize::decode(reader)? {
+            let (name, value) = <(Bytes, Bytes)>::decode(reader)?;
+            reader.charge(ENTRY_BYTES + name.len() + value.len())?;
+            append(&mut map, &name, &value)
+                .map_err(|error| DecodeError::invalid(format!("its metadata has {error}")))?;
+        }
+        Ok(map.into())
+    }
+
+    fn schema() -> Schema {
+        <Vec<(String, Bytes)>>::schema()
+    }
+}
+
+/// Adds copies, so that metadata which is kept does not keep the message that it came in.
+pub fn append(map: &mut HeaderMap, name: &[u8], value: &[u8]) -> Result<(), http::Error> {
+    map.try_append(HeaderName::from_bytes(name)?, HeaderValue::from_bytes(value)?)?;
+    Ok(())
+}
+
+/// Takes the next chunk off the front of `data`. The chunks of one buffer are about equally long,
+/// so that one which is just over `most_bytes` leaves no crumb.
+pub fn next_chunk(data: &mut Bytes, most_bytes: usize) -> Bytes {
+    let count = data.len().div_ceil(most_bytes).max(1);
+    data.split_to(data.len().div_ceil(count))
+}

@@ -1,0 +1,92 @@
+//! The client's end: from a call's answers to an HTTP response.
+
+use std::future::poll_fn;
+use std::mem;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use futures_util::{FutureExt, StreamExt};
+use http::{Response, StatusCode};
+use http_body::{Body, Frame};
+use shardwire::Streaming;
+use tonic::Status;
+
+use crate::protocol::{Head, Metadata, Part};
+use crate::status::status_of;
+
+/// The body of a [`Channel`](crate::Channel)'s response. Dropping it before its end cancels the call.
+#[derive(Debug)]
+pub struct ResponseBody {
+    /// `None` once the call has ended.
+    answers: Option<Streaming<Part, Part>>,
+    /// What has come, and was not yet given out.
+    part: Part,
+}
+
+impl ResponseBody {
+    /// Waits for the response's headers.
+    pub(crate) async fn open(answers: Streaming<Part, Part>) -> Result<Response<Self>, Status> {
+        let mut body = Self { answers: Some(answers), part: Part::default() };
+        poll_fn(|cx| body.poll_part(cx)).await?;
+        let Head { http_status, headers } = body.part.head.take().ok_or_else(malformed)?;
+        let mut response = Response::new(body);
+        *response.status_mut() = StatusCode::from_u16(http_status).map_err(|_| malformed())?;
+        *response.headers_mut() = *headers.0;
+        *response.version_mut() = http::Version::HTTP_2;
+        Ok(response)
+    }
+
+    /// Puts the next part in place. The last is ready only when the call has ended behind it, so
+    /// that dropping the body then does not count as a cancellation.
+    fn poll_part(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Status>> {
+        let Some(answers) = &mut self.answers else { return Poll::Ready(Ok(())) };
+        if self.part.trailers.is_some() {
+            // The trailers have the whole status, of which the call's failure is only a summary.
+            drop(ready!(answers.poll_next_unpin(cx)));
+            self.answers = None;
+            return Poll::Ready(Ok(()));
+        }
+        let answer = match ready!(answers.poll_next_unpin(cx)) {
+            Some(Ok(chunk)) => Ok(chunk),
+            None | Some(Err(_)) => {
+                let ended = self.answers.take().and_then(|answers| answers.reply().now_or_never());
+                ended.ok_or_else(malformed)?
+            }
+        };
+        self.part = answer.map_err(status_of)?.into_inner();
+        match (&self.part.trailers, &self.answers) {
+            (Some(_), Some(_)) => self.poll_part(cx),
+            (None, None) => Poll::Ready(Err(malformed())),
+            _ => Poll::Ready(Ok(())),
+        }
+    }
+}
+
+impl Body for ResponseBody {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        while self.part.data.is_empty() && self.answers.is_some() {
+            ready!(self.poll_part(cx))?;
+        }
+        if !self.part.data.is_empty() {
+            return Poll::Ready(Some(Ok(Frame::data(mem::take(&mut self.part.data)))));
+        }
+        let trailers = self.part.trailers.take().filter(|Metadata(map)| !map.is_empty());
+        Poll::Ready(trailers.map(|Metadata(map)| Ok(Frame::trailers(*map))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        let has_trailers = self.part.trailers.as_ref().is_some_and(|Metadata(map)| !map.is_empty());
+        self.answers.is_none() && self.part.data.is_empty() && !has_trailers
+    }
+}
+
+fn malformed() -> Status {
+    Status::internal("the answer is no whole response; check that the node uses shardwire-tonic")
+}

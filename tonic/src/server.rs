@@ -1,0 +1,182 @@
+//! The server's end: from a call to an HTTP request, and from its response to the call's answers.
+
+use std::future::poll_fn;
+use std::mem;
+use std::pin::{Pin, pin};
+use std::sync::{Mutex, PoisonError};
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use http::uri::PathAndQuery;
+use http::{HeaderMap, Method, Request, Response, StatusCode};
+use http_body::{Body as HttpBody, Frame};
+use shardwire::wire::Raw;
+use shardwire::{CallContext, ChunkReceiver, ChunkSender, Code, Failure, ServerBuilder};
+use tonic::Status;
+use tonic::body::Body;
+use tonic::transport::server::TcpConnectInfo;
+use tower_service::Service;
+
+use crate::BoxError;
+use crate::protocol::{Head, IMPLIED_HEADERS, METHOD, Part, append, next_chunk};
+use crate::status::{failure_of, status_of};
+
+/// Up to this much data is held for as long as it takes to see whether the trailers are ready too.
+const HELD_BYTES: usize = 16 << 10;
+
+/// A caller's wish for the length of its chunks is kept within these.
+const MIN_CHUNK_BYTES: usize = 1 << 10;
+const MAX_CHUNK_BYTES: usize = 1 << 20;
+
+/// What a part takes beside its data, unless it has metadata.
+const PART_BYTES: usize = 8;
+
+/// Adds the gRPC methods of `service` to a server. That is tonic's `Routes`, one generated server,
+/// or either in tower layers.
+///
+/// They share the server's port, connections and budget with its other actions, and take every name
+/// that begins with `/`. So call this once, with all services.
+///
+/// A handler finds its caller's address with `Request::remote_addr`. The request's extensions also
+/// have the [`CallContext`], with the caller's certificates and the values of shardwire's interceptors.
+pub fn serve<S, B>(server: ServerBuilder, service: S) -> ServerBuilder
+where
+    S: Service<Request<Body>, Response = Response<B>> + Clone + Send + 'static,
+    S::Error: Into<BoxError>,
+    S::Future: Send,
+    B: HttpBody<Data = Bytes> + Send + 'static,
+    B::Error: Into<BoxError>,
+{
+    // tonic's own server takes services that are not `Sync`.
+    let service = Mutex::new(service);
+    server.handle_duplex(METHOD, move |(), chunks, answers, call| {
+        let mut service = service.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        async move {
+            let responding = {
+                let ready = poll_fn(|cx| service.poll_ready(cx)).await.map_err(into_status);
+                let request = request_of(&call, chunks)?;
+                ready.map(|()| service.call(request))
+            };
+            let response = match responding {
+                Ok(responding) => responding.await.map_err(into_status),
+                Err(status) => Err(status),
+            };
+            let response = response.map_or_else(Status::into_http, |it| it.map(Body::new));
+            send_response(response, answers, &call).await
+        }
+    })
+}
+
+fn into_status(error: impl Into<BoxError>) -> Status {
+    Status::from_error(error.into())
+}
+
+fn request_of(call: &CallContext, chunks: ChunkReceiver<Raw>) -> Result<Request<Body>, Failure> {
+    let path = PathAndQuery::try_from(call.name()).map_err(|error| {
+        Failure::permanent(Code::UNKNOWN_ACTION, format_args!("no method has such a name: {error}"))
+    })?;
+    let mut request = Request::new(Body::new(RequestBody(chunks)));
+    *request.method_mut() = Method::POST;
+    *request.version_mut() = http::Version::HTTP_2;
+    *request.uri_mut() = path.into();
+    let headers = request.headers_mut();
+    for (name, value) in call.headers() {
+        // One that HTTP cannot say is a shardwire interceptor's, and no metadata.
+        append(headers, name.as_bytes(), value).ok();
+    }
+    for (name, value) in IMPLIED_HEADERS {
+        headers.try_entry(name).ok().map(|entry| entry.or_try_insert(value).is_ok());
+    }
+    let remote_addr = call.peer().address().parse().ok();
+    request.extensions_mut().insert(TcpConnectInfo { local_addr: None, remote_addr });
+    request.extensions_mut().insert(call.clone());
+    Ok(request)
+}
+
+/// Returns the last part. If its status is an error, it is sent as a chunk instead, and the call
+/// fails behind it, so that observers see the outcome although no failure could hold all of it.
+async fn send_response(
+    response: Response<Body>,
+    mut answers: ChunkSender<Part>,
+    call: &CallContext,
+) -> Result<Part, Failure> {
+    let (http::response::Parts { status: http_status, headers, .. }, body) = response.into_parts();
+    let early_code = code_in(&headers);
+    // What refuses any path, such as a router or a check of a token, gives its status at once.
+    if http_status == StatusCode::OK && early_code.is_none() {
+        call.vouch_for_name();
+    }
+    let head = Head { http_status: http_status.as_u16(), headers: headers.into() };
+    let mut part = Part { head: Some(head), ..Part::default() };
+    let trailers = send_data(body, &mut part, &mut answers).await?;
+    let code = early_code.or_else(|| code_in(&trailers)).unwrap_or(tonic::Code::Unknown);
+    part.trailers = Some(trailers.into());
+    if code == tonic::Code::Ok {
+        return Ok(part);
+    }
+    answers.send(part).await?;
+    Err(failure_of(code, code.description()))
+}
+
+/// Returns the trailers, and leaves in `part` what is to go with them.
+async fn send_data(
+    body: Body,
+    part: &mut Part,
+    answers: &mut ChunkSender<Part>,
+) -> Result<HeaderMap, Failure> {
+    let chunk_bytes = answers.chunk_bytes().clamp(MIN_CHUNK_BYTES, MAX_CHUNK_BYTES) - PART_BYTES;
+    let mut body = pin!(body);
+    loop {
+        let polled = poll_fn(|cx| match body.as_mut().poll_frame(cx) {
+            Poll::Pending if part.is_empty() => Poll::Pending,
+            polled => Poll::Ready(polled),
+        });
+        let mut data = match polled.await {
+            Poll::Pending => {
+                answers.send(mem::take(part)).await?;
+                continue;
+            }
+            Poll::Ready(None) => return Ok(HeaderMap::new()),
+            Poll::Ready(Some(Err(status))) => {
+                return Ok(status.into_http::<()>().into_parts().0.headers);
+            }
+            Poll::Ready(Some(Ok(frame))) => match frame.into_data() {
+                Ok(data) => data,
+                Err(frame) => return Ok(frame.into_trailers().unwrap_or_default()),
+            },
+        };
+        while !data.is_empty() {
+            if !part.data.is_empty() {
+                answers.send(mem::take(part)).await?;
+            }
+            part.data = next_chunk(&mut data, chunk_bytes);
+        }
+        if part.data.len() > HELD_BYTES {
+            answers.send(mem::take(part)).await?;
+        }
+    }
+}
+
+fn code_in(metadata: &HeaderMap) -> Option<tonic::Code> {
+    metadata.get("grpc-status").map(|code| tonic::Code::from_bytes(code.as_bytes()))
+}
+
+struct RequestBody(ChunkReceiver<Raw>);
+
+impl HttpBody for RequestBody {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let chunk = self.0.poll_next_unpin(cx).map_ok(|chunk| Frame::data(chunk.into_inner().0));
+        chunk.map_err(|failure| match failure.code() {
+            // tonic takes `Cancelled` for the end of the stream, so a cut one would look whole.
+            Code::CANCELLED => Status::aborted("the call ended before its request did"),
+            _ => status_of(failure),
+        })
+    }
+}
