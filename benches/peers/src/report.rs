@@ -46,7 +46,7 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(
             f,
-            "{:<36}{:<13}{:>10}{:>23}  shardwire / stack",
+            "{:<36}{:<21}{:>10}{:>23}  shardwire / stack",
             "workload", "stack", "median", "range"
         )?;
         for (workload, stacks) in &self.0 {
@@ -54,17 +54,20 @@ impl fmt::Display for Report {
             for (&stack, samples) in stacks {
                 let range = format!("{:.1} - {:.1}", samples[0], samples[samples.len() - 1]);
                 let title = std::mem::take(&mut title);
-                write!(f, "{title:<36}{:<13}{:>10.1}{range:>23}", stack.name(), median(samples))?;
+                write!(f, "{title:<36}{:<21}{:>10.1}{range:>23}", stack.name(), median(samples))?;
                 if let Some(ratio) = ratio(stacks, stack).filter(|_| stack != Stack::Shardwire) {
                     write!(f, "  {ratio:>6.2}")?;
                     for &(_, target) in workload.targets.iter().filter(|(peer, _)| *peer == stack) {
-                        let is_met = if workload.more_is_better() {
-                            ratio >= target
-                        } else {
-                            ratio <= target
-                        };
-                        write!(f, "  target {target}: {}", if is_met { "met" } else { "MISSED" })?;
+                        f.write_str(&workload.verdict(ratio, target))?;
                     }
+                }
+                if let (Stack::TonicOverShardwire, Some(tuned)) =
+                    (stack, stacks.get(&Stack::TonicTuned))
+                {
+                    let ratio = median(samples) / median(tuned);
+                    let verdict =
+                        workload.bridge_target.map(|target| workload.verdict(ratio, target));
+                    write!(f, "  (it / tonic_tuned: {ratio:.2}{})", verdict.unwrap_or_default())?;
                 }
                 writeln!(f)?;
             }

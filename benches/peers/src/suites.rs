@@ -1,7 +1,7 @@
 //! The workloads, with their targets.
 
 use crate::job::{Fetch, Job, Load, Metric};
-use crate::stacks::Stack::{self, Raw, Shardwire, Tarpc, Tonic, TonicTuned};
+use crate::stacks::Stack::{self, Raw, Shardwire, Tarpc, Tonic, TonicOverShardwire, TonicTuned};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -26,6 +26,8 @@ pub struct Workload {
     pub stacks: Vec<Stack>,
     /// The ratio of shardwire to each of these that is to be reached.
     pub targets: Vec<(Stack, f64)>,
+    /// The same for the ratio of tonic over shardwire to tuned tonic.
+    pub bridge_target: Option<f64>,
     pub is_delayed: bool,
 }
 
@@ -44,8 +46,18 @@ impl Workload {
             job,
             stacks: stacks.to_vec(),
             targets: targets.to_vec(),
+            bridge_target: None,
             is_delayed: false,
         }
+    }
+
+    fn with_bridge_target(self, target: f64) -> Self {
+        Self { bridge_target: Some(target), ..self }
+    }
+
+    pub fn verdict(&self, ratio: f64, target: f64) -> String {
+        let is_met = if self.more_is_better() { ratio >= target } else { ratio <= target };
+        format!("  target {target}: {}", if is_met { "met" } else { "MISSED" })
     }
 
     pub fn more_is_better(&self) -> bool {
@@ -73,32 +85,33 @@ fn peers() -> Vec<Workload> {
         Workload::new(
             name,
             job,
-            &[Shardwire, Tonic, TonicTuned, Raw],
+            &[Shardwire, Tonic, TonicTuned, TonicOverShardwire, Raw],
             &[(TonicTuned, to_tonic), (Raw, to_raw)],
         )
     };
-    let streaming = [Shardwire, Tonic, TonicTuned];
+    let streaming = [Shardwire, Tonic, TonicTuned, TonicOverShardwire];
     let slow_consumers = Load {
         fetch: Fetch { is_slow: true, budget_bytes: Some(16 * MIB), ..Fetch::new(1024, 16 * KIB) },
         streams: 64,
         connections: 8,
     };
     vec![
-        fetch("fetch_1k", 10_000, KIB, 1.2, 0.7),
+        fetch("fetch_1k", 10_000, KIB, 1.2, 0.7).with_bridge_target(0.9),
         fetch("fetch_100b", 100_000, 100, 2.5, 0.6),
         fetch("fetch_256k", 200, 256 * KIB, 1.05, 0.9),
         Workload::new(
             "call_p50",
             Job::CallMedian,
-            &[Shardwire, Tonic, TonicTuned, Tarpc, Raw],
+            &[Shardwire, Tonic, TonicTuned, TonicOverShardwire, Tarpc, Raw],
             &[(TonicTuned, 0.35), (Raw, 1.3)],
         ),
         Workload::new(
             "call_rate",
             Job::CallRate,
-            &[Shardwire, Tonic, TonicTuned, Tarpc],
+            &[Shardwire, Tonic, TonicTuned, TonicOverShardwire, Tarpc],
             &[(TonicTuned, 12.0), (Tarpc, 1.4)],
-        ),
+        )
+        .with_bridge_target(3.5),
         Workload::new(
             "call_p99_beside_fetch",
             Job::CallTailBeside(Fetch::new(10_000, KIB)),

@@ -1,26 +1,22 @@
-//! tonic, as it comes and as its experts would set it up.
-
-const MIB: u32 = 1 << 20;
+//! tonic's generated code: as it comes, as its experts would set it up, and over shardwire.
 
 /// The generated types of the two differ, so the code that they share is a macro.
 macro_rules! stack {
-    ($module:ident, $generated:literal, batch_bytes: $batch_bytes:expr, tuned: $tuned:literal) => {
+    ($module:ident, $generated:literal, batch_bytes: $batch_bytes:expr, over: $transport:ty) => {
         #[allow(clippy::useless_conversion, reason = "the fields are `Bytes` in one stack only")]
         pub mod $module {
             use anyhow::Result;
             use bytes::Bytes;
             use futures_util::stream::{self, BoxStream, StreamExt};
-            use tokio::net::TcpListener;
-            use tonic::transport::server::TcpIncoming;
-            use tonic::transport::{Channel, Endpoint, Server};
+            use tonic::service::Routes;
             use tonic::{Request, Response, Status};
 
             use self::generated::node_client::NodeClient;
             use self::generated::node_server::{Node, NodeServer};
             use self::generated::{Batch, Blob, FetchRequest};
-            use super::MIB;
             use crate::corpus;
             use crate::job::{Consumer, Fetch, Peer, REPLY, REQUEST};
+            use crate::stacks::transports::{self, Transport};
 
             mod generated {
                 include!(concat!(env!("OUT_DIR"), $generated));
@@ -50,43 +46,19 @@ macro_rules! stack {
                 }
             }
 
-            pub async fn serve(listener: TcpListener) -> Result<()> {
-                let mut server = Server::builder();
-                if $tuned {
-                    server = server
-                        .initial_stream_window_size(MIB)
-                        .initial_connection_window_size(4 * MIB)
-                        .max_frame_size(MIB);
-                }
-                // This is tonic's default too, which it applies only to listeners of its own.
-                let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
-                Ok(server
-                    .add_service(NodeServer::new(Service))
-                    .serve_with_incoming(incoming)
-                    .await?)
+            pub async fn serve() -> Result<()> {
+                <$transport>::serve(Routes::new(NodeServer::new(Service))).await
             }
 
             #[derive(Clone)]
-            pub struct Connection(NodeClient<Channel>);
+            pub struct Connection(NodeClient<<$transport as Transport>::Channel>);
 
             impl Peer for Connection {
                 type Prepared = FetchRequest;
 
                 async fn connect(address: &str, count: usize, fetch: Fetch) -> Result<Vec<Self>> {
-                    let mut endpoint = Endpoint::from_shared(format!("http://{address}"))?;
-                    if $tuned {
-                        let window = fetch.window_bytes.map_or(MIB, |bytes| bytes as u32);
-                        endpoint = endpoint
-                            .tcp_nodelay(true)
-                            .initial_stream_window_size(window)
-                            .initial_connection_window_size(4 * window)
-                            .max_frame_size(MIB);
-                    }
-                    let mut connections = Vec::new();
-                    for _ in 0..count {
-                        connections.push(Self(NodeClient::new(endpoint.connect().await?)));
-                    }
-                    Ok(connections)
+                    let channels = <$transport>::connect(address, count, fetch).await?;
+                    Ok(channels.into_iter().map(NodeClient::new).map(Self).collect())
                 }
 
                 async fn call(&mut self) -> Result<usize> {
@@ -122,5 +94,6 @@ macro_rules! stack {
     };
 }
 
-stack!(plain, "/bench.rs", batch_bytes: 0, tuned: false);
-stack!(tuned, "/tuned/bench.rs", batch_bytes: 256 << 10, tuned: true);
+stack!(plain, "/bench.rs", batch_bytes: 0, over: transports::Http2<false>);
+stack!(tuned, "/tuned/bench.rs", batch_bytes: 256 << 10, over: transports::Http2<true>);
+stack!(bridged, "/tuned/bench.rs", batch_bytes: 256 << 10, over: transports::Bridge);

@@ -4,6 +4,7 @@ mod grpc;
 mod raw;
 mod shardwire;
 mod tarpc;
+mod transports;
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -18,6 +19,7 @@ pub enum Stack {
     Shardwire,
     Tonic,
     TonicTuned,
+    TonicOverShardwire,
     Tarpc,
     Raw,
     Intercepted,
@@ -37,8 +39,9 @@ impl Stack {
             Self::Shardwire | Self::Intercepted | Self::Observed | Self::Metrics => {
                 shardwire::serve().await
             }
-            Self::Tonic => grpc::plain::serve(listen().await?).await,
-            Self::TonicTuned => grpc::tuned::serve(listen().await?).await,
+            Self::Tonic => grpc::plain::serve().await,
+            Self::TonicTuned => grpc::tuned::serve().await,
+            Self::TonicOverShardwire => grpc::bridged::serve().await,
             Self::Tarpc => tarpc::serve(listen().await?).await,
             Self::Raw => raw::serve(listen().await?).await,
         }
@@ -52,6 +55,7 @@ impl Stack {
             }
             Self::Tonic => measure::<grpc::plain::Connection>(&address, job).await,
             Self::TonicTuned => measure::<grpc::tuned::Connection>(&address, job).await,
+            Self::TonicOverShardwire => measure::<grpc::bridged::Connection>(&address, job).await,
             Self::Tarpc => measure::<tarpc::EchoClient>(&address, job).await,
             Self::Raw => measure::<raw::Connection>(&address, job).await,
         }

@@ -103,6 +103,17 @@ fn config() -> Result<Config> {
     Ok(Config::default().export_metrics())
 }
 
+pub fn client_config(fetch: Fetch) -> Result<Config> {
+    let mut config = config()?;
+    if let Some(bytes) = fetch.budget_bytes {
+        config = config.budget(Breaker::new(bytes));
+    }
+    if let Some(bytes) = fetch.window_bytes {
+        config = config.window_bytes(bytes);
+    }
+    Ok(config)
+}
+
 pub async fn serve() -> Result<()> {
     let server =
         Server::builder(config()?).handle(CALL, |_, _| async { Ok(Bytes::from_static(REPLY)) });
@@ -127,13 +138,7 @@ impl Peer for Connection {
     type Prepared = (SearchResults<Everything>, Everything);
 
     async fn connect(address: &str, count: usize, fetch: Fetch) -> Result<Vec<Self>> {
-        let mut config = config()?;
-        if let Some(bytes) = fetch.budget_bytes {
-            config = config.budget(Breaker::new(bytes));
-        }
-        if let Some(bytes) = fetch.window_bytes {
-            config = config.window_bytes(bytes);
-        }
+        let config = client_config(fetch)?;
         // A client has one connection for each address. These share one budget.
         let connection = |_| {
             let client = Client::builder(config.clone());
