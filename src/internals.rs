@@ -22,7 +22,7 @@ use crate::search::Shard;
 pub use crate::search::coordinator::assembly::Assembly;
 use crate::search::coordinator::ranking::Ranker;
 use crate::search::messages as search;
-use crate::search::packed::Cursor;
+use crate::search::packed::Items;
 pub use crate::wire::payload::Payload;
 use crate::wire::schema::Schema;
 use crate::wire::{self, Decode, DecodeError, Encode, Raw, Reader, Versions};
@@ -32,8 +32,7 @@ use crate::{Failure, bulk, frame, replica};
 pub fn rank(answers: &[(usize, Bytes)], top: usize, budget: &Breaker) -> Result<usize, Failure> {
     let mut ranker = Ranker::new(budget.tally().into(), top);
     for (shard, (count, bytes)) in answers.iter().enumerate() {
-        ranker
-            .add(ranker.check(&Cursor { left: *count, bytes: bytes.clone() }, &[Some(shard)])?)?;
+        ranker.add(ranker.check(&Items { left: *count, bytes: bytes.clone() }, &[Some(shard)])?)?;
     }
     Ok(ranker.finish(0, vec![Shard::new(0, [""; 0]); answers.len()])?.len())
 }

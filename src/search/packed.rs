@@ -90,8 +90,8 @@ impl<T> Packed<T> {
         self
     }
 
-    pub(crate) fn into_cursor(self) -> Cursor {
-        Cursor { left: self.count, bytes: self.bytes.into_bytes() }
+    pub(crate) fn into_items(self) -> Items {
+        Items { left: self.count, bytes: self.bytes.into_bytes() }
     }
 }
 
@@ -156,12 +156,12 @@ impl<T: Item> Decode for Packed<T> {
 
 /// The items of a packed list that have yet to be read.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Cursor {
+pub(crate) struct Items {
     pub left: usize,
     pub bytes: Bytes,
 }
 
-impl Cursor {
+impl Items {
     /// Steps over `count` items that take `bytes`. After the last, the buffer is let go.
     #[inline]
     pub(crate) fn advance(&mut self, count: usize, bytes: usize) -> Result<(), DecodeError> {

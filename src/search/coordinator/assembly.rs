@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use crate::failure::{Code, Failure};
 use crate::search::messages::{FetchChunk, FetchFinal};
-use crate::search::packed::{Cursor, Document, Packed, take_document};
+use crate::search::packed::{Document, Items, Packed, take_document};
 use crate::wire::DecodeError;
 
 /// Give it a message only when it has no hits left, and none after a FINAL.
@@ -119,7 +119,7 @@ impl<Owner: Clone> Assembly<Owner> {
                 self.position
             )));
         }
-        let Cursor { left, bytes } = hits.into_cursor();
+        let Items { left, bytes } = hits.into_items();
         self.chunk = (left > 0).then(|| Arc::new(Chunk { bytes, owner: self.owner.clone() }));
         (self.position, self.left, self.offset) = (position + left as u64, left, 0);
         Ok(())

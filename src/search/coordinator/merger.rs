@@ -86,7 +86,7 @@ impl<Q: Query> Merger<Q> {
         let mut checked = Checked {
             shards: Vec::new(),
             failures: Vec::with_capacity(shards.len()),
-            hits: self.ranker.check(&reduced.hits.into_cursor(), &numbers)?,
+            hits: self.ranker.check(&reduced.hits.into_items(), &numbers)?,
             total: reduced.total,
             best_score: reduced.best_score,
             aggregation: reduced.aggregation.0,

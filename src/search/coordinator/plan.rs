@@ -10,7 +10,7 @@ use super::results::{Place, Session};
 use super::source::Source;
 use super::{Fetched, Hit, MissingHit};
 use crate::failure::{Code, Failure};
-use crate::search::packed::{Cursor, wanted_capacity, wanted_len};
+use crate::search::packed::{Items, wanted_capacity, wanted_len};
 
 pub(super) struct Plan {
     pub session: Arc<Session>,
@@ -182,7 +182,7 @@ impl Plan {
         }
         for (source, left, charge) in debts {
             self.sources[source]
-                .owe(Cursor { left, bytes: mem::take(&mut lists[source]).into() }, charge);
+                .owe(Items { left, bytes: mem::take(&mut lists[source]).into() }, charge);
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use crate::ShardId;
 use crate::breaker::{Reservation, Tally};
 use crate::failure::{Code, Failure};
 use crate::search::merge::{Merged, best};
-use crate::search::packed::{Cursor, Entry, put_wanted, wanted_doc_len};
+use crate::search::packed::{Entry, Items, put_wanted, wanted_doc_len};
 use crate::wire::DecodeError;
 
 /// Gathers the nodes' hits as they arrive.
@@ -35,7 +35,7 @@ impl Ranker {
 
     /// Checks a node's hits, and copies them out of the received buffer. `shards` has the search's
     /// number for each shard of the node's request, or `None` for one that failed.
-    pub(crate) fn check(&self, hits: &Cursor, shards: &[Option<usize>]) -> Result<Run, Failure> {
+    pub(crate) fn check(&self, hits: &Items, shards: &[Option<usize>]) -> Result<Run, Failure> {
         let bad = |error: DecodeError| Failure::undecodable("a node's list of hits", &error);
         let invalid = |reason| bad(DecodeError::invalid(reason));
         if hits.left > self.top {

@@ -9,7 +9,7 @@ use super::results::{Place, Session};
 use crate::breaker::Reservation;
 use crate::failure::Failure;
 use crate::search::messages::{FetchFinal, FetchRequest, FetchShard};
-use crate::search::packed::Cursor;
+use crate::search::packed::Items;
 use crate::wire::{Nested, Version};
 
 /// How many hits the first page asks for. Later ones go by how many came.
@@ -25,7 +25,7 @@ pub(super) struct Source {
     /// Why its hits will not come.
     pub lost: Option<Arc<Failure>>,
     /// The hits that it owes, in the order in which they are due, after the first `delivered`.
-    owed: Cursor,
+    owed: Items,
     owed_charge: Option<Reservation>,
     pub delivered: usize,
     pub assembly: Assembly<Arc<Ranking>>,
@@ -44,7 +44,7 @@ impl Source {
             place,
             shards: Vec::new(),
             lost: None,
-            owed: Cursor::default(),
+            owed: Items::default(),
             owed_charge: None,
             delivered: 0,
             assembly: Assembly::new(session.ranking.clone(), 0),
@@ -60,7 +60,7 @@ impl Source {
         source
     }
 
-    pub(super) fn owe(&mut self, hits: Cursor, charge: Reservation) {
+    pub(super) fn owe(&mut self, hits: Items, charge: Reservation) {
         (self.owed, self.owed_charge) = (hits, Some(charge));
     }
 

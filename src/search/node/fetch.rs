@@ -12,7 +12,7 @@ use crate::search::Query;
 use crate::search::messages::{
     FetchChunk, FetchFinal, FetchHits, FetchPageRequest, FetchRequest, FetchStart,
 };
-use crate::search::packed::{Cursor, Document, Packed, take_wanted};
+use crate::search::packed::{Document, Items, Packed, take_wanted};
 use crate::util::lock;
 use crate::wire::DecodeError;
 
@@ -55,7 +55,7 @@ struct Producer<E: Engine> {
     job: Arc<FetchJob<E::Query, E::Context>>,
     _hold: Hold<E::Context>,
     /// The hits that the engine has not been asked for, or has left for later.
-    unread: Cursor,
+    unread: Items,
     sources: Sources,
     /// The room to wait for before any document is read. Each `send` waits for the next chunk's.
     first_claim: Option<usize>,
@@ -86,7 +86,7 @@ impl<E: Engine> Producer<E> {
             engine: node.engine,
             job: Arc::new(job),
             _hold: hold,
-            unread: request.hits.into_cursor(),
+            unread: request.hits.into_items(),
             sources: Sources::new(chunk_bytes),
             first_claim: Some(chunk_bytes),
         })
