@@ -97,6 +97,10 @@ impl Producer {
         self.claim.as_ref().map_or(Poll::Ready(()), |claim| claim.poll(waker)).map(|()| Ok(true))
     }
 
+    pub(super) fn release_claim(&mut self) {
+        self.claim = None;
+    }
+
     /// Once the call's own queue and credit allow, sends what is in `message`, if anything. Gives
     /// `false` if the call can send no more, as when a hard send budget has no room for the message.
     #[inline]

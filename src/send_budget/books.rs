@@ -8,7 +8,7 @@ use std::task::{Poll, Waker};
 use slab::Slab;
 
 use super::marks::{Marks, SMALL_ANSWER_BYTES};
-use super::{Estimate, Owner, PeerState, Terms, Want};
+use super::{Estimate, NameId, Owner, PeerState, Terms, Want};
 use crate::breaker::{Admission, Breaker, BudgetStats, Class, Priority, Reservation, Trip};
 
 /// No message is longer, so a larger claim counts as this.
@@ -29,6 +29,7 @@ pub(super) struct FlowId {
     pub account: usize,
     pub has_credit: bool,
     pub action: &'static str,
+    pub name: NameId,
     pub priority: Lane,
 }
 

@@ -88,6 +88,7 @@ pub struct PeerState {
 #[derive(Debug)]
 pub(crate) struct Want {
     pub action: &'static str,
+    pub name: NameId,
     pub priority: Priority,
     pub bytes: usize,
     /// What a call that has not started holds of the receive budget while it waits.
@@ -96,10 +97,14 @@ pub(crate) struct Want {
     pub estimate: Option<Arc<Estimate>>,
 }
 
+/// Tells apart the names that a server has kept under one prefix. It is 0 for every other call.
+pub(crate) type NameId = u32;
+
 /// On what terms a call answers.
 #[derive(Clone, Copy)]
 pub(crate) struct Terms {
     pub action: &'static str,
+    pub name: NameId,
     pub admission: Admission,
     pub priority: Priority,
     /// What its request holds of the receive budget.
@@ -109,8 +114,8 @@ pub(crate) struct Terms {
 impl Terms {
     /// A claim of a call that has started.
     pub(crate) fn want(self, bytes: usize) -> Want {
-        let Self { action, priority, .. } = self;
-        Want { action, priority, bytes, unstarted_bytes: 0, estimate: None }
+        let Self { action, name, priority, .. } = self;
+        Want { action, name, priority, bytes, unstarted_bytes: 0, estimate: None }
     }
 }
 
@@ -138,6 +143,7 @@ impl Account {
         let flow = FlowId {
             account: self.0.id,
             action: want.action,
+            name: want.name,
             priority: want.priority as Lane,
             has_credit,
         };
@@ -156,6 +162,7 @@ impl Account {
         let flow = FlowId {
             account: self.0.id,
             action: terms.action,
+            name: terms.name,
             priority: terms.priority as Lane,
             has_credit: true,
         };

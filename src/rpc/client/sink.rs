@@ -104,6 +104,7 @@ impl<Chunk: Message> ChunkSink<Chunk> {
         let options = &exchange.plan.options;
         let terms = Terms {
             action: options.action.declared,
+            name: 0,
             admission: options.admission,
             priority: options.priority,
             request_bytes: 0,

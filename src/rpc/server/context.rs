@@ -307,6 +307,14 @@ impl<Chunk: Message> ChunkSender<Chunk> {
         Ok(())
     }
 
+    /// Gives back the room that is kept for the next chunk. Call this when none may come for long,
+    /// as in a stream of changes, and [`CallContext::wait_for_room`] when one has.
+    ///
+    /// Otherwise the room is kept until it has held up others for a second.
+    pub fn release_room(&mut self) {
+        self.call.0.inbound.release_claim(self.call.0.sending.key);
+    }
+
     /// The largest chunk that the caller wants. A larger one passes too, if its budget has room.
     pub fn chunk_bytes(&self) -> usize {
         self.call.0.chunk_bytes.unwrap_or_default()

@@ -11,7 +11,7 @@ use crate::failure::Failure;
 use crate::frame::Name;
 use crate::rpc::now;
 use crate::rpc::served_names::ServedNames;
-use crate::send_budget::Estimate;
+use crate::send_budget::{Estimate, NameId};
 use crate::util::lock;
 
 pub(super) struct Details {
@@ -44,6 +44,12 @@ impl Details {
             received_bytes: AtomicU64::new(body_bytes as u64),
             outcome: Mutex::default(),
         }
+    }
+
+    /// Each kept name has flows of its own in the send budget. Two with one checksum share them.
+    pub(super) fn name_id(&self) -> NameId {
+        let is_kept = self.estimate.as_ref().is_some_and(|it| it.belongs_in.is_none());
+        self.name.as_ref().filter(|_| is_kept).map_or(0, |name| crc32fast::hash(name.as_bytes()))
     }
 
     /// The name is a real one, so later calls of it go by what this one learns.

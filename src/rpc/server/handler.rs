@@ -100,6 +100,7 @@ impl Task {
                 .map(|route| NamedEstimate::find(&setup.estimates, &head.action, &route.estimate));
             Box::new(Details::new(name, estimate, body.len()))
         });
+        let name = details.as_ref().map_or(0, |details| details.name_id());
         let chunk_bytes = head.stream.map(|terms| terms.chunk_bytes as usize);
         let is_waiting = head.waiting_bytes.is_some();
         let upload = head.upload.map(|terms| {
@@ -110,7 +111,7 @@ impl Task {
             inbound: inbound.clone(),
             sending: Sending {
                 key,
-                terms: Terms { action, admission, priority, request_bytes: held_bytes },
+                terms: Terms { action, name, admission, priority, request_bytes: held_bytes },
             },
             headers: Charged::map(head, |head| head.headers),
             deadline,
@@ -305,7 +306,8 @@ impl Request {
         let (action, unstarted_bytes) = (route.action.name, self.body.held_bytes);
         let estimate = call.0.estimate(&route.estimate);
         let (bytes, estimate) = (estimate.get()?, Some(estimate.clone()));
-        Some(Want { action, priority: self.priority, bytes, unstarted_bytes, estimate })
+        let name = call.0.sending.terms.name;
+        Some(Want { action, name, priority: self.priority, bytes, unstarted_bytes, estimate })
     }
 
     fn poll_body(

@@ -141,6 +141,12 @@ impl Inbound {
         claimed
     }
 
+    pub(super) fn release_claim(&self, key: Key) {
+        self.update_state(|State { handlers, .. }| {
+            handlers.get_mut(key).map(|handler| handler.producer.release_claim())
+        });
+    }
+
     /// See [`Producer::poll_send`].
     pub(super) fn poll_send(
         &self,
