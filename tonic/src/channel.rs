@@ -31,6 +31,7 @@ const FIRST_CREDIT_BYTES: usize = 32 << 10;
 ///
 /// It is always ready, and dials when it is first used. A call has no deadline but its
 /// `grpc-timeout`. The status for a failure of the transport has that [`Failure`] as its source.
+/// Dropping a response before its end cancels the call.
 #[derive(Clone, Debug)]
 pub struct Channel {
     remote: Remote,
@@ -63,7 +64,7 @@ impl Channel {
 }
 
 impl Service<Request<Body>> for Channel {
-    type Response = Response<ResponseBody>;
+    type Response = Response<Body>;
     type Error = Status;
     type Future = BoxFuture<'static, Result<Self::Response, Status>>;
 
@@ -86,7 +87,7 @@ impl Service<Request<Body>> for Channel {
                 // The body goes on while nobody reads the response. The task ends with the call.
                 tokio::spawn(body.send_rest(sink));
             }
-            ResponseBody::open(answers).await
+            Ok(ResponseBody::open(answers).await?.map(Body::new))
         })
     }
 }

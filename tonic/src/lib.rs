@@ -30,7 +30,6 @@ mod server;
 mod status;
 
 pub use crate::channel::Channel;
-pub use crate::response_body::ResponseBody;
 pub use crate::server::serve;
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;

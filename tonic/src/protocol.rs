@@ -14,6 +14,10 @@ pub const IMPLIED_HEADERS: [(HeaderName, HeaderValue); 2] = [
     (http::header::CONTENT_TYPE, HeaderValue::from_static("application/grpc")),
 ];
 
+/// Of headers, and of trailers. tonic puts both into one map, and panics if that outgrows 24,576.
+/// Its own transport takes 16 KiB of either, which is at most 512 entries.
+pub const MAX_METADATA_ENTRIES: usize = 4096;
+
 /// As much of a response as was ready at one time. A small one is a single part.
 #[derive(Message, Debug, Default)]
 pub struct Part {
@@ -58,7 +62,12 @@ impl Decode for Metadata {
         /// What an entry takes beside its text, in a map that has just grown.
         const ENTRY_BYTES: usize = 256;
         let mut map = HeaderMap::new();
-        for _ in 0..usize::decode(reader)? {
+        let count = usize::decode(reader)?;
+        if count > MAX_METADATA_ENTRIES {
+            let message = format!("its metadata has over {MAX_METADATA_ENTRIES} entries");
+            return Err(DecodeError::invalid(message));
+        }
+        for _ in 0..count {
             let (name, value) = <(Bytes, Bytes)>::decode(reader)?;
             reader.charge(ENTRY_BYTES + name.len() + value.len())?;
             append(&mut map, &name, &value)

@@ -15,7 +15,7 @@ use tonic::Status;
 use crate::protocol::{Head, Metadata, Part};
 use crate::status::status_of;
 
-/// The body of a [`Channel`](crate::Channel)'s response. Dropping it before its end cancels the call.
+/// Dropping it before its end cancels the call.
 #[derive(Debug)]
 pub struct ResponseBody {
     /// `None` once the call has ended.
@@ -37,16 +37,9 @@ impl ResponseBody {
         Ok(response)
     }
 
-    /// Puts the next part in place. The last is ready only when the call has ended behind it, so
-    /// that dropping the body then does not count as a cancellation.
+    /// Puts the next part in place.
     fn poll_part(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Status>> {
         let Some(answers) = &mut self.answers else { return Poll::Ready(Ok(())) };
-        if self.part.trailers.is_some() {
-            // The trailers have the whole status, of which the call's failure is only a summary.
-            drop(ready!(answers.poll_next_unpin(cx)));
-            self.answers = None;
-            return Poll::Ready(Ok(()));
-        }
         let answer = match ready!(answers.poll_next_unpin(cx)) {
             Some(Ok(chunk)) => Ok(chunk),
             None | Some(Err(_)) => {
@@ -55,11 +48,15 @@ impl ResponseBody {
             }
         };
         self.part = answer.map_err(status_of)?.into_inner();
-        match (&self.part.trailers, &self.answers) {
-            (Some(_), Some(_)) => self.poll_part(cx),
-            (None, None) => Poll::Ready(Err(malformed())),
-            _ => Poll::Ready(Ok(())),
+        if self.part.trailers.is_none() {
+            return Poll::Ready(self.answers.as_ref().map(drop).ok_or_else(malformed));
         }
+        // The trailers have the whole status. The call may go on behind them while the server reads
+        // the request, and must not be cancelled by whoever drops this body.
+        if let Some(mut answers) = self.answers.take() {
+            tokio::spawn(async move { drop(answers.next().await) });
+        }
+        Poll::Ready(Ok(()))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::mem;
 use std::pin::{Pin, pin};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -13,13 +13,17 @@ use http::{HeaderMap, Method, Request, Response, StatusCode};
 use http_body::{Body as HttpBody, Frame};
 use shardwire::wire::Raw;
 use shardwire::{CallContext, ChunkReceiver, ChunkSender, Code, Failure, ServerBuilder};
+use tokio::sync::oneshot;
+use tokio::sync::oneshot::error::TryRecvError;
 use tonic::Status;
 use tonic::body::Body;
 use tonic::transport::server::TcpConnectInfo;
 use tower_service::Service;
 
 use crate::BoxError;
-use crate::protocol::{Head, IMPLIED_HEADERS, METHOD, Part, append, next_chunk};
+use crate::protocol::{
+    Head, IMPLIED_HEADERS, MAX_METADATA_ENTRIES, METHOD, Part, append, next_chunk,
+};
 use crate::status::{failure_of, status_of};
 
 /// Up to this much data is held for as long as it takes to see whether the trailers are ready too.
@@ -39,7 +43,8 @@ const PART_BYTES: usize = 8;
 /// that begins with `/`. So call this once, with all services.
 ///
 /// A handler finds its caller's address with `Request::remote_addr`. The request's extensions also
-/// have the [`CallContext`], with the caller's certificates and the values of shardwire's interceptors.
+/// have a `Weak<`[`CallContext`]`>`, with the caller's certificates and the values of shardwire's
+/// interceptors. It is weak so that a request that outlives its call does not keep that running.
 pub fn serve<S, B>(server: ServerBuilder, service: S) -> ServerBuilder
 where
     S: Service<Request<Body>, Response = Response<B>> + Clone + Send + 'static,
@@ -53,9 +58,11 @@ where
     server.handle_duplex(METHOD, move |(), chunks, answers, call| {
         let mut service = service.lock().unwrap_or_else(PoisonError::into_inner).clone();
         async move {
+            let call = Arc::new(call);
+            let (reading, request_end) = oneshot::channel();
             let responding = {
                 let ready = poll_fn(|cx| service.poll_ready(cx)).await.map_err(into_status);
-                let request = request_of(&call, chunks)?;
+                let request = request_of(&call, RequestBody { chunks, reading: Some(reading) })?;
                 ready.map(|()| service.call(request))
             };
             let response = match responding {
@@ -63,7 +70,7 @@ where
                 Err(status) => Err(status),
             };
             let response = response.map_or_else(Status::into_http, |it| it.map(Body::new));
-            send_response(response, answers, &call).await
+            send_response(response, answers, &call, request_end).await
         }
     })
 }
@@ -72,11 +79,21 @@ fn into_status(error: impl Into<BoxError>) -> Status {
     Status::from_error(error.into())
 }
 
-fn request_of(call: &CallContext, chunks: ChunkReceiver<Raw>) -> Result<Request<Body>, Failure> {
-    let path = PathAndQuery::try_from(call.name()).map_err(|error| {
-        Failure::permanent(Code::UNKNOWN_ACTION, format_args!("no method has such a name: {error}"))
+fn request_of(call: &Arc<CallContext>, body: RequestBody) -> Result<Request<Body>, Failure> {
+    // A router ignores a query or a fragment, so either would give a method endless other names.
+    let path = PathAndQuery::try_from(call.name()).ok().filter(|it| it.path() == call.name());
+    let path = path.ok_or_else(|| {
+        Failure::permanent(
+            Code::UNKNOWN_ACTION,
+            "no method has such a name: it is not a plain path",
+        )
     })?;
-    let mut request = Request::new(Body::new(RequestBody(chunks)));
+    if call.headers().nth(MAX_METADATA_ENTRIES).is_some() {
+        let message =
+            format_args!("the metadata has over {MAX_METADATA_ENTRIES} entries; send fewer");
+        return Err(Failure::permanent(Code::TOO_LARGE, message));
+    }
+    let mut request = Request::new(Body::new(body));
     *request.method_mut() = Method::POST;
     *request.version_mut() = http::Version::HTTP_2;
     *request.uri_mut() = path.into();
@@ -90,16 +107,18 @@ fn request_of(call: &CallContext, chunks: ChunkReceiver<Raw>) -> Result<Request<
     }
     let remote_addr = call.peer().address().parse().ok();
     request.extensions_mut().insert(TcpConnectInfo { local_addr: None, remote_addr });
-    request.extensions_mut().insert(call.clone());
+    request.extensions_mut().insert(Arc::downgrade(call));
     Ok(request)
 }
 
-/// Returns the last part. If its status is an error, it is sent as a chunk instead, and the call
-/// fails behind it, so that observers see the outcome although no failure could hold all of it.
+/// Returns the last part, unless that has to go as a chunk. It does if its status is an error: the
+/// call then fails behind it, so that observers see the outcome although no failure could hold all
+/// of it. It does too while the request is still being read, which the reply would cut off.
 async fn send_response(
     response: Response<Body>,
     mut answers: ChunkSender<Part>,
     call: &CallContext,
+    mut request_end: oneshot::Receiver<()>,
 ) -> Result<Part, Failure> {
     let (http::response::Parts { status: http_status, headers, .. }, body) = response.into_parts();
     let early_code = code_in(&headers);
@@ -109,14 +128,19 @@ async fn send_response(
     }
     let head = Head { http_status: http_status.as_u16(), headers: headers.into() };
     let mut part = Part { head: Some(head), ..Part::default() };
-    let trailers = send_data(body, &mut part, &mut answers).await?;
+    let trailers = send_data(body, &mut part, &mut answers, call).await?;
     let code = early_code.or_else(|| code_in(&trailers)).unwrap_or(tonic::Code::Unknown);
     part.trailers = Some(trailers.into());
-    if code == tonic::Code::Ok {
+    if code == tonic::Code::Ok && request_end.try_recv() != Err(TryRecvError::Empty) {
         return Ok(part);
     }
     answers.send(part).await?;
-    Err(failure_of(code, code.description()))
+    if code != tonic::Code::Ok {
+        return Err(failure_of(code, code.description()));
+    }
+    answers.release_room();
+    request_end.await.ok();
+    Ok(Part::default())
 }
 
 /// Returns the trailers, and leaves in `part` what is to go with them.
@@ -124,24 +148,30 @@ async fn send_data(
     body: Body,
     part: &mut Part,
     answers: &mut ChunkSender<Part>,
+    call: &CallContext,
 ) -> Result<HeaderMap, Failure> {
     let chunk_bytes = answers.chunk_bytes().clamp(MIN_CHUNK_BYTES, MAX_CHUNK_BYTES) - PART_BYTES;
     let mut body = pin!(body);
     loop {
-        let polled = poll_fn(|cx| match body.as_mut().poll_frame(cx) {
-            Poll::Pending if part.is_empty() => Poll::Pending,
-            polled => Poll::Ready(polled),
-        });
-        let mut data = match polled.await {
+        let frame = match poll_fn(|cx| Poll::Ready(body.as_mut().poll_frame(cx))).await {
+            Poll::Ready(frame) => frame,
+            Poll::Pending if part.is_empty() => {
+                // A stream may now be quiet for hours.
+                answers.release_room();
+                let frame = poll_fn(|cx| body.as_mut().poll_frame(cx)).await;
+                let data = frame.as_ref().and_then(|it| it.as_ref().ok()?.data_ref());
+                call.wait_for_room(data.map_or(0, Bytes::len).min(chunk_bytes)).await?;
+                frame
+            }
             Poll::Pending => {
                 answers.send(mem::take(part)).await?;
                 continue;
             }
-            Poll::Ready(None) => return Ok(HeaderMap::new()),
-            Poll::Ready(Some(Err(status))) => {
-                return Ok(status.into_http::<()>().into_parts().0.headers);
-            }
-            Poll::Ready(Some(Ok(frame))) => match frame.into_data() {
+        };
+        let mut data = match frame {
+            None => return Ok(HeaderMap::new()),
+            Some(Err(status)) => return Ok(status.into_http::<()>().into_parts().0.headers),
+            Some(Ok(frame)) => match frame.into_data() {
                 Ok(data) => data,
                 Err(frame) => return Ok(frame.into_trailers().unwrap_or_default()),
             },
@@ -162,7 +192,11 @@ fn code_in(metadata: &HeaderMap) -> Option<tonic::Code> {
     metadata.get("grpc-status").map(|code| tonic::Code::from_bytes(code.as_bytes()))
 }
 
-struct RequestBody(ChunkReceiver<Raw>);
+struct RequestBody {
+    chunks: ChunkReceiver<Raw>,
+    /// Dropped once nobody reads the chunks any more.
+    reading: Option<oneshot::Sender<()>>,
+}
 
 impl HttpBody for RequestBody {
     type Data = Bytes;
@@ -172,11 +206,16 @@ impl HttpBody for RequestBody {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-        let chunk = self.0.poll_next_unpin(cx).map_ok(|chunk| Frame::data(chunk.into_inner().0));
-        chunk.map_err(|failure| match failure.code() {
-            // tonic takes `Cancelled` for the end of the stream, so a cut one would look whole.
-            Code::CANCELLED => Status::aborted("the call ended before its request did"),
-            _ => status_of(failure),
+        let chunk = self.chunks.poll_next_unpin(cx);
+        if matches!(chunk, Poll::Ready(None | Some(Err(_)))) {
+            self.reading = None;
+        }
+        chunk.map_ok(|chunk| Frame::data(chunk.into_inner().0)).map_err(|failure| {
+            match failure.code() {
+                // tonic takes `Cancelled` for the end of the stream, so a cut one would look whole.
+                Code::CANCELLED => Status::aborted("the call ended before its request did"),
+                _ => status_of(failure),
+            }
         })
     }
 }

@@ -3,5 +3,6 @@
 mod bridge;
 mod cases;
 mod ecosystem;
+mod edges;
 mod failures;
 mod support;
