@@ -21,6 +21,7 @@ use crate::schema::gather::Gatherer;
 use crate::search::Shard;
 pub use crate::search::coordinator::assembly::Assembly;
 use crate::search::coordinator::ranking::Ranker;
+use crate::search::merge::Cut;
 use crate::search::messages as search;
 use crate::search::packed::Items;
 pub use crate::wire::payload::Payload;
@@ -30,7 +31,7 @@ use crate::{Failure, bulk, frame, replica};
 
 /// Merges the packed hits of nodes with one shard each, as a coordinator does. Returns how many rank.
 pub fn rank(answers: &[(usize, Bytes)], top: usize, budget: &Breaker) -> Result<usize, Failure> {
-    let mut ranker = Ranker::new(budget.tally().into(), top);
+    let mut ranker = Ranker::new(budget.tally().into(), Cut { top, is_collapsed: false });
     for (shard, (count, bytes)) in answers.iter().enumerate() {
         ranker.add(ranker.check(&Items { left: *count, bytes: bytes.clone() }, &[Some(shard)])?)?;
     }
@@ -84,5 +85,9 @@ pub fn built_in_messages() -> Vec<BuiltIn> {
         entry::<replica::Report>(),
         entry::<frame::Offers>(),
         entry::<crate::Health>(),
+        entry::<search::MoreHitsRequest>(),
+        entry::<search::MoreHits>(),
+        entry::<search::LongFetchRequest<Raw>>(),
+        entry::<search::MoreIds>(),
     ]
 }

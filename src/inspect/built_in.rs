@@ -13,7 +13,8 @@ use crate::schema::Description;
 use crate::schema::gather::Gatherer;
 use crate::schema::model::{Action, Type, Types};
 use crate::search::messages::{
-    FETCH, FETCH_PAGE, FetchChunk, FetchFinal, FetchPageRequest, FetchRequest, NodeQueryRequest,
+    FETCH, FETCH_LONG, FETCH_PAGE, FetchChunk, FetchFinal, FetchPageRequest, FetchRequest,
+    LongFetchRequest, MORE_HITS, MoreHits, MoreHitsRequest, MoreIds, NodeQueryRequest,
     NodeQueryResponse, QUERY, RELEASE, RENEW, SearchId,
 };
 use crate::wire::schema::Signature;
@@ -28,6 +29,13 @@ pub static ACTIONS: LazyLock<Description> = LazyLock::new(|| {
             Signature::of::<FetchRequest<Raw>, FetchFinal>().with_handler_chunk::<FetchChunk>(),
         ),
         (FETCH_PAGE, Signature::of::<FetchPageRequest<Raw>, FetchFinal>()),
+        (
+            FETCH_LONG,
+            Signature::of::<LongFetchRequest<Raw>, FetchFinal>()
+                .with_caller_chunk::<MoreIds>()
+                .with_handler_chunk::<FetchChunk>(),
+        ),
+        (MORE_HITS.name(), Signature::of::<MoreHitsRequest, MoreHits>()),
         (RENEW.name(), Signature::of::<SearchId, ()>()),
         (RELEASE.name(), Signature::of::<SearchId, ()>()),
         (BULK.name(), Signature::of::<BulkRequest, BulkResponse>()),

@@ -33,7 +33,7 @@ use crate::frame::{
     Codec, Flags, Frame, FrameCodec, Goodbye, Greeting, Hello, Kind, RequestHead, decode_control,
 };
 use crate::schema::model::Type;
-use crate::search::messages::{FETCH, FETCH_PAGE};
+use crate::search::messages::{FETCH, FETCH_LONG, FETCH_PAGE};
 use crate::wire::{DEFAULT_MAX_DEPTH, DecodeError, Reader, Version, Versions};
 
 static HELLO: LazyLock<Body> = LazyLock::new(Body::of::<Hello>);
@@ -223,7 +223,8 @@ impl Inspector {
                 Ok(json!({ "offset": offset }))
             }
             (Kind::Request | Kind::Chunk | Kind::Reply | Kind::More, Some(call)) => {
-                record.part = call.action.and_then(|action| fetch_part(action, frame));
+                let answered = call.action.filter(|_| direction == Direction::ToCaller);
+                record.part = answered.and_then(|action| fetch_part(action, frame));
                 match call.half(direction).add(frame, self.unfinished_bytes) {
                     Piece::Remaining(bytes) => Ok(json!({ "remaining": bytes })),
                     Piece::Whole(first, message) => {
@@ -289,7 +290,9 @@ impl Inspector {
             (Direction::ToListener, _) if mem::take(&mut call.awaits_body) => {
                 Ok(json!({ "body": self.body(action.map(|action| &action.request), bytes)? }))
             }
-            (Direction::ToListener, _) => Ok(in_hex(bytes)),
+            (Direction::ToListener, _) => {
+                self.body(action.and_then(|action| action.caller_chunk.as_ref()), bytes)
+            }
             (Direction::ToCaller, Kind::Chunk) => {
                 self.body(action.and_then(|action| action.handler_chunk.as_ref()), bytes)
             }
@@ -343,10 +346,10 @@ fn undescribed(opaque: &Type) -> String {
 /// Which part of a fetch a frame begins, if any.
 fn fetch_part(action: &str, frame: &Frame) -> Option<&'static str> {
     match (action, frame.kind()) {
-        (FETCH, Kind::Chunk) => {
+        (FETCH | FETCH_LONG, Kind::Chunk) => {
             ["START", "HITS"].get(usize::from(*part_of(frame).1.ok()?.first()?)).copied()
         }
-        (FETCH | FETCH_PAGE, Kind::Reply) => Some("FINAL"),
+        (FETCH | FETCH_LONG | FETCH_PAGE, Kind::Reply) => Some("FINAL"),
         _ => None,
     }
 }

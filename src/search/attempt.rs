@@ -15,6 +15,7 @@ pub struct Attempt {
     pub(super) node: Arc<str>,
     pub(super) shards: Vec<(ShardId, Option<Arc<Failure>>)>,
     pub(super) is_backup: bool,
+    pub(super) is_second_round: bool,
     pub(super) started: Duration,
     pub(super) elapsed: Duration,
     pub(super) outcome: Outcome,
@@ -26,7 +27,7 @@ pub struct Attempt {
 pub enum Outcome {
     /// Its answer is in the results, but for the [shards that failed](Attempt::failed_shards).
     Answered,
-    /// The node answered, and another copy's answer was taken instead.
+    /// The node answered, and another copy's answer was taken instead, or the search started over.
     Unused,
     /// It was cancelled, because other copies had answered or the search had failed.
     Cancelled,
@@ -55,6 +56,11 @@ impl Attempt {
         self.is_backup
     }
 
+    /// Whether it asked for hits that the node had held back from an earlier answer.
+    pub fn is_second_round(&self) -> bool {
+        self.is_second_round
+    }
+
     /// How long after the start of the search it was made.
     pub fn started(&self) -> Duration {
         self.started
@@ -69,13 +75,39 @@ impl Attempt {
     pub fn outcome(&self) -> &Outcome {
         &self.outcome
     }
+
+    /// It counts as cancelled until it is [ended](Attempt::end).
+    pub(super) fn second_round(
+        node: Arc<str>,
+        shards: impl Iterator<Item = ShardId>,
+        started: Duration,
+    ) -> Self {
+        let shards = shards.map(|shard| (shard, None)).collect();
+        let (elapsed, outcome) = (Duration::ZERO, Outcome::Cancelled);
+        Self { node, shards, is_backup: false, is_second_round: true, started, elapsed, outcome }
+    }
+
+    pub(super) fn end(&mut self, ended: Duration, outcome: Outcome) {
+        (self.elapsed, self.outcome) = (ended - self.started, outcome);
+    }
+
+    pub(super) fn unused(mut self) -> Self {
+        if let Outcome::Answered = self.outcome {
+            self.outcome = Outcome::Unused;
+        }
+        self
+    }
 }
 
 impl fmt::Display for Attempt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [started, elapsed] = [self.started, self.elapsed].map(|time| time.as_millis());
         let (node, shards) = (Escaped(&self.node), Listing::of_shards(self.shards()));
-        let kind = if self.is_backup { " as a backup" } else { "" };
+        let kind = match self {
+            Self { is_second_round: true, .. } => " in a second round",
+            Self { is_backup: true, .. } => " as a backup",
+            _ => "",
+        };
         write!(f, "at {started} ms, asked {node} for {shards}{kind}: ")?;
         match &self.outcome {
             Outcome::Answered => write!(f, "answered after {elapsed} ms"),

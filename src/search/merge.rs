@@ -1,14 +1,22 @@
 //! Picks the best hits out of runs that are each in rank order, for nodes and the coordinator alike.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::collections::binary_heap::PeekMut;
+use std::collections::{BinaryHeap, HashSet};
 
 use super::packed::Entry;
 
+/// Which hits are the best.
+#[derive(Clone, Copy)]
+pub(crate) struct Cut {
+    pub top: usize,
+    /// Whether a hit counts only if it is the first of its group. That comes before the cut to `top`.
+    pub is_collapsed: bool,
+}
+
 /// A hit, and where it stands.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Merged<'a> {
+pub(crate) struct Merged<'a> {
     pub entry: Entry<'a>,
     pub run: usize,
     /// The bytes of its run from this hit on.
@@ -16,10 +24,10 @@ pub(super) struct Merged<'a> {
     rest: &'a [u8],
 }
 
-/// Yields the `top` hits of all `runs` in rank order. `shard_of` maps a run's index, and the shard that
+/// Yields the best hits of all `runs` in rank order. `shard_of` maps a run's index, and the shard that
 /// an entry of it names, to the shard that it ranks by.
 pub(super) fn best<'a>(
-    top: usize,
+    cut: Cut,
     runs: impl IntoIterator<Item = &'a [u8]>,
     shard_of: impl Fn(usize, usize) -> usize,
 ) -> impl Iterator<Item = Merged<'a>> {
@@ -31,6 +39,7 @@ pub(super) fn best<'a>(
     };
     let mut heads: BinaryHeap<_> =
         runs.into_iter().enumerate().filter_map(|(run, bytes)| head(run, bytes)).collect();
+    let mut groups = cut.is_collapsed.then(HashSet::new);
     std::iter::from_fn(move || {
         let mut first = heads.peek_mut()?;
         let merged = first.0;
@@ -40,7 +49,12 @@ pub(super) fn best<'a>(
         }
         Some(merged)
     })
-    .take(top)
+    .filter(move |merged| {
+        groups
+            .as_mut()
+            .is_none_or(|seen| seen.insert(merged.entry.group_and_data().ok().map(|it| it.0)))
+    })
+    .take(cut.top)
 }
 
 /// Puts the hits of a run that this node wrote in rank order.

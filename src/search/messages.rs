@@ -7,10 +7,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::Total;
+use super::merge::Cut;
 use super::packed::{Document, Packed, RankedHit, WantedHit};
+use super::{Abilities, Cursor, Total};
 use crate::failure::Failure;
-use crate::rpc::{Action, StreamAction};
+use crate::rpc::{Action, DuplexAction, StreamAction};
+use crate::util::saturating_usize;
 use crate::wire::Nested;
 use crate::wire::schema::Threshold;
 use crate::{ShardId, message};
@@ -18,6 +20,8 @@ use crate::{ShardId, message};
 pub(crate) const QUERY: &str = "shardwire/query";
 pub(crate) const FETCH: &str = "shardwire/fetch";
 pub(crate) const FETCH_PAGE: &str = "shardwire/fetch-page";
+pub(crate) const FETCH_LONG: &str = "shardwire/fetch-long";
+pub(crate) const MORE_HITS: Action<MoreHitsRequest, MoreHits> = Action::new("shardwire/more-hits");
 pub(crate) const RENEW: Action<SearchId, ()> = Action::new("shardwire/renew").essential();
 pub(crate) const RELEASE: Action<SearchId, ()> = Action::new("shardwire/release").essential();
 
@@ -36,6 +40,11 @@ pub(super) const fn query<Q, A>() -> Action<NodeQueryRequest<Q>, NodeQueryRespon
 
 pub(super) const fn fetch<O>() -> StreamAction<FetchRequest<O>, FetchChunk, FetchFinal> {
     StreamAction::new(FETCH)
+}
+
+pub(super) const fn fetch_long<O>()
+-> DuplexAction<LongFetchRequest<O>, MoreIds, FetchChunk, FetchFinal> {
+    DuplexAction::new(FETCH_LONG)
 }
 
 pub(super) const fn fetch_page<O>() -> Action<FetchPageRequest<O>, FetchFinal> {
@@ -64,6 +73,22 @@ message! {
         pub(crate) count_up_to: Option<u64>,
         /// How long the contexts last without being used or renewed, in milliseconds.
         pub(crate) lease_ms: u64,
+        /// If present, only hits that rank after this are wanted.
+        #[since(Threshold::CURSORS)]
+        pub(crate) after: Option<Cursor>,
+        /// Whether to keep the context of every shard, so that later queries can use it.
+        #[since(Threshold::CURSORS)]
+        pub(crate) keeps_snapshots: bool,
+        /// Whether only the best hit of each group is wanted.
+        #[since(Threshold::CURSORS)]
+        pub(crate) is_collapsed: bool,
+        /// How many ranked lists are wanted beside the first, each of `top` hits.
+        #[since(Threshold::CURSORS)]
+        pub(crate) more_lists: u32,
+        /// If present, the node may send only so many hits, and hold the rest back.
+        #[since(Threshold::CURSORS)]
+        #[ignorable]
+        pub(crate) first_round: Option<u64>,
     }
 
     #[derive(Clone, Debug, PartialEq)]
@@ -72,6 +97,9 @@ message! {
         pub id: ShardId,
         /// The application's own.
         pub params: Bytes,
+        /// If present, the query is to see the context that this search has kept of the shard.
+        #[since(Threshold::CURSORS)]
+        pub snapshot: Option<SearchId>,
     }
 
     /// A data node's answer for all the shards that it was asked about.
@@ -118,6 +146,26 @@ message! {
         pub hits: Packed<RankedHit>,
         /// The application's aggregation, partly reduced.
         pub aggregation: Nested<A>,
+        /// The lists beside the first, each as `hits` is.
+        #[since(Threshold::CURSORS)]
+        pub more_lists: Vec<Packed<RankedHit>>,
+        /// How many more of its `top` hits the node has kept for a second round.
+        #[since(Threshold::CURSORS)]
+        pub held_back: u64,
+    }
+
+    #[derive(Clone, Copy, Debug, PartialEq)]
+    pub(crate) struct MoreHitsRequest {
+        /// The search whose hits were held back.
+        pub search: SearchId,
+        /// How many of them are wanted.
+        pub count: u64,
+    }
+
+    #[derive(Clone, Debug, PartialEq)]
+    pub(crate) struct MoreHits {
+        /// Those that follow the first round's, with their shards numbered as there.
+        pub hits: Packed<RankedHit>,
     }
 
     #[derive(Clone, Debug, PartialEq)]
@@ -140,6 +188,21 @@ message! {
         pub params: Bytes,
         /// Whether to read from the search's context, rather than from the shard as it is now.
         pub has_context: bool,
+    }
+
+    #[derive(Clone, Debug, PartialEq)]
+    pub(crate) struct LongFetchRequest<O> {
+        /// Its hits are the first of those that are wanted.
+        pub fetch: FetchRequest<O>,
+        /// How many more follow, in the caller's chunks.
+        #[since(Threshold::CURSORS)]
+        pub more_hits: u64,
+    }
+
+    #[derive(Clone, Debug, PartialEq)]
+    pub(crate) struct MoreIds {
+        /// The next hits that are wanted, and at least one.
+        pub hits: Packed<WantedHit>,
     }
 
     #[derive(Clone, Debug, PartialEq)]
@@ -206,6 +269,44 @@ impl<Q> NodeQueryRequest<Q> {
     }
 }
 
+impl<Q> NodeQueryRequest<Q> {
+    /// A query of one list, with nothing that came with version 5.
+    pub(crate) fn plain(search: SearchId, shards: Vec<QueryShard>, query: Q, top: usize) -> Self {
+        Self {
+            search,
+            shards,
+            query: Nested(query),
+            top: top as u64,
+            count_up_to: None,
+            lease_ms: 0,
+            after: None,
+            keeps_snapshots: false,
+            is_collapsed: false,
+            more_lists: 0,
+            first_round: None,
+        }
+    }
+
+    pub(super) fn uses_snapshots(&self) -> bool {
+        self.shards.iter().any(|shard| shard.snapshot.is_some())
+    }
+
+    /// What its engine must be able to do.
+    pub(super) fn needs(&self) -> Abilities {
+        let needs = [
+            (self.after.is_some(), Abilities::CURSORS),
+            (self.keeps_snapshots || self.uses_snapshots(), Abilities::SNAPSHOTS),
+            (self.is_collapsed, Abilities::GROUPS),
+            (self.more_lists > 0, Abilities::LISTS),
+        ];
+        needs.into_iter().filter(|need| need.0).fold(Abilities::NONE, |all, need| all | need.1)
+    }
+
+    pub(super) fn cut(&self) -> Cut {
+        Cut { top: saturating_usize(self.top), is_collapsed: self.is_collapsed }
+    }
+}
+
 impl<A> NodeQueryResponse<A> {
     /// For each shard of the request, whether it was queried.
     pub fn outcomes(&self) -> impl ExactSizeIterator<Item = Result<(), &Failure>> {
@@ -215,11 +316,13 @@ impl<A> NodeQueryResponse<A> {
         })
     }
 
-    pub(super) fn has_contexts(&self) -> bool {
+    /// Whether its node keeps anything that must be released.
+    pub(super) fn needs_release(&self) -> bool {
         let has_context = |outcome| {
             matches!(outcome, &ShardOutcome::Answered(ShardAnswer { has_context: true, .. }))
         };
-        self.shards.iter().any(has_context)
+        let holds_hits = matches!(&self.reduction, Reduction::Done(done) if done.held_back > 0);
+        holds_hits || self.shards.iter().any(has_context)
     }
 
     /// The node's aggregation.

@@ -5,15 +5,21 @@
 //! once for all its shards and merges the answers into [`SearchResults`], and then reads the
 //! documents as a [`Fetch`]. Searches that share a [`Router`] avoid slow copies.
 //!
+//! A search can also go on after a [`Cursor`], see a [`PointInTime`], read every match in [`Pages`],
+//! [collapse](Search::collapse) its hits into groups, or join several ranked lists by a [`Fusion`].
+//! An engine opts into each of those with its [`Abilities`].
+//!
 //! ```
 #![doc = include_str!("../../examples/nearest.rs")]
 //! ```
 
+mod abilities;
 mod attempt;
 pub(crate) mod coordinator;
+mod cursor;
 mod error;
 mod listing;
-mod merge;
+pub(crate) mod merge;
 pub mod messages;
 mod node;
 pub(crate) mod packed;
@@ -21,10 +27,13 @@ mod query;
 mod router;
 mod sort_key;
 
+pub use self::abilities::Abilities;
 pub use self::attempt::{Attempt, Outcome};
 pub use self::coordinator::{
-    Fetch, Fetched, Hit, MissingHit, PartialFetch, Search, SearchResults, Shard,
+    Batch, BorrowedHit, Fetch, Fetched, Fusion, Hit, MissingHit, Pages, PartialFetch, Places,
+    PointInTime, Search, SearchResults, Shard,
 };
+pub use self::cursor::{After, Cursor, CursorError, Ties};
 pub use self::error::{SearchError, ShardFailure};
 pub use self::node::{
     Blocking, BlockingEngine, DataNode, Engine, FetchWindow, ShardQuery, ShardResult, Sources,

@@ -162,6 +162,15 @@ pub(crate) struct Items {
 }
 
 impl Items {
+    /// Takes up to `count` hits of a list that this node wrote, as a copy.
+    pub(crate) fn split_ranked(&mut self, count: usize) -> Packed<RankedHit> {
+        let count = count.min(self.left);
+        let bytes = Entry::all(&self.bytes).take(count).map(Entry::encoded_len).sum();
+        self.left -= count;
+        let bytes = Bytes::copy_from_slice(&self.bytes.split_to(bytes));
+        Packed { count, bytes: bytes.into(), item: PhantomData }
+    }
+
     /// Steps over `count` items that take `bytes`. After the last, the buffer is let go.
     #[inline]
     pub(crate) fn advance(&mut self, count: usize, bytes: usize) -> Result<(), DecodeError> {
@@ -304,7 +313,27 @@ impl<'a> Entry<'a> {
         end - self.doc.len()..end
     }
 
+    /// The two parts of the data of a hit in a collapsed query.
+    pub(crate) fn group_and_data(self) -> Result<(Option<&'a [u8]>, &'a [u8]), DecodeError> {
+        let mut data = self.data;
+        Ok((take_document(&mut data)?, data))
+    }
+
+    /// The inverse of [`Entry::group_and_data`].
+    pub(crate) fn data_in_group(group: Option<&[u8]>, data: &[u8]) -> Vec<u8> {
+        let mut both = Vec::new();
+        put_varint(&mut both, group.map_or(0, |group| group.len() as u64 + 1));
+        both.extend_from_slice(group.unwrap_or_default());
+        both.extend_from_slice(data);
+        both
+    }
+
     pub(crate) fn ranks_before(self, other: Self) -> bool {
         (self.key, self.shard, self.doc) < (other.key, other.shard, other.doc)
     }
+}
+
+/// How many hits a list has that this node wrote.
+pub(crate) fn count_wanted(mut list: &[u8]) -> usize {
+    std::iter::from_fn(|| (!list.is_empty()).then(|| take_wanted(&mut list).ok())?).count()
 }

@@ -110,6 +110,7 @@ impl Threshold {
     pub(crate) const REDUCTION_FAILURE: Self = Self::Transport(Version::REDUCTION_FAILURE);
     pub(crate) const STREAMS: Self = Self::Transport(Version::STREAMS);
     pub(crate) const UPLOADS: Self = Self::Transport(Version::UPLOADS);
+    pub(crate) const CURSORS: Self = Self::Transport(Version::CURSORS);
 
     #[inline]
     pub fn of(version: impl IsVersion) -> Self {

@@ -16,10 +16,13 @@ impl Version {
     /// Version 4 adds streams from the caller, requests that wait for room, urgent calls and
     /// compression.
     pub const UPLOADS: Self = Self(4);
+    /// Version 5 adds to the search: cursors, points in time, groups, several ranked lists, deep
+    /// pages in two rounds, and a fetch whose ids come as they are needed.
+    pub const CURSORS: Self = Self(5);
     /// The oldest version that this release speaks.
     pub const OLDEST: Self = Self::CALLS;
     /// The newest version that this release speaks.
-    pub const LATEST: Self = Self::UPLOADS;
+    pub const LATEST: Self = Self::CURSORS;
 
     /// The version with this number, if this release speaks it.
     pub const fn new(number: u32) -> Option<Self> {

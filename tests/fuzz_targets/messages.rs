@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use shardwire::breaker::Breaker;
 use shardwire::internals::{BuiltIn, Style, built_in_messages, to_json};
+use shardwire::search::Cursor;
 
 use super::{Choices, all_versions, valid_message};
 
@@ -12,6 +13,7 @@ pub fn run(input: &[u8]) {
     let BuiltIn { schema, recode } = &messages[choices.below(messages.len())];
     let budget = Breaker::new(1 << (8 + choices.below(12)));
     let raw = Bytes::copy_from_slice(choices.0);
+    check_cursor(&raw);
     for versions in all_versions() {
         if let Ok(again) = recode(&raw, versions, &budget) {
             assert_eq!(again, raw);
@@ -22,5 +24,15 @@ pub fn run(input: &[u8]) {
             to_json(schema, &valid, versions, Style::Full).unwrap();
         }
         assert!(budget.used() == 0 && budget.peak() <= budget.limit());
+    }
+}
+
+/// The same for a cursor's text, with a valid checksum.
+fn check_cursor(parts: &[u8]) {
+    let body = [&[1], parts].concat();
+    let bytes = body.iter().copied().chain(crc32fast::hash(&body).to_be_bytes());
+    let text = String::from_iter(bytes.map(|byte| format!("{byte:02x}")));
+    if let Ok(cursor) = text.parse::<Cursor>() {
+        assert_eq!(cursor.to_string(), text);
     }
 }

@@ -51,7 +51,7 @@ async fn a_handler_sees_its_peer_its_headers_and_its_deadline() {
     let call = link.node.call(DESCRIBE, ()).header("tenant", "a").header("raw", &[255][..]);
     assert_eq!(
         *call.timeout(Duration::from_secs(1000)).await.unwrap(),
-        r#"caller transport version 4, application version 1 Some("a") Some(("raw", [255])) 1000"#
+        r#"caller transport version 5, application version 1 Some("a") Some(("raw", [255])) 1000"#
     );
     link.finish().await;
 }

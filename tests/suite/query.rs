@@ -170,8 +170,14 @@ async fn an_answer_that_is_wrong_is_not_merged_at_all() {
     let hit = |shard: u8, key: u8| [shard, 1, key, 0, 0];
     let answer = |outcomes: u8, hits: &[[u8; 5]]| {
         let done = [0, 99, 1, 0, hits.len() as u8, 5 * hits.len() as u8];
-        [&[outcomes][..], &[0, 0, 0].repeat(outcomes.into()), &done, hits.as_flattened(), &[1, 0]]
-            .concat()
+        [
+            &[outcomes][..],
+            &[0, 0, 0].repeat(outcomes.into()),
+            &done,
+            hits.as_flattened(),
+            &[1, 0, 0, 0],
+        ]
+        .concat()
     };
     let cases = [
         (answer(2, &[hit(0, 0)]), "answered for 2 shards"),

@@ -103,7 +103,7 @@ fn every_kind_of_frame_has_a_vector_that_decodes_to_its_meaning_and_back() {
         covered.insert((frame.kind() as u8, versions.transport()));
         assert_eq!(opening([frame]), stream);
     }
-    assert_eq!(covered.len(), 9 + 9 + 12 + 13);
+    assert_eq!(covered.len(), 9 + 9 + 12 + 13 + 13);
 }
 
 /// ENC-1, ENC-2, ENC-6, ENC-7, ENC-9

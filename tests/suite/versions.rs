@@ -10,8 +10,8 @@ use crate::support::*;
 /// CON-2, QRY-4, FET-7
 #[tokio::test(start_paused = true)]
 async fn s2_every_pair_of_versions_gives_the_same_results_and_the_same_failure() {
-    for coordinator in 1..=4 {
-        for nodes in [[1; 3], [2; 3], [3; 3], [4; 3], [1, 2, 3], [4, 3, 1]] {
+    for coordinator in 1..=5 {
+        for nodes in [[1; 3], [2; 3], [3; 3], [4; 3], [5; 3], [1, 2, 3], [4, 3, 1], [5, 4, 2]] {
             let cluster = Cluster::simulated(&nodes, pinned(coordinator)).await;
             let results = cluster.search(1000).skip(17).size(900).await.unwrap();
             assert_eq!(results.total(), Total::exact(1000));
@@ -119,7 +119,7 @@ async fn c10_nodes_that_cannot_talk_name_both_values() {
         (
             pinned(2),
             Config::default().min_version(Version::STREAMS),
-            ["1 to 2", "transport versions 3 to 4"],
+            ["1 to 2", "transport versions 3 to 5"],
         ),
         (application(7), application(4), ["7 to 8", "application versions 4 to 5"]),
     ];

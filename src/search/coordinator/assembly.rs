@@ -1,6 +1,5 @@
 //! Puts one node's answer to one fetch request together, and checks that it is whole and in order.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -27,18 +26,24 @@ pub struct Assembly<Owner> {
 }
 
 #[derive(Debug)]
-struct Chunk<Owner> {
+pub(super) struct Chunk<Owner> {
     bytes: Bytes,
-    owner: Owner,
+    pub owner: Owner,
 }
 
-/// One document, as a place in its chunk. It is two words, because millions pass by value.
+/// Where a document is in its chunk. A message is shorter than 4 GiB. One that is gone has
+/// `start > end`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Span {
+    start: u32,
+    end: u32,
+}
+
+/// One document. It is two words, because millions pass by value.
 #[derive(Clone, Debug)]
 pub struct Slice<Owner> {
     chunk: Arc<Chunk<Owner>>,
-    /// A message is shorter than 4 GiB. A document that is gone has `start > end`.
-    start: u32,
-    end: u32,
+    span: Span,
 }
 
 impl<Owner: Clone> Assembly<Owner> {
@@ -53,15 +58,21 @@ impl<Owner: Clone> Assembly<Owner> {
     /// The next document, if one has come and is well formed. Its chunk is let go with the last.
     #[inline(always)]
     pub fn take(&mut self) -> Option<Slice<Owner>> {
-        let (length, end) = self.measure().ok()??;
-        self.left -= 1;
-        self.offset = end;
+        let span = self.advance()?;
         let chunk = if self.left == 0 { self.chunk.take() } else { self.chunk.clone() }?;
-        Some(Slice {
-            chunk,
-            start: length.map_or(u32::MAX, |length| (end - length) as u32),
-            end: end as u32,
-        })
+        Some(Slice { chunk, span })
+    }
+
+    /// Like [`Assembly::take`], for a reader that keeps one handle to the chunk, in `kept`.
+    #[inline(always)]
+    pub(super) fn take_span(&mut self, kept: &mut Option<Arc<Chunk<Owner>>>) -> Option<Span> {
+        let span = self.advance()?;
+        if self.left == 0 {
+            *kept = self.chunk.take();
+        } else if kept.is_none() {
+            kept.clone_from(&self.chunk);
+        }
+        Some(span)
     }
 
     /// Fails if the next document is the reason why [`Assembly::take`] gives none.
@@ -98,6 +109,17 @@ impl<Owner: Clone> Assembly<Owner> {
             return Err(self.miscount("FINAL ends after", end));
         }
         self.push(last.position, last.hits)
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) -> Option<Span> {
+        let (length, end) = self.measure().ok()??;
+        self.left -= 1;
+        self.offset = end;
+        Some(Span {
+            start: length.map_or(u32::MAX, |length| (end - length) as u32),
+            end: end as u32,
+        })
     }
 
     /// The length of the next document unless it is gone, and where it ends.
@@ -137,16 +159,18 @@ impl<Owner> Slice<Owner> {
 
     #[inline]
     pub fn get(&self) -> Option<&[u8]> {
-        self.chunk.bytes.get(self.range())
+        self.chunk.get(self.span)
     }
 
     pub fn to_bytes(&self) -> Option<Bytes> {
-        self.get().map(|_| self.chunk.bytes.slice(self.range()))
+        self.get().map(|document| self.chunk.bytes.slice_ref(document))
     }
+}
 
+impl<Owner> Chunk<Owner> {
     #[inline]
-    fn range(&self) -> Range<usize> {
-        self.start as usize..self.end as usize
+    pub(super) fn get(&self, span: Span) -> Option<&[u8]> {
+        self.bytes.get(span.start as usize..span.end as usize)
     }
 }
 

@@ -254,9 +254,11 @@ impl Attempts {
         })
     }
 
-    /// The record of all attempts, and the shards that were lost.
+    /// The record of all attempts, with their times from when the search `began`, and the shards that
+    /// were lost.
     pub(super) fn finish(
         self,
+        began: Instant,
         now: Instant,
         shards: &[Shard],
     ) -> (Nodes, Vec<Attempt>, Vec<ShardFailure>) {
@@ -271,7 +273,8 @@ impl Attempts {
                 node: self.nodes.address(entry.node).clone(),
                 shards: entry.shards.into_iter().map(named).collect(),
                 is_backup: entry.is_backup,
-                started: entry.started - self.started,
+                is_second_round: false,
+                started: entry.started - began,
                 elapsed: ended - entry.started,
                 outcome,
             }

@@ -1,5 +1,6 @@
 //! The fetch as its caller sees it: a stream of hits in the order asked.
 
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -9,11 +10,12 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::{Stream, TryStreamExt};
 
-use super::Hit;
 use super::assembly::Slice;
 use super::gather::{Gather, Statistics};
+use super::plan::Plan;
 use super::ranking::Ranking;
 use super::results::Session;
+use super::{Batch, Hit};
 use crate::breaker::{Charged, Tally};
 use crate::failure::Failure;
 use crate::search::{Query, SearchError};
@@ -28,6 +30,7 @@ use crate::search::{Query, SearchError};
 pub struct Fetch<Q: Query> {
     state: State<Q::FetchOptions>,
     statistics: Vec<Statistics>,
+    batch: Batch,
     kept: Arc<Tally>,
 }
 
@@ -42,6 +45,20 @@ enum State<O> {
 }
 
 impl<Q: Query> Fetch<Q> {
+    /// The next hits that have arrived, borrowed, or `None` at the end. For small documents this is
+    /// quicker than the stream, whose hits each count as a reference to their chunk. Cancel safe.
+    ///
+    /// # Errors
+    /// Those of the stream.
+    pub async fn next_batch(&mut self) -> Result<Option<&Batch>, SearchError> {
+        let take = |plan: &mut Plan, batch: &mut Batch| plan.take_batch(batch).then_some(());
+        match poll_fn(|cx| self.poll_slowly(cx, take)).await.transpose()? {
+            Some(Ok(())) => Ok(Some(&self.batch)),
+            Some(Err(missing)) => Err(self.fail(missing.into())),
+            None => Ok(None),
+        }
+    }
+
     /// Reads all the hits and keeps them. Dropping the future stops the nodes. To have the
     /// [statistics](Fetch::statistics) too, read the stream instead.
     ///
@@ -94,20 +111,24 @@ impl<Q: Query> Fetch<Q> {
             kept: session.kept.clone(),
             state: State::Ready(Box::new(Gather::new(session, options, order))),
             statistics: Vec::new(),
+            batch: Batch::default(),
         }
     }
 
     #[cold]
-    fn poll_slowly(
+    fn poll_slowly<T>(
         &mut self,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Result<Fetched, MissingHit>, SearchError>>> {
+        take: impl Fn(&mut Plan, &mut Batch) -> Option<T>,
+    ) -> Poll<Option<Result<Result<T, MissingHit>, SearchError>>> {
+        self.batch.clear();
         loop {
             match &mut self.state {
                 State::Ended | State::Failed(_) => return Poll::Ready(None),
                 State::Ready(gather) => {
                     let plan = &mut gather.plan;
-                    if let Some(next) = plan.take().map(Ok).or_else(|| plan.take_missing().map(Err))
+                    if let Some(next) =
+                        take(plan, &mut self.batch).map(Ok).or_else(|| plan.take_missing().map(Err))
                     {
                         return Poll::Ready(Some(Ok(next)));
                     }
@@ -143,7 +164,7 @@ impl<Q: Query> Stream for Fetch<Q> {
         {
             return Poll::Ready(Some(Ok(fetched)));
         }
-        let next = ready!(self.poll_slowly(cx)?);
+        let next = ready!(self.poll_slowly(cx, |plan, _| plan.take())?);
         Poll::Ready(next.map(|next| next.map_err(|missing| self.fail(missing.into()))))
     }
 }
@@ -173,7 +194,7 @@ impl<Q: Query> Stream for PartialFetch<Q> {
     type Item = Result<Result<Fetched, MissingHit>, SearchError>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.0.poll_slowly(cx)
+        self.0.poll_slowly(cx, |plan, _| plan.take())
     }
 }
 

@@ -7,22 +7,30 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
+use tokio::task::yield_now;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
+use super::feeder::Feeder;
 use super::patience::Patience;
 use super::plan::Plan;
 use super::recovery::{Recovery, Remedy};
 use super::results::Session;
+use super::source::Way;
 use crate::breaker::{Breaker, Charged, Share};
 use crate::failure::{Code, Failure};
 use crate::rpc::{Message, Streaming};
 use crate::search::SearchError;
-use crate::search::messages::{self, FetchChunk, FetchFinal, FetchPageRequest};
+use crate::search::messages::{
+    self, FetchChunk, FetchFinal, FetchHits, FetchPageRequest, FetchStart, LongFetchRequest,
+};
 
 /// A smaller chunk would save less than its call costs.
 const MIN_CHUNK_BYTES: usize = 1024;
+
+/// How many hits for each node are listed before a long fetch's requests go out.
+const FIRST_LISTED_HITS: usize = 4096;
 
 /// A node's address, and what its engine reported.
 pub(super) type Statistics = Charged<(String, Bytes)>;
@@ -46,11 +54,12 @@ enum Request {
     Idle,
     /// Made before any of its hits is due, so that the nodes start together.
     Early(AbortOnDropHandle<Result<Opened, Failure>>),
-    Streaming(Streaming<FetchChunk, FetchFinal>),
+    /// The stream is dropped first, so that its call counts as cancelled.
+    Streaming(Streaming<FetchChunk, FetchFinal>, Option<Feeder>),
 }
 
 enum Opened {
-    Stream(Streaming<FetchChunk, FetchFinal>),
+    Stream(Streaming<FetchChunk, FetchFinal>, Option<Feeder>),
     /// A page, or the end of a stream.
     Final(Charged<FetchFinal>),
 }
@@ -78,7 +87,7 @@ impl<O: Message> Gather<O> {
     /// Waits until the plan has the next hit, or has given it up.
     pub(super) async fn refill(mut self: Box<Self>) -> Result<Box<Self>, SearchError> {
         if self.plan.sources.is_empty() {
-            self.begin().map_err(SearchError::coordinator)?;
+            self.begin().await.map_err(SearchError::coordinator)?;
         }
         let timeout = self.plan.session.settings.timeout;
         let mut patience = Patience::new(timeout);
@@ -107,15 +116,25 @@ impl<O: Message> Gather<O> {
         }
     }
 
-    fn begin(&mut self) -> Result<(), Failure> {
+    async fn begin(&mut self) -> Result<(), Failure> {
         self.plan.begin()?;
         let (settings, count) = (&self.plan.session.settings, self.plan.sources.len());
         self.share = Some(settings.budget.share(settings.chunk_bytes.saturating_mul(count)));
+        // The nodes of a long fetch get to work on its first ids while the others are listed.
+        let first_hits = FIRST_LISTED_HITS.saturating_mul(count);
+        let starts_early = self.plan.left() / 4 > first_hits
+            && !self.share.as_ref().is_some_and(Share::is_squeezed)
+            && self.plan.sources.iter().all(|source| source.way == Way::LongStream);
+        self.plan.list_ids(if starts_early { first_hits } else { usize::MAX });
         let due = self.plan.due();
         for source in 0..count {
             let ask = || AbortOnDropHandle::new(tokio::spawn(self.ask(source).in_current_span()));
-            let early = (source != due).then(ask);
+            let early = (source != due || starts_early).then(ask);
             self.requests.push(early.map_or(Request::Idle, Request::Early));
+        }
+        if starts_early {
+            yield_now().await;
+            self.plan.list_ids(usize::MAX);
         }
         Ok(())
     }
@@ -130,7 +149,7 @@ impl<O: Message> Gather<O> {
             Failure::temporary(Code::TIMED_OUT, format_args!("timed out after {timeout:?} {why}"))
         };
         match (&self.requests[self.plan.due()], own_trip) {
-            (Request::Streaming(stream), _) if stream.is_waiting_for_room() => {
+            (Request::Streaming(stream, _), _) if stream.is_waiting_for_room() => {
                 Err(timed_out("of waiting for room in the search's budget; keep less, or raise it"))
             }
             (Request::Idle, Some(refusal)) => Err(refusal),
@@ -149,14 +168,17 @@ impl<O: Message> Gather<O> {
         }
         let due = self.plan.due();
         while self.plan.sources[due].lost.is_none() && !self.plan.sources[due].assembly.has_hits() {
-            if let Request::Streaming(stream) = &mut self.requests[due]
+            if let Request::Streaming(stream, feeder) = &mut self.requests[due]
                 && let Some(chunk) = stream.try_next().await?
             {
+                let (FetchChunk::Start(FetchStart { hits, .. })
+                | FetchChunk::Hits(FetchHits { hits, .. })) = &*chunk;
+                feeder.iter_mut().for_each(|feeder| feeder.note_chunk(hits.count(), hits.bytes()));
                 self.plan.sources[due].assembly.push_chunk(chunk.into_inner())?;
                 continue;
             }
             let opened = match mem::take(&mut self.requests[due]) {
-                Request::Streaming(ended) => Opened::Final(ended.reply().await?),
+                Request::Streaming(ended, _) => Opened::Final(ended.reply().await?),
                 Request::Early(task) => {
                     task.await.map_err(|error| Failure::permanent(Code::INTERNAL, error))??
                 }
@@ -166,7 +188,9 @@ impl<O: Message> Gather<O> {
                 }
             };
             match opened {
-                Opened::Stream(stream) => self.requests[due] = Request::Streaming(stream),
+                Opened::Stream(stream, feeder) => {
+                    self.requests[due] = Request::Streaming(stream, feeder)
+                }
                 Opened::Final(last) => {
                     self.keep_statistics(due, &last.statistics)?;
                     self.plan.sources[due].handle_final(last.into_inner())?;
@@ -181,7 +205,7 @@ impl<O: Message> Gather<O> {
         let is_squeezed = self.share.as_ref().is_some_and(Share::is_squeezed);
         let (session, source) = (&*self.plan.session, &mut self.plan.sources[source]);
         let Session { settings, nodes, kept, .. } = session;
-        let (node, fetch) = (
+        let (node, (fetch, unsent)) = (
             nodes.remote(source.place.node),
             source.request(session, self.options.clone(), is_squeezed),
         );
@@ -192,10 +216,20 @@ impl<O: Message> Gather<O> {
             let call = call.budget(&self.budget).keeping(kept).timeout(settings.timeout);
             return Box::pin(async { call.await.map(Opened::Final) });
         }
+        if let Some((unsent, more_hits)) = unsent {
+            let request = LongFetchRequest { fetch, more_hits: more_hits as u64 };
+            let call = settings.apply(node.duplex(messages::fetch_long(), request));
+            let call = call.budget(&self.budget).keeping(kept);
+            let call = call.chunk_bytes(chunk_bytes).window_bytes(window_bytes);
+            return Box::pin(async move {
+                let (sink, stream) = call.await?;
+                Ok(Opened::Stream(stream, Some(Feeder::start(sink, unsent, window_bytes))))
+            });
+        }
         let call = settings.apply(node.stream(messages::fetch(), fetch));
         let call = call.budget(&self.budget).keeping(kept);
         let call = call.chunk_bytes(chunk_bytes).window_bytes(window_bytes);
-        Box::pin(async { call.await.map(Opened::Stream) })
+        Box::pin(async { call.await.map(|stream| Opened::Stream(stream, None)) })
     }
 
     /// Divides the fetch's share among its nodes.

@@ -1,18 +1,22 @@
 //! Checks the nodes' answers, and adds up those that are taken.
 
+use std::mem;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::ranking::{Ranker, Run};
+use super::Search;
+use super::ranking::{Ranker, Ranking, Run};
 use crate::breaker::{Charged, Tally};
 use crate::failure::{Code, Failure};
-use crate::search::merge::best_score;
+use crate::search::merge::{Cut, best_score};
 use crate::search::messages::{NodeQueryResponse, Reduction, ShardOutcome};
 use crate::search::{Aggregation, Query, Reducer, Stage, Total};
+use crate::util::saturating_usize;
 
 pub(super) struct Merger<Q: Query> {
-    pub ranker: Ranker,
+    /// For each list.
+    pub rankers: Vec<Ranker>,
     pub reducer: Q::Reducer,
     pub total: Total,
     pub best_score: Option<f32>,
@@ -24,7 +28,10 @@ pub(super) struct Checked<Q: Query> {
     pub shards: Vec<AnsweredShard>,
     /// For each shard of the request.
     pub failures: Vec<Option<Failure>>,
-    hits: Run,
+    /// The search's number for each of those that answered.
+    pub numbers: Vec<Option<usize>>,
+    pub lists: Vec<Run>,
+    pub held_back: usize,
     total: Total,
     best_score: Option<f32>,
     aggregation: Aggregation<Q>,
@@ -54,19 +61,20 @@ impl From<Failure> for Fault {
 }
 
 impl<Q: Query> Merger<Q> {
-    pub(super) fn new(query: &Q, kept: Arc<Tally>, top: usize, count_up_to: Option<u64>) -> Self {
+    pub(super) fn new(search: &Search<Q>, kept: &Arc<Tally>) -> Self {
         Self {
-            ranker: Ranker::new(kept, top),
-            reducer: Q::Reducer::new(query, Stage::Final),
+            rankers: (0..search.lists()).map(|_| Ranker::new(kept.clone(), search.cut())).collect(),
+            reducer: Q::Reducer::new(&search.query, Stage::Final),
             total: Total::exact(0),
             best_score: None,
-            count_up_to,
+            count_up_to: search.count_up_to,
         }
     }
 
     /// Copies what is needed out of the response to a request for `shards`.
     pub(super) fn check(
         &self,
+        search: &Search<Q>,
         shards: &[usize],
         response: Charged<NodeQueryResponse<Aggregation<Q>>>,
     ) -> Result<Checked<Q>, Fault> {
@@ -83,10 +91,23 @@ impl<Q: Query> Merger<Q> {
         let numbers: Vec<_> = (outcomes.iter().zip(shards))
             .map(|(outcome, &shard)| matches!(outcome, ShardOutcome::Answered(_)).then_some(shard))
             .collect();
+        if reduced.more_lists.len() + 1 != self.rankers.len() {
+            return Err(wrong("it has another number of lists than was asked for").into());
+        }
+        let lists = [reduced.hits].into_iter().chain(reduced.more_lists).zip(&self.rankers);
+        let lists = lists.map(|(hits, ranker)| ranker.check(&hits.into_items(), &numbers));
+        let lists = lists.collect::<Result<Vec<_>, _>>()?;
+        if let Some((cursor, first)) = search.cursor_for_nodes().zip(lists[0].first())
+            && !cursor.seen_from(&search.shards[first.shard].id).admits(first.key, first.doc)
+        {
+            return Err(wrong("a hit does not rank after the cursor").into());
+        }
         let mut checked = Checked {
             shards: Vec::new(),
             failures: Vec::with_capacity(shards.len()),
-            hits: self.ranker.check(&reduced.hits.into_items(), &numbers)?,
+            numbers,
+            lists,
+            held_back: saturating_usize(reduced.held_back),
             total: reduced.total,
             best_score: reduced.best_score,
             aggregation: reduced.aggregation.0,
@@ -97,7 +118,7 @@ impl<Q: Query> Merger<Q> {
                 ShardOutcome::Failed(failure) => Some(failure),
                 ShardOutcome::Answered(answer) => {
                     // A copy, because a slice would keep the whole answer.
-                    let charge = self.ranker.reserve(answer.statistics.len())?;
+                    let charge = self.rankers[0].reserve(answer.statistics.len())?;
                     let statistics = charge.pay_for(Bytes::copy_from_slice(&answer.statistics));
                     checked.shards.push(AnsweredShard {
                         shard,
@@ -117,10 +138,36 @@ impl<Q: Query> Merger<Q> {
             self.total = self.total.plus(answer.total, self.count_up_to);
             self.best_score = best_score(self.best_score, answer.best_score);
             self.reducer.add(answer.aggregation).map_err(Fault::Reduction)?;
-            self.ranker.add(answer.hits)?;
+            self.rankers
+                .iter_mut()
+                .zip(answer.lists)
+                .try_for_each(|(ranker, run)| ranker.add(run))?;
         }
         Ok(answer.shards)
     }
+}
+
+/// The hits that the search returns.
+pub(super) fn rank<Q>(
+    mut rankers: Vec<Ranker>,
+    search: &mut Search<Q>,
+    kept: &Arc<Tally>,
+) -> Result<Ranking, Failure> {
+    let ranker = match &search.fusion {
+        None => rankers.remove(0),
+        Some(fusion) => {
+            let fused = fusion.fuse(&rankers, search.after.as_ref(), &search.shards)?;
+            let mut ranker =
+                Ranker::new(kept.clone(), Cut { top: search.top(), is_collapsed: false });
+            drop(rankers);
+            ranker.add(fused).map(|()| ranker)?
+        }
+    };
+    ranker.finish(search.from, mem::take(&mut search.shards))
+}
+
+pub(super) fn wrong(what: &str) -> Failure {
+    Failure::permanent(Code::BAD_MESSAGE, format_args!("the node's answer is wrong: {what}"))
 }
 
 fn split<T>(charged: Charged<T>) -> (T, Charged<()>) {

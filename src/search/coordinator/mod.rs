@@ -4,25 +4,31 @@
 //!
 //! | phase | decides | shell |
 //! | --- | --- | --- |
-//! | query | [`attempts`], over each shard's [`copies`] | [`fan_out`] |
-//! | fetch | [`plan`], over each node's [`source`]; [`recovery`] | [`gather`] |
+//! | query | [`attempts`], over each shard's [`copies`]; [`second_round`] | [`fan_out`] |
+//! | fetch | [`plan`], over each node's [`source`]; [`recovery`] | [`gather`], [`feeder`] |
 
 #[allow(missing_docs, clippy::missing_errors_doc, reason = "public only through `internals`")]
 pub(crate) mod assembly;
 mod attempts;
+mod batch;
 mod copies;
 mod failures;
 mod fan_out;
+mod feeder;
 mod fetch;
+mod fusion;
 mod gather;
 mod lease;
 mod merger;
 mod nodes;
+mod pages;
 mod patience;
 mod plan;
+mod point_in_time;
 pub(crate) mod ranking;
 mod recovery;
 mod results;
+mod second_round;
 mod source;
 
 use std::fmt;
@@ -33,12 +39,18 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use tracing::Instrument;
 
+pub use self::batch::{Batch, BorrowedHit};
 pub use self::fetch::{Fetch, Fetched, MissingHit, PartialFetch};
+pub use self::fusion::{Fusion, Places};
+pub use self::pages::Pages;
+pub use self::point_in_time::PointInTime;
 pub use self::ranking::Hit;
 pub use self::results::SearchResults;
-use super::{Query, Router, SearchError};
+use super::merge::Cut;
+use super::{Cursor, Query, Router, SearchError};
 use crate::ShardId;
 use crate::breaker::Breaker;
+use crate::failure::{Code, Failure};
 use crate::rpc::{Call, Client};
 
 /// One search. Set it up, then await it for the [`SearchResults`].
@@ -68,6 +80,11 @@ pub struct Search<Q> {
     shards: Vec<Shard>,
     from: usize,
     size: usize,
+    after: Option<Cursor>,
+    snapshots: Snapshots,
+    is_collapsed: bool,
+    fusion: Option<Fusion>,
+    two_rounds_from: usize,
     count_up_to: Option<u64>,
     allow_partial: bool,
     fail_fast: bool,
@@ -76,7 +93,18 @@ pub struct Search<Q> {
     settings: Settings,
 }
 
+/// Which state of its shards a search sees, and keeps.
+#[derive(Clone)]
+enum Snapshots {
+    /// The present one, kept for the shards that have hits.
+    ForFetch,
+    /// The present one, kept for all.
+    Keep,
+    At(PointInTime),
+}
+
 /// What the query and the fetches of a search have in common.
+#[derive(Clone)]
 struct Settings {
     client: Client,
     budget: Breaker,
@@ -107,6 +135,11 @@ impl<Q: Query> Search<Q> {
             shards: shards.into_iter().collect(),
             from: 0,
             size: 10,
+            after: None,
+            snapshots: Snapshots::ForFetch,
+            is_collapsed: false,
+            fusion: None,
+            two_rounds_from: 256,
             count_up_to: None,
             allow_partial: false,
             fail_fast: false,
@@ -125,6 +158,76 @@ impl<Q: Query> Search<Q> {
     /// How many hits to return. Their sort keys and ids must fit the budget. Default: 10.
     pub fn size(mut self, hits: usize) -> Self {
         self.size = hits;
+        self
+    }
+
+    /// Returns only hits that rank after `cursor`. The total and the aggregation are still those of
+    /// all matches. The engines need [`Abilities::CURSORS`](super::Abilities::CURSORS), unless the
+    /// search is a fusion.
+    ///
+    /// Documents that change between the two searches may be missed or come twice, unless both are
+    /// [at](Search::at) one point in time.
+    pub fn after(mut self, cursor: Cursor) -> Self {
+        self.after = Some(cursor);
+        self
+    }
+
+    /// Has the nodes keep the snapshot of every shard, for [`SearchResults::point_in_time`]. The
+    /// engines need [`Abilities::SNAPSHOTS`](super::Abilities::SNAPSHOTS).
+    pub fn keep_snapshots(mut self) -> Self {
+        self.snapshots = Snapshots::Keep;
+        self
+    }
+
+    /// Searches the shards as they were at `point`, each on the node that has its snapshot. A shard
+    /// that it lacks counts as failed.
+    pub fn at(mut self, point: &PointInTime) -> Self {
+        self.snapshots = Snapshots::At(point.clone());
+        self
+    }
+
+    /// Returns only the best hit of each group, so that `skip` and `size` count groups. The total
+    /// still counts documents. The engines need [`Abilities::GROUPS`](super::Abilities::GROUPS).
+    ///
+    /// With a cursor or a fusion the result could not be exact, so such a search fails.
+    pub fn collapse(mut self) -> Self {
+        self.is_collapsed = true;
+        self
+    }
+
+    /// Has each shard give several ranked lists, and returns their fusion. The engines need
+    /// [`Abilities::LISTS`](super::Abilities::LISTS).
+    pub fn fuse(mut self, fusion: Fusion) -> Self {
+        self.fusion = Some(fusion);
+        self
+    }
+
+    /// Reads every match, in pages that size themselves to the budget, up to `max_hits` each.
+    ///
+    /// Each page is a search [after](Search::after) the last, [at](Search::at) the first one's point
+    /// in time, so the engines need both of those abilities. `skip` holds for the first page, and
+    /// `size` is not used.
+    ///
+    /// ```no_run
+    /// # use shardwire::search::{Query, Search, SearchError};
+    /// # async fn run<Q: Query<FetchOptions = ()>>(search: Search<Q>) -> Result<(), SearchError> {
+    /// let mut pages = search.pages(100_000);
+    /// while let Some(page) = pages.next().await? {
+    ///     let mut fetch = page.fetch(());
+    ///     while let Some(batch) = fetch.next_batch().await? {
+    ///         batch.iter().for_each(|hit| println!("{:?}", hit.source()));
+    ///     }
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub fn pages(self, max_hits: usize) -> Pages<Q> {
+        Pages::new(self, max_hits)
+    }
+
+    /// From which sum of `skip` and `size` a node sends only its likely share of the hits at first,
+    /// and more only if they could matter. The result is the same. Default: 256.
+    pub fn two_rounds_from(mut self, hits: usize) -> Self {
+        self.two_rounds_from = hits;
         self
     }
 
@@ -189,10 +292,60 @@ impl<Q: Query> Search<Q> {
     }
 
     /// The most bytes of document ids in one fetch request. A longer list goes in several, one
-    /// after another, as does one that the node could never admit. Default: 4 MiB.
+    /// after another, as does one that the node could never admit. From transport version 5 it goes
+    /// in one call instead, in parts of at most this and at most 64 KiB. Default: 4 MiB.
     pub fn max_request_bytes(mut self, bytes: usize) -> Self {
         self.settings.max_request_bytes = bytes;
         self
+    }
+}
+
+impl<Q> Search<Q> {
+    /// Refuses what could not be exact. `will_page` says that a cursor is to follow.
+    fn check(&self, will_page: bool) -> Result<(), SearchError> {
+        let reason = if !self.is_collapsed {
+            return Ok(());
+        } else if self.fusion.is_some() {
+            "a fusion cannot be collapsed, since a group's best hit differs from list to list"
+        } else if self.after.is_some() || will_page {
+            "a collapsed search cannot go on after a cursor, since groups would come again; use `skip`"
+        } else {
+            return Ok(());
+        };
+        Err(SearchError::coordinator(Failure::permanent(Code::INVALID_REQUEST, reason)))
+    }
+
+    fn duplicate(&self) -> Self {
+        Self {
+            query: self.query.clone(),
+            shards: self.shards.clone(),
+            after: self.after.clone(),
+            snapshots: self.snapshots.clone(),
+            fusion: self.fusion.clone(),
+            router: self.router.clone(),
+            settings: self.settings.clone(),
+            ..*self
+        }
+    }
+
+    /// How many hits are ranked in the end, the skipped ones included.
+    fn top(&self) -> usize {
+        if self.size == 0 { 0 } else { self.from.saturating_add(self.size) }
+    }
+
+    /// Which hits of each list the nodes are asked for.
+    fn cut(&self) -> Cut {
+        let window = self.fusion.as_ref().filter(|_| self.size > 0).map(|fusion| fusion.window);
+        Cut { top: window.unwrap_or(self.top()), is_collapsed: self.is_collapsed }
+    }
+
+    /// The cursor that the nodes go by. That of a fusion is a place among the fused hits.
+    fn cursor_for_nodes(&self) -> Option<&Cursor> {
+        self.after.as_ref().filter(|_| self.fusion.is_none())
+    }
+
+    fn lists(&self) -> usize {
+        self.fusion.as_ref().map_or(1, |fusion| fusion.lists)
     }
 }
 

@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::sync::Arc;
 
+use super::batch::{self, Batch, Listed};
 use super::nodes::NodeId;
 use super::ranking::{Ids, Route};
 use super::results::{Place, Session};
 use super::source::Source;
 use super::{Fetched, Hit, MissingHit};
 use crate::failure::{Code, Failure};
-use crate::search::packed::{Items, wanted_capacity, wanted_len};
+use crate::search::packed::{wanted_capacity, wanted_len};
 
 pub(super) struct Plan {
     pub session: Arc<Session>,
@@ -42,7 +43,7 @@ impl Plan {
         self.count - self.yielded
     }
 
-    /// Deals the hits out to the nodes that answered for them.
+    /// Deals the hits out to the nodes that answered for them. No ids are [listed](Plan::list_ids) yet.
     pub(super) fn begin(&mut self) -> Result<(), Failure> {
         let session = self.session.clone();
         let answered = session.answered.iter().enumerate();
@@ -62,6 +63,21 @@ impl Plan {
         source.delivered += 1;
         self.yielded += 1;
         Some(Fetched { document, index })
+    }
+
+    /// Adds the next hits that have arrived to an empty batch. Returns whether there were any.
+    pub(super) fn take_batch(&mut self, batch: &mut Batch) -> bool {
+        batch.chunks.resize(self.sources.len(), None);
+        for position in self.yielded..self.count.min(self.yielded + batch::MAX_HITS) {
+            let index = self.hit_at(position);
+            let number = self.source_of(index);
+            let Some(source) = self.sources.get_mut(number) else { break };
+            let Some(span) = source.assembly.take_span(&mut batch.chunks[number]) else { break };
+            source.delivered += 1;
+            batch.hits.push(Listed { index, source: number, span });
+        }
+        self.yielded += batch.hits.len();
+        !batch.hits.is_empty()
     }
 
     /// The next hit, if it is known that it will not arrive.
@@ -138,7 +154,9 @@ impl Plan {
         let due = self.due();
         let vacant = Source::new(&self.session, self.sources[due].place);
         let shards = mem::replace(&mut self.sources[due], vacant).shards;
-        self.deal(shards.into_iter().map(|shard| (shard, fate(shard))), loss)
+        self.deal(shards.into_iter().map(|shard| (shard, fate(shard))), loss)?;
+        self.list_ids(usize::MAX);
+        Ok(())
     }
 
     /// Gives the shards that share a fate a new source, which owes their hits that are left.
@@ -152,8 +170,6 @@ impl Plan {
         for (shard, fate) in fates.filter(|&(shard, _)| ids[shard].hits > 0) {
             groups.entry(fate).or_default().push(shard);
         }
-        let (mut lists, mut debts) =
-            (vec![Vec::new(); self.sources.len() + groups.len()], Vec::new());
         for (fate, shards) in groups {
             let (Fate::FetchedAt(place) | Fate::LostAt(place)) = fate;
             let source = self.add_source(Source::new(&session, place), shards);
@@ -168,23 +184,28 @@ impl Plan {
             }
             let charge = session.kept.try_reserve(wanted_capacity(bytes));
             let what = format_args!("fetching {} hits", self.count);
-            debts.push((source, hits, charge.map_err(|trip| Failure::tripped(what, &trip))?));
-            lists[source] = Vec::with_capacity(wanted_capacity(bytes));
-        }
-
-        match &self.order {
-            None => session.ranking.deal(self.yielded..self.count, &self.routes, &mut lists),
-            Some(order) => session.ranking.deal(
-                order[self.yielded..].iter().copied(),
-                &self.routes,
-                &mut lists,
-            ),
-        }
-        for (source, left, charge) in debts {
-            self.sources[source]
-                .owe(Items { left, bytes: mem::take(&mut lists[source]).into() }, charge);
+            self.sources[source].owe(hits, charge.map_err(|trip| Failure::tripped(what, &trip))?);
         }
         Ok(())
+    }
+
+    /// Gives the sources that lack them the ids of their hits, among the next `most` of the fetch.
+    pub(super) fn list_ids(&mut self, most: usize) {
+        let due = self.yielded..self.count.min(self.yielded.saturating_add(most));
+        let is_all = due.end == self.count;
+        let mut lists = Vec::from_iter(self.sources.iter().map(|source| source.new_list(is_all)));
+        if lists.iter().all(|list| list.capacity() == 0) {
+            return;
+        }
+        let ranking = &self.session.ranking;
+        match &self.order {
+            None => ranking.deal(due, &self.routes, &mut lists),
+            Some(order) => ranking.deal(order[due].iter().copied(), &self.routes, &mut lists),
+        }
+        for (source, list) in self.sources.iter_mut().zip(lists).filter(|(_, it)| it.capacity() > 0)
+        {
+            source.set_list(list, is_all);
+        }
     }
 
     /// Takes a vacant place if there is one, so that failing over again and again adds up to nothing.

@@ -8,7 +8,8 @@ use super::Shard;
 use crate::ShardId;
 use crate::breaker::{Reservation, Tally};
 use crate::failure::{Code, Failure};
-use crate::search::merge::{Merged, best};
+use crate::search::Cursor;
+use crate::search::merge::{Cut, Merged, best};
 use crate::search::packed::{Entry, Items, put_wanted, wanted_doc_len};
 use crate::wire::DecodeError;
 
@@ -16,7 +17,7 @@ use crate::wire::DecodeError;
 pub(crate) struct Ranker {
     /// Holds all that the search keeps.
     kept: Arc<Tally>,
-    top: usize,
+    cut: Cut,
     runs: Vec<Run>,
     count: usize,
 }
@@ -24,13 +25,25 @@ pub(crate) struct Ranker {
 /// Hits in rank order, with their shards numbered as in the whole search.
 pub(crate) struct Run {
     bytes: Vec<u8>,
-    count: usize,
+    pub(super) count: usize,
+    /// Where the last hit begins, if this is a node's.
+    last_start: usize,
     _charge: Reservation,
 }
 
+impl Run {
+    pub(super) fn first(&self) -> Option<Entry<'_>> {
+        Entry::all(&self.bytes).next()
+    }
+
+    pub(super) fn last(&self) -> Option<Entry<'_>> {
+        Entry::all(&self.bytes[self.last_start..]).next()
+    }
+}
+
 impl Ranker {
-    pub(crate) fn new(kept: Arc<Tally>, top: usize) -> Self {
-        Self { kept, top, runs: Vec::new(), count: 0 }
+    pub(crate) fn new(kept: Arc<Tally>, cut: Cut) -> Self {
+        Self { kept, cut, runs: Vec::new(), count: 0 }
     }
 
     /// Checks a node's hits, and copies them out of the received buffer. `shards` has the search's
@@ -38,7 +51,7 @@ impl Ranker {
     pub(crate) fn check(&self, hits: &Items, shards: &[Option<usize>]) -> Result<Run, Failure> {
         let bad = |error: DecodeError| Failure::undecodable("a node's list of hits", &error);
         let invalid = |reason| bad(DecodeError::invalid(reason));
-        if hits.left > self.top {
+        if hits.left > self.cut.top {
             return Err(invalid("it has more hits than were asked for"));
         }
         let highest_shard = shards.iter().flatten().max().copied().unwrap_or(0);
@@ -52,6 +65,10 @@ impl Ranker {
             if entry.ranks_before(previous) {
                 return Err(invalid("the hits are not in rank order"));
             }
+            if self.cut.is_collapsed {
+                entry.group_and_data().map_err(bad)?;
+            }
+            run.last_start = run.bytes.len();
             entry.put(&mut run.bytes);
             previous = entry;
         }
@@ -61,19 +78,21 @@ impl Ranker {
     pub(crate) fn add(&mut self, run: Run) -> Result<(), Failure> {
         self.count += run.count;
         self.runs.push(run);
+        let _groups = self.reserve_for_groups()?;
         // Cutting only when a third can go keeps the work linear in the hits that arrive.
-        if self.count > self.top.saturating_add(self.top / 2) {
-            let bytes = self.best().map(|merged| merged.entry.encoded_len()).sum();
-            let mut run = self.new_run(self.top, bytes)?;
-            self.best().for_each(|merged| merged.entry.put(&mut run.bytes));
-            (self.runs, self.count) = (vec![run], self.top);
+        if self.count > self.cut.top.saturating_add(self.cut.top / 2) {
+            let run = self.run_of(|| self.best().map(|merged| merged.entry))?;
+            (self.count, self.runs) = (run.count, vec![run]);
         }
         Ok(())
     }
 
     /// Ranks the hits after the first `from`. They stay where they are, and get an index.
     pub(crate) fn finish(self, from: usize, shards: Vec<Shard>) -> Result<Ranking, Failure> {
-        let count = self.count.min(self.top).saturating_sub(from);
+        let _groups = self.reserve_for_groups()?;
+        let is_collapsed = self.cut.is_collapsed;
+        let all = if is_collapsed { self.best().count() } else { self.count.min(self.cut.top) };
+        let count = all.saturating_sub(from);
         let charge = self.reserve(count * size_of::<Slot>())?;
         let mut slots = Vec::with_capacity(count);
         slots.extend(self.best().skip(from).map(|Merged { entry, run, from, .. }| {
@@ -82,8 +101,14 @@ impl Ranker {
             let doc = (start + doc.start) as u32..(start + doc.end) as u32;
             Slot { shard: entry.shard as u32, run: run as u32, start: start as u32, doc }
         }));
-        let mut ranking =
-            Ranking { shards, runs: self.runs, slots, all_ids: Vec::new(), _charge: charge };
+        let mut ranking = Ranking {
+            shards,
+            is_collapsed,
+            runs: self.runs,
+            slots,
+            all_ids: Vec::new(),
+            _charge: charge,
+        };
         ranking.all_ids = ranking.count_ids(0..count);
         Ok(ranking)
     }
@@ -91,12 +116,43 @@ impl Ranker {
     pub(super) fn reserve(&self, bytes: usize) -> Result<Reservation, Failure> {
         let reserved = self.kept.try_reserve(bytes);
         reserved.map_err(|trip| {
-            Failure::tripped(format_args!("ranking up to {} hits", self.top), &trip)
+            Failure::tripped(format_args!("ranking up to {} hits", self.cut.top), &trip)
         })
     }
 
-    fn best(&self) -> impl Iterator<Item = Merged<'_>> {
-        best(self.top, self.runs.iter().map(|run| &run.bytes[..]), |_, shard| shard)
+    /// For each of `hits`, which ascend, how many of the best could still come after it.
+    pub(super) fn places_behind(&self, hits: &[Entry<'_>]) -> Vec<usize> {
+        let (mut best, mut places) = (self.best().peekable(), self.cut.top);
+        let behind = |&hit: &Entry<'_>| {
+            while best.next_if(|ahead| !hit.ranks_before(ahead.entry)).is_some() {
+                places -= 1;
+            }
+            places
+        };
+        hits.iter().map(behind).collect()
+    }
+
+    /// A run of the hits that `hits` gives, in rank order and the same each time.
+    pub(super) fn run_of<'a, I: Iterator<Item = Entry<'a>>>(
+        &self,
+        hits: impl Fn() -> I,
+    ) -> Result<Run, Failure> {
+        let (count, bytes) =
+            hits().fold((0, 0), |(count, bytes), hit| (count + 1, bytes + hit.encoded_len()));
+        let mut run = self.new_run(count, bytes)?;
+        hits().for_each(|hit| hit.put(&mut run.bytes));
+        Ok(run)
+    }
+
+    /// A merge that collapses keeps a table of the groups that it has seen.
+    fn reserve_for_groups(&self) -> Result<Option<Reservation>, Failure> {
+        const GROUP_BYTES: usize = 96;
+        let bytes = self.count.min(self.cut.top).saturating_mul(GROUP_BYTES);
+        self.cut.is_collapsed.then(|| self.reserve(bytes)).transpose()
+    }
+
+    pub(super) fn best(&self) -> impl Iterator<Item = Merged<'_>> {
+        best(self.cut, self.runs.iter().map(|run| &run.bytes[..]), |_, shard| shard)
     }
 
     fn new_run(&self, count: usize, bytes: usize) -> Result<Run, Failure> {
@@ -105,13 +161,14 @@ impl Ranker {
             return Err(Failure::permanent(Code::TOO_LARGE, message));
         }
         let charge = self.reserve(bytes + 2 * size_of::<Run>())?;
-        Ok(Run { bytes: Vec::with_capacity(bytes), count, _charge: charge })
+        Ok(Run { bytes: Vec::with_capacity(bytes), count, last_start: 0, _charge: charge })
     }
 }
 
 pub(crate) struct Ranking {
     /// In the order of their ids.
     pub(super) shards: Vec<Shard>,
+    is_collapsed: bool,
     runs: Vec<Run>,
     slots: Vec<Slot>,
     /// [`Ranking::count_ids`] of all the hits, which most fetches want.
@@ -195,7 +252,7 @@ impl Ranking {
         }
     }
 
-    fn entry(&self, hit: usize) -> Entry<'_> {
+    pub(super) fn entry(&self, hit: usize) -> Entry<'_> {
         let slot = &self.slots[hit];
         // This node wrote the run, so the entry is whole.
         Entry::take(&mut &self.runs[slot.run as usize].bytes[slot.start as usize..])
@@ -235,7 +292,27 @@ impl Hit {
 
     /// What the engine [added](crate::search::ShardResult::push_with_data), or nothing.
     pub fn data(&self) -> &[u8] {
-        self.ranking.entry(self.index).data
+        self.group_and_data().1
+    }
+
+    /// The group that it is the best of, in a [collapsed](super::Search::collapse) search.
+    pub fn group(&self) -> Option<&[u8]> {
+        self.group_and_data().0
+    }
+
+    /// Its place in the rank order, for a search [after](super::Search::after) it.
+    pub fn cursor(&self) -> Cursor {
+        Cursor::new(self.sort_key(), self.shard(), self.doc())
+    }
+
+    fn group_and_data(&self) -> (Option<&[u8]>, &[u8]) {
+        let entry = self.ranking.entry(self.index);
+        // That was checked when the hit came.
+        if self.ranking.is_collapsed {
+            entry.group_and_data().unwrap_or_default()
+        } else {
+            (None, entry.data)
+        }
     }
 }
 

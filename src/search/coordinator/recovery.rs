@@ -59,14 +59,18 @@ impl Recovery {
         let pause = match failure.code() {
             _ if failure.detail("shard").is_some() => None,
             Code::UNSUPPORTED if failure.never_ran() && !source.is_paged() => {
-                source.use_pages();
+                source.use_older_way();
                 return at_once;
             }
             Code::TOO_LARGE if failure.never_ran() && source.halve() => return at_once,
             _ if !failure.is_temporary() => None,
-            // A node with a hard send budget also drops an answer that is not read for a while.
+            // A node with a hard send budget also drops an answer that is not read for a while,
+            // and this one does the same with ids.
             Code::OVER_BUDGET
-                if failure.is_remote() || failure.never_ran() || source.is_paged() =>
+                if failure.is_remote()
+                    || failure.never_ran()
+                    || source.is_paged()
+                    || source.is_fed =>
             {
                 let pauses = pauses.with_min_delay(Duration::from_millis(2)).without_max_times();
                 let pauses = pauses.with_total_delay(Some(settings.budget.wait()));

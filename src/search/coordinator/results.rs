@@ -9,7 +9,7 @@ use super::attempts::AttemptId;
 use super::lease::Lease;
 use super::nodes::{NodeId, Nodes};
 use super::ranking::Ranking;
-use super::{Fetch, Hit, Settings};
+use super::{Fetch, Hit, PointInTime, Settings, Snapshots};
 use crate::ShardId;
 use crate::breaker::{Charged, Tally};
 use crate::search::messages::SearchId;
@@ -27,6 +27,7 @@ pub struct SearchResults<Q: Query> {
     pub(super) aggregation: Aggregation<Q>,
     pub(super) missing: Vec<ShardFailure>,
     pub(super) attempts: Vec<Attempt>,
+    pub(super) snapshots: Snapshots,
 }
 
 /// What a fetch needs of its search. The contexts live as long as this does.
@@ -37,7 +38,7 @@ pub(super) struct Session {
     /// For each of the ranking's shards.
     pub answered: Vec<Option<Answered>>,
     pub kept: Arc<Tally>,
-    pub _leases: Vec<Lease>,
+    pub leases: Arc<Vec<Lease>>,
 }
 
 pub(super) struct Answered {
@@ -87,6 +88,16 @@ impl<Q: Query> SearchResults<Q> {
     /// Every request that the query made, in order, with what came of it.
     pub fn attempts(&self) -> &[Attempt] {
         &self.attempts
+    }
+
+    /// The snapshots that the search has [kept](super::Search::keep_snapshots) or was
+    /// [at](super::Search::at), if it was told to do either.
+    pub fn point_in_time(&self) -> Option<PointInTime> {
+        match &self.snapshots {
+            Snapshots::ForFetch => None,
+            Snapshots::Keep => Some(PointInTime::of(&self.session)),
+            Snapshots::At(point) => Some(point.clone()),
+        }
     }
 
     /// What the engine reported for each shard that answered.

@@ -9,7 +9,7 @@ use futures_util::{StreamExt, stream};
 use super::{Engine, FetchWindow, ShardQuery, ShardResult, Sources, Wanted};
 use crate::failure::{Code, Failure};
 use crate::rpc::CallContext;
-use crate::search::Query;
+use crate::search::{Abilities, Query};
 
 /// A search engine that blocks, and sees one shard or one document at a time.
 ///
@@ -29,6 +29,11 @@ pub trait BlockingEngine: Send + Sync + 'static {
         &self,
         shard: &ShardQuery<Self::Query>,
     ) -> Result<ShardResult<Self::Query, Self::Context>, Failure>;
+
+    /// What it does beyond plain searches. Default: nothing.
+    fn abilities(&self) -> Abilities {
+        Abilities::NONE
+    }
 
     /// Reads one document's source, or gives `None` if it is gone.
     ///
@@ -88,6 +93,10 @@ impl<E: BlockingEngine> Engine for Blocking<E> {
         let mut results: Vec<_> = queries.buffer_unordered(self.parallel_shards).collect().await;
         results.sort_unstable_by_key(|&(index, _)| index);
         results.into_iter().map(|(_, result)| result).collect()
+    }
+
+    fn abilities(&self) -> Abilities {
+        self.engine.abilities()
     }
 
     async fn fetch(

@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
+use super::held_hits::Ticket;
 use crate::ShardId;
 use crate::breaker::Reservation;
 use crate::failure::{Code, Failure};
@@ -31,6 +32,7 @@ pub(super) struct Contexts<C> {
 
 struct Search<C> {
     contexts: BTreeMap<ShardId, Arc<Open<C>>>,
+    held_hits: Option<Ticket>,
     /// Queries and fetches that are running. The lease does not run out under them.
     holders: usize,
     /// A query that is still running when the release comes must not register anything.
@@ -94,15 +96,17 @@ impl<C> Contexts<C> {
         Hold { contexts: self.clone(), id }
     }
 
-    /// `on_server` counts the searches of the query's server, and is closed when that drains.
+    /// `on_server` counts the searches of the query's server, and is closed when that drains. A query
+    /// that `goes_on` from a snapshot is part of a search that the drain waits for.
     pub(super) fn hold_for_query(
         self: &Arc<Self>,
         id: SearchId,
         on_server: &TaskTracker,
+        goes_on: bool,
     ) -> Result<Hold<C>, Failure> {
         // In this order, a drain either sees the token or is seen here.
         let token = on_server.token();
-        if on_server.is_closed() {
+        if on_server.is_closed() && !goes_on {
             let message = "the node is shutting down; use another copy";
             return Err(Failure::temporary(Code::DRAINING, message));
         }
@@ -113,7 +117,7 @@ impl<C> Contexts<C> {
 
     pub(super) fn release(&self, id: SearchId) {
         self.update(id, |search| {
-            search.is_released = true;
+            (search.is_released, search.held_hits) = (true, None);
             mem::take(&mut search.contexts)
         });
     }
@@ -123,7 +127,7 @@ impl<C> Contexts<C> {
         let mut searches = lock(&self.searches);
         let search = searches.get_mut(&id)?;
         let result = change(search);
-        if search.holders == 0 && search.contexts.is_empty() {
+        if search.holders == 0 && search.contexts.is_empty() && search.held_hits.is_none() {
             searches.remove(&id);
         }
         Some(result)
@@ -134,6 +138,7 @@ impl<C> Search<C> {
     fn new() -> Self {
         Self {
             contexts: BTreeMap::new(),
+            held_hits: None,
             holders: 0,
             is_released: false,
             lease: Duration::ZERO,
@@ -155,16 +160,18 @@ impl<C: Send + Sync + 'static> Hold<C> {
     pub(super) fn register(
         &self,
         mut opened: Vec<(ShardId, Arc<Open<C>>)>,
+        held_hits: Option<Ticket>,
         lease: Duration,
         call: &CallContext,
     ) {
         let _replaced = self.contexts.update(self.id, |search| {
             // The release follows the query's CANCEL, and takes this lock: it either finds these
             // contexts, or comes after the cancellation that is seen here.
-            if opened.is_empty() || search.is_released || call.is_cancelled() {
+            let is_empty = opened.is_empty() && held_hits.is_none();
+            if is_empty || search.is_released || call.is_cancelled() {
                 return Vec::new();
             }
-            search.lease = search.lease.max(lease);
+            (search.held_hits, search.lease) = (held_hits, search.lease.max(lease));
             search.timer.get_or_insert_with(|| {
                 AbortOnDropHandle::new(tokio::spawn(expire(
                     Arc::downgrade(&self.contexts),
@@ -176,6 +183,10 @@ impl<C: Send + Sync + 'static> Hold<C> {
                 .filter_map(|(shard, open)| search.contexts.insert(shard, open))
                 .collect()
         });
+    }
+
+    pub(super) fn take_held_hits(&self) -> Option<Ticket> {
+        self.contexts.update(self.id, |search| search.held_hits.take())?
     }
 
     pub(super) fn get(&self, shard: &ShardId) -> Option<Arc<Open<C>>> {
@@ -198,6 +209,11 @@ impl Drop for Counted {
     }
 }
 
+pub(super) fn context_lost() -> Failure {
+    let message = "its context is gone, as its lease ran out or the node restarted; search again";
+    Failure::temporary(Code::CONTEXT_LOST, message)
+}
+
 /// Drops a search's contexts when its lease runs out. It is aborted if they go sooner.
 async fn expire<C>(contexts: Weak<Contexts<C>>, id: SearchId) {
     let check = |search: &mut Search<C>| {
@@ -205,6 +221,7 @@ async fn expire<C>(contexts: Weak<Contexts<C>>, id: SearchId) {
             search.renew();
         }
         let has_expired = search.holders == 0 && search.expires <= Instant::now();
+        search.held_hits.take_if(|_| has_expired);
         (search.expires, has_expired.then(|| mem::take(&mut search.contexts)))
     };
     while let Some((expires, expired)) =

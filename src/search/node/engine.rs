@@ -1,20 +1,21 @@
-//! What a data node asks of an engine, and what the engine gives back.
+//! What a data node asks of an engine.
 
+use std::any::Any;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use tokio::time::{Instant, timeout_at};
 
-use super::Sources;
 use super::contexts::Open;
 use super::turns::Turn;
+use super::{ShardResult, Sources};
 use crate::ShardId;
 use crate::failure::{Code, Failure};
 use crate::rpc::CallContext;
 use crate::search::messages::{EVERY_COPY, FetchShard, NodeQueryRequest};
-use crate::search::packed::{Entry, take_checked_wanted};
-use crate::search::{Aggregation, Query, Total};
+use crate::search::packed::take_checked_wanted;
+use crate::search::{Abilities, After, Query};
 use crate::util::{lock, saturating_usize};
 
 /// A search engine that is asynchronous, or that gains from seeing many shards or documents at once.
@@ -38,6 +39,11 @@ pub trait Engine: Send + Sync + 'static {
         shards: Vec<ShardQuery<Self::Query>>,
     ) -> impl Future<Output = Vec<Result<ShardResult<Self::Query, Self::Context>, Failure>>> + Send;
 
+    /// What it does beyond plain searches. Default: nothing.
+    fn abilities(&self) -> Abilities {
+        Abilities::NONE
+    }
+
     /// Reads a window of documents, in whatever order suits, and adds them to `sources` in the
     /// window's.
     ///
@@ -57,6 +63,8 @@ pub trait Engine: Send + Sync + 'static {
 /// What all the shards of one query have in common.
 pub(super) struct QueryJob<Q> {
     pub request: NodeQueryRequest<Q>,
+    /// For each shard, the `Open` context that the query is to see, if it names any.
+    pub snapshots: Vec<Option<Arc<dyn Any + Send + Sync>>>,
     pub call: CallContext,
     /// When to give up on shards, if the search may be partial.
     pub cutoff: Option<Instant>,
@@ -91,6 +99,43 @@ impl<Q> ShardQuery<Q> {
     /// not allocate by it.
     pub fn top(&self) -> usize {
         saturating_usize(self.job.request.top)
+    }
+
+    /// The cursor that the hits must rank after. The node drops those that do not, but an engine must
+    /// not count them towards its [best](ShardQuery::top). Totals and aggregations are of all matches.
+    ///
+    /// Only an engine with [`Abilities::CURSORS`] ever gets one.
+    pub fn after(&self) -> Option<After<'_>> {
+        Some(self.job.request.after.as_ref()?.seen_from(self.shard()))
+    }
+
+    /// The context of an earlier query, which this one is to see in place of the shard's present
+    /// state. The fetch gets the same, whatever context this query's result has.
+    ///
+    /// Only an engine with [`Abilities::SNAPSHOTS`] ever gets one.
+    ///
+    /// # Panics
+    /// If there is one, and `C` is not the engine's `Context`.
+    pub fn snapshot<C: 'static>(&self) -> Option<&C> {
+        let open = self.job.snapshots.get(self.index)?.as_ref()?.downcast_ref::<Open<C>>();
+        Some(&open.expect("a snapshot has the type of its engine's `Context`").context)
+    }
+
+    /// Whether hits are [pushed in groups](ShardResult::push_in_group). The shard must then give the
+    /// best hit of each of its [best](ShardQuery::top) groups, and so collapse before it cuts. More
+    /// hits do no harm.
+    ///
+    /// Only an engine with [`Abilities::GROUPS`] ever sees `true`.
+    pub fn is_collapsed(&self) -> bool {
+        self.job.request.is_collapsed
+    }
+
+    /// How many ranked [lists](ShardResult::select_list) are wanted, each of the
+    /// [best](ShardQuery::top) hits. What they are is for the query to say.
+    ///
+    /// Only an engine with [`Abilities::LISTS`] ever sees more than one.
+    pub fn lists(&self) -> usize {
+        self.job.request.more_lists as usize + 1
     }
 
     /// Where the shard may stop counting matches, if anywhere.
@@ -131,15 +176,10 @@ impl<Q> ShardQuery<Q> {
     #[cfg(feature = "testing")]
     pub(crate) fn alone(call: CallContext, id: ShardId, query: Q, top: usize) -> Self {
         use crate::search::messages::{QueryShard, SearchId};
-        let request = NodeQueryRequest {
-            search: SearchId { id: [0; 16] },
-            shards: vec![QueryShard { id, params: Bytes::new() }],
-            query: crate::wire::Nested(query),
-            top: top as u64,
-            count_up_to: None,
-            lease_ms: 0,
-        };
-        let job = QueryJob { request, call, cutoff: None, turn: Mutex::default() };
+        let shards = vec![QueryShard { id, params: Bytes::new(), snapshot: None }];
+        let request = NodeQueryRequest::plain(SearchId { id: [0; 16] }, shards, query, top);
+        let job =
+            QueryJob { request, snapshots: Vec::new(), call, cutoff: None, turn: Mutex::default() };
         Self { job: Arc::new(job), index: 0 }
     }
 }
@@ -153,95 +193,6 @@ impl<Q> Clone for ShardQuery<Q> {
 impl<Q> fmt::Debug for ShardQuery<Q> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ShardQuery").field("shard", self.shard()).finish_non_exhaustive()
-    }
-}
-
-/// One shard's answer to a query.
-pub struct ShardResult<Q: Query, C = ()> {
-    /// Where its shard stands in the request.
-    pub(super) index: usize,
-    pub(super) total: Total,
-    pub(super) best_score: Option<f32>,
-    pub(super) aggregation: Option<Aggregation<Q>>,
-    pub(super) context: Option<C>,
-    pub(super) statistics: Bytes,
-    pub(super) hits: Vec<u8>,
-}
-
-impl<Q: Query, C> ShardResult<Q, C> {
-    /// The result for `shard`, with this total and no hits yet.
-    pub fn new(shard: &ShardQuery<Q>, total: Total) -> Self {
-        let (best_score, aggregation, context, statistics, hits) = Default::default();
-        Self { index: shard.index, total, best_score, aggregation, context, statistics, hits }
-    }
-
-    /// Adds a hit, with its [sort key](crate::search::SortKey) and the id by which it is fetched.
-    ///
-    /// Hits may come in any order, and be more than are needed. In rank order they need no sorting.
-    pub fn push(&mut self, key: impl AsRef<[u8]>, doc: impl AsRef<[u8]>) {
-        self.push_with_data(key, doc, []);
-    }
-
-    /// Adds a hit with data that the coordinator gets without a fetch.
-    pub fn push_with_data(
-        &mut self,
-        key: impl AsRef<[u8]>,
-        doc: impl AsRef<[u8]>,
-        data: impl AsRef<[u8]>,
-    ) {
-        Entry { key: key.as_ref(), shard: 0, doc: doc.as_ref(), data: data.as_ref() }
-            .put(&mut self.hits);
-    }
-
-    /// Sets the best score of any match. NaN counts as none.
-    #[must_use]
-    pub fn with_best_score(mut self, score: f32) -> Self {
-        self.best_score = Some(score);
-        self
-    }
-
-    /// Sets the shard's aggregation. A shard without one adds nothing to the search's.
-    #[must_use]
-    pub fn with_aggregation(mut self, aggregation: Aggregation<Q>) -> Self {
-        self.aggregation = Some(aggregation);
-        self
-    }
-
-    /// Has the node keep `context` for the fetch, which then comes to this copy and no other.
-    #[must_use]
-    pub fn with_context(mut self, context: C) -> Self {
-        self.context = Some(context);
-        self
-    }
-
-    /// Sets what [`SearchResults::statistics`](crate::search::SearchResults::statistics) gives.
-    #[must_use]
-    pub fn with_statistics(mut self, statistics: impl Into<Bytes>) -> Self {
-        self.statistics = statistics.into();
-        self
-    }
-
-    /// How many documents matched.
-    pub fn total(&self) -> Total {
-        self.total
-    }
-
-    /// The ids of the hits, the best first.
-    pub fn ranked_docs(&self) -> Vec<&[u8]> {
-        let mut hits = Vec::from_iter(Entry::all(&self.hits));
-        hits.sort_unstable();
-        hits.into_iter().map(|hit| hit.doc).collect()
-    }
-
-    /// The aggregation, if one was set.
-    pub fn aggregation(&self) -> Option<&Aggregation<Q>> {
-        self.aggregation.as_ref()
-    }
-}
-
-impl<Q: Query, C> fmt::Debug for ShardResult<Q, C> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ShardResult").field("total", &self.total).finish_non_exhaustive()
     }
 }
 

@@ -2,15 +2,18 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::contexts::Hold;
+use futures_util::{FutureExt, TryStreamExt};
+
+use super::contexts::{Hold, context_lost};
 use super::engine::FetchJob;
 use super::sources::ENVELOPE_BYTES;
 use super::{DataNode, Engine, FetchWindow, Sources};
 use crate::failure::{Code, Failure};
-use crate::rpc::{CallContext, ChunkSender};
+use crate::rpc::{CallContext, ChunkReceiver, ChunkSender};
 use crate::search::Query;
 use crate::search::messages::{
     FetchChunk, FetchFinal, FetchHits, FetchPageRequest, FetchRequest, FetchStart,
+    LongFetchRequest, MoreIds,
 };
 use crate::search::packed::{Document, Items, Packed, take_wanted};
 use crate::util::lock;
@@ -21,11 +24,29 @@ type Options<E> = <<E as Engine>::Query as Query>::FetchOptions;
 pub(super) async fn stream<E: Engine>(
     node: DataNode<E>,
     request: FetchRequest<Options<E>>,
-    mut chunks: ChunkSender<FetchChunk>,
+    chunks: ChunkSender<FetchChunk>,
     call: CallContext,
 ) -> Result<FetchFinal, Failure> {
-    let total = request.hits.count() as u64;
-    let mut producer = Producer::new(node, request, chunks.chunk_bytes(), call)?;
+    send_all(Producer::new(node, request, chunks.chunk_bytes(), call)?, chunks).await
+}
+
+pub(super) async fn long_stream<E: Engine>(
+    node: DataNode<E>,
+    request: LongFetchRequest<Options<E>>,
+    ids: ChunkReceiver<MoreIds>,
+    chunks: ChunkSender<FetchChunk>,
+    call: CallContext,
+) -> Result<FetchFinal, Failure> {
+    let mut producer = Producer::new(node, request.fetch, chunks.chunk_bytes(), call)?;
+    (producer.ids, producer.hits_to_come) = (Some(Box::new(ids)), request.more_hits);
+    send_all(producer, chunks).await
+}
+
+async fn send_all<E: Engine>(
+    mut producer: Producer<E>,
+    mut chunks: ChunkSender<FetchChunk>,
+) -> Result<FetchFinal, Failure> {
+    let total = producer.hits_to_come.saturating_add(producer.unread.left as u64);
     let mut position = 0;
     loop {
         let hits = producer.next_chunk().await?;
@@ -56,6 +77,9 @@ struct Producer<E: Engine> {
     _hold: Hold<E::Context>,
     /// The hits that the engine has not been asked for, or has left for later.
     unread: Items,
+    /// In a long fetch, where more hits come from, and how many.
+    ids: Option<Box<ChunkReceiver<MoreIds>>>,
+    hits_to_come: u64,
     sources: Sources,
     /// The room to wait for before any document is read. Each `send` waits for the next chunk's.
     first_claim: Option<usize>,
@@ -69,14 +93,12 @@ impl<E: Engine> Producer<E> {
         call: CallContext,
     ) -> Result<Self, Failure> {
         let hold = node.contexts.hold(request.search);
+        // A search that fetches has had all its rounds.
+        drop(hold.take_held_hits());
         let shards = request.shards.into_iter().map(|shard| match hold.get(&shard.id) {
             _ if !shard.has_context => Ok((shard, None)),
             Some(open) => Ok((shard, Some(open))),
-            None => {
-                let message =
-                    "its context is gone, as its lease ran out or the node restarted; search again";
-                Err(name_shard(Failure::temporary(Code::CONTEXT_LOST, message), &shard.id))
-            }
+            None => Err(name_shard(context_lost(), &shard.id)),
         });
         let shards = shards.collect::<Result<_, _>>()?;
         let job =
@@ -87,6 +109,8 @@ impl<E: Engine> Producer<E> {
             job: Arc::new(job),
             _hold: hold,
             unread: request.hits.into_items(),
+            ids: None,
+            hits_to_come: 0,
             sources: Sources::new(chunk_bytes),
             first_claim: Some(chunk_bytes),
         })
@@ -98,7 +122,13 @@ impl<E: Engine> Producer<E> {
             self.job.call.wait_for_room(bytes).await?;
         }
         let hits = loop {
+            if self.unread.left == 0 {
+                self.take_more_ids().now_or_never().transpose()?;
+            }
+            // The caller may send more ids only when it has had what there is.
+            let is_starved = self.unread.left == 0 && self.hits_to_come > 0;
             match self.sources.take_chunk(self.unread.left == 0) {
+                Some(hits) if is_starved && hits.count() == 0 => self.take_more_ids().await?,
                 Some(hits) => break hits,
                 None => self.read_window().await?,
             }
@@ -107,6 +137,20 @@ impl<E: Engine> Producer<E> {
         let envelope_bytes = ENVELOPE_BYTES + lock(&self.job.statistics).len();
         self.job.call.wait_for_room(hits.bytes() + envelope_bytes).await?;
         Ok(hits)
+    }
+
+    /// Does nothing if no more are to come. Cancel safe.
+    async fn take_more_ids(&mut self) -> Result<(), Failure> {
+        let Some(ids) = self.ids.as_mut().filter(|_| self.hits_to_come > 0) else { return Ok(()) };
+        let more = ids.try_next().await?.map(|ids| ids.into_inner().hits.into_items());
+        let is_due = |more: &Items| (1..=self.hits_to_come).contains(&(more.left as u64));
+        self.unread = more.filter(is_due).ok_or_else(|| {
+            bad_list(&DecodeError::invalid(
+                "its parts do not add up to the number that it announced",
+            ))
+        })?;
+        self.hits_to_come -= self.unread.left as u64;
+        Ok(())
     }
 
     async fn read_window(&mut self) -> Result<(), Failure> {

@@ -4,8 +4,10 @@ mod blocking;
 mod contexts;
 mod engine;
 mod fetch;
+mod held_hits;
 mod query;
 mod reduce;
+mod result;
 mod sources;
 mod turns;
 
@@ -17,7 +19,9 @@ use tokio_util::task::TaskTracker;
 
 pub use self::blocking::{Blocking, BlockingEngine};
 use self::contexts::Contexts;
-pub use self::engine::{Engine, FetchWindow, ShardQuery, ShardResult, Wanted};
+pub use self::engine::{Engine, FetchWindow, ShardQuery, Wanted};
+use self::held_hits::HeldHits;
+pub use self::result::ShardResult;
 pub use self::sources::Sources;
 use self::turns::Turns;
 use super::messages;
@@ -31,7 +35,10 @@ pub struct DataNode<E: Engine> {
     engine: Arc<E>,
     contexts: Arc<Contexts<E::Context>>,
     turns: Arc<Turns>,
+    held_hits: Arc<HeldHits>,
     query_bytes: Option<usize>,
+    held_hits_bytes: Option<usize>,
+    max_lists: usize,
     max_contexts: usize,
     max_lease: Duration,
     max_chunk_bytes: usize,
@@ -44,7 +51,10 @@ impl<E: Engine> DataNode<E> {
             engine: Arc::new(engine),
             contexts: Arc::default(),
             turns: Arc::default(),
+            held_hits: Arc::default(),
             query_bytes: None,
+            held_hits_bytes: None,
+            max_lists: 64,
             max_contexts: 65_536,
             max_lease: Duration::from_secs(3600),
             max_chunk_bytes: 4 << 20,
@@ -64,6 +74,21 @@ impl<E: Engine> DataNode<E> {
     #[must_use]
     pub fn query_bytes(mut self, bytes: usize) -> Self {
         self.query_bytes = Some(bytes);
+        self
+    }
+
+    /// How much the hits may take that deep pages have held back for a second round. The oldest make
+    /// way, and a search that then needs them starts over. Default: an eighth of the call's budget.
+    #[must_use]
+    pub fn held_hits_bytes(mut self, bytes: usize) -> Self {
+        self.held_hits_bytes = Some(bytes);
+        self
+    }
+
+    /// How many ranked lists one query may have. Zero counts as one. Default: 64.
+    #[must_use]
+    pub fn max_lists(mut self, count: usize) -> Self {
+        self.max_lists = count.max(1);
         self
     }
 
@@ -87,7 +112,7 @@ impl<E: Engine> DataNode<E> {
     ///
     /// A server can have one data node. For several kinds of query, make the query an enum.
     pub fn register(&self, server: ServerBuilder) -> ServerBuilder {
-        let [querying, fetching, paging] = [(); 3].map(|()| self.clone());
+        let querying = self.clone();
         let [renewing, releasing] = [(); 2].map(|()| self.contexts.clone());
         let searches = TaskTracker::new();
         let draining = searches.clone();
@@ -95,12 +120,12 @@ impl<E: Engine> DataNode<E> {
             .handle(messages::query(), move |request, call| {
                 query::answer(querying.clone(), searches.clone(), request, call)
             })
-            .handle_stream(messages::fetch(), move |request, chunks, call| {
-                fetch::stream(fetching.clone(), request, chunks, call)
-            })
-            .handle(messages::fetch_page(), move |request, call| {
-                fetch::page(paging.clone(), request, call)
-            })
+            .with_state(self.clone())
+            .handle(messages::MORE_HITS, query::more_hits)
+            .handle_stream(messages::fetch(), fetch::stream)
+            .handle_duplex(messages::fetch_long(), fetch::long_stream)
+            .handle(messages::fetch_page(), fetch::page)
+            .into_builder()
             .handle(messages::RENEW, move |search, _| {
                 drop(renewing.hold(search));
                 async { Ok(()) }
@@ -133,6 +158,7 @@ impl<E: Engine> Clone for DataNode<E> {
             engine: self.engine.clone(),
             contexts: self.contexts.clone(),
             turns: self.turns.clone(),
+            held_hits: self.held_hits.clone(),
             ..*self
         }
     }

@@ -7,12 +7,16 @@ use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
 use super::blocking::off_thread;
+use super::contexts::{Open, context_lost};
 use super::engine::QueryJob;
+use super::held_hits::Ticket;
 use super::reduce::{Shards, reduce};
 use super::{DataNode, Engine, ShardQuery, ShardResult};
 use crate::failure::{Code, Failure};
 use crate::rpc::CallContext;
-use crate::search::messages::{NodeQueryRequest, NodeQueryResponse, PARTIAL, Reduction};
+use crate::search::messages::{
+    MoreHits, MoreHitsRequest, NodeQueryRequest, NodeQueryResponse, PARTIAL, QueryShard, Reduction,
+};
 use crate::search::query::reduction_failed;
 use crate::search::{Aggregation, Query};
 use crate::util::{after, lock, saturating_usize};
@@ -31,26 +35,28 @@ pub(super) async fn answer<E: Engine>(
     request: NodeQueryRequest<E::Query>,
     call: CallContext,
 ) -> Result<NodeQueryResponse<Aggregation<E::Query>>, Failure> {
-    if !request.shards.is_sorted_by(|a, b| a.id < b.id) {
-        return Err(Failure::permanent(Code::BAD_MESSAGE, "the query's shard ids do not ascend"));
-    }
-    let hold = node.contexts.hold_for_query(request.search, &searches)?;
+    check_request(&node, &request)?;
+    let hold = node.contexts.hold_for_query(request.search, &searches, request.uses_snapshots())?;
+    let opened = find_snapshots(&node, &request)?;
     let (count, cutoff) = (request.shards.len(), cutoff(&call));
     let allowance_bytes = node.query_bytes.unwrap_or_else(|| call.budget().limit() / 4);
-    let most_hits = saturating_usize(request.top).saturating_mul(count);
+    let most_hits = (saturating_usize(request.top).saturating_mul(count))
+        .saturating_mul(request.more_lists as usize + 1);
     let turn = Mutex::new(node.turns.take(most_hits, allowance_bytes).await);
-    let job = Arc::new(QueryJob { request, call, cutoff, turn });
+    let snapshots = opened.iter().map(|open| open.clone().map(|open| open as _)).collect();
+    let job = Arc::new(QueryJob { request, snapshots, call, cutoff, turn });
     let QueryJob { request, call, .. } = &*job;
 
     let queries = (0..count).map(|index| ShardQuery { job: job.clone(), index });
     let results = node.engine.query(queries.collect()).await;
     check_results(&results, count)?;
-    let hit_bytes: usize = results.iter().flatten().map(|result| result.hits.len()).sum();
+    let hit_bytes: usize =
+        results.iter().flatten().flat_map(|result| &result.lists).map(Vec::len).sum();
     let reducing = {
         let (node, job) = (node.clone(), job.clone());
-        move || reduce(&node, &job, results)
+        move || reduce(&node, &job, results, opened)
     };
-    let (Shards { outcomes, contexts }, reduced) = match hit_bytes > INLINE_MERGE_BYTES {
+    let (Shards { outcomes, contexts, held_hits }, reduced) = match hit_bytes > INLINE_MERGE_BYTES {
         true => off_thread(move || Ok(reducing())).await?,
         false => reducing(),
     };
@@ -59,7 +65,7 @@ pub(super) async fn answer<E: Engine>(
         Ok(reduced) => {
             node.turns.learn(reduced.hits.count(), reduced.hits.bytes());
             let lease = Duration::from_millis(request.lease_ms).min(node.max_lease);
-            hold.register(contexts, lease, call);
+            hold.register(contexts, held_hits, lease, call);
             Reduction::Done(reduced)
         }
         Err(failure) if call.peer().versions().transport() < Version::REDUCTION_FAILURE => {
@@ -74,6 +80,61 @@ pub(super) async fn answer<E: Engine>(
     // An engine may keep the job in a context, long after this.
     drop(lock(&job.turn).take());
     Ok(response)
+}
+
+/// Answers a second round, once: what is not asked for then is dropped.
+pub(super) async fn more_hits<E: Engine>(
+    node: DataNode<E>,
+    request: MoreHitsRequest,
+    call: CallContext,
+) -> Result<MoreHits, Failure> {
+    let ticket = node.contexts.hold(request.search).take_held_hits();
+    let (mut held, _charge) = ticket.and_then(Ticket::redeem).ok_or_else(|| {
+        let message = "the hits that were held back have made way; search again, in one round";
+        Failure::temporary(Code::CONTEXT_LOST, message)
+    })?;
+    call.wait_for_room(held.bytes.len()).await?;
+    Ok(MoreHits { hits: held.split_ranked(saturating_usize(request.count)) })
+}
+
+fn check_request<E: Engine>(
+    node: &DataNode<E>,
+    request: &NodeQueryRequest<E::Query>,
+) -> Result<(), Failure> {
+    if !request.shards.is_sorted_by(|a, b| a.id < b.id) {
+        return Err(Failure::permanent(Code::BAD_MESSAGE, "the query's shard ids do not ascend"));
+    }
+    if let Some((constant, words)) = request.needs().first_lacking(node.engine.abilities()) {
+        let message = format_args!(
+            "the node's engine does not support {words}; it needs `Abilities::{constant}`"
+        );
+        return Err(Failure::permanent(Code::UNSUPPORTED, message));
+    }
+    if request.more_lists as usize >= node.max_lists {
+        let most = node.max_lists;
+        let message =
+            format_args!("the query has over {most} lists, which is the node's max_lists");
+        return Err(Failure::permanent(Code::INVALID_REQUEST, message));
+    }
+    Ok(())
+}
+
+/// The context that each shard is to see, or nothing if none is named.
+#[expect(clippy::type_complexity, reason = "an alias would hide what it is")]
+fn find_snapshots<E: Engine>(
+    node: &DataNode<E>,
+    request: &NodeQueryRequest<E::Query>,
+) -> Result<Vec<Option<Arc<Open<E::Context>>>>, Failure> {
+    let find = |shard: &QueryShard| {
+        let lost =
+            || context_lost().with_context(format_args!("the snapshot of shard {}", shard.id));
+        shard.snapshot.map(|id| node.contexts.hold(id).get(&shard.id).ok_or_else(lost)).transpose()
+    };
+    if request.uses_snapshots() {
+        request.shards.iter().map(find).collect()
+    } else {
+        Ok(Vec::new())
+    }
 }
 
 /// When to answer without the shards that have not finished, if the search may be partial.

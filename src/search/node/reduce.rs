@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use super::contexts::Open;
 use super::engine::QueryJob;
+use super::held_hits::Ticket;
 use super::{DataNode, Engine, ShardResult};
 use crate::ShardId;
-use crate::failure::Failure;
+use crate::failure::{Code, Failure};
 use crate::search::merge::{best, best_score, sort};
-use crate::search::messages::{NodeQueryRequest, Reduced, ShardAnswer, ShardOutcome};
-use crate::search::packed::{Packed, RankedHit};
+use crate::search::messages::{NodeQueryRequest, QueryShard, Reduced, ShardAnswer, ShardOutcome};
+use crate::search::packed::{Entry, Packed, RankedHit};
 use crate::search::{Aggregation, Query, Reducer, Stage, Total};
 use crate::util::saturating_usize;
 use crate::wire::Nested;
@@ -20,51 +21,91 @@ const ROUNDS: usize = 8;
 type Results<Q, C> = Vec<Result<ShardResult<Q, C>, Failure>>;
 type Reduction<Q> = Result<Reduced<Aggregation<Q>>, Failure>;
 
-/// What came of each shard of a request, and the contexts of those that have a hit in the answer.
+/// What came of each shard of a request, and what the node is to keep for its search.
 pub(super) struct Shards<C> {
     pub outcomes: Vec<ShardOutcome>,
     pub contexts: Vec<(ShardId, Arc<Open<C>>)>,
+    pub held_hits: Option<Ticket>,
 }
 
-/// The node's best hits, and for each shard whether one of them is its.
+/// The node's best hits in each list, and for each shard whether its context is wanted.
 struct Top {
-    hits: Packed<RankedHit>,
-    has_hit: Vec<bool>,
+    lists: Vec<Packed<RankedHit>>,
+    is_wanted: Vec<bool>,
 }
 
+/// `opened` has the snapshot of each shard that was queried on one.
 pub(super) fn reduce<E: Engine>(
     node: &DataNode<E>,
     job: &QueryJob<E::Query>,
     mut results: Results<E::Query, E::Context>,
+    mut opened: Vec<Option<Arc<Open<E::Context>>>>,
 ) -> (Shards<E::Context>, Reduction<E::Query>) {
     let request = &job.request;
-    results.iter_mut().flatten().for_each(|result| sort(&mut result.hits));
-    let mut opened: Vec<_> = results.iter().map(|_| None).collect();
+    opened.resize_with(results.len(), || None);
+    for (result, shard) in results.iter_mut().zip(&request.shards) {
+        prepare(request, shard, result);
+    }
     let mut top = Top::of(request, &results);
     // Another shard may have a hit in place of one that drops out, and then needs its context.
     for round in 1..=ROUNDS {
-        let is_chosen = |shard: usize| top.has_hit[shard] || round == ROUNDS;
+        let is_chosen = |shard: usize| top.is_wanted[shard] || round == ROUNDS;
         if admit(node, job, &mut results, &mut opened, is_chosen) && round < ROUNDS {
             break;
         }
         top = Top::of(request, &results);
     }
 
-    let reduced = add_up(request, &mut results, top.hits);
-    let mut shards = Shards { outcomes: Vec::with_capacity(results.len()), contexts: Vec::new() };
+    let mut reduced = add_up(request, &mut results, top.lists);
+    let held_hits = reduced.as_mut().ok().and_then(|reduced| hold_back(node, job, reduced));
+    let mut shards =
+        Shards { outcomes: Vec::with_capacity(results.len()), contexts: Vec::new(), held_hits };
     for (index, (result, open)) in results.into_iter().zip(opened).enumerate() {
-        let kept = open.filter(|_| top.has_hit[index] && reduced.is_ok());
+        let kept = open.filter(|_| top.is_wanted[index] && reduced.is_ok());
         shards.outcomes.push(match result {
             Ok(ShardResult { statistics, .. }) => {
                 ShardOutcome::Answered(ShardAnswer { has_context: kept.is_some(), statistics })
             }
             Err(failure) => ShardOutcome::Failed(failure),
         });
-        shards
-            .contexts
-            .extend(kept.map(|open| (request.shards[index].id.detached(), Arc::new(open))));
+        shards.contexts.extend(kept.map(|open| (request.shards[index].id.detached(), open)));
     }
     (shards, reduced)
+}
+
+/// Puts a shard's hits in rank order, from the cursor on, and holds it to the snapshots of its query.
+fn prepare<Q: Query, C>(
+    request: &NodeQueryRequest<Q>,
+    shard: &QueryShard,
+    outcome: &mut Result<ShardResult<Q, C>, Failure>,
+) {
+    let Ok(result) = outcome else { return };
+    for hits in &mut result.lists {
+        sort(hits);
+        if let Some(after) = request.after.as_ref().map(|cursor| cursor.seen_from(&shard.id)) {
+            let passed = Entry::all(hits).take_while(|hit| !after.admits(hit.key, hit.doc));
+            let passed_bytes = passed.map(Entry::encoded_len).sum::<usize>();
+            hits.drain(..passed_bytes);
+        }
+    }
+    if shard.snapshot.is_some() {
+        result.context = None;
+    } else if request.keeps_snapshots && result.context.is_none() {
+        let message = "the engine gave no context for a point in time; use `with_context`";
+        *outcome = Err(Failure::permanent(Code::INTERNAL, message));
+    }
+}
+
+fn hold_back<E: Engine>(
+    node: &DataNode<E>,
+    job: &QueryJob<E::Query>,
+    reduced: &mut Reduced<Aggregation<E::Query>>,
+) -> Option<Ticket> {
+    let (first, budget) = (saturating_usize(job.request.first_round?), job.call.budget());
+    let allowance_bytes = node.held_hits_bytes.unwrap_or(budget.limit() / 8);
+    let ticket = node.held_hits.hold_back(&mut reduced.hits, first, (&budget, allowance_bytes))?;
+    reduced.held_back = ticket.count as u64;
+    Some(ticket)
 }
 
 /// Counts and charges the contexts of the chosen shards, and fails a shard whose context finds no
@@ -73,7 +114,7 @@ fn admit<E: Engine>(
     node: &DataNode<E>,
     job: &QueryJob<E::Query>,
     results: &mut Results<E::Query, E::Context>,
-    opened: &mut [Option<Open<E::Context>>],
+    opened: &mut [Option<Arc<Open<E::Context>>>],
     is_chosen: impl Fn(usize) -> bool,
 ) -> bool {
     let mut all_fit = true;
@@ -83,7 +124,7 @@ fn admit<E: Engine>(
         };
         let shard = &job.request.shards[index].id;
         match node.contexts.admit(context, shard, node.max_contexts, &job.call) {
-            Ok(open) => opened[index] = Some(open),
+            Ok(open) => opened[index] = Some(Arc::new(open)),
             Err(failure) => (*result, all_fit) = (Err(failure), false),
         }
     }
@@ -93,7 +134,7 @@ fn admit<E: Engine>(
 fn add_up<Q: Query, C>(
     request: &NodeQueryRequest<Q>,
     results: &mut Results<Q, C>,
-    hits: Packed<RankedHit>,
+    mut lists: Vec<Packed<RankedHit>>,
 ) -> Reduction<Q> {
     let mut reducer = Q::Reducer::new(request.query(), Stage::Partial);
     let (mut total, mut best) = (Total::exact(0), None);
@@ -102,17 +143,24 @@ fn add_up<Q: Query, C>(
         total = total.plus(result.total, request.count_up_to);
         best = best_score(best, result.best_score);
     }
-    Ok(Reduced { total, best_score: best, hits, aggregation: Nested(reducer.finish()?) })
+    let (hits, aggregation) = (lists.remove(0), Nested(reducer.finish()?));
+    Ok(Reduced { total, best_score: best, hits, aggregation, more_lists: lists, held_back: 0 })
 }
 
 impl Top {
     fn of<Q: Query, C>(request: &NodeQueryRequest<Q>, results: &Results<Q, C>) -> Self {
-        let (mut hits, mut has_hit) = (Packed::with_capacity(0), vec![false; results.len()]);
-        let runs = results.iter().map(|result| result.as_ref().map_or(&[][..], |ok| &ok.hits));
-        for merged in best(saturating_usize(request.top), runs, |run, _| run) {
-            has_hit[merged.entry.shard] = true;
-            hits.push(merged.entry);
-        }
-        Self { hits: hits.sealed(), has_hit }
+        let is_kept_anyway = |result: &Result<_, _>| request.keeps_snapshots && result.is_ok();
+        let mut is_wanted = Vec::from_iter(results.iter().map(is_kept_anyway));
+        let merge = |list: usize| {
+            let runs = results.iter().map(|it| it.as_ref().map_or(&[][..], |ok| &ok.lists[list]));
+            let mut hits = Packed::with_capacity(0);
+            for merged in best(request.cut(), runs, |run, _| run) {
+                is_wanted[merged.entry.shard] = true;
+                hits.push(merged.entry);
+            }
+            hits.sealed()
+        };
+        let lists = (0..=request.more_lists as usize).map(merge).collect();
+        Self { lists, is_wanted }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use shardwire::search::{
-    Engine, FetchWindow, Query, Reducer, ShardQuery, ShardResult, Sources, Stage, Total,
+    Abilities, Engine, FetchWindow, Query, Reducer, ShardQuery, ShardResult, Sources, Stage, Total,
 };
 use shardwire::{Code, Failure, message};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -61,6 +61,14 @@ pub fn document(shard: u32, doc: u8, length: usize) -> Vec<u8> {
     [shard as u8, doc].repeat(length)
 }
 
+pub fn group(doc: u8) -> Option<u8> {
+    Some(doc % 16).filter(|&group| group > 2)
+}
+
+pub fn key_in_list(list: usize, key: u8, doc: u8) -> u8 {
+    if list == 0 { key } else { doc % 5 }
+}
+
 pub struct Planned {
     plan: Arc<Plan>,
     node: usize,
@@ -108,9 +116,15 @@ impl Planned {
         let matches = Vec::from_iter((0..).zip(keys).filter(|&(_, &key)| query.matches(key)));
         let mut result = ShardResult::new(request, Total::exact(matches.len() as u64));
         let mut counts = BTreeMap::new();
-        for (doc, &key) in matches {
-            result.push([key], [doc]);
-            *counts.entry(key).or_default() += 1;
+        matches.iter().for_each(|&(_, &key)| *counts.entry(key).or_default() += 1);
+        assert!(request.snapshot().is_none_or(|&own: &u64| own == query.search));
+        for list in 0..request.lists() {
+            result.select_list(list);
+            for &(doc, &key) in &matches {
+                let group = group(doc).map(|group| [group]);
+                let group = group.as_ref().map(|group| &group[..]);
+                result.push_in_group(group, [key_in_list(list, key, doc)], [doc], []);
+            }
         }
         let result = result.with_aggregation(counts);
         Ok(if self.plan.nodes[self.node].keeps_contexts {
@@ -129,6 +143,14 @@ impl Planned {
 impl Engine for Planned {
     type Query = Ranked;
     type Context = u64;
+
+    fn abilities(&self) -> Abilities {
+        let without_contexts = Abilities::CURSORS | Abilities::GROUPS | Abilities::LISTS;
+        match self.plan.nodes[self.node].keeps_contexts {
+            true => without_contexts | Abilities::SNAPSHOTS,
+            false => without_contexts,
+        }
+    }
 
     async fn query(
         &self,

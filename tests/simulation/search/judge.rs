@@ -6,13 +6,14 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use shardwire::ShardId;
 use shardwire::search::{
-    Attempt, MissingHit, Outcome, Search, SearchError, SearchResults, Shard, ShardFailure,
+    Attempt, Cursor, Fusion, Hit, MissingHit, Outcome, Pages, Search, SearchError, SearchResults,
+    Shard, ShardFailure,
 };
 use tokio::time::{sleep, sleep_until, timeout};
 
 use super::Cluster;
 use super::engine::{Ranked, document};
-use super::plan::{Answer, SearchPlan};
+use super::plan::{Answer, Kind, Place, SearchPlan};
 use crate::report::Violation;
 
 /// How long after a fault its node may still be held against it: a dial's back-off and a round trip.
@@ -46,6 +47,9 @@ pub async fn search(cluster: &Cluster, search: &SearchPlan) {
 
 impl Judge<'_> {
     async fn run(&self) {
+        if let Kind::Pages(hits) = self.search.kind {
+            return self.read_pages(self.build().pages(hits)).await;
+        }
         let outcome = self.build().await;
         let Cluster { plan, started, .. } = self.cluster;
         if started.elapsed() > self.search.at + plan.timeout + Duration::from_millis(5) {
@@ -60,6 +64,58 @@ impl Judge<'_> {
         }
     }
 
+    /// A shard that is lost on the way has had its hits up to there, and has none after.
+    async fn read_pages(&self, mut pages: Pages<Ranked>) {
+        let (mut last, mut missing) = (None, BTreeSet::new());
+        let rest = |last, missing: &BTreeSet<u32>| {
+            let all = self.cluster.plan.answer(self.search, |shard| !missing.contains(&shard));
+            all.hits.into_iter().filter(move |&hit| Some(hit) > last)
+        };
+        loop {
+            let page = match pages.next().await {
+                Ok(Some(page)) => page,
+                Ok(None) => break,
+                // Only the node that has a shard's snapshot can go on with it.
+                Err(SearchError::Shards { failed, .. }) if last.is_some() => {
+                    return self.check_snapshots_lost(&failed);
+                }
+                Err(error) => return self.check_error(&error),
+            };
+            match last {
+                None => self.check_lost(page.missing(), page.attempts()),
+                Some(_) => self.check_snapshots_lost(&page.missing()[missing.len()..]),
+            }
+            missing = page.missing().iter().map(number).collect();
+            let hits = Vec::from_iter(page.hits().map(|hit| self.place(&hit)));
+            if !rest(last, &missing).take(hits.len()).eq(hits.iter().copied()) {
+                return self.violate(Violation::WrongData, format_args!("{hits:?} after {last:?}"));
+            }
+            self.check_fetch(&page).await;
+            last.inspect(|_| self.cluster.count("a later page"));
+            last = hits.last().copied().or(last);
+        }
+        if rest(last, &missing).next().is_some()
+            || !(missing.is_empty() || self.search.allows_partial)
+        {
+            self.violate(Violation::WrongData, format_args!("no page after {last:?}"));
+        }
+    }
+
+    fn check_snapshots_lost(&self, lost: &[ShardFailure]) {
+        for shard in lost {
+            self.cluster.count("a snapshot was lost");
+            if shard.copies().any(|(node, _)| self.is_healthy(node.parse().unwrap(), number(shard)))
+            {
+                self.violate(Violation::FailureWithoutCause, shard);
+            }
+        }
+    }
+
+    fn place(&self, hit: &Hit) -> Place {
+        let key = if matches!(self.search.kind, Kind::Fused(_)) { 0 } else { hit.sort_key()[0] };
+        (key, hit.shard().to_u32().unwrap(), hit.doc()[0])
+    }
+
     fn build(&self) -> Search<Ranked> {
         let (Cluster { plan, client, router, .. }, planned) = (self.cluster, self.search);
         let shards = (0..).zip(&plan.shards).map(|(id, shard)| Shard::new(id, &shard.copies));
@@ -68,7 +124,15 @@ impl Judge<'_> {
             .size(planned.size)
             .allow_partial(planned.allows_partial)
             .fail_fast(planned.fails_fast)
+            .two_rounds_from(planned.two_rounds_from)
+            .max_request_bytes(planned.max_request_bytes)
             .timeout(plan.timeout);
+        search = match planned.kind {
+            Kind::Plain | Kind::Pages(_) => search,
+            Kind::After(place) => search.after(cursor(place)),
+            Kind::Collapsed => search.collapse(),
+            Kind::Fused(window) => search.fuse(Fusion::reciprocal_rank(2).window(window)),
+        };
         if let Some(bytes) = planned.child_budget_bytes {
             search = search.budget(&client.budget().child("tenant", bytes));
         }
@@ -79,9 +143,13 @@ impl Judge<'_> {
         let missing = BTreeSet::from_iter(results.missing().iter().map(number));
         self.cluster.count(if missing.is_empty() { "whole" } else { "partial" });
         let expected = self.cluster.plan.answer(self.search, |shard| !missing.contains(&shard));
-        let hits = results
-            .hits()
-            .map(|hit| (hit.sort_key()[0], hit.shard().to_u32().unwrap(), hit.doc()[0]));
+        let hits = results.hits().map(|hit| self.place(&hit));
+        self.cluster.count(match self.search.kind {
+            Kind::Plain | Kind::Pages(_) => "plain",
+            Kind::After(_) => "after a cursor",
+            Kind::Collapsed => "collapsed",
+            Kind::Fused(_) => "fused",
+        });
         let got = Answer {
             hits: hits.collect(),
             total: results.total().value(),
@@ -93,6 +161,10 @@ impl Judge<'_> {
         self.check_lost(results.missing(), results.attempts());
         for attempt in results.attempts() {
             match attempt.outcome() {
+                Outcome::Answered if attempt.is_second_round() => {
+                    self.cluster.count("a second round")
+                }
+                _ if attempt.is_second_round() => self.cluster.count("a second round was lost"),
                 Outcome::Answered if attempt.is_backup() => self.cluster.count("a backup won"),
                 Outcome::Unused => self.cluster.count("an answer was not used"),
                 _ => {}
@@ -121,6 +193,9 @@ impl Judge<'_> {
             }
             SearchError::Reduction { .. } if all_buckets > self.search.query.max_buckets => {
                 self.cluster.count("failed to reduce");
+            }
+            SearchError::Fetch { node, .. } if self.has_had_fault(node.parse().unwrap()) => {
+                self.cluster.count("failed in its second round");
             }
             SearchError::Coordinator { failure, .. }
                 if has_tiny_budget && failure.message().contains("budget") =>
@@ -191,13 +266,25 @@ impl Judge<'_> {
             .any(|&node| self.is_healthy(node, shard))
     }
 
-    /// Whether nothing has been wrong with this copy since the search began.
+    /// Whether this copy can serve the search, and nothing has been wrong with it since that began.
     fn is_healthy(&self, node: usize, shard: u32) -> bool {
-        let (plan, now) = (&self.cluster.plan, self.cluster.started.elapsed());
-        let mut faults = plan.nodes[node].faults.iter();
-        !faults.any(|fault| fault.from <= now && self.search.at <= fault.until + AFTERMATH)
+        let plan = &self.cluster.plan;
+        let is_new = plan.nodes[node].version.min(plan.coordinator_version) >= 5;
+        let is_able = match self.search.kind {
+            Kind::Plain => true,
+            Kind::Pages(_) => is_new && plan.nodes[node].keeps_contexts,
+            _ => is_new,
+        };
+        is_able
+            && !self.has_had_fault(node)
             && !plan.shards[shard as usize].recovering.contains(&node)
             && !self.known_down.contains(&node)
+    }
+
+    fn has_had_fault(&self, node: usize) -> bool {
+        let now = self.cluster.started.elapsed();
+        let mut faults = self.cluster.plan.nodes[node].faults.iter();
+        faults.any(|fault| fault.from <= now && self.search.at <= fault.until + AFTERMATH)
     }
 
     fn violate(&self, violation: Violation, sign: impl std::fmt::Display) {
@@ -209,6 +296,7 @@ impl Judge<'_> {
 fn answerer<'a>(results: &'a SearchResults<Ranked>, shard: &ShardId) -> Option<&'a str> {
     let taken = results.attempts().iter().find(|attempt| {
         matches!(attempt.outcome(), Outcome::Answered)
+            && !attempt.is_second_round()
             && attempt.shards().any(|own| own == shard)
             && attempt.failed_shards().all(|(failed, _)| failed != shard)
     });
@@ -217,4 +305,9 @@ fn answerer<'a>(results: &'a SearchResults<Ranked>, shard: &ShardId) -> Option<&
 
 fn number(failure: &ShardFailure) -> u32 {
     failure.shard().to_u32().unwrap()
+}
+
+fn cursor((key, shard, doc): Place) -> Cursor {
+    let body = [&[1, 1, key, 4][..], &shard.to_be_bytes(), &[1, doc]].concat();
+    format!("{}{:08x}", hex::encode(&body), crc32fast::hash(&body)).parse().unwrap()
 }

@@ -32,6 +32,12 @@ pub const OUTCOMES: &[&str] = &[
     "fetched",
     "fetched past a faulty node",
     "a hit was missing",
+    "a second round",
+    "after a cursor",
+    "collapsed",
+    "fused",
+    "a later page",
+    "a snapshot was lost",
 ];
 
 type Life = (DataNode<Planned>, Server);

@@ -1,11 +1,11 @@
 //! What a seed decides about a cluster and its searches, and the plain answer to each.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::engine::Ranked;
+use super::engine::{Ranked, group, key_in_list};
 
 #[derive(Debug)]
 pub struct Plan {
@@ -64,6 +64,9 @@ pub enum Routing {
 pub struct SearchPlan {
     pub at: Duration,
     pub query: Ranked,
+    pub kind: Kind,
+    pub two_rounds_from: usize,
+    pub max_request_bytes: usize,
     pub skip: usize,
     pub size: usize,
     pub allows_partial: bool,
@@ -75,11 +78,25 @@ pub struct SearchPlan {
     pub dropped_after: Option<Duration>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Plain,
+    After(Place),
+    Collapsed,
+    /// Of two lists, with this window.
+    Fused(usize),
+    /// Every match, in pages of this many hits.
+    Pages(usize),
+}
+
+/// A hit's key, its shard and its document.
+pub type Place = (u8, u32, u8);
+
 /// What sorting all the documents gives.
 #[derive(Debug, PartialEq)]
 pub struct Answer {
-    /// Each as its key, its shard and its document.
-    pub hits: Vec<(u8, u32, u8)>,
+    /// A fused hit has the key 0.
+    pub hits: Vec<Place>,
     pub total: u64,
     pub counts: BTreeMap<u8, u64>,
 }
@@ -95,7 +112,7 @@ impl Plan {
         Self {
             nodes,
             shards,
-            coordinator_version: pick(random, [1, 2, 3, 3]),
+            coordinator_version: pick(random, [1, 2, 3, 4, 5, 5, 5, 5]),
             routing: pick(random, [Routing::InOrder, Routing::Learned, Routing::HedgeAfter(hedge)]),
             timeout,
             searches: (0..16).map(|_| SearchPlan::new(random, timeout)).collect(),
@@ -113,12 +130,34 @@ impl Plan {
         }
         hits.sort_unstable();
         let total = hits.len() as u64;
+        let mut groups = BTreeSet::new();
+        match search.kind {
+            Kind::Plain => {}
+            Kind::After(cursor) => hits.retain(|&hit| hit > cursor),
+            Kind::Collapsed => hits.retain(|&(_, _, doc)| groups.insert(group(doc))),
+            Kind::Fused(window) => hits = fused(&hits, window),
+            Kind::Pages(_) => return Answer { hits, total, counts },
+        }
         Answer {
             hits: hits.into_iter().skip(search.skip).take(search.size).collect(),
             total,
             counts,
         }
     }
+}
+
+fn fused(hits: &[Place], window: usize) -> Vec<Place> {
+    let mut scores = BTreeMap::<Place, f64>::new();
+    for list in 0..2 {
+        let mut hits = hits.to_vec();
+        hits.sort_by_key(|&(key, shard, doc)| (key_in_list(list, key, doc), shard, doc));
+        for (rank, (_, shard, doc)) in (1..).zip(hits).take(window) {
+            *scores.entry((0, shard, doc)).or_default() += 1.0 / f64::from(60 + rank);
+        }
+    }
+    let mut scores = Vec::from_iter(scores);
+    scores.sort_by(|a, b| b.1.total_cmp(&a.1));
+    scores.into_iter().map(|(hit, _)| hit).collect()
 }
 
 impl NodePlan {
@@ -133,9 +172,9 @@ impl NodePlan {
             faults.push(Fault { kind: pick(random, kinds), from, until });
         }
         Self {
-            version: pick(random, [1, 2, 3, 3]),
+            version: pick(random, [1, 2, 3, 4, 5, 5, 5, 5, 5, 5]),
             link_delay: Duration::from_millis(pick(random, [0, 1, 20])),
-            keeps_contexts: random.bool(),
+            keeps_contexts: random.u8(..3) > 0,
             faults,
         }
     }
@@ -147,7 +186,10 @@ impl ShardPlan {
         random.shuffle(&mut copies);
         copies.truncate(pick(random, [1, 2, 2, 2, 3, 3, 4]));
         let recovering = copies.iter().copied().filter(|_| random.u8(..16) == 0).collect();
-        Self { copies, recovering, keys: (0..random.u8(..20)).map(|_| random.u8(..12)).collect() }
+        // Some shards have many more of the best hits than their share.
+        let (most, least_key) = (pick(random, [20, 20, 90]), pick(random, [0, 0, 6]));
+        let keys = (0..random.u8(..most)).map(|_| random.u8(least_key..12)).collect();
+        Self { copies, recovering, keys }
     }
 }
 
@@ -155,11 +197,17 @@ impl SearchPlan {
     fn new(random: &mut Rng, timeout: Duration) -> Self {
         let max_buckets = pick(random, [3, 9, 99, 99, 99, 99, 99, 99]);
         let some_time = timeout.mul_f64(random.f64().powi(4));
+        let cursor = (random.u8(..12), random.u32(..9), random.u8(..20));
+        let special = [Kind::After(cursor), Kind::Collapsed, Kind::Fused(15), Kind::Pages(40)];
+        let kind = if random.bool() { Kind::Plain } else { pick(random, special) };
         Self {
+            kind,
+            two_rounds_from: pick(random, [0, 0, 256]),
+            max_request_bytes: pick(random, [12, 4 << 20]),
             // Some come in bursts.
             at: timeout / 4 * random.u32(..16) + Duration::from_millis(random.u64(..100)),
             query: Ranked { search: random.u64(..), least_key: random.u8(..6), max_buckets },
-            skip: pick(random, [0, 0, 3, 30]),
+            skip: if matches!(kind, Kind::Pages(_)) { 0 } else { pick(random, [0, 0, 3, 30]) },
             size: pick(random, [0, 1, 10, 10, 200]),
             allows_partial: random.bool(),
             fails_fast: random.u8(..4) == 0,

@@ -4,6 +4,7 @@ pub mod cluster;
 pub mod observed;
 pub mod recorder;
 pub mod script;
+pub mod shelf;
 
 use std::time::Duration;
 

@@ -1,0 +1,74 @@
+//! The fetched hits that are there at one time, borrowed from their chunks.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::Hit;
+use super::assembly::{Chunk, Span};
+use super::ranking::Ranking;
+
+/// A batch has at most this many hits, so that its list stays small and in the cache.
+pub(super) const MAX_HITS: usize = 1024;
+
+/// Some hits of a fetch with their documents, in order. See [`Fetch::next_batch`](super::Fetch::next_batch).
+#[derive(Default)]
+pub struct Batch {
+    /// For each source. A batch ends where the source that is due needs its next chunk.
+    pub(super) chunks: Vec<Option<Arc<Chunk<Arc<Ranking>>>>>,
+    pub(super) hits: Vec<Listed>,
+}
+
+pub(super) struct Listed {
+    pub index: usize,
+    pub source: usize,
+    pub span: Span,
+}
+
+impl Batch {
+    /// The hits. There is at least one.
+    #[inline]
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = BorrowedHit<'_>> {
+        self.hits.iter().map(|&Listed { index, source, span }| {
+            let chunk = self.chunks[source].as_deref().expect("a batch has the chunks of its hits");
+            BorrowedHit { ranking: &chunk.owner, index, source: chunk.get(span) }
+        })
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.chunks.clear();
+        self.hits.clear();
+    }
+}
+
+impl fmt::Debug for Batch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.iter()).finish()
+    }
+}
+
+/// A hit with its document, for as long as its [`Batch`] is there.
+#[derive(Clone, Copy)]
+pub struct BorrowedHit<'a> {
+    ranking: &'a Arc<Ranking>,
+    index: usize,
+    source: Option<&'a [u8]>,
+}
+
+impl<'a> BorrowedHit<'a> {
+    /// The hit, as a handle of its own.
+    pub fn hit(self) -> Hit {
+        Hit { ranking: self.ranking.clone(), index: self.index }
+    }
+
+    /// The document, or `None` if it is gone.
+    #[inline]
+    pub fn source(self) -> Option<&'a [u8]> {
+        self.source
+    }
+}
+
+impl fmt::Debug for BorrowedHit<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BorrowedHit").field("hit", &self.hit()).finish_non_exhaustive()
+    }
+}

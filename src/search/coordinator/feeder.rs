@@ -1,0 +1,63 @@
+//! Sends a long fetch its ids as they are needed, so that a node never holds many for a reader that
+//! has paused.
+
+use tokio::sync::{oneshot, watch};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::rpc::ChunkSink;
+use crate::search::messages::MoreIds;
+use crate::search::packed::Items;
+
+/// The most bytes of ids in one message of a long fetch.
+pub(super) const PART_BYTES: usize = 64 << 10;
+
+/// The reading end's hold on the task that sends. Dropping it before all are sent cancels the call.
+pub(super) struct Feeder {
+    /// How many hits of the request may have been asked for by now.
+    allowed: watch::Sender<usize>,
+    window_bytes: usize,
+    hits: usize,
+    bytes: usize,
+    _task: AbortOnDropHandle<()>,
+}
+
+/// The ids of a long fetch that did not go with its request.
+pub(super) struct Unsent {
+    /// They may be listed only after the request has gone.
+    pub ids: oneshot::Receiver<Items>,
+    pub sent_hits: usize,
+    pub part_bytes: usize,
+}
+
+impl Feeder {
+    pub(super) fn start(sink: ChunkSink<MoreIds>, unsent: Unsent, window_bytes: usize) -> Self {
+        let (allowed, heard) = watch::channel(unsent.sent_hits);
+        let task = AbortOnDropHandle::new(tokio::spawn(feed(sink, unsent, heard)));
+        Self { allowed, window_bytes, hits: 0, bytes: 0, _task: task }
+    }
+
+    /// The reader has come to a chunk. The node may have the ids for two windows beyond it.
+    pub(super) fn note_chunk(&mut self, hits: usize, bytes: usize) {
+        (self.hits, self.bytes) = (self.hits + hits, self.bytes + bytes);
+        let ahead = self.window_bytes.saturating_mul(2) / (self.bytes / self.hits.max(1)).max(1);
+        let allowed = self.hits.saturating_add(ahead);
+        self.allowed.send_modify(|known| *known = allowed.max(*known));
+    }
+}
+
+/// A failure is the call's, and its reader gets it.
+async fn feed(mut sink: ChunkSink<MoreIds>, unsent: Unsent, mut allowed: watch::Receiver<usize>) {
+    let Unsent { ids, mut sent_hits, part_bytes } = unsent;
+    let Ok(mut ids) = ids.await else { return };
+    while ids.left > 0 {
+        if allowed.wait_for(|&allowed| sent_hits <= allowed).await.is_err() {
+            return;
+        }
+        let hits = ids.split_wanted(usize::MAX, part_bytes);
+        sent_hits += hits.count();
+        if sink.send(MoreIds { hits }).await.is_err() {
+            return;
+        }
+    }
+    sink.end();
+}

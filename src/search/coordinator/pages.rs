@@ -1,0 +1,93 @@
+//! Every match of a search, as a run of searches that each go on where the last one ended.
+
+use std::fmt;
+
+use super::{Search, SearchResults, Snapshots};
+use crate::failure::{Code, Failure};
+use crate::search::{Query, SearchError, ShardFailure, Total};
+
+/// Nothing is known yet of how long the hits are.
+const FIRST_PAGE_HITS: usize = 1024;
+
+/// A page's ranking may keep this part of the budget. Making it takes about three times as much, and
+/// its fetch and the page before it need room too.
+const PARTS_OF_BUDGET: usize = 8;
+
+/// Every match of a search, in rank order, from one snapshot of each shard. See [`Search::pages`].
+#[must_use = "pages do nothing until they are read"]
+pub struct Pages<Q: Query> {
+    /// The search for the next page, or `None` after the last.
+    next: Option<Search<Q>>,
+    max_hits: usize,
+    /// Whether a page has ever been too large, after which they grow slowly.
+    has_tripped: bool,
+    /// That of the first page.
+    total: Option<Total>,
+    missing: Vec<ShardFailure>,
+}
+
+impl<Q: Query> Pages<Q> {
+    /// The next page, or `None` after the last. One is empty only if it is the first, or
+    /// has lost a shard.
+    ///
+    /// Each has the first page's total, and lacks the shards that any page so far has lacked. Its
+    /// aggregation is made anew. Cancel safe.
+    ///
+    /// # Errors
+    /// If the page's search fails. Calling this again tries that page again.
+    pub async fn next(&mut self) -> Result<Option<SearchResults<Q>>, SearchError> {
+        let Some(search) = &mut self.next else { return Ok(None) };
+        if search.fusion.is_some() {
+            let message = "a fusion has only the hits within its window; search for those at once";
+            return Err(SearchError::coordinator(Failure::permanent(
+                Code::INVALID_REQUEST,
+                message,
+            )));
+        }
+        search.check(true)?;
+        let mut page = loop {
+            match search.duplicate().await {
+                Err(SearchError::Coordinator { failure })
+                    if failure.is_own_trip() && search.size > 1 =>
+                {
+                    (search.size, self.has_tripped) = (search.size / 2, true);
+                }
+                searched => break searched?,
+            }
+        };
+        let (count, is_first) = (page.hits().len(), self.total.is_none());
+        let has_news = is_first || count > 0 || !page.missing.is_empty();
+        search.shards.retain(|shard| page.missing.iter().all(|lost| *lost.shard() != shard.id));
+        self.missing.append(&mut page.missing);
+        (page.missing, page.total) = (self.missing.clone(), *self.total.get_or_insert(page.total));
+
+        let last = page.hits().next_back().filter(|_| count == search.size);
+        let (Some(last), Some(point)) = (last, page.point_in_time()) else {
+            self.next = None;
+            return Ok(has_news.then_some(page));
+        };
+        let hit_bytes = page.session.kept.budget().used().div_ceil(count).max(1);
+        let fitting = search.settings.budget.limit() / PARTS_OF_BUDGET / hit_bytes;
+        let grown =
+            if self.has_tripped { count + count.div_ceil(8) } else { count.saturating_mul(16) };
+        search.size = fitting.min(grown).clamp(1, self.max_hits);
+        (search.after, search.snapshots) = (Some(last.cursor()), Snapshots::At(point));
+        (search.from, search.count_up_to) = (0, Some(0));
+        Ok(Some(page))
+    }
+
+    pub(super) fn new(mut search: Search<Q>, max_hits: usize) -> Self {
+        let max_hits = max_hits.max(1);
+        search.size = max_hits.min(FIRST_PAGE_HITS);
+        if let Snapshots::ForFetch = search.snapshots {
+            search.snapshots = Snapshots::Keep;
+        }
+        Self { next: Some(search), max_hits, has_tripped: false, total: None, missing: Vec::new() }
+    }
+}
+
+impl<Q: Query> fmt::Debug for Pages<Q> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pages").field("next", &self.next).finish_non_exhaustive()
+    }
+}

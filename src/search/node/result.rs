@@ -1,0 +1,135 @@
+//! What an engine gives back for one shard's query.
+
+use std::fmt;
+
+use bytes::Bytes;
+
+use super::ShardQuery;
+use crate::search::packed::Entry;
+use crate::search::{Aggregation, Query, Total};
+
+/// One shard's answer to a query.
+pub struct ShardResult<Q: Query, C = ()> {
+    /// Where its shard stands in the request.
+    pub(super) index: usize,
+    pub(super) total: Total,
+    pub(super) best_score: Option<f32>,
+    pub(super) aggregation: Option<Aggregation<Q>>,
+    pub(super) context: Option<C>,
+    pub(super) statistics: Bytes,
+    /// Packed hits, for each of the query's lists.
+    pub(super) lists: Vec<Vec<u8>>,
+    selected_list: usize,
+    is_collapsed: bool,
+}
+
+impl<Q: Query, C> ShardResult<Q, C> {
+    /// The result for `shard`, with this total and no hits yet.
+    pub fn new(shard: &ShardQuery<Q>, total: Total) -> Self {
+        let (best_score, aggregation, context, statistics) = Default::default();
+        Self {
+            index: shard.index,
+            total,
+            best_score,
+            aggregation,
+            context,
+            statistics,
+            lists: vec![Vec::new(); shard.lists()],
+            selected_list: 0,
+            is_collapsed: shard.is_collapsed(),
+        }
+    }
+
+    /// Adds a hit, with its [sort key](crate::search::SortKey) and the id by which it is fetched.
+    ///
+    /// Hits may come in any order, and be more than are needed. In rank order they need no sorting.
+    pub fn push(&mut self, key: impl AsRef<[u8]>, doc: impl AsRef<[u8]>) {
+        self.push_with_data(key, doc, []);
+    }
+
+    /// Adds a hit with data that the coordinator gets without a fetch.
+    pub fn push_with_data(
+        &mut self,
+        key: impl AsRef<[u8]>,
+        doc: impl AsRef<[u8]>,
+        data: impl AsRef<[u8]>,
+    ) {
+        self.push_in_group(None, key, doc, data);
+    }
+
+    /// Adds a hit with its group, which counts only if the query [is collapsed](ShardQuery::is_collapsed).
+    /// All hits without a group are in one.
+    #[inline]
+    pub fn push_in_group(
+        &mut self,
+        group: Option<&[u8]>,
+        key: impl AsRef<[u8]>,
+        doc: impl AsRef<[u8]>,
+        data: impl AsRef<[u8]>,
+    ) {
+        let grouped = self.is_collapsed.then(|| Entry::data_in_group(group, data.as_ref()));
+        let data = grouped.as_deref().unwrap_or(data.as_ref());
+        Entry { key: key.as_ref(), shard: 0, doc: doc.as_ref(), data }
+            .put(&mut self.lists[self.selected_list]);
+    }
+
+    /// Has the hits that are added from now on go to another of the query's lists. The first is 0.
+    ///
+    /// # Panics
+    /// If the query [has](ShardQuery::lists) no such list.
+    pub fn select_list(&mut self, list: usize) {
+        assert!(list < self.lists.len(), "the query has no list {list}");
+        self.selected_list = list;
+    }
+
+    /// Sets the best score of any match. NaN counts as none.
+    #[must_use]
+    pub fn with_best_score(mut self, score: f32) -> Self {
+        self.best_score = Some(score);
+        self
+    }
+
+    /// Sets the shard's aggregation. A shard without one adds nothing to the search's.
+    #[must_use]
+    pub fn with_aggregation(mut self, aggregation: Aggregation<Q>) -> Self {
+        self.aggregation = Some(aggregation);
+        self
+    }
+
+    /// Has the node keep `context` for the fetch, which then comes to this copy and no other.
+    #[must_use]
+    pub fn with_context(mut self, context: C) -> Self {
+        self.context = Some(context);
+        self
+    }
+
+    /// Sets what [`SearchResults::statistics`](crate::search::SearchResults::statistics) gives.
+    #[must_use]
+    pub fn with_statistics(mut self, statistics: impl Into<Bytes>) -> Self {
+        self.statistics = statistics.into();
+        self
+    }
+
+    /// How many documents matched.
+    pub fn total(&self) -> Total {
+        self.total
+    }
+
+    /// The ids of the first list's hits, the best first.
+    pub fn ranked_docs(&self) -> Vec<&[u8]> {
+        let mut hits = Vec::from_iter(Entry::all(&self.lists[0]));
+        hits.sort_unstable();
+        hits.into_iter().map(|hit| hit.doc).collect()
+    }
+
+    /// The aggregation, if one was set.
+    pub fn aggregation(&self) -> Option<&Aggregation<Q>> {
+        self.aggregation.as_ref()
+    }
+}
+
+impl<Q: Query, C> fmt::Debug for ShardResult<Q, C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ShardResult").field("total", &self.total).finish_non_exhaustive()
+    }
+}
