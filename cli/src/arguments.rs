@@ -7,12 +7,13 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use shardwire::breaker::Breaker;
-use shardwire::wire::Version;
+use shardwire::wire::{AppVersion, Version};
 use shardwire::{Compression, Config};
 use tracing::level_filters::LevelFilter;
 
+use crate::bookmark::Bookmark;
 use crate::mapping::Mapping;
-use crate::protocol::{MAX_SHARDS, SortField};
+use crate::protocol::{GROUPS_AND_LISTS, MAX_SHARDS, SortField};
 
 /// A small sharded search engine that shows the shardwire transport at work.
 #[derive(Parser)]
@@ -132,9 +133,24 @@ pub struct Search {
     /// How many of the best hits to skip
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub from: usize,
-    /// How many hits to print. A million need --budget 256MiB
+    /// How many hits to print. A million need --budget 256MiB, or --all
     #[arg(long, value_name = "N", default_value_t = 10)]
     pub size: usize,
+    /// Print every match, from one snapshot of each shard, in pages that fit any --budget
+    #[arg(long, conflicts_with = "size")]
+    pub all: bool,
+    /// Print the hits after this one. It is "next" in the summary of --json
+    #[arg(long, value_name = "CURSOR")]
+    pub after: Option<Bookmark>,
+    /// Print only the best hit for each value of this mapped keyword or i64 field
+    #[arg(long, value_name = "FIELD")]
+    pub collapse: Option<String>,
+    /// Rank by this query too, and fuse the lists by reciprocal rank. Repeatable
+    #[arg(long, value_name = "QUERY", allow_hyphen_values = true)]
+    pub also: Vec<String>,
+    /// How many hits of each list --also fuses
+    #[arg(long, value_name = "N", default_value = "100", requires = "also")]
+    pub window: NonZeroUsize,
     /// Up to four mapped fields or _score, each with :asc or :desc. Missing values go last
     #[arg(long, value_delimiter = ',', value_name = "year:desc", default_value = "_score")]
     pub sort: Vec<SortField>,
@@ -315,6 +331,7 @@ impl Transport {
         Config::default()
             .budget(Breaker::new(self.budget))
             .max_version(self.max_version)
+            .app_versions(AppVersion::FIRST..=GROUPS_AND_LISTS)
             .cluster(&self.cluster)
     }
 }

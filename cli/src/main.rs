@@ -1,6 +1,7 @@
 //! `shardwire`: a small search node on Tantivy that shows the transport at work, and its tools.
 
 mod arguments;
+mod bookmark;
 mod cluster;
 mod commands;
 mod document;

@@ -45,6 +45,16 @@ impl Mapping {
             }
         }
     }
+
+    /// The type of a field that can be collapsed by.
+    pub fn groups(&self, name: &str) -> Result<FieldType, String> {
+        match self.get(name) {
+            Some(kind @ (FieldType::Text | FieldType::F64)) => {
+                Err(format!("field {name:?} is {kind}; collapse by a keyword or an i64"))
+            }
+            _ => self.column(name),
+        }
+    }
 }
 
 impl FromStr for Mapping {

@@ -4,10 +4,14 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use shardwire::search::{Order, Query, Reducer, Stage};
+use shardwire::wire::AppVersion;
 use shardwire::{Action, Code, Failure, message};
 
 pub const MAX_SHARDS: u32 = 65_536;
 pub const MAX_SORT_FIELDS: usize = 4;
+
+/// The version of these messages from which a query can name groups and several lists.
+pub const GROUPS_AND_LISTS: AppVersion = AppVersion::new(2);
 
 /// The sort field that stands for relevance.
 pub const SCORE: &str = "_score";
@@ -51,6 +55,12 @@ message! {
         pub sort: Vec<SortField>,
         pub count_by: Option<String>,
         pub max_buckets: usize,
+        /// The field whose least value is a hit's group, if the search is collapsed.
+        #[since(GROUPS_AND_LISTS)]
+        pub collapse_by: Option<String>,
+        /// The queries of the lists after the first.
+        #[since(GROUPS_AND_LISTS)]
+        pub also: Vec<String>,
     }
 
     #[derive(Clone, Debug)]

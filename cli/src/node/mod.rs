@@ -1,5 +1,6 @@
 //! The reference node: shards in Tantivy, behind shardwire's search and bulk actions.
 
+mod after;
 mod digest;
 mod disk;
 mod folder;
@@ -8,6 +9,7 @@ mod query;
 mod rank;
 mod score;
 mod shard;
+mod values;
 mod writer;
 
 use std::collections::BTreeMap;
@@ -17,7 +19,7 @@ use anyhow::Context;
 use rayon::ThreadPoolBuilder;
 use rayon::prelude::*;
 use shardwire::bulk::{BulkRequest, BulkResponse, Item, PageStamp};
-use shardwire::search::{BlockingEngine, ShardQuery, ShardResult, Wanted};
+use shardwire::search::{Abilities, BlockingEngine, ShardQuery, ShardResult, Wanted};
 use shardwire::{Bytes, CallContext, Code, Failure, ShardId};
 use tantivy::Searcher;
 
@@ -144,11 +146,18 @@ impl BlockingEngine for Node {
             Code::INVALID_REQUEST => request.on_every_copy(failure),
             _ => failure,
         };
-        let (snapshot, query) =
-            (shard.snapshot(), shard.parse(&request.query().text).map_err(judge)?);
-        Ok(rank::run(&snapshot, &query, &self.mapping, request)
+        let snapshot = request.snapshot().cloned().unwrap_or_else(|| shard.snapshot());
+        let TextQuery { text, also, .. } = request.query();
+        let first = shard.parse(text).map_err(judge)?;
+        let others = also.iter().take(request.lists()).map(|text| shard.parse(text));
+        let others = others.collect::<Result<Vec<_>, _>>().map_err(judge)?;
+        Ok(rank::run(&snapshot, (&first, &others), &self.mapping, request)
             .map_err(judge)?
             .with_context(snapshot))
+    }
+
+    fn abilities(&self) -> Abilities {
+        Abilities::CURSORS | Abilities::SNAPSHOTS | Abilities::GROUPS | Abilities::LISTS
     }
 
     fn fetch(&self, wanted: &Wanted<'_, TextQuery, Searcher>) -> Result<Option<Bytes>, Failure> {

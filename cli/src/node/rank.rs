@@ -3,19 +3,20 @@
 //! Tantivy's own collectors break ties by document address, which merges change. This one breaks
 //! them by id, so that pages fit together and copies of a shard agree.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use shardwire::search::{ShardQuery, ShardResult, SortKey, Total};
 use shardwire::{CallContext, Code, Failure};
-use tantivy::columnar::{Column, StrColumn};
 use tantivy::query::{EnableScoring, Scorer, Weight};
 use tantivy::{
     DocId, DocSet, Searcher, SegmentReader, TERMINATED, f64_to_u64, u64_to_f64, u64_to_i64,
 };
 
+use super::after::Place;
 use super::query::Parsed;
 use super::score::Tree;
 use super::shard::ID;
+use super::values::{Terms, Values};
 use super::{broken, still_wanted};
 use crate::mapping::{FieldType, Mapping};
 use crate::protocol::{Buckets, MAX_SORT_FIELDS, SCORE, SortField, TextQuery};
@@ -23,13 +24,41 @@ use crate::protocol::{Buckets, MAX_SORT_FIELDS, SCORE, SortField, TextQuery};
 /// How many matches are scored at once, and between two looks at whether the search is still wanted.
 const BATCH_DOCS: usize = 256;
 
+/// The total and the buckets are those of the `first` list.
 pub fn run(
     snapshot: &Searcher,
-    query: &Parsed,
+    (first, others): (&Parsed, &[Parsed]),
     mapping: &Mapping,
     request: &ShardQuery<TextQuery>,
 ) -> Result<ShardResult<TextQuery, Searcher>, Failure> {
-    let TextQuery { sort, count_by, .. } = request.query();
+    if request.lists() != others.len() + 1 {
+        return Err(Failure::permanent(Code::INVALID_REQUEST, "each list needs one query"));
+    }
+    let segments = scan(snapshot, first, mapping, request, request.query().count_by.as_deref())?;
+    let total = Total::exact(segments.iter().map(|segment| segment.total).sum());
+    let mut result = ShardResult::new(request, total);
+    let mut buckets = Buckets::new();
+    for segment in segments {
+        segment.push_hits(&mut result)?;
+        segment.add_buckets(&mut buckets)?;
+    }
+    for (list, query) in (1..).zip(others) {
+        result.select_list(list);
+        for segment in scan(snapshot, query, mapping, request, None)? {
+            segment.push_hits(&mut result)?;
+        }
+    }
+    Ok(result.with_aggregation(buckets))
+}
+
+fn scan<'a>(
+    snapshot: &Searcher,
+    query: &Parsed,
+    mapping: &Mapping,
+    request: &'a ShardQuery<TextQuery>,
+    count_by: Option<&str>,
+) -> Result<Vec<Segment<'a>>, Failure> {
+    let TextQuery { sort, collapse_by, .. } = request.query();
     let invalid = |message| Failure::permanent(Code::INVALID_REQUEST, message);
     if sort.len() > MAX_SORT_FIELDS {
         return Err(invalid(format!("a search can sort by {MAX_SORT_FIELDS} fields at most")));
@@ -50,6 +79,13 @@ pub fn run(
         let open = |name: &str| Values::open(reader, name, mapping.column(name).map_err(invalid)?);
         let columns =
             sort.iter().map(|field| (field.name != SCORE).then(|| open(&field.name)).transpose());
+        let columns = columns.collect::<Result<Vec<_>, _>>()?;
+        let ids = Values::open(reader, ID, FieldType::Keyword)?;
+        let after = request.after().map(|after| Place::of_cursor(after, sort, &columns, &ids));
+        let groups = collapse_by
+            .as_deref()
+            .filter(|_| request.is_collapsed())
+            .map(|name| Values::open(reader, name, mapping.groups(name).map_err(invalid)?));
         let mut segment = Segment {
             sort,
             scorers: weights
@@ -57,9 +93,11 @@ pub fn run(
                 .map(|tree| tree.scorers(reader))
                 .transpose()
                 .map_err(broken)?,
-            columns: columns.collect::<Result<_, _>>()?,
-            ids: Values::open(reader, ID, FieldType::Keyword)?,
-            counted: count_by.as_deref().map(open).transpose()?,
+            columns,
+            ids,
+            after: after.transpose()?,
+            groups: groups.transpose()?,
+            counted: count_by.map(open).transpose()?,
             best: Vec::new(),
             counts: HashMap::new(),
             total: 0,
@@ -67,15 +105,7 @@ pub fn run(
         segment.scan(reader, &*matches, request.top(), request.call())?;
         segments.push(segment);
     }
-
-    let total = Total::exact(segments.iter().map(|segment| segment.total).sum());
-    let mut result = ShardResult::new(request, total);
-    let mut buckets = Buckets::new();
-    for segment in segments {
-        segment.push_hits(&mut result)?;
-        segment.add_buckets(&mut buckets)?;
-    }
-    Ok(result.with_aggregation(buckets))
+    Ok(segments)
 }
 
 struct Segment<'a> {
@@ -84,6 +114,9 @@ struct Segment<'a> {
     /// For each sort field. The score has none.
     columns: Vec<Option<Values>>,
     ids: Values,
+    after: Option<Place>,
+    /// Present if the search is collapsed.
+    groups: Option<Values>,
     counted: Option<Values>,
     best: Vec<Candidate>,
     counts: HashMap<u64, u64>,
@@ -92,10 +125,11 @@ struct Segment<'a> {
 
 /// Compares in rank order within one segment.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Candidate {
+pub struct Candidate {
     /// Whether each value is missing, and the value, inverted if it descends.
-    values: [(bool, u64); MAX_SORT_FIELDS],
-    id: u64,
+    pub values: [(bool, u64); MAX_SORT_FIELDS],
+    pub id: u64,
+    doc: DocId,
 }
 
 impl Segment<'_> {
@@ -147,7 +181,10 @@ impl Segment<'_> {
             tree.score(docs, &mut |at, score| scores[at] = score);
         }
         for (&doc, score) in docs.iter().zip(scores) {
-            self.best.push(self.candidate(doc, score));
+            let candidate = self.candidate(doc, score);
+            if self.after.as_ref().is_none_or(|after| after.precedes(&candidate)) {
+                self.best.push(candidate);
+            }
         }
     }
 
@@ -161,11 +198,15 @@ impl Segment<'_> {
             };
             *value = (best.is_none(), best.unwrap_or(0));
         }
-        Candidate { values, id: self.ids.of(doc).next().unwrap_or(0) }
+        Candidate { values, id: self.ids.of(doc).next().unwrap_or(0), doc }
     }
 
     fn keep_best(&mut self, top: usize) {
-        if self.best.len() > top {
+        if let Some(groups) = &self.groups {
+            self.best.sort_unstable();
+            let mut seen = HashSet::new();
+            self.best.retain(|best| seen.len() < top && seen.insert(groups.of(best.doc).min()));
+        } else if self.best.len() > top {
             self.best.select_nth_unstable(top);
             self.best.truncate(top);
         }
@@ -184,6 +225,10 @@ impl Segment<'_> {
             None => Ok(Terms::default()),
         });
         let terms = terms.collect::<Result<Vec<_>, _>>()?;
+        let group = |candidate: &Candidate| self.groups.as_ref()?.of(candidate.doc).min();
+        let keywords = self.groups.as_ref().filter(|groups| groups.kind == FieldType::Keyword);
+        let keywords =
+            keywords.map(|groups| groups.terms(self.best.iter().filter_map(group))).transpose()?;
         let mut key = SortKey::new();
         for candidate in &self.best {
             key.clear();
@@ -196,7 +241,11 @@ impl Segment<'_> {
                     Some(_) => key.bytes(value.map(|ordinal| terms[at].get(ordinal)), order),
                 };
             }
-            result.push(&key, ids.get(candidate.id));
+            let number = group(candidate).map(|number| (number, number.to_be_bytes()));
+            let group = number.as_ref().map(|(number, bytes)| {
+                keywords.as_ref().map_or(&bytes[..], |keywords| keywords.get(*number))
+            });
+            result.push_in_group(group, &key, ids.get(candidate.id), []);
         }
         Ok(())
     }
@@ -217,61 +266,6 @@ impl Segment<'_> {
 }
 
 /// Makes lower better. It is its own inverse.
-fn oriented(value: u64, field: &SortField) -> u64 {
+pub fn oriented(value: u64, field: &SortField) -> u64 {
     if field.descending { !value } else { value }
-}
-
-/// A field's values in one segment, as numbers in the values' own order. A keyword's is its ordinal.
-struct Values {
-    kind: FieldType,
-    /// `None` if no document of the segment has the field.
-    column: Option<Column<u64>>,
-    dictionary: Option<StrColumn>,
-}
-
-impl Values {
-    fn open(reader: &SegmentReader, name: &str, kind: FieldType) -> Result<Self, Failure> {
-        let fields = reader.fast_fields();
-        if kind == FieldType::Keyword {
-            let dictionary = fields.str(name).map_err(broken)?;
-            return Ok(Self {
-                kind,
-                column: dictionary.as_ref().map(|words| words.ords().clone()),
-                dictionary,
-            });
-        }
-        let column = fields.u64_lenient(name).map_err(broken)?.map(|(column, _)| column);
-        Ok(Self { kind, column, dictionary: None })
-    }
-
-    fn of(&self, doc: DocId) -> impl Iterator<Item = u64> {
-        self.column.iter().flat_map(move |column| column.values_for_doc(doc))
-    }
-
-    /// Looks keywords up in one pass, because the dictionary can only be read forwards.
-    fn terms(&self, ordinals: impl Iterator<Item = u64>) -> Result<Terms, Failure> {
-        let Some(words) = &self.dictionary else { return Ok(Terms::default()) };
-        let (mut ordinals, mut terms): (Vec<_>, Vec<_>) = (ordinals.collect(), Vec::new());
-        ordinals.sort_unstable();
-        ordinals.dedup();
-        let found_all =
-            words.dictionary().sorted_ords_to_term_cb(&ordinals, |term| terms.push(term.to_vec()));
-        if found_all.map_err(broken)? {
-            Ok(Terms { ordinals, terms })
-        } else {
-            Err(broken("a keyword is missing"))
-        }
-    }
-}
-
-#[derive(Default)]
-struct Terms {
-    ordinals: Vec<u64>,
-    terms: Vec<Vec<u8>>,
-}
-
-impl Terms {
-    fn get(&self, ordinal: u64) -> &[u8] {
-        self.ordinals.binary_search(&ordinal).map_or(&[], |at| &self.terms[at])
-    }
 }

@@ -6,6 +6,7 @@ mod call;
 mod compression;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod crashes;
+mod exact;
 mod faults;
 mod load;
 mod load_order;
