@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::Result;
 use bytes::Bytes;
-use futures_util::TryStreamExt;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use shardwire::breaker::Breaker;
 use shardwire::search::{
@@ -173,9 +172,11 @@ impl Peer for Connection {
         consumer: &mut Consumer,
     ) -> Result<()> {
         let mut fetch = results.fetch(*options);
-        while let Some(fetched) = fetch.try_next().await? {
-            if consumer.take(1, fetched.source().map_or(0, <[u8]>::len)) {
-                consumer.pause().await;
+        while let Some(batch) = fetch.next_batch().await? {
+            for hit in batch.iter() {
+                if consumer.take(1, hit.source().map_or(0, <[u8]>::len)) {
+                    consumer.pause().await;
+                }
             }
         }
         Ok(())
