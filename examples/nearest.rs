@@ -1,14 +1,15 @@
-//! A search over an engine of one's own: the nearest vectors, with their mean distance.
+//! A hybrid search over an engine of one's own. One list has the nearest points and one those with a
+//! word in their names, and the coordinator fuses the two. The aggregation is the mean distance.
 
 use futures_util::TryStreamExt;
 use shardwire::search::{
-    Blocking, BlockingEngine, DataNode, Order, Query, Reducer, Search, Shard, ShardQuery,
-    ShardResult, SortKey, SortKeyReader, Stage, Total, Wanted,
+    Abilities, Blocking, BlockingEngine, DataNode, Fusion, Order, Query, Reducer, Search, Shard,
+    ShardQuery, ShardResult, SortKey, SortKeyReader, Stage, Total, Wanted,
 };
 use shardwire::{Bytes, Client, Code, Config, Failure, Server, message};
 
 message! {
-    struct Nearest { to: Vec<f32> }
+    struct Nearest { to: Vec<f32>, word: String }
 
     #[derive(Default)]
     struct Mean { sum: f64, count: u64 }
@@ -43,6 +44,10 @@ impl BlockingEngine for Points {
     type Query = Nearest;
     type Context = ();
 
+    fn abilities(&self) -> Abilities {
+        Abilities::LISTS
+    }
+
     fn query(&self, shard: &ShardQuery<Nearest>) -> Result<ShardResult<Nearest>, Failure> {
         let [x, y] = shard.query().to[..] else {
             return Err(Failure::permanent(Code::INVALID_REQUEST, "a point has two coordinates"));
@@ -53,6 +58,13 @@ impl BlockingEngine for Points {
             let distance = (point[0] - x).hypot(point[1] - y);
             result.push(SortKey::new().f32(Some(distance), Order::ASCENDING), name);
             mean.add(Mean { sum: distance.into(), count: 1 })?;
+        }
+        if shard.lists() > 1 {
+            result.select_list(1);
+            // The more of a name the word is, the better.
+            for (name, _) in self.0.iter().filter(|(name, _)| name.contains(&shard.query().word)) {
+                result.push(SortKey::new().u64(Some(name.len() as u64), Order::ASCENDING), name);
+            }
         }
         Ok(result.with_aggregation(mean))
     }
@@ -74,15 +86,18 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     }
 
     let client = Client::new(Config::default())?;
-    let results = Search::new(&client, Nearest { to: vec![10.25, 0.0] }, shards).size(3).await?;
+    let query = Nearest { to: vec![10.25, 0.0], word: "9".into() };
+    let fusion = Fusion::reciprocal_rank(2).window(5);
+    let results = Search::new(&client, query, shards).fuse(fusion).size(3).await?;
     let (mut fetch, mut names) = (results.fetch(()), Vec::new());
     while let Some(fetched) = fetch.try_next().await? {
         let hit = fetched.hit();
-        let distance = SortKeyReader::new(hit.sort_key()).f32(Order::ASCENDING)?;
-        println!("{distance:?}: {}", fetched.source().unwrap_or(b"gone").escape_ascii());
+        let score = SortKeyReader::new(hit.sort_key()).f64(Order::DESCENDING)?;
+        println!("{score:.4?}: {}", fetched.source().unwrap_or(b"gone").escape_ascii());
         names.push(String::from_utf8(hit.doc().to_vec())?);
     }
-    assert_eq!(names, ["p10", "p11", "p9"]);
+    // p9 is in both lists. p19 and p11 are each second in one, and p19 has the lower shard.
+    assert_eq!(names, ["p9", "p10", "p19"]);
     let Mean { sum, count } = results.aggregation();
     assert_eq!((*sum, *count), (243.0, 30));
     println!("mean distance {}", sum / *count as f64);
