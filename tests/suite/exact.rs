@@ -167,14 +167,16 @@ async fn pages_shrink_to_a_budget_that_the_first_does_not_fit() {
     let book = |id| Book { shard: id % 2, id, values: [Some((id % 7).into()); 3], group: None };
     let books = Vec::from_iter((0..3000).map(book));
     let library = Library::open(books.clone(), vec![0, 1], &[0, 0], Config::default());
-    let budget = library.client.budget().child("small", 40 * KIB);
-    assert!(library.search().budget(&budget).size(1024).await.is_err());
-    let mut pages = library.search().budget(&budget).pages(usize::MAX);
-    let mut expected = ranked(&books, 0).into_iter();
-    while let Some(page) = pages.next().await.unwrap() {
-        assert_hits(&page, expected.by_ref().take(page.hits().len())).await;
+    // Where a first page of the usual size fits these at all, it leaves little room for its fetch.
+    for kib in [24, 32, 40, 48, 64] {
+        let budget = library.client.budget().child("small", kib * KIB);
+        let mut pages = library.search().budget(&budget).pages(usize::MAX);
+        let mut expected = ranked(&books, 0).into_iter();
+        while let Some(page) = pages.next().await.unwrap() {
+            assert_hits(&page, expected.by_ref().take(page.hits().len())).await;
+        }
+        assert_eq!(expected.len(), 0);
     }
-    assert_eq!(expected.len(), 0);
     library.finish().await;
 }
 

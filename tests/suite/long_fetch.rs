@@ -32,6 +32,7 @@ async fn a_node_holds_few_ids_for_a_reader_that_has_paused() {
 async fn ids_that_do_not_add_up_to_their_announced_number_fail_the_fetch() {
     const FETCH: DuplexAction<Raw, Raw, Raw, Raw> = DuplexAction::new("shardwire/fetch-long");
     let cluster = Cluster::simulated(&[5], pinned(5)).await;
+    cluster.nodes[0].faults().keeps_no_context = true;
     let ids =
         |count: u8| [vec![count, 6 * count], [0, 4, 0, 0, 0, 0].repeat(count.into())].concat();
     let shards_and_options = [1, 4, 0, 0, 0, 0, 0, 0, 2, 1, 9];

@@ -13,6 +13,9 @@ const FIRST_PAGE_HITS: usize = 1024;
 /// its fetch and the page before it need room too.
 const PARTS_OF_BUDGET: usize = 8;
 
+/// About what a ranking keeps for a hit beside its key, its id and its data.
+const HIT_OVERHEAD_BYTES: usize = 24;
+
 /// Every match of a search, in rank order, from one snapshot of each shard. See [`Search::pages`].
 #[must_use = "pages do nothing until they are read"]
 pub struct Pages<Q: Query> {
@@ -52,6 +55,10 @@ impl<Q: Query> Pages<Q> {
                 {
                     (search.size, self.has_tripped) = (search.size / 2, true);
                 }
+                // It fits, but may leave its fetch no room.
+                Ok(page) if page.hits().len().div_ceil(2) > fitting_hits(search, &page) => {
+                    search.size = fitting_hits(search, &page);
+                }
                 searched => break searched?,
             }
         };
@@ -66,11 +73,9 @@ impl<Q: Query> Pages<Q> {
             self.next = None;
             return Ok(has_news.then_some(page));
         };
-        let hit_bytes = page.session.kept.budget().used().div_ceil(count).max(1);
-        let fitting = search.settings.budget.limit() / PARTS_OF_BUDGET / hit_bytes;
         let grown =
             if self.has_tripped { count + count.div_ceil(8) } else { count.saturating_mul(16) };
-        search.size = fitting.min(grown).clamp(1, self.max_hits);
+        search.size = fitting_hits(search, &page).min(grown).min(self.max_hits);
         (search.after, search.snapshots) = (Some(last.cursor()), Snapshots::At(point));
         (search.from, search.count_up_to) = (0, Some(0));
         Ok(Some(page))
@@ -84,6 +89,16 @@ impl<Q: Query> Pages<Q> {
         }
         Self { next: Some(search), max_hits, has_tripped: false, total: None, missing: Vec::new() }
     }
+}
+
+/// How many hits like those of `page` fit a page's part of the budget, and at least one. What a page
+/// keeps beside its hits does not count, since fewer hits would not make that smaller.
+fn fitting_hits<Q: Query>(search: &Search<Q>, page: &SearchResults<Q>) -> usize {
+    let bytes = page
+        .hits()
+        .map(|hit| hit.sort_key().len() + hit.doc().len() + hit.data().len() + HIT_OVERHEAD_BYTES);
+    let hit_bytes = bytes.sum::<usize>().div_ceil(page.hits().len().max(1)).max(1);
+    (search.settings.budget.limit() / PARTS_OF_BUDGET / hit_bytes).max(1)
 }
 
 impl<Q: Query> fmt::Debug for Pages<Q> {
