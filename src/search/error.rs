@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock};
 
 use super::Attempt;
 use super::listing::Listing;
@@ -120,6 +120,8 @@ pub struct ShardFailure {
     pub(super) shard: ShardId,
     /// Empty if the shard has no copy.
     pub(super) copies: Vec<Arc<CopyFailure>>,
+    /// Whether the search is at a point in time, so that only a copy with the snapshot counts.
+    pub(super) needs_snapshot: bool,
 }
 
 /// How one copy of a shard failed. Shards that failed alike on a node share one.
@@ -139,7 +141,7 @@ impl ShardFailure {
 
     /// How the last copy that was tried failed.
     pub fn failure(&self) -> &Failure {
-        self.copies.last().map_or_else(|| no_copy(), |copy| &copy.with_node)
+        self.copies.last().map_or_else(|| self.no_copy(), |copy| &copy.with_node)
     }
 
     /// The address and the failure of each copy that was tried, in the order in which they failed.
@@ -152,8 +154,20 @@ impl ShardFailure {
         let is_final = |failure: &Failure| failure.detail(EVERY_COPY).is_some();
         match self.copies().find(|(_, failure)| is_final(failure)) {
             Some((_, verdict)) => verdict.is_temporary(),
-            None => self.copies.is_empty() || self.copies().any(|(_, cause)| cause.is_temporary()),
+            None if self.copies.is_empty() => self.no_copy().is_temporary(),
+            None => self.copies().any(|(_, cause)| cause.is_temporary()),
         }
+    }
+
+    fn no_copy(&self) -> &'static Failure {
+        static NO_NODE: LazyLock<Failure> = LazyLock::new(|| {
+            Failure::temporary(Code::UNAVAILABLE, "no node that holds it is known or up")
+        });
+        static NO_SNAPSHOT: LazyLock<Failure> = LazyLock::new(|| {
+            let message = "the point in time has no snapshot of it; keep new snapshots";
+            Failure::permanent(Code::CONTEXT_LOST, message)
+        });
+        if self.needs_snapshot { &NO_SNAPSHOT } else { &NO_NODE }
     }
 }
 
@@ -161,13 +175,6 @@ impl fmt::Display for ShardFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         describe(std::slice::from_ref(self), f)
     }
-}
-
-fn no_copy() -> &'static Failure {
-    static FAILURE: OnceLock<Failure> = OnceLock::new();
-    FAILURE.get_or_init(|| {
-        Failure::temporary(Code::UNAVAILABLE, "no node that holds it is known or up")
-    })
 }
 
 /// The shards that failed with one message, and where.
@@ -181,9 +188,9 @@ struct Cause<'a> {
 /// Shards mostly fail together and for one reason, which is said once.
 fn describe(failed: &[ShardFailure], f: &mut fmt::Formatter<'_>) -> fmt::Result {
     let (mut causes, mut by_message) = (Vec::new(), BTreeMap::new());
-    for ShardFailure { shard, copies } in failed {
+    for lost @ ShardFailure { shard, copies, .. } in failed {
         let tried = copies.iter().map(|copy| (Some(&*copy.node), &*copy.failure));
-        for (node, failure) in tried.chain(copies.is_empty().then(|| (None, no_copy()))) {
+        for (node, failure) in tried.chain(copies.is_empty().then(|| (None, lost.no_copy()))) {
             let index = *by_message.entry(failure.message()).or_insert_with(|| {
                 let (nodes, shards, last_shard) = Default::default();
                 causes.push(Cause { failure, nodes, shards, last_shard });

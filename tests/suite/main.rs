@@ -17,6 +17,7 @@ mod described;
 mod drain;
 mod eviction;
 mod exact;
+mod exact_under_faults;
 mod failover;
 mod faults;
 mod fetch;

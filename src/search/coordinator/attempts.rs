@@ -285,6 +285,7 @@ impl Attempts {
             .map(|(lost, shard)| ShardFailure {
                 shard: shard.id.clone(),
                 copies: lost.copies.failures,
+                needs_snapshot: false,
             });
         let lost = lost.collect();
         (self.nodes, attempts, lost)

@@ -124,7 +124,7 @@ impl<Q: Query> FanOut<Q> {
     }
 
     async fn run(&mut self) -> Result<(), Stop> {
-        let (mut calls, mut has_settled) = (FuturesUnordered::new(), false);
+        let mut calls = FuturesUnordered::new();
         loop {
             while let Some(step) = self.attempts.poll_step() {
                 match step {
@@ -137,20 +137,25 @@ impl<Q: Query> FanOut<Q> {
             if self.attempts.is_doomed() && (is_finished || self.search.fail_fast) {
                 return Ok(());
             }
-            let requests = match is_finished {
-                _ if self.rests.is_empty() => Vec::new(),
-                true if mem::replace(&mut has_settled, true) => Vec::new(),
-                true => self.rests.ask_needed(&self.merger.rankers[0]),
-                false if self.late() <= now() => self.rests.ask_all(),
-                false => Vec::new(),
-            };
-            calls.extend(requests.into_iter().map(|(id, it)| Either::Right(self.ask_more(id, it))));
+            if !self.rests.is_empty() && (is_finished || self.late() <= now()) {
+                for (id, request) in self.rests.ask_needed(&self.merger.rankers[0]) {
+                    calls.push(Either::Right(self.ask_more(id, request)));
+                }
+            }
             if is_finished && self.rests.is_empty() {
                 return Ok(());
             }
+            let last_chance = self.last_chance();
+            if let Some((id, failure)) = self.rests.first_failure()
+                && ((is_finished && !self.rests.has_asked())
+                    || last_chance.is_some_and(|at| at <= now()))
+            {
+                return Err(Stop::SecondRound(id, failure.clone()));
+            }
 
             let late = self.rests.has_unasked().then(|| self.late());
-            let next = match self.attempts.poll_timeout().into_iter().chain(late).min() {
+            let due = [self.attempts.poll_timeout(), late, last_chance];
+            let next = match due.into_iter().flatten().min() {
                 // A timeout polls the calls first, so that no answer which has come gets a backup.
                 Some(due) => timeout_at(due.into(), calls.next()).await.ok(),
                 None => Some(calls.next().await),
@@ -160,7 +165,7 @@ impl<Q: Query> FanOut<Q> {
                     self.take(now(), id, lease, response).map_err(Stop::Own)?;
                 }
                 Some(Some(Ok(Reply::MoreHits(id, record, more)))) => {
-                    self.take_more(id, record, more)?
+                    self.take_more(id, record, more).map_err(Stop::Own)?;
                 }
                 Some(_aborted) => {}
                 None => self.attempts.handle_timeout(now()),
@@ -172,6 +177,15 @@ impl<Q: Query> FanOut<Q> {
     /// deadline, and leave it no time.
     fn late(&self) -> Instant {
         after(self.began, self.search.settings.timeout / 3)
+    }
+
+    /// Until when the answers that are still to come may show that a failed second round does no harm.
+    /// A search that may be partial could wait for them up to its deadline, and then have no result.
+    fn last_chance(&self) -> Option<Instant> {
+        let applies = self.search.allow_partial
+            && self.rests.first_failure().is_some()
+            && self.has_time_to_start_over(Duration::ZERO);
+        applies.then(|| after(self.began, self.search.settings.timeout / 4 * 3))
     }
 
     fn ask(&mut self, id: AttemptId) -> Abortable<impl Future<Output = Reply<Q>> + use<Q>> {
@@ -228,7 +242,9 @@ impl<Q: Query> FanOut<Q> {
 
     fn takes_two_rounds(&self) -> bool {
         let search = &self.search;
-        search.top() >= search.two_rounds_from && !search.is_collapsed && search.fusion.is_none()
+        search.two_rounds_from.is_some_and(|hits| search.top() >= hits)
+            && !search.is_collapsed
+            && search.fusion.is_none()
     }
 
     /// A guess that is too low costs a round trip, and one that is too high some read-ahead.
@@ -319,12 +335,13 @@ impl<Q: Query> FanOut<Q> {
         Ok(answer)
     }
 
+    /// An error is this node's own, and ends the search at once.
     fn take_more(
         &mut self,
         id: AttemptId,
         record: usize,
         more: Result<Charged<MoreHits>, Failure>,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), Failure> {
         if !self.rests.is_awaited(id) {
             return Ok(());
         }
@@ -334,11 +351,12 @@ impl<Q: Query> FanOut<Q> {
         self.other_requests[record].end(now() - self.began, outcome);
         match received {
             Ok(()) if self.held.contains_key(&id) => Ok(()),
-            Ok(()) => self.merge_more(id).map_err(Stop::Own),
-            Err(failure) if failure.is_own_trip() => Err(Stop::Own(failure)),
-            // The search is about to fail for a better reason.
-            Err(_) if self.attempts.is_doomed() => Ok(()),
-            Err(failure) => Err(Stop::SecondRound(id, failure)),
+            Ok(()) => self.merge_more(id),
+            Err(failure) if failure.is_own_trip() => Err(failure),
+            Err(failure) => {
+                self.rests.fail(id, failure);
+                Ok(())
+            }
         }
     }
 
@@ -382,14 +400,14 @@ impl<Q: Query> FanOut<Q> {
     }
 
     fn has_time_to_start_over(&self, after: Duration) -> bool {
-        self.attempts.time_left(now()).saturating_sub(after) >= self.search.settings.timeout / 4
+        self.attempts.time_left(now()).saturating_sub(after) >= self.search.settings.timeout / 5
     }
 
     /// An answer that was merged cannot be taken out again, so all are asked for anew, in one round.
     fn start_over(self) -> Self {
         let Self { mut search, began, attempts, other_requests, .. } = self;
         let (_, made, _) = attempts.finish(began, now(), &search.shards);
-        search.two_rounds_from = usize::MAX;
+        search.two_rounds_from = None;
         Self::new(
             search,
             began,
@@ -400,8 +418,11 @@ impl<Q: Query> FanOut<Q> {
     fn finish(self) -> Result<SearchResults<Q>, SearchError> {
         let mut search = self.search;
         let Merger { rankers, reducer, total, best_score, .. } = self.merger;
-        let (nodes, mut attempts, missing) =
+        let (nodes, mut attempts, mut missing) =
             self.attempts.finish(self.began, now(), &search.shards);
+        if matches!(search.snapshots, Snapshots::At(_)) {
+            missing.iter_mut().for_each(|shard| shard.needs_snapshot = true);
+        }
         if !self.other_requests.is_empty() {
             attempts.splice(..0, self.other_requests);
             attempts.sort_by_key(|attempt| (attempt.started(), attempt.is_second_round()));

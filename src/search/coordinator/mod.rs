@@ -84,7 +84,8 @@ pub struct Search<Q> {
     snapshots: Snapshots,
     is_collapsed: bool,
     fusion: Option<Fusion>,
-    two_rounds_from: usize,
+    /// `None` once it has started over.
+    two_rounds_from: Option<usize>,
     count_up_to: Option<u64>,
     allow_partial: bool,
     fail_fast: bool,
@@ -139,7 +140,7 @@ impl<Q: Query> Search<Q> {
             snapshots: Snapshots::ForFetch,
             is_collapsed: false,
             fusion: None,
-            two_rounds_from: 256,
+            two_rounds_from: Some(256),
             count_up_to: None,
             allow_partial: false,
             fail_fast: false,
@@ -227,7 +228,7 @@ impl<Q: Query> Search<Q> {
     /// From which sum of `skip` and `size` a node sends only its likely share of the hits at first,
     /// and more only if they could matter. The result is the same. Default: 256.
     pub fn two_rounds_from(mut self, hits: usize) -> Self {
-        self.two_rounds_from = hits;
+        self.two_rounds_from = Some(hits);
         self
     }
 

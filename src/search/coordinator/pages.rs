@@ -55,6 +55,14 @@ impl<Q: Query> Pages<Q> {
                 {
                     (search.size, self.has_tripped) = (search.size / 2, true);
                 }
+                Err(SearchError::Shards { failed, .. })
+                    if is_too_large(&failed) && search.size > 1 =>
+                {
+                    (search.size, self.has_tripped) = (search.size / 2, true);
+                }
+                Ok(page) if is_too_large(&page.missing) && search.size > 1 => {
+                    (search.size, self.has_tripped) = (search.size / 2, true);
+                }
                 // It fits, but may leave its fetch no room.
                 Ok(page) if page.hits().len().div_ceil(2) > fitting_hits(search, &page) => {
                     search.size = fitting_hits(search, &page);
@@ -89,6 +97,10 @@ impl<Q: Query> Pages<Q> {
         }
         Self { next: Some(search), max_hits, has_tripped: false, total: None, missing: Vec::new() }
     }
+}
+
+fn is_too_large(lost: &[ShardFailure]) -> bool {
+    lost.iter().any(|shard| shard.failure().code() == Code::TOO_LARGE)
 }
 
 /// How many hits like those of `page` fit a page's part of the budget, and at least one. What a page

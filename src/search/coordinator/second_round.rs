@@ -20,7 +20,8 @@ const MARGIN: f64 = 3.3;
 /// How many of the `top` hits a node with this `part` of the shards sends at first, if that saves much.
 pub(super) fn first_round_hits(top: usize, part: f64) -> Option<usize> {
     let share = top as f64 * part;
-    let hits = (share + MARGIN * (share * (1.0 - part)).sqrt()) as usize + 2;
+    let hits = (share + MARGIN * (share * (1.0 - part)).sqrt()) as usize;
+    let hits = hits.saturating_add(2);
     (hits <= top / 3 * 2).then_some(hits)
 }
 
@@ -44,6 +45,8 @@ enum State {
     Asked(usize),
     /// They wait for their attempt to be merged.
     Came(Run),
+    /// That does no harm if it turns out that they cannot matter.
+    Failed(Failure),
 }
 
 impl Rests {
@@ -73,13 +76,23 @@ impl Rests {
         self.0.values().any(|rest| matches!(rest.state, State::Kept))
     }
 
-    /// The requests for all that is held back, for when it is not known yet what will matter.
-    pub(super) fn ask_all(&mut self) -> Vec<(AttemptId, MoreHitsRequest)> {
-        let kept = self.0.iter_mut().filter(|(_, rest)| matches!(rest.state, State::Kept));
-        kept.map(|(&id, rest)| (id, rest.ask(usize::MAX))).collect()
+    pub(super) fn has_asked(&self) -> bool {
+        self.0.values().any(|rest| matches!(rest.state, State::Asked(_)))
     }
 
-    /// Once every answer is merged: forgets what cannot matter, and gives the requests for what can.
+    pub(super) fn first_failure(&self) -> Option<(AttemptId, &Failure)> {
+        self.0.iter().find_map(|(&id, rest)| match &rest.state {
+            State::Failed(failure) => Some((id, failure)),
+            _ => None,
+        })
+    }
+
+    pub(super) fn fail(&mut self, id: AttemptId, failure: Failure) {
+        self.0.entry(id).and_modify(|rest| rest.state = State::Failed(failure));
+    }
+
+    /// Forgets what cannot matter, and gives the requests for what can. Before every answer is merged
+    /// they ask for more than is needed, and never for less.
     pub(super) fn ask_needed(&mut self, ranker: &Ranker) -> Vec<(AttemptId, MoreHitsRequest)> {
         let lasts = self.0.iter().filter_map(|(&id, rest)| Some((rest.last.first()?, id)));
         let mut lasts = Vec::from_iter(lasts);
@@ -125,7 +138,7 @@ impl Rests {
         self.0.get(&id).filter(|rest| matches!(rest.state, State::Came(_)))?;
         match self.0.remove(&id)?.state {
             State::Came(run) => Some(run),
-            State::Kept | State::Asked(_) => None,
+            _ => None,
         }
     }
 }

@@ -46,7 +46,8 @@ struct Search<C> {
 
 /// A context that is counted and charged for as long as anything uses it.
 pub(super) struct Open<C> {
-    pub context: C,
+    /// Searches at one point in time share it, and each is counted and charged.
+    pub context: Arc<C>,
     _counted: Counted,
     _charge: Reservation,
 }
@@ -70,10 +71,10 @@ impl<C> Contexts<C> {
         self.open.load(SeqCst)
     }
 
-    /// Counts and charges a context that a query has made.
+    /// Counts and charges a context that a query has made, or has run on.
     pub(super) fn admit(
         &self,
-        context: C,
+        context: Arc<C>,
         shard: &ShardId,
         limit: usize,
         call: &CallContext,

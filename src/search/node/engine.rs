@@ -68,6 +68,8 @@ pub(super) struct QueryJob<Q> {
     pub call: CallContext,
     /// When to give up on shards, if the search may be partial.
     pub cutoff: Option<Instant>,
+    /// From when no hits are held back, since the search may have no time for a second round.
+    pub late: Option<Instant>,
     /// Here, it lasts until the blocking work of a cancelled query has really ended.
     pub turn: Mutex<Option<Turn>>,
 }
@@ -118,7 +120,7 @@ impl<Q> ShardQuery<Q> {
     /// If there is one, and `C` is not the engine's `Context`.
     pub fn snapshot<C: 'static>(&self) -> Option<&C> {
         let open = self.job.snapshots.get(self.index)?.as_ref()?.downcast_ref::<Open<C>>();
-        Some(&open.expect("a snapshot has the type of its engine's `Context`").context)
+        Some(&*open.expect("a snapshot has the type of its engine's `Context`").context)
     }
 
     /// Whether hits are [pushed in groups](ShardResult::push_in_group). The shard must then give the
@@ -178,8 +180,14 @@ impl<Q> ShardQuery<Q> {
         use crate::search::messages::{QueryShard, SearchId};
         let shards = vec![QueryShard { id, params: Bytes::new(), snapshot: None }];
         let request = NodeQueryRequest::plain(SearchId { id: [0; 16] }, shards, query, top);
-        let job =
-            QueryJob { request, snapshots: Vec::new(), call, cutoff: None, turn: Mutex::default() };
+        let job = QueryJob {
+            request,
+            snapshots: Vec::new(),
+            call,
+            cutoff: None,
+            late: None,
+            turn: Mutex::default(),
+        };
         Self { job: Arc::new(job), index: 0 }
     }
 }
@@ -275,7 +283,7 @@ impl<'a, Q: Query, C> Wanted<'a, Q, C> {
 
     /// The context that the shard's query left, if it left one.
     pub fn context(&self) -> Option<&'a C> {
-        self.job.shards[self.shard].1.as_ref().map(|open| &open.context)
+        self.job.shards[self.shard].1.as_ref().map(|open| &*open.context)
     }
 
     /// The fetch's options.

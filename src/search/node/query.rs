@@ -39,12 +39,13 @@ pub(super) async fn answer<E: Engine>(
     let hold = node.contexts.hold_for_query(request.search, &searches, request.uses_snapshots())?;
     let opened = find_snapshots(&node, &request)?;
     let (count, cutoff) = (request.shards.len(), cutoff(&call));
+    let late = call.time_left().map(|left| after(Instant::now().into_std(), left / 3).into());
     let allowance_bytes = node.query_bytes.unwrap_or_else(|| call.budget().limit() / 4);
     let most_hits = (saturating_usize(request.top).saturating_mul(count))
         .saturating_mul(request.more_lists as usize + 1);
     let turn = Mutex::new(node.turns.take(most_hits, allowance_bytes).await);
     let snapshots = opened.iter().map(|open| open.clone().map(|open| open as _)).collect();
-    let job = Arc::new(QueryJob { request, snapshots, call, cutoff, turn });
+    let job = Arc::new(QueryJob { request, snapshots, call, cutoff, late, turn });
     let QueryJob { request, call, .. } = &*job;
 
     let queries = (0..count).map(|index| ShardQuery { job: job.clone(), index });
@@ -54,7 +55,7 @@ pub(super) async fn answer<E: Engine>(
         results.iter().flatten().flat_map(|result| &result.lists).map(Vec::len).sum();
     let reducing = {
         let (node, job) = (node.clone(), job.clone());
-        move || reduce(&node, &job, results, opened)
+        move || reduce(&node, &job, results, &opened)
     };
     let (Shards { outcomes, contexts, held_hits }, reduced) = match hit_bytes > INLINE_MERGE_BYTES {
         true => off_thread(move || Ok(reducing())).await?,

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tokio::time::Instant;
+
 use super::contexts::Open;
 use super::engine::QueryJob;
 use super::held_hits::Ticket;
@@ -18,6 +20,7 @@ use crate::wire::Nested;
 /// Each round of admitting contexts costs a merge, so the last one admits those of all shards.
 const ROUNDS: usize = 8;
 
+type Kept<E> = Option<Arc<Open<<E as Engine>::Context>>>;
 type Results<Q, C> = Vec<Result<ShardResult<Q, C>, Failure>>;
 type Reduction<Q> = Result<Reduced<Aggregation<Q>>, Failure>;
 
@@ -34,15 +37,15 @@ struct Top {
     is_wanted: Vec<bool>,
 }
 
-/// `opened` has the snapshot of each shard that was queried on one.
+/// `snapshots` has that of each shard, if any is queried on one.
 pub(super) fn reduce<E: Engine>(
     node: &DataNode<E>,
     job: &QueryJob<E::Query>,
     mut results: Results<E::Query, E::Context>,
-    mut opened: Vec<Option<Arc<Open<E::Context>>>>,
+    snapshots: &[Kept<E>],
 ) -> (Shards<E::Context>, Reduction<E::Query>) {
     let request = &job.request;
-    opened.resize_with(results.len(), || None);
+    let mut opened = vec![None; results.len()];
     for (result, shard) in results.iter_mut().zip(&request.shards) {
         prepare(request, shard, result);
     }
@@ -50,7 +53,7 @@ pub(super) fn reduce<E: Engine>(
     // Another shard may have a hit in place of one that drops out, and then needs its context.
     for round in 1..=ROUNDS {
         let is_chosen = |shard: usize| top.is_wanted[shard] || round == ROUNDS;
-        if admit(node, job, &mut results, &mut opened, is_chosen) && round < ROUNDS {
+        if admit(node, job, &mut results, (snapshots, &mut opened), is_chosen) && round < ROUNDS {
             break;
         }
         top = Top::of(request, &results);
@@ -88,9 +91,7 @@ fn prepare<Q: Query, C>(
             hits.drain(..passed_bytes);
         }
     }
-    if shard.snapshot.is_some() {
-        result.context = None;
-    } else if request.keeps_snapshots && result.context.is_none() {
+    if shard.snapshot.is_none() && request.keeps_snapshots && result.context.is_none() {
         let message = "the engine gave no context for a point in time; use `with_context`";
         *outcome = Err(Failure::permanent(Code::INTERNAL, message));
     }
@@ -101,6 +102,9 @@ fn hold_back<E: Engine>(
     job: &QueryJob<E::Query>,
     reduced: &mut Reduced<Aggregation<E::Query>>,
 ) -> Option<Ticket> {
+    if job.late.is_some_and(|late| late <= Instant::now()) {
+        return None;
+    }
     let (first, budget) = (saturating_usize(job.request.first_round?), job.call.budget());
     let allowance_bytes = node.held_hits_bytes.unwrap_or(budget.limit() / 8);
     let ticket = node.held_hits.hold_back(&mut reduced.hits, first, (&budget, allowance_bytes))?;
@@ -114,12 +118,16 @@ fn admit<E: Engine>(
     node: &DataNode<E>,
     job: &QueryJob<E::Query>,
     results: &mut Results<E::Query, E::Context>,
-    opened: &mut [Option<Arc<Open<E::Context>>>],
+    (snapshots, opened): (&[Kept<E>], &mut [Kept<E>]),
     is_chosen: impl Fn(usize) -> bool,
 ) -> bool {
     let mut all_fit = true;
     for (index, result) in results.iter_mut().enumerate().filter(|&(index, _)| is_chosen(index)) {
-        let Some(context) = result.as_mut().ok().and_then(|result| result.context.take()) else {
+        let Some(answer) = result.as_mut().ok().filter(|_| opened[index].is_none()) else {
+            continue;
+        };
+        let snapshot = snapshots.get(index).and_then(|open| Some(open.as_ref()?.context.clone()));
+        let Some(context) = snapshot.or_else(|| answer.context.take().map(Arc::new)) else {
             continue;
         };
         let shard = &job.request.shards[index].id;
