@@ -13,7 +13,7 @@ use tokio::time::{sleep, sleep_until, timeout};
 
 use super::Cluster;
 use super::engine::{Ranked, document};
-use super::plan::{Answer, Kind, Place, SearchPlan};
+use super::plan::{Answer, FaultKind, Kind, Place, SearchPlan};
 use crate::report::Violation;
 
 /// How long after a fault its node may still be held against it: a dial's back-off and a round trip.
@@ -194,7 +194,7 @@ impl Judge<'_> {
             SearchError::Reduction { .. } if all_buckets > self.search.query.max_buckets => {
                 self.cluster.count("failed to reduce");
             }
-            SearchError::Fetch { node, .. } if self.has_had_fault(node.parse().unwrap()) => {
+            SearchError::Fetch { node, .. } if self.has_been_cut_off(node.parse().unwrap()) => {
                 self.cluster.count("failed in its second round");
             }
             SearchError::Coordinator { failure, .. }
@@ -276,15 +276,22 @@ impl Judge<'_> {
             _ => is_new,
         };
         is_able
-            && !self.has_had_fault(node)
+            && self.faults_of(node).next().is_none()
             && !plan.shards[shard as usize].recovering.contains(&node)
             && !self.known_down.contains(&node)
     }
 
-    fn has_had_fault(&self, node: usize) -> bool {
+    /// A node whose engine is only slow still answers a second round at once.
+    fn has_been_cut_off(&self, node: usize) -> bool {
+        self.faults_of(node).any(|kind| !matches!(kind, FaultKind::Slow(_) | FaultKind::Hangs(_)))
+    }
+
+    /// Since the search began.
+    fn faults_of(&self, node: usize) -> impl Iterator<Item = FaultKind> {
         let now = self.cluster.started.elapsed();
-        let mut faults = self.cluster.plan.nodes[node].faults.iter();
-        faults.any(|fault| fault.from <= now && self.search.at <= fault.until + AFTERMATH)
+        (self.cluster.plan.nodes[node].faults.iter())
+            .filter(move |fault| fault.from <= now && self.search.at <= fault.until + AFTERMATH)
+            .map(|fault| fault.kind)
     }
 
     fn violate(&self, violation: Violation, sign: impl std::fmt::Display) {

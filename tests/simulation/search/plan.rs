@@ -187,7 +187,7 @@ impl ShardPlan {
         copies.truncate(pick(random, [1, 2, 2, 2, 3, 3, 4]));
         let recovering = copies.iter().copied().filter(|_| random.u8(..16) == 0).collect();
         // Some shards have many more of the best hits than their share.
-        let (most, least_key) = (pick(random, [20, 20, 90]), pick(random, [0, 0, 6]));
+        let (most, least_key) = (pick(random, [20, 20, 120]), pick(random, [0, 6, 9]));
         let keys = (0..random.u8(..most)).map(|_| random.u8(least_key..12)).collect();
         Self { copies, recovering, keys }
     }
@@ -207,7 +207,7 @@ impl SearchPlan {
             // Some come in bursts.
             at: timeout / 4 * random.u32(..16) + Duration::from_millis(random.u64(..100)),
             query: Ranked { search: random.u64(..), least_key: random.u8(..6), max_buckets },
-            skip: if matches!(kind, Kind::Pages(_)) { 0 } else { pick(random, [0, 0, 3, 30]) },
+            skip: if matches!(kind, Kind::Pages(_)) { 0 } else { pick(random, [0, 0, 3, 30, 60]) },
             size: pick(random, [0, 1, 10, 10, 200]),
             allows_partial: random.bool(),
             fails_fast: random.u8(..4) == 0,
