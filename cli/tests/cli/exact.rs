@@ -11,8 +11,8 @@ use crate::support::*;
 fn loaded() -> Cluster {
     let cluster = Cluster::start(&["--shards 0,2 --of 3", "--shards 1 --of 3"]);
     let book = |number: usize| {
-        let tag = (number % 11 > 0).then(|| format!("t{}", number / 25 + number % 2));
-        let year = (number % 7 > 0).then_some(number as i64 % 5 - 2);
+        let tag = (!number.is_multiple_of(11)).then(|| format!("t{}", number / 25 + number % 2));
+        let year = (!number.is_multiple_of(7)).then_some(number as i64 % 5 - 2);
         let text = ["red fox", "red red wine", "blue sky", "blue fox"][number % 4];
         let price = (number % 3) as f64 - 0.5;
         format!(
