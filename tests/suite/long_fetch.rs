@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use futures_util::TryStreamExt;
+use shardwire::frame::Kind;
 use shardwire::wire::Raw;
 use shardwire::{Code, DuplexAction};
 
@@ -17,8 +18,14 @@ async fn a_node_holds_few_ids_for_a_reader_that_has_paused() {
         let config = pinned(version).chunk_bytes(16 * KIB).window_bytes(64 * KIB);
         let cluster = Cluster::simulated(&[5], config).await;
         let mut fetch = cluster.search(200_000).await.unwrap().fetch(vec![20]);
+        cluster.recorder.take_records();
         fetch.try_next().await.unwrap();
         settle().await;
+        // No part of the ids is made before its time, to then wait for credit in the send budget.
+        let records = cluster.recorder.take_records();
+        let ids =
+            records.iter().filter(|it| it.kind() == Some(Kind::Chunk) && it.fetch_part().is_none());
+        assert!(ids.map(|it| it.bytes()).sum::<usize>() < 100 * KIB);
         held.push(cluster.nodes[0].server.budget().used());
         assert!(cluster.nodes[0].toy().documents_read.load(SeqCst) < 20_000);
         assert_eq!(read(fetch, &[20]).await.unwrap(), all(200_000)[1..]);
