@@ -223,6 +223,9 @@ async fn make_load(case: &'static Case, config: Config, load: usize, address: &s
     let before = start_measuring();
     start.wait().await;
     if let Measured::BothWays(_) = case.measured {
+        // While the burst arrives, each of its many connections is a new peer too, and their first
+        // calls may take the last of the budget.
+        sleep(2 * HOLD).await;
         for _ in 0..5 {
             sleep(HOLD).await;
             let newcomer = case.dial(Config::default(), address);
