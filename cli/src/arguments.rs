@@ -35,7 +35,7 @@ pub enum Command {
     /// Load a file into the nodes, one document for each line
     Load(Load),
     /// Search the nodes, and print the hits as they arrive
-    Search(Search),
+    Search(Box<Search>),
     /// Check that the copies of each shard hold the same documents
     Verify(Verify),
     /// Show a node's documents, contexts and budget

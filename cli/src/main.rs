@@ -56,7 +56,7 @@ fn run(command: Command) -> Result<()> {
             Command::Demo(demo) => commands::demo::run(demo).await,
             Command::Serve(serve) => commands::serve::run(serve).await,
             Command::Load(load) => commands::load::run(load).await,
-            Command::Search(search) => commands::search::run(search).await,
+            Command::Search(search) => commands::search::run(*search).await,
             Command::Verify(verify) => commands::verify::run(verify).await,
             Command::Stats(stats) => commands::stats::run(stats).await,
             Command::Describe(describe) => commands::describe::run(describe).await,

@@ -249,7 +249,7 @@ async fn a_node_that_is_cut_off_while_it_drains_is_down() {
 async fn a_watcher_hears_of_a_dial_whose_dialer_panicked() {
     let client = Client::builder(Config::default()).dialer(|_| async {
         sleep(seconds(1)).await;
-        None::<std::io::Result<tokio::io::DuplexStream>>.expect("on purpose")
+        panic_on_purpose()
     });
     let node = client.build().unwrap().remote("a");
     let dialling = node.clone();
@@ -259,4 +259,8 @@ async fn a_watcher_hears_of_a_dial_whose_dialer_panicked() {
     let began = Instant::now();
     timeout(seconds(60), node.state_changed(PeerState::Connecting)).await.ok();
     assert!(began.elapsed() < seconds(2), "it is {:?}, and nobody heard", node.state());
+}
+
+fn panic_on_purpose() -> std::io::Result<tokio::io::DuplexStream> {
+    panic!("on purpose")
 }
