@@ -59,7 +59,8 @@ pub(super) async fn run<Q: Query>(mut search: Search<Q>) -> Result<SearchResults
                 Vec::from_iter(point.place_of(&shard.id).map(|(node, _)| node.to_string()));
         }
     }
-    let mut fan_out = FanOut::new(search, now(), Vec::new());
+    let timeout = search.settings.timeout;
+    let mut fan_out = FanOut::new(search, timeout);
     loop {
         match fan_out.run().await {
             Ok(()) => return fan_out.finish(),
@@ -98,17 +99,13 @@ struct FanOut<Q: Query> {
 }
 
 impl<Q: Query> FanOut<Q> {
-    fn new(search: Search<Q>, began: Instant, other_requests: Vec<Attempt>) -> Self {
+    fn new(search: Search<Q>, timeout: Duration) -> Self {
         let Search { settings, shards, router, allow_partial, .. } = &search;
         let (nodes, copies) = Nodes::of(&settings.client, shards, router.clone());
         nodes.dial_those_down();
         let (kept, now) = (Arc::new(settings.budget.tally()), now());
-        let timeout = match other_requests.is_empty() {
-            true => settings.timeout,
-            false => settings.timeout.saturating_sub(now - began),
-        };
         Self {
-            began: if other_requests.is_empty() { now } else { began },
+            began: now,
             attempts: Attempts::new(now, (nodes, copies), timeout, *allow_partial),
             merger: Merger::new(&search, &kept),
             kept,
@@ -117,7 +114,7 @@ impl<Q: Query> FanOut<Q> {
             rests: Rests::default(),
             answered: shards.iter().map(|_| None).collect(),
             leases: Vec::new(),
-            other_requests,
+            other_requests: Vec::new(),
             reduction_failure: None,
             search,
         }
@@ -406,13 +403,11 @@ impl<Q: Query> FanOut<Q> {
     /// An answer that was merged cannot be taken out again, so all are asked for anew, in one round.
     fn start_over(self) -> Self {
         let Self { mut search, began, attempts, other_requests, .. } = self;
+        let time_left = attempts.time_left(now());
         let (_, made, _) = attempts.finish(began, now(), &search.shards);
+        let other_requests = made.into_iter().chain(other_requests).map(Attempt::unused).collect();
         search.two_rounds_from = None;
-        Self::new(
-            search,
-            began,
-            made.into_iter().chain(other_requests).map(Attempt::unused).collect(),
-        )
+        Self { began, other_requests, ..Self::new(search, time_left) }
     }
 
     fn finish(self) -> Result<SearchResults<Q>, SearchError> {

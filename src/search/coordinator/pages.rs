@@ -48,27 +48,19 @@ impl<Q: Query> Pages<Q> {
             )));
         }
         search.check(true)?;
-        let mut page = loop {
-            match search.duplicate().await {
-                Err(SearchError::Coordinator { failure })
-                    if failure.is_own_trip() && search.size > 1 =>
-                {
-                    (search.size, self.has_tripped) = (search.size / 2, true);
-                }
-                Err(SearchError::Shards { failed, .. })
-                    if is_too_large(&failed) && search.size > 1 =>
-                {
-                    (search.size, self.has_tripped) = (search.size / 2, true);
-                }
-                Ok(page) if is_too_large(&page.missing) && search.size > 1 => {
-                    (search.size, self.has_tripped) = (search.size / 2, true);
-                }
-                // It fits, but may leave its fetch no room.
-                Ok(page) if page.hits().len().div_ceil(2) > fitting_hits(search, &page) => {
-                    search.size = fitting_hits(search, &page);
-                }
-                searched => break searched?,
+        let (mut page, fitting) = loop {
+            let searched = search.duplicate().await;
+            if search.size > 1 && is_too_large(&searched) {
+                (search.size, self.has_tripped) = (search.size / 2, true);
+                continue;
             }
+            let page = searched?;
+            let fitting = fitting_hits(search, &page);
+            if page.hits().len().div_ceil(2) <= fitting {
+                break (page, fitting);
+            }
+            // It fits, but may leave its fetch no room.
+            search.size = fitting;
         };
         let (count, is_first) = (page.hits().len(), self.total.is_none());
         let has_news = is_first || count > 0 || !page.missing.is_empty();
@@ -83,7 +75,7 @@ impl<Q: Query> Pages<Q> {
         };
         let grown =
             if self.has_tripped { count + count.div_ceil(8) } else { count.saturating_mul(16) };
-        search.size = fitting_hits(search, &page).min(grown).min(self.max_hits);
+        search.size = fitting.min(grown).min(self.max_hits);
         (search.after, search.snapshots) = (Some(last.cursor()), Snapshots::At(point));
         (search.from, search.count_up_to) = (0, Some(0));
         Ok(Some(page))
@@ -99,7 +91,14 @@ impl<Q: Query> Pages<Q> {
     }
 }
 
-fn is_too_large(lost: &[ShardFailure]) -> bool {
+/// For this node's budget, or for any one message.
+fn is_too_large<Q: Query>(searched: &Result<SearchResults<Q>, SearchError>) -> bool {
+    let lost = match searched {
+        Ok(page) => &page.missing,
+        Err(SearchError::Shards { failed, .. }) => failed,
+        Err(SearchError::Coordinator { failure }) => return failure.is_own_trip(),
+        Err(_) => return false,
+    };
     lost.iter().any(|shard| shard.failure().code() == Code::TOO_LARGE)
 }
 

@@ -179,7 +179,7 @@ impl Source {
         if self.is_paged() {
             self.most_hits = last.hits.count().saturating_mul(2);
         }
-        self.assembly.push_final(last, self.way == Way::Pages)?;
+        self.assembly.push_final(last, self.is_paged())?;
         self.answered_hits = self.asked_hits;
         Ok(())
     }

@@ -7,10 +7,10 @@ use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
 use super::blocking::off_thread;
-use super::contexts::{Open, context_lost};
+use super::contexts::context_lost;
 use super::engine::QueryJob;
 use super::held_hits::Ticket;
-use super::reduce::{Shards, reduce};
+use super::reduce::{Kept, Shards, reduce};
 use super::{DataNode, Engine, ShardQuery, ShardResult};
 use crate::failure::{Code, Failure};
 use crate::rpc::CallContext;
@@ -121,11 +121,10 @@ fn check_request<E: Engine>(
 }
 
 /// The context that each shard is to see, or nothing if none is named.
-#[expect(clippy::type_complexity, reason = "an alias would hide what it is")]
 fn find_snapshots<E: Engine>(
     node: &DataNode<E>,
     request: &NodeQueryRequest<E::Query>,
-) -> Result<Vec<Option<Arc<Open<E::Context>>>>, Failure> {
+) -> Result<Vec<Kept<E>>, Failure> {
     let find = |shard: &QueryShard| {
         let lost =
             || context_lost().with_context(format_args!("the snapshot of shard {}", shard.id));

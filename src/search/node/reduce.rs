@@ -20,7 +20,7 @@ use crate::wire::Nested;
 /// Each round of admitting contexts costs a merge, so the last one admits those of all shards.
 const ROUNDS: usize = 8;
 
-type Kept<E> = Option<Arc<Open<<E as Engine>::Context>>>;
+pub(super) type Kept<E> = Option<Arc<Open<<E as Engine>::Context>>>;
 type Results<Q, C> = Vec<Result<ShardResult<Q, C>, Failure>>;
 type Reduction<Q> = Result<Reduced<Aggregation<Q>>, Failure>;
 
