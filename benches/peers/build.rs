@@ -1,4 +1,4 @@
-//! Generates the gRPC peers, with protox so that no `protoc` is needed.
+//! Generates the Thrift peer, and the gRPC peers with protox so that no `protoc` is needed.
 
 use std::error::Error;
 use std::path::PathBuf;
@@ -13,6 +13,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let bench = protox::compile(["bench.proto"], ["proto"])?;
     configure().out_dir(tuned).bytes(".").compile_fds(bench.clone())?;
     configure().compile_fds(bench)?;
+    configure().bytes(".").compile_fds(protox::compile(["search.proto"], ["proto"])?)?;
+    volo_build::Builder::thrift().add_service("proto/bench.thrift").write()?;
     configure().compile_fds(protox::compile(["store.proto"], ["proto"])?)?;
     Ok(())
 }

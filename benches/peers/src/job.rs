@@ -1,32 +1,54 @@
-//! What a client process measures. Every stack goes through this same code.
+//! What a measurement is, and what a stack must be able to do for it.
 
-use std::fs;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use hdrhistogram::Histogram;
+use anyhow::{Result, bail, ensure};
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tokio::task::JoinSet;
+
+use crate::link::Link;
+use crate::stacks::Stack;
 
 pub const REQUEST: &[u8] = &[7; 128];
 pub const REPLY: &[u8] = &[9; 256];
 
-const WARM_UP: Duration = Duration::from_millis(100);
-const MEASURE: Duration = Duration::from_millis(400);
-const CALLS_IN_FLIGHT: usize = 64;
 const SLOW_STEP_BYTES: usize = 256 << 10;
 const SLOW_PAUSE: Duration = Duration::from_millis(50);
+
+/// What both processes of one measurement are told.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Setup {
+    pub stack: Stack,
+    pub job: Job,
+    pub link: Link,
+}
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Job {
     Throughput(Fetch),
+    /// Sends each hit as a chunk.
+    Upload(Fetch),
     CallMedian,
     CallRate,
-    CallTailBeside(Fetch),
+    /// Small calls beside so many fetches.
+    CallTailBeside(Fetch, usize),
+    /// Whole searches, for the page after so many hits.
+    Search {
+        skip: usize,
+    },
     /// Runs a load once, from connecting to the last hit.
     Once(Load, Metric),
+}
+
+impl Job {
+    /// Its hits, if it has any.
+    pub fn fetch(self) -> Fetch {
+        match self {
+            Self::Throughput(fetch) | Self::Upload(fetch) | Self::CallTailBeside(fetch, _) => fetch,
+            Self::Once(load, _) => load.fetch,
+            Self::CallMedian | Self::CallRate | Self::Search { .. } => Fetch::default(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -41,13 +63,20 @@ pub struct Fetch {
     pub hit_bytes: usize,
     pub shards: usize,
     pub is_slow: bool,
+    /// Whether shardwire has `Compression::Auto`.
+    pub may_compress: bool,
     pub budget_bytes: Option<usize>,
+    /// The window of both stacks, if not their usual one.
     pub window_bytes: Option<usize>,
 }
 
 impl Fetch {
     pub fn new(hits: usize, hit_bytes: usize) -> Self {
         Self { hits, hit_bytes, shards: 1, ..Self::default() }
+    }
+
+    pub fn bytes(self) -> usize {
+        self.hits * self.hit_bytes
     }
 }
 
@@ -66,19 +95,42 @@ pub trait Peer: Clone + Send + Sync + 'static {
     fn connect(
         address: &str,
         count: usize,
-        fetch: Fetch,
+        setup: Setup,
     ) -> impl Future<Output = Result<Vec<Self>>> + Send;
 
     /// Sends [`REQUEST`], and returns the length of the reply.
     fn call(&mut self) -> impl Future<Output = Result<usize>> + Send;
 
-    fn prepare(&mut self, fetch: Fetch) -> impl Future<Output = Result<Self::Prepared>> + Send;
+    fn prepare(&mut self, _: Fetch) -> impl Future<Output = Result<Self::Prepared>> + Send {
+        async { bail!("this stack has no streams") }
+    }
 
     /// Shows every hit to the consumer.
     fn fetch(
         &mut self,
-        prepared: &Self::Prepared,
-        consumer: &mut Consumer,
+        _: &Self::Prepared,
+        _: &mut Consumer,
+    ) -> impl Future<Output = Result<()>> + Send {
+        async { bail!("this stack has no streams") }
+    }
+
+    /// Returns how many bytes the server has counted.
+    fn upload(&mut self, _chunks: &'static [Bytes]) -> impl Future<Output = Result<usize>> + Send {
+        async { bail!("this stack has no streams") }
+    }
+}
+
+/// A stack's coordinator, with one connection to each node. Clones share them.
+pub trait Coordinator: Clone + Send + Sync + 'static {
+    fn connect(addresses: &[&str], setup: Setup) -> impl Future<Output = Result<Self>> + Send;
+
+    /// Queries, shows `check` each document of the page after `skip` hits, and has the nodes release
+    /// their contexts.
+    fn search(
+        &mut self,
+        term: usize,
+        skip: usize,
+        check: &mut (impl FnMut(&[u8]) + Send),
     ) -> impl Future<Output = Result<()>> + Send;
 }
 
@@ -90,6 +142,16 @@ pub struct Consumer {
 }
 
 impl Consumer {
+    /// Fetches once, and checks that everything came.
+    pub async fn read<P: Peer>(peer: &mut P, prepared: &P::Prepared, fetch: Fetch) -> Result<()> {
+        let next_pause_bytes = if fetch.is_slow { SLOW_STEP_BYTES } else { usize::MAX };
+        let mut consumer = Self { hits: 0, bytes: 0, next_pause_bytes };
+        peer.fetch(prepared, &mut consumer).await?;
+        let Self { hits, bytes, .. } = consumer;
+        ensure!((hits, bytes) == (fetch.hits, fetch.bytes()), "{hits} hits of {bytes} bytes came");
+        Ok(())
+    }
+
     /// Returns whether to [pause](Consumer::pause).
     #[inline]
     pub fn take(&mut self, hits: usize, bytes: usize) -> bool {
@@ -102,133 +164,4 @@ impl Consumer {
         self.next_pause_bytes += SLOW_STEP_BYTES;
         tokio::time::sleep(SLOW_PAUSE).await;
     }
-}
-
-pub async fn measure<P: Peer>(address: &str, job: Job) -> Result<f64> {
-    let connect = async |fetch| P::connect(address, 1, fetch).await?.pop().context("no connection");
-    match job {
-        Job::Throughput(fetch) => throughput(connect(fetch).await?, fetch).await,
-        Job::CallMedian => latency(connect(Fetch::default()).await?, 0.5).await,
-        Job::CallRate => call_rate(connect(Fetch::default()).await?).await,
-        Job::CallTailBeside(fetch) => tail_beside(connect(fetch).await?, fetch).await,
-        Job::Once(load, metric) => once::<P>(address, load, metric).await,
-    }
-}
-
-async fn checked_call(peer: &mut impl Peer) -> Result<()> {
-    let bytes = peer.call().await?;
-    ensure!(bytes == REPLY.len(), "a reply had {bytes} bytes");
-    Ok(())
-}
-
-async fn checked_fetch<P: Peer>(peer: &mut P, prepared: &P::Prepared, fetch: Fetch) -> Result<()> {
-    let next_pause_bytes = if fetch.is_slow { SLOW_STEP_BYTES } else { usize::MAX };
-    let mut consumer = Consumer { hits: 0, bytes: 0, next_pause_bytes };
-    peer.fetch(prepared, &mut consumer).await?;
-    let Consumer { hits, bytes, .. } = consumer;
-    ensure!(
-        (hits, bytes) == (fetch.hits, fetch.hits * fetch.hit_bytes),
-        "{hits} hits of {bytes} bytes came"
-    );
-    Ok(())
-}
-
-async fn throughput(mut peer: impl Peer, fetch: Fetch) -> Result<f64> {
-    let prepared = peer.prepare(fetch).await?;
-    let mut megabytes_per_second = 0.0;
-    for duration in [WARM_UP, MEASURE] {
-        let (started, mut bytes) = (Instant::now(), 0);
-        while started.elapsed() < duration {
-            checked_fetch(&mut peer, &prepared, fetch).await?;
-            bytes += fetch.hits * fetch.hit_bytes;
-        }
-        megabytes_per_second = bytes as f64 / 1e6 / started.elapsed().as_secs_f64();
-    }
-    Ok(megabytes_per_second)
-}
-
-async fn latency(mut peer: impl Peer, quantile: f64) -> Result<f64> {
-    let mut nanos = Histogram::<u64>::new(3)?;
-    for duration in [WARM_UP, MEASURE] {
-        nanos.reset();
-        let started = Instant::now();
-        while started.elapsed() < duration {
-            let sent = Instant::now();
-            checked_call(&mut peer).await?;
-            nanos.record(sent.elapsed().as_nanos() as u64)?;
-        }
-    }
-    Ok(nanos.value_at_quantile(quantile) as f64 / 1e3)
-}
-
-async fn call_rate(peer: impl Peer) -> Result<f64> {
-    let mut rate = 0.0;
-    for duration in [WARM_UP, MEASURE] {
-        let (stop, mut callers) = (Arc::new(AtomicBool::new(false)), JoinSet::new());
-        let started = Instant::now();
-        for _ in 0..CALLS_IN_FLIGHT {
-            let (mut peer, stop) = (peer.clone(), stop.clone());
-            callers.spawn(async move {
-                let mut calls = 0;
-                while !stop.load(Ordering::Relaxed) {
-                    checked_call(&mut peer).await?;
-                    calls += 1;
-                }
-                Ok(calls)
-            });
-        }
-        tokio::time::sleep(duration).await;
-        stop.store(true, Ordering::Relaxed);
-        let calls: u64 = callers.join_all().await.into_iter().sum::<Result<_>>()?;
-        rate = calls as f64 / started.elapsed().as_secs_f64();
-    }
-    Ok(rate)
-}
-
-async fn tail_beside(mut peer: impl Peer, fetch: Fetch) -> Result<f64> {
-    let prepared = peer.prepare(fetch).await?;
-    checked_fetch(&mut peer, &prepared, fetch).await?;
-    let (caller, stop) = (peer.clone(), Arc::new(AtomicBool::new(false)));
-    let stopped = stop.clone();
-    let fetching = tokio::spawn(async move {
-        while !stopped.load(Ordering::Relaxed) {
-            checked_fetch(&mut peer, &prepared, fetch).await?;
-        }
-        anyhow::Ok(())
-    });
-    let tail = latency(caller, 0.99).await?;
-    stop.store(true, Ordering::Relaxed);
-    fetching.await??;
-    Ok(tail)
-}
-
-async fn once<P: Peer>(address: &str, load: Load, metric: Metric) -> Result<f64> {
-    let Load { fetch, streams, connections } = load;
-    if metric == Metric::Millis {
-        // The server makes its hits when they are first asked for, which is not to be timed.
-        let mut peers = P::connect(address, 1, fetch).await?;
-        let prepared = peers[0].prepare(fetch).await?;
-        checked_fetch(&mut peers[0], &prepared, fetch).await?;
-    }
-    let started = Instant::now();
-    let mut fetches = JoinSet::new();
-    for mut peer in P::connect(address, connections, fetch).await?.into_iter().cycle().take(streams)
-    {
-        fetches.spawn(async move {
-            let prepared = peer.prepare(fetch).await?;
-            checked_fetch(&mut peer, &prepared, fetch).await
-        });
-    }
-    fetches.join_all().await.into_iter().collect::<Result<()>>()?;
-    match metric {
-        Metric::Millis => Ok(started.elapsed().as_secs_f64() * 1e3),
-        Metric::PeakResident => peak_resident_mib(),
-    }
-}
-
-fn peak_resident_mib() -> Result<f64> {
-    let status =
-        fs::read_to_string("/proc/self/status").context("peak memory is read on Linux only")?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).context("no VmHWM")?;
-    Ok(line.trim_end_matches("kB").trim().parse::<f64>()? / 1024.0)
 }

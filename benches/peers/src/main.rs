@@ -1,11 +1,15 @@
-//! Measures shardwire beside tonic, tarpc and plain TCP. `docs/performance.md` has the method.
+//! Measures shardwire beside tonic, tarpc, Volo and plain TCP. `docs/performance.md` has the method.
 //!
 //! This process only conducts. Each measurement is a fresh server process and a fresh client process.
 
 mod chart;
 mod corpus;
 mod delay;
+mod index;
 mod job;
+mod link;
+mod measure;
+mod meter;
 mod process;
 mod report;
 mod stacks;
@@ -16,7 +20,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
-use crate::job::Job;
+use crate::job::{Job, Setup};
+use crate::measure::Measurement;
 use crate::report::Report;
 use crate::stacks::Stack;
 use crate::suites::{Suite, Workload};
@@ -37,12 +42,12 @@ struct Arguments {
     #[arg(long, value_delimiter = ',')]
     stacks: Vec<Stack>,
     /// Many short rounds see more of a shared machine's moods than a few long ones.
-    #[arg(long, default_value_t = 17, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 11, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Use tokio's multi-thread runtime with two workers on each side, unpinned.
     #[arg(long, global = true)]
     multi_thread: bool,
-    /// End with a line of `{workload: {stack: median}}`.
+    /// End with a line of `{workload: {stack: median}}`. Processor times are in `<workload>_cpu`.
     #[arg(long)]
     json: bool,
     /// Draw the ratios to tuned tonic into this SVG file.
@@ -55,18 +60,23 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Role {
     #[command(hide = true)]
-    Server { stack: Stack },
+    Server { setup: String },
     #[command(hide = true)]
-    Client { stack: Stack, address: String, job: String },
+    Client { setup: String, address: String, server_process: u32 },
 }
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
     match arguments.role {
-        Some(Role::Server { stack }) => process::run_on(0, arguments.multi_thread, stack.serve()),
-        Some(Role::Client { stack, address, job }) => {
-            let measuring = stack.measure(address, serde_json::from_str(&job)?);
-            println!("{}", process::run_on(1, arguments.multi_thread, measuring)?);
+        Some(Role::Server { setup }) => {
+            let setup: Setup = serde_json::from_str(&setup)?;
+            process::run_on(0, arguments.multi_thread, stacks::serve(setup))
+        }
+        Some(Role::Client { setup, address, server_process }) => {
+            let setup = serde_json::from_str(&setup)?;
+            let measuring = stacks::measure(Measurement { setup, address, server_process });
+            let sample = process::run_on(1, arguments.multi_thread, measuring)?;
+            println!("{}", serde_json::to_string(&sample)?);
             Ok(())
         }
         None => conduct(&arguments),

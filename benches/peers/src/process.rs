@@ -8,15 +8,18 @@ use anyhow::{Context, Result, ensure};
 use tokio::runtime::Builder;
 
 use crate::delay::Relay;
-use crate::job::{Job, Metric};
+use crate::job::{Job, Metric, Setup};
+use crate::link::Link;
+use crate::meter::Sample;
 use crate::stacks::Stack;
 use crate::suites::Workload;
 
-pub fn measure(workload: &Workload, stack: Stack, multi_thread: bool) -> Result<f64> {
+pub fn measure(workload: &Workload, stack: Stack, multi_thread: bool) -> Result<Sample> {
     let program = env::current_exe()?;
+    let setup = serde_json::to_string(&Setup { stack, job: workload.job, link: workload.link })?;
     let command = |role: &str| {
         let mut command = Command::new(&program);
-        command.args([role, &stack.name()]).args(multi_thread.then_some("--multi-thread"));
+        command.args([role, &setup]).args(multi_thread.then_some("--multi-thread"));
         // With an allocator that gives memory back at once, page faults halve tonic's speed.
         if !matches!(workload.job, Job::Once(_, Metric::PeakResident)) {
             command.env("MALLOC_TRIM_THRESHOLD_", (256 << 20).to_string());
@@ -27,13 +30,15 @@ pub fn measure(workload: &Workload, stack: Stack, multi_thread: bool) -> Result<
     let mut server = Server(command("server").stdout(Stdio::piped()).spawn()?);
     let mut address = String::new();
     BufReader::new(server.0.stdout.take().context("no pipe")?).read_line(&mut address)?;
-    let relay = workload.is_delayed.then(|| Relay::start(address.trim())).transpose()?;
+    let relay =
+        (workload.link == Link::Delayed).then(|| Relay::start(address.trim())).transpose()?;
     let address = relay.as_ref().map_or(address.trim(), |relay| &relay.address);
 
-    let job = serde_json::to_string(&workload.job)?;
-    let client = command("client").args([address, &job]).stderr(Stdio::inherit()).output()?;
+    let server_process = server.0.id().to_string();
+    let client =
+        command("client").args([address, &server_process]).stderr(Stdio::inherit()).output()?;
     ensure!(client.status.success(), "{} failed on {}", stack.name(), workload.name);
-    Ok(String::from_utf8(client.stdout)?.trim().parse()?)
+    Ok(serde_json::from_slice(&client.stdout)?)
 }
 
 struct Server(Child);

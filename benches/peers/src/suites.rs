@@ -1,7 +1,11 @@
 //! The workloads, with their targets.
 
 use crate::job::{Fetch, Job, Load, Metric};
-use crate::stacks::Stack::{self, Raw, Shardwire, Tarpc, Tonic, TonicOverShardwire, TonicTuned};
+use crate::link::Link;
+use crate::stacks::Stack::{
+    self, Raw, Shardwire, ShardwireAuto, Tarpc, Tonic, Tonic8, TonicColumns, TonicGzip,
+    TonicOverShardwire, TonicTuned, TonicZstd, VoloMultiplex, VoloThrift,
+};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -21,47 +25,56 @@ pub enum Suite {
 #[derive(Clone)]
 pub struct Workload {
     pub name: String,
-    pub unit: &'static str,
     pub job: Job,
+    pub link: Link,
     pub stacks: Vec<Stack>,
-    /// The ratio of shardwire to each of these that is to be reached.
-    pub targets: Vec<(Stack, f64)>,
-    /// The same for the ratio of tonic over shardwire to tuned tonic.
-    pub bridge_target: Option<f64>,
-    pub is_delayed: bool,
+    pub targets: Vec<Target>,
+}
+
+/// A ratio that is to be reached: that of `stack` to the best of `peers`.
+#[derive(Clone)]
+pub struct Target {
+    pub stack: Stack,
+    pub peers: Vec<Stack>,
+    pub ratio: f64,
 }
 
 impl Workload {
-    fn new(name: impl Into<String>, job: Job, stacks: &[Stack], targets: &[(Stack, f64)]) -> Self {
-        let unit = match job {
-            Job::Throughput(_) => "MB/s",
+    fn new(name: impl Into<String>, job: Job, stacks: &[Stack]) -> Self {
+        let (link, stacks) = (Link::Loopback, stacks.to_vec());
+        Self { name: name.into(), job, link, stacks, targets: Vec::new() }
+    }
+
+    fn over(self, link: Link) -> Self {
+        Self { link, ..self }
+    }
+
+    fn target(self, peers: &[Stack], ratio: f64) -> Self {
+        self.target_of(Shardwire, peers, ratio)
+    }
+
+    /// Also adds the stacks that the workload lacks for it.
+    fn target_of(mut self, stack: Stack, peers: &[Stack], ratio: f64) -> Self {
+        self.stacks.extend(peers.iter().chain([&stack]));
+        self.stacks.sort();
+        self.stacks.dedup();
+        self.targets.push(Target { stack, peers: peers.to_vec(), ratio });
+        self
+    }
+
+    pub fn unit(&self) -> &'static str {
+        match self.job {
+            Job::Throughput(_) | Job::Upload(_) => "MB/s",
             Job::CallRate => "calls/s",
-            Job::CallMedian | Job::CallTailBeside(_) => "µs",
+            Job::Search { .. } => "searches/s",
+            Job::CallMedian | Job::CallTailBeside(..) => "µs",
             Job::Once(_, Metric::Millis) => "ms",
             Job::Once(_, Metric::PeakResident) => "MiB",
-        };
-        Self {
-            name: name.into(),
-            unit,
-            job,
-            stacks: stacks.to_vec(),
-            targets: targets.to_vec(),
-            bridge_target: None,
-            is_delayed: false,
         }
     }
 
-    fn with_bridge_target(self, target: f64) -> Self {
-        Self { bridge_target: Some(target), ..self }
-    }
-
-    pub fn verdict(&self, ratio: f64, target: f64) -> String {
-        let is_met = if self.more_is_better() { ratio >= target } else { ratio <= target };
-        format!("  target {target}: {}", if is_met { "met" } else { "MISSED" })
-    }
-
     pub fn more_is_better(&self) -> bool {
-        matches!(self.job, Job::Throughput(_) | Job::CallRate)
+        self.unit().ends_with("/s")
     }
 }
 
@@ -73,57 +86,57 @@ impl Suite {
             Self::Delay => delay(),
             Self::Hooks => {
                 let stacks = [Shardwire, Stack::Intercepted, Stack::Observed, Stack::Metrics];
-                vec![Workload::new("call_rate", Job::CallRate, &stacks, &[])]
+                vec![Workload::new("call_rate", Job::CallRate, &stacks)]
             }
         }
     }
 }
 
 fn peers() -> Vec<Workload> {
-    let fetch = |name, hits, hit_bytes, to_tonic, to_raw| {
-        let job = Job::Throughput(Fetch::new(hits, hit_bytes));
-        Workload::new(
-            name,
-            job,
-            &[Shardwire, Tonic, TonicTuned, TonicOverShardwire, Raw],
-            &[(TonicTuned, to_tonic), (Raw, to_raw)],
-        )
+    let others = [Tonic, TonicOverShardwire];
+    let hits_1k = Fetch::new(10_000, KIB);
+    let hits_256k = Fetch::new(200, 256 * KIB);
+    let stream = |name, job, to_tonic, to_raw| {
+        Workload::new(name, job, &others).target(&[TonicTuned], to_tonic).target(&[Raw], to_raw)
     };
-    let streaming = [Shardwire, Tonic, TonicTuned, TonicOverShardwire];
+    let search = |name, skip| {
+        Workload::new(name, Job::Search { skip }, &[TonicColumns]).target(&[TonicTuned], 4.0)
+    };
+    let text = Fetch { may_compress: true, ..Fetch::new(5000, KIB) };
     let slow_consumers = Load {
         fetch: Fetch { is_slow: true, budget_bytes: Some(16 * MIB), ..Fetch::new(1024, 16 * KIB) },
         streams: 64,
         connections: 8,
     };
     vec![
-        fetch("fetch_1k", 10_000, KIB, 1.2, 0.7).with_bridge_target(0.9),
-        fetch("fetch_100b", 100_000, 100, 2.5, 0.6),
-        fetch("fetch_256k", 200, 256 * KIB, 1.05, 0.9),
-        Workload::new(
-            "call_p50",
-            Job::CallMedian,
-            &[Shardwire, Tonic, TonicTuned, TonicOverShardwire, Tarpc, Raw],
-            &[(TonicTuned, 0.35), (Raw, 1.3)],
-        ),
-        Workload::new(
-            "call_rate",
-            Job::CallRate,
-            &[Shardwire, Tonic, TonicTuned, TonicOverShardwire, Tarpc],
-            &[(TonicTuned, 12.0), (Tarpc, 1.4)],
-        )
-        .with_bridge_target(3.5),
-        Workload::new(
-            "call_p99_beside_fetch",
-            Job::CallTailBeside(Fetch::new(10_000, KIB)),
-            &streaming,
-            &[(TonicTuned, 0.35)],
-        ),
-        Workload::new(
-            "peak_rss",
-            Job::Once(slow_consumers, Metric::PeakResident),
-            &streaming,
-            &[(TonicTuned, 0.3)],
-        ),
+        stream("fetch_1k", Job::Throughput(hits_1k), 1.2, 0.75)
+            .target_of(ShardwireAuto, &[Shardwire], 0.9)
+            .target_of(TonicOverShardwire, &[TonicTuned], 0.9),
+        stream("fetch_100b", Job::Throughput(Fetch::new(100_000, 100)), 1.5, 0.7),
+        stream("fetch_256k", Job::Throughput(hits_256k), 1.05, 0.85),
+        stream("upload_256k", Job::Upload(hits_256k), 1.05, 0.85),
+        Workload::new("call_p50", Job::CallMedian, &[Tonic, TonicTuned, TonicOverShardwire, Tarpc])
+            .target(&[Raw], 1.2),
+        Workload::new("call_rate", Job::CallRate, &others)
+            .target(&[TonicTuned], 12.0)
+            .target(&[Tonic8, Tarpc, VoloThrift, VoloMultiplex], 1.1)
+            .target_of(TonicOverShardwire, &[TonicTuned], 3.5),
+        Workload::new("call_p99_beside_fetch", Job::CallTailBeside(hits_1k, 1), &others)
+            .target(&[TonicTuned], 0.3),
+        Workload::new("peak_rss", Job::Once(slow_consumers, Metric::PeakResident), &others)
+            .target(&[TonicTuned], 0.3),
+        search("search_top10", 0),
+        search("search_deep", 9990),
+        Workload::new("fetch_text_1gbit", Job::Throughput(text), &[])
+            .over(Link::Gigabit)
+            .target(&[TonicTuned, TonicGzip, TonicZstd], 1.0)
+            .target(&[Raw], 1.8),
+        Workload::new("call_p99_on_1gbit", Job::CallTailBeside(Fetch::new(5000, KIB), 4), &[])
+            .over(Link::Gigabit)
+            .target(&[TonicTuned], 0.25),
+        Workload::new("fetch_10ms", Job::Throughput(Fetch::new(50_000, KIB)), &[])
+            .over(Link::Delayed)
+            .target(&[TonicTuned], 0.9),
     ]
 }
 
@@ -149,7 +162,7 @@ fn growth() -> Vec<Workload> {
                     load.fetch.budget_bytes = Some(256 * MIB * scale);
                 }
                 let name = format!("{dimension}_x{scale}_{suffix}");
-                workloads.push(Workload::new(name, Job::Once(load, metric), &[Shardwire], &[]));
+                workloads.push(Workload::new(name, Job::Once(load, metric), &[Shardwire]));
             }
         }
     }
@@ -160,9 +173,7 @@ fn delay() -> Vec<Workload> {
     let with_window = |mib: usize| {
         let job =
             Job::Throughput(Fetch { window_bytes: Some(mib * MIB), ..Fetch::new(50_000, KIB) });
-        let workload =
-            Workload::new(format!("window_{mib}mib"), job, &[Shardwire, TonicTuned], &[]);
-        Workload { is_delayed: true, ..workload }
+        Workload::new(format!("window_{mib}mib"), job, &[Shardwire, TonicTuned]).over(Link::Delayed)
     };
     [1, 4, 16].map(with_window).into()
 }

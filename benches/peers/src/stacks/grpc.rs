@@ -1,5 +1,9 @@
 //! tonic's generated code: as it comes, as its experts would set it up, and over shardwire.
 
+use tonic::codec::CompressionEncoding;
+
+use super::Stack;
+
 /// The generated types of the two differ, so the code that they share is a macro.
 macro_rules! stack {
     ($module:ident, $generated:literal, batch_bytes: $batch_bytes:expr, over: $transport:ty) => {
@@ -7,15 +11,16 @@ macro_rules! stack {
         pub mod $module {
             use anyhow::Result;
             use bytes::Bytes;
+            use futures_util::FutureExt;
             use futures_util::stream::{self, BoxStream, StreamExt};
             use tonic::service::Routes;
-            use tonic::{Request, Response, Status};
+            use tonic::{Request, Response, Status, Streaming};
 
             use self::generated::node_client::NodeClient;
             use self::generated::node_server::{Node, NodeServer};
-            use self::generated::{Batch, Blob, FetchRequest};
+            use self::generated::{Batch, Blob, FetchRequest, Stored};
             use crate::corpus;
-            use crate::job::{Consumer, Fetch, Peer, REPLY, REQUEST};
+            use crate::job::{Consumer, Fetch, Peer, REPLY, REQUEST, Setup};
             use crate::stacks::transports::{self, Transport};
 
             mod generated {
@@ -44,10 +49,24 @@ macro_rules! stack {
                     };
                     Ok(Response::new(stream::iter(batches).map(batch).boxed()))
                 }
+
+                async fn upload(
+                    &self,
+                    request: Request<Streaming<Blob>>,
+                ) -> Result<Response<Stored>, Status> {
+                    let (mut chunks, mut bytes) = (request.into_inner(), 0);
+                    while let Some(chunk) = chunks.message().await? {
+                        bytes += chunk.data.len() as u64;
+                    }
+                    Ok(Response::new(Stored { bytes }))
+                }
             }
 
-            pub async fn serve() -> Result<()> {
-                <$transport>::serve(Routes::new(NodeServer::new(Service))).await
+            pub async fn serve(setup: Setup) -> Result<()> {
+                let codec = super::codec(setup.stack);
+                let node =
+                    codec.into_iter().fold(NodeServer::new(Service), NodeServer::send_compressed);
+                <$transport>::serve(setup.link.listen_once()?, Routes::new(node)).await
             }
 
             #[derive(Clone)]
@@ -56,9 +75,13 @@ macro_rules! stack {
             impl Peer for Connection {
                 type Prepared = FetchRequest;
 
-                async fn connect(address: &str, count: usize, fetch: Fetch) -> Result<Vec<Self>> {
-                    let channels = <$transport>::connect(address, count, fetch).await?;
-                    Ok(channels.into_iter().map(NodeClient::new).map(Self).collect())
+                async fn connect(address: &str, count: usize, setup: Setup) -> Result<Vec<Self>> {
+                    let channels = <$transport>::connect(address, count, setup).await?;
+                    let (clients, codec) =
+                        (channels.into_iter().map(NodeClient::new), super::codec(setup.stack));
+                    let accept =
+                        |client| codec.into_iter().fold(client, NodeClient::accept_compressed);
+                    Ok(clients.map(accept).map(Self).collect())
                 }
 
                 async fn call(&mut self) -> Result<usize> {
@@ -89,6 +112,16 @@ macro_rules! stack {
                     }
                     Ok(())
                 }
+
+                fn upload(
+                    &mut self,
+                    chunks: &'static [Bytes],
+                ) -> impl Future<Output = Result<usize>> + Send {
+                    let blob = |index: usize| Blob { data: chunks[index].clone().into() };
+                    // Boxed, since the compiler cannot otherwise prove that the future is `Send`.
+                    let call = self.0.upload(stream::iter(0..chunks.len()).map(blob)).boxed();
+                    async { Ok(call.await?.into_inner().bytes as usize) }
+                }
             }
         }
     };
@@ -97,3 +130,11 @@ macro_rules! stack {
 stack!(plain, "/bench.rs", batch_bytes: 0, over: transports::Http2<false>);
 stack!(tuned, "/tuned/bench.rs", batch_bytes: 256 << 10, over: transports::Http2<true>);
 stack!(bridged, "/tuned/bench.rs", batch_bytes: 256 << 10, over: transports::Bridge);
+
+fn codec(stack: Stack) -> Option<CompressionEncoding> {
+    match stack {
+        Stack::TonicGzip => Some(CompressionEncoding::Gzip),
+        Stack::TonicZstd => Some(CompressionEncoding::Zstd),
+        _ => None,
+    }
+}

@@ -3,55 +3,69 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use bytes::Bytes;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 
 use crate::corpus;
-use crate::job::{Consumer, Fetch, Peer, REPLY, REQUEST};
+use crate::job::{Consumer, Fetch, Job, Peer, REPLY, REQUEST, Setup};
 
-pub async fn serve(listener: TcpListener) -> Result<()> {
-    let mut stream = listener.accept().await?.0;
-    stream.set_nodelay(true)?;
-    // Room to spare, so that tokio sees a short read and does not try another.
-    let mut request = [0; 1024];
-    loop {
-        match stream.read(&mut request).await? {
-            0 => return Ok(()),
-            8 => {
-                let number =
-                    |at: usize| u32::from_be_bytes([0, 1, 2, 3].map(|byte| request[at + byte]));
-                stream.write_all(&corpus::get(number(0) as usize, number(4) as usize).all).await?;
-            }
-            _ => stream.write_all(REPLY).await?,
+pub async fn serve(setup: Setup) -> Result<()> {
+    let mut socket = Socket::new(setup.link.listen_once()?.accept().await?.0)?;
+    let (request_bytes, reply) = match setup.job {
+        Job::Throughput(fetch) => {
+            (REQUEST.len(), &corpus::get(fetch.hits, fetch.hit_bytes).all[..])
         }
+        Job::Upload(fetch) => (fetch.bytes(), REPLY),
+        _ => (REQUEST.len(), REPLY),
+    };
+    while socket.read(request_bytes).await.is_ok() {
+        socket.stream.write_all(reply).await?;
     }
+    Ok(())
 }
 
-#[derive(Clone)]
-pub struct Connection(Arc<Mutex<(TcpStream, Vec<u8>)>>);
+struct Socket {
+    stream: TcpStream,
+    buffer: Vec<u8>,
+}
 
-impl Connection {
-    async fn exchange(&self, request: &[u8], reply_bytes: usize) -> Result<usize> {
-        let (stream, buffer) = &mut *self.0.lock().await;
-        stream.write_all(request).await?;
+impl Socket {
+    fn new(stream: TcpStream) -> Result<Self> {
+        stream.set_nodelay(true)?;
+        Ok(Self { stream, buffer: vec![0; 256 << 10] })
+    }
+
+    /// Reads at least so many bytes, and returns how many there were.
+    async fn read(&mut self, expected_bytes: usize) -> Result<usize> {
         let mut received = 0;
-        while received < reply_bytes {
-            let bytes = stream.read(buffer).await?;
-            ensure!(bytes > 0, "the server closed the connection");
+        while received < expected_bytes {
+            let bytes = self.stream.read(&mut self.buffer).await?;
+            ensure!(bytes > 0, "the peer closed the connection");
             received += bytes;
         }
         Ok(received)
     }
 }
 
+#[derive(Clone)]
+pub struct Connection(Arc<Mutex<Socket>>, Fetch);
+
+impl Connection {
+    async fn exchange(&self, request: &[u8], reply_bytes: usize) -> Result<usize> {
+        let mut socket = self.0.lock().await;
+        socket.stream.write_all(request).await?;
+        socket.read(reply_bytes).await
+    }
+}
+
 impl Peer for Connection {
     type Prepared = Fetch;
 
-    async fn connect(address: &str, _: usize, _: Fetch) -> Result<Vec<Self>> {
-        let stream = TcpStream::connect(address).await?;
-        stream.set_nodelay(true)?;
-        Ok(vec![Self(Arc::new(Mutex::new((stream, vec![0; 256 << 10]))))])
+    async fn connect(address: &str, _: usize, setup: Setup) -> Result<Vec<Self>> {
+        let socket = Socket::new(TcpStream::connect(address).await?)?;
+        Ok(vec![Self(Arc::new(Mutex::new(socket)), setup.job.fetch())])
     }
 
     async fn call(&mut self) -> Result<usize> {
@@ -63,9 +77,14 @@ impl Peer for Connection {
     }
 
     async fn fetch(&mut self, fetch: &Fetch, consumer: &mut Consumer) -> Result<()> {
-        let request = [fetch.hits as u32, fetch.hit_bytes as u32].map(u32::to_be_bytes);
-        let bytes = self.exchange(request.as_flattened(), fetch.hits * fetch.hit_bytes).await?;
+        let bytes = self.exchange(REQUEST, fetch.bytes()).await?;
         consumer.take(bytes / fetch.hit_bytes, bytes);
         Ok(())
+    }
+
+    /// The server replies once it has counted them all.
+    async fn upload(&mut self, _: &'static [Bytes]) -> Result<usize> {
+        let all = &corpus::get(self.1.hits, self.1.hit_bytes).all;
+        self.exchange(all, REPLY.len()).await.map(|_| all.len())
     }
 }

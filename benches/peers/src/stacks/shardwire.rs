@@ -1,23 +1,28 @@
 //! shardwire through its public API, with default settings. A fetch is the real search fetch: it
 //! sends the id of every hit, and the engine looks each one up.
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::Result;
 use bytes::Bytes;
+use futures_util::TryStreamExt;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use shardwire::breaker::Breaker;
 use shardwire::search::{
     DataNode, Engine, FetchWindow, Query, Search, SearchResults, Shard, ShardQuery, ShardResult,
     Sources, Total,
 };
-use shardwire::{Action, Client, Code, Config, EndedCall, Failure, Remote, Server};
+use shardwire::{
+    Action, Client, Code, Compression, Config, EndedCall, Failure, Remote, Server, UploadAction,
+};
+use tokio::net::TcpListener;
 
+use super::Stack;
 use crate::corpus;
-use crate::job::{Consumer, Fetch, Peer, REPLY, REQUEST};
+use crate::job::{Consumer, Fetch, Peer, REPLY, REQUEST, Setup};
 
 const CALL: Action<Bytes, Bytes> = Action::new("bench/call");
+const UPLOAD: UploadAction<(), Bytes, usize> = UploadAction::new("bench/upload");
 const TOKEN: &str = "Bearer 0123456789abcdef0123456789abcdef";
 
 shardwire::message! {
@@ -75,35 +80,24 @@ impl Engine for InMemory {
     }
 }
 
-/// What both sides have around each call.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Hook {
-    /// The client adds a token, and the server checks it and inserts a value.
-    Interceptor,
-    /// Each side adds up the bytes.
-    Observer,
-    /// Each side exports to Prometheus's recorder.
-    Metrics,
-}
-
-/// That of this process, if it has one.
-pub static HOOK: OnceLock<Hook> = OnceLock::new();
-
 fn add_up(call: &EndedCall<'_>) {
     static BYTES: AtomicU64 = AtomicU64::new(0);
     BYTES.fetch_add(call.sent_bytes(), Ordering::Relaxed);
 }
 
-fn config() -> Result<Config> {
-    if HOOK.get() != Some(&Hook::Metrics) {
+fn config(stack: Stack) -> Result<Config> {
+    if stack != Stack::Metrics {
         return Ok(Config::default());
     }
     PrometheusBuilder::new().install_recorder()?;
     Ok(Config::default().export_metrics())
 }
 
-pub fn client_config(fetch: Fetch) -> Result<Config> {
-    let mut config = config()?;
+pub fn client_config(setup: Setup) -> Result<Config> {
+    let (mut config, fetch) = (config(setup.stack)?, setup.job.fetch());
+    if fetch.may_compress || setup.stack == Stack::ShardwireAuto {
+        config = config.compression(Compression::Auto);
+    }
     if let Some(bytes) = fetch.budget_bytes {
         config = config.budget(Breaker::new(bytes));
     }
@@ -113,21 +107,29 @@ pub fn client_config(fetch: Fetch) -> Result<Config> {
     Ok(config)
 }
 
-pub async fn serve() -> Result<()> {
-    let server =
-        Server::builder(config()?).handle(CALL, |_, _| async { Ok(Bytes::from_static(REPLY)) });
-    let server = match HOOK.get() {
-        Some(Hook::Interceptor) => server.intercept(|call| {
+pub async fn serve(setup: Setup) -> Result<()> {
+    let server = Server::builder(config(setup.stack)?)
+        .handle(CALL, |_, _| async { Ok(Bytes::from_static(REPLY)) })
+        .handle_upload(UPLOAD, |(), chunks, _| {
+            chunks.try_fold(0, async |bytes, chunk| Ok(bytes + chunk.len()))
+        });
+    let server = match setup.stack {
+        Stack::Intercepted => server.intercept(|call| {
             let is_known = call.header("authorization") == Some(TOKEN);
             call.insert(is_known);
             is_known.then_some(()).ok_or_else(|| Failure::permanent(Code::DENIED, "no token"))
         }),
-        Some(Hook::Observer) => server.observe(add_up),
+        Stack::Observed => server.observe(add_up),
         _ => server,
     };
-    let server = DataNode::new(InMemory).register(server).build()?;
-    println!("{}", server.listen("127.0.0.1:0").await?);
-    std::future::pending().await
+    accept_all(DataNode::new(InMemory).register(server).build()?, setup.link.listen_once()?).await
+}
+
+pub async fn accept_all(server: Server, listener: TcpListener) -> Result<()> {
+    loop {
+        let (stream, address) = listener.accept().await?;
+        server.accept(stream, address.to_string()).await;
+    }
 }
 
 #[derive(Clone)]
@@ -136,17 +138,17 @@ pub struct Connection(Client, Remote);
 impl Peer for Connection {
     type Prepared = (SearchResults<Everything>, Everything);
 
-    async fn connect(address: &str, count: usize, fetch: Fetch) -> Result<Vec<Self>> {
-        let config = client_config(fetch)?;
+    async fn connect(address: &str, count: usize, setup: Setup) -> Result<Vec<Self>> {
+        let config = client_config(setup)?;
         // A client has one connection for each address. These share one budget.
         let connection = |_| {
             let client = Client::builder(config.clone());
-            let client = match HOOK.get() {
-                Some(Hook::Interceptor) => client.intercept(|call| {
+            let client = match setup.stack {
+                Stack::Intercepted => client.intercept(|call| {
                     call.add_header("authorization", TOKEN);
                     Ok(())
                 }),
-                Some(Hook::Observer) => client.observe(add_up),
+                Stack::Observed => client.observe(add_up),
                 _ => client,
             };
             let client = client.build()?;
@@ -180,5 +182,13 @@ impl Peer for Connection {
             }
         }
         Ok(())
+    }
+
+    async fn upload(&mut self, chunks: &'static [Bytes]) -> Result<usize> {
+        let mut upload = self.1.upload(UPLOAD, ()).await?;
+        for chunk in chunks {
+            upload.send(chunk.clone()).await?;
+        }
+        Ok(*upload.finish().await?)
     }
 }

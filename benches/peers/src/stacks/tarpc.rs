@@ -1,15 +1,15 @@
 //! tarpc over bincode, for the call workloads.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use futures_util::StreamExt;
 use serde_bytes::ByteBuf;
 use tarpc::serde_transport::Transport;
 use tarpc::server::{BaseChannel, Channel};
 use tarpc::tokio_serde::formats::Bincode;
 use tarpc::{client, context};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 
-use crate::job::{Consumer, Fetch, Peer, REPLY, REQUEST};
+use crate::job::{Peer, REPLY, REQUEST, Setup};
 
 #[tarpc::service]
 pub trait Echo {
@@ -25,8 +25,8 @@ impl Echo for Service {
     }
 }
 
-pub async fn serve(listener: TcpListener) -> Result<()> {
-    let stream = listener.accept().await?.0;
+pub async fn serve(setup: Setup) -> Result<()> {
+    let stream = setup.link.listen_once()?.accept().await?.0;
     stream.set_nodelay(true)?;
     let channel = BaseChannel::with_defaults(Transport::from((stream, Bincode::default())));
     channel.execute(Service.serve()).for_each(|call| async { drop(tokio::spawn(call)) }).await;
@@ -36,7 +36,7 @@ pub async fn serve(listener: TcpListener) -> Result<()> {
 impl Peer for EchoClient {
     type Prepared = ();
 
-    async fn connect(address: &str, _: usize, _: Fetch) -> Result<Vec<Self>> {
+    async fn connect(address: &str, _: usize, _: Setup) -> Result<Vec<Self>> {
         let stream = TcpStream::connect(address).await?;
         stream.set_nodelay(true)?;
         let transport = Transport::from((stream, Bincode::default()));
@@ -45,13 +45,5 @@ impl Peer for EchoClient {
 
     async fn call(&mut self) -> Result<usize> {
         Ok(self.echo(context::current(), ByteBuf::from(REQUEST)).await?.len())
-    }
-
-    async fn prepare(&mut self, _: Fetch) -> Result<()> {
-        Ok(())
-    }
-
-    async fn fetch(&mut self, (): &(), _: &mut Consumer) -> Result<()> {
-        bail!("tarpc has no streams")
     }
 }
