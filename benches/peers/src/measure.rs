@@ -13,7 +13,7 @@ use crate::meter::{Meter, Sample, peak_resident_mib};
 use crate::{corpus, index};
 
 const WARM_UP: Duration = Duration::from_millis(100);
-const CALLS_IN_FLIGHT: usize = 64;
+pub const CALLS_IN_FLIGHT: usize = 64;
 const SEARCHES_IN_FLIGHT: usize = 16;
 
 pub struct Measurement {

@@ -16,7 +16,7 @@ pub enum Suite {
     Peers,
     /// Time and memory at ten times the hits, streams, connections and shards.
     Growth,
-    /// One fetch over a round trip of 10 ms, with several windows.
+    /// One fetch over a round trip of 10 ms, with several fixed windows.
     Delay,
     /// Small calls with an interceptor, an observer or metrics on both sides.
     Hooks,

@@ -15,7 +15,7 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use crate::job::{Job, Setup};
-use crate::measure::Measurement;
+use crate::measure::{CALLS_IN_FLIGHT, Measurement};
 use crate::meter::Sample;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
@@ -35,7 +35,8 @@ pub enum Stack {
     TonicColumns,
     TonicOverShardwire,
     Tarpc,
-    /// With a pool of connections that each have one call at a time, which is Volo's default.
+    /// With one call at a time on each connection, which is Volo's default. Each caller has a client
+    /// of its own, since callers that share a pool keep dialling connections that are then dropped.
     VoloThrift,
     /// With all calls on one connection.
     VoloMultiplex,
@@ -66,7 +67,11 @@ impl Stack {
 
     /// How many connections its calls are spread over.
     pub fn connections(self) -> usize {
-        if self == Self::Tonic8 { 8 } else { 1 }
+        match self {
+            Self::Tonic8 => 8,
+            Self::VoloThrift => CALLS_IN_FLIGHT,
+            _ => 1,
+        }
     }
 
     fn family(self) -> Family {

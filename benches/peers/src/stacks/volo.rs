@@ -35,12 +35,13 @@ pub struct Connection(EchoClient);
 impl Peer for Connection {
     type Prepared = ();
 
-    async fn connect(address: &str, _: usize, setup: Setup) -> Result<Vec<Self>> {
-        let client = EchoClientBuilder::new("bench")
-            .address(address.parse::<SocketAddr>()?)
-            .disable_timeout_layer()
-            .multiplex(setup.stack == Stack::VoloMultiplex);
-        Ok(vec![Self(client.build())])
+    async fn connect(address: &str, count: usize, setup: Setup) -> Result<Vec<Self>> {
+        let address: SocketAddr = address.parse()?;
+        let client = |_| {
+            let client = EchoClientBuilder::new("bench").address(address).disable_timeout_layer();
+            Self(client.multiplex(setup.stack == Stack::VoloMultiplex).build())
+        };
+        Ok((0..count).map(client).collect())
     }
 
     async fn call(&mut self) -> Result<usize> {
