@@ -10,8 +10,8 @@ use crate::breaker::Breaker;
 pub use crate::breaker::class::Admission;
 pub use crate::connection::{
     ActionTerms, Actions, Answerer, AnswererEvent, CONNECTION_BYTES, CallOptions, Caller,
-    Compressor, Connection, Incoming, Key, MESSAGE_BYTES, Received, Request, Side, StreamOptions,
-    Transmit, UploadOptions,
+    Compressor, Connection, Incoming, Key, MESSAGE_BYTES, Received, Request, Side, Sizing,
+    StreamOptions, Transmit, UploadOptions,
 };
 pub use crate::failure::CODES;
 pub use crate::inspect::built_in::ACTIONS as BUILT_IN_ACTIONS;

@@ -62,6 +62,10 @@ impl Admission {
 /// this list still find room when those above have taken all that they can.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Class {
+    /// The first credit of a stream that starts with a grown window: half of what first credit gets.
+    GrownFirstCredit,
+    /// Credit for a window that has grown: half of the read-ahead.
+    GrownReadAhead,
     /// Read-ahead for a stream that may never send. It cannot be taken back, so all that is
     /// unused gets half of the read-ahead.
     FirstCredit,
@@ -125,7 +129,7 @@ impl Class {
     pub(super) fn pool(self) -> Pool {
         match self {
             Self::Connection | Self::LastConnection => Pool::Connections,
-            Self::FirstCredit => Pool::FirstCredit,
+            Self::GrownFirstCredit | Self::FirstCredit => Pool::FirstCredit,
             Self::Intake => Pool::Intake,
             Self::UrgentReadAhead | Self::UrgentReserve | Self::LongUrgent | Self::Urgent => {
                 Pool::Urgent
@@ -143,6 +147,10 @@ impl Class {
         let (urgent, reserve) = (usage.of(Pool::Urgent), limit / 8);
         let received = usage.of(Pool::Received) + first_credit + urgent.saturating_sub(reserve);
         let below_own_mark = match self {
+            Self::GrownFirstCredit => (quarter / 2)
+                .saturating_sub(received)
+                .min((quarter / 4).saturating_sub(first_credit)),
+            Self::GrownReadAhead => (quarter / 2).saturating_sub(received),
             Self::FirstCredit => {
                 quarter.saturating_sub(received).min((quarter / 2).saturating_sub(first_credit))
             }
@@ -173,6 +181,7 @@ impl Class {
     fn margin(self) -> usize {
         match self {
             Self::Compressed | Self::Overdue => 17,
+            Self::GrownFirstCredit | Self::GrownReadAhead => 6,
             Self::FirstCredit | Self::ReadAhead | Self::Stream => 6,
             Self::Unfinished | Self::Crowded | Self::Intake | Self::UrgentReadAhead => 6,
             Self::Connection => 4,

@@ -154,9 +154,10 @@ impl Connection<Caller> {
     }
 
     /// Takes a call's next message. Asking is what tells the connection that its reader waits.
-    pub fn read(&mut self, key: Key) -> Received {
+    /// The clock is read only for a chunk.
+    pub fn read(&mut self, now: impl FnOnce() -> Instant, key: Key) -> Received {
         let Some(call) = self.side.calls.get_mut(key) else { return Received::after_the_end() };
-        let (received, ack) = call.receiving.read();
+        let (received, ack) = call.receiving.read(&mut self.link, now);
         if let (Some(id), Some(offset)) = (call.id, ack) {
             self.link.control.push_ack(id, offset);
         }
@@ -164,6 +165,11 @@ impl Connection<Caller> {
             self.side.calls.remove(key);
         }
         received
+    }
+
+    /// The window of a stream that has not ended.
+    pub fn window_bytes(&mut self, key: Key) -> Option<usize> {
+        Some(self.side.calls.get_mut(key)?.receiving.window()?.bytes())
     }
 
     /// Hands over what [`Received::Wants`] asked for.

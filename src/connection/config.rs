@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::{Compression, MESSAGE_BYTES};
+use super::{Compression, MESSAGE_BYTES, Sizing};
 use crate::breaker::{Breaker, Priority};
 use crate::frame::MAX_CONTROL_BYTES;
 use crate::send_budget::SendBudget;
@@ -50,6 +50,7 @@ pub struct Config {
     pub(crate) max_depth: usize,
     pub(crate) chunk_bytes: usize,
     pub(crate) window_bytes: usize,
+    is_window_fixed: bool,
     pub(crate) send_queue_bytes: usize,
     pub(crate) unsent_socket_bytes: usize,
     pub(crate) min_arrival_bytes: usize,
@@ -88,6 +89,7 @@ impl Default for Config {
             max_depth: DEFAULT_MAX_DEPTH,
             chunk_bytes: 255 << 10,
             window_bytes: 1 << 20,
+            is_window_fixed: false,
             send_queue_bytes: 32 << 20,
             unsent_socket_bytes: 128 << 10,
             min_arrival_bytes: 64 << 10,
@@ -163,6 +165,15 @@ impl Config {
         self
     }
 
+    /// Fixes how far a stream may run ahead of its consumer.
+    ///
+    /// By default a window starts at 1 MiB, and sizes itself from its reader's pace and the round
+    /// trip, up to a sixteenth of its budget.
+    pub fn window_bytes(mut self, value: usize) -> Self {
+        (self.window_bytes, self.is_window_fixed) = (value, true);
+        self
+    }
+
     /// Gives the calls of this name a priority, in place of the one that their action declares.
     ///
     /// This is for a name that is [known only at run time](crate::Action::prefix), or an action that
@@ -210,8 +221,6 @@ impl Config {
         /// The chunk that a stream asks for or cuts from a reader, and its first credit. Default: 255 KiB, so that
         /// four fit the default window with what each costs beyond its length.
         chunk_bytes: usize,
-        /// How far a stream may run ahead of its consumer. Default: 1 MiB.
-        window_bytes: usize,
         /// How much a TCP socket takes beyond what it has sent (`TCP_NOTSENT_LOWAT`, on Linux). A
         /// small call waits behind this much. Default: 128 KiB.
         unsent_socket_bytes: usize,
@@ -242,6 +251,11 @@ impl Config {
         /// connection is closed. While it has read nothing for a tenth of that, its new calls are
         /// refused. Default: 30 s.
         write_timeout: Duration,
+    }
+
+    /// For a stream that has no window of its own.
+    pub(crate) fn sizing(&self, learned_bytes: usize) -> Sizing {
+        if self.is_window_fixed { Sizing::Fixed } else { Sizing::Automatic { learned_bytes } }
     }
 
     /// The one send budget of the clients and servers that have clones of this.

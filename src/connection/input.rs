@@ -6,7 +6,7 @@ use byteorder::{BigEndian, ByteOrder};
 
 use super::compressor::{Deflated, Inflated};
 use super::deframer::{Lent, Step};
-use super::link::Phase;
+use super::link::{PROBE_TOKEN, Phase};
 use super::{CallId, Cause, Close, Connection, Side, control_body, handshake, violation};
 use crate::failure::Failure;
 use crate::frame::{Codec, Codecs, Goodbye, HEADER_BYTES, Header, Kind, compressed};
@@ -170,7 +170,7 @@ impl<S: Side> Connection<S> {
                 let hello = control_body(header, body)?;
                 let terms = handshake::agree(&link.config, &hello, S::DIALS)?;
                 link.set_terms(terms);
-                link.round_trip.answered(now);
+                link.round_trip.answered(now, S::DIALS);
                 if S::DIALS {
                     link.phase = Phase::Open;
                 }
@@ -183,8 +183,9 @@ impl<S: Side> Connection<S> {
             }
             Kind::Ping => link.control.push_pong(BigEndian::read_u64(body)),
             Kind::Pong => {
-                link.answered_ping = link.answered_ping.max(BigEndian::read_u64(body));
-                link.round_trip.answered(now);
+                let token = BigEndian::read_u64(body);
+                link.answered_ping = link.answered_ping.max(token);
+                link.round_trip.answered(now, token == PROBE_TOKEN);
             }
             _ => self.side.control(link, now, header, body)?,
         }

@@ -15,6 +15,7 @@ use super::refusals::Refusals;
 use super::round_trip::RoundTrip;
 use super::scheduler::{Limits, Pace, Scheduler};
 use super::timers::Timers;
+use super::window_size::LearnedWindow;
 use super::writing::Writing;
 use super::{ANSWER_BYTES, Close, Config, Terms};
 use crate::breaker::Class;
@@ -27,6 +28,9 @@ use crate::wire::Versions;
 /// blocked write: once they are more than this many, and take more than this part of what is free.
 const MAX_BLOCKED_ANSWERS: usize = 64;
 const PARTS_OF_FREE_BUDGET: usize = 64;
+
+/// The token of a PING that only asks whether the peer is there, and how far away.
+pub(super) const PROBE_TOKEN: u64 = 0;
 
 #[derive(Debug)]
 pub(super) enum Phase {
@@ -50,6 +54,7 @@ pub struct Link {
     pub(super) writing: Writing,
     pub(super) liveness: Liveness,
     pub(super) round_trip: RoundTrip,
+    pub(super) learned_window: LearnedWindow,
     pub(super) timers: Timers,
     pub(super) began: Instant,
     /// When a frame of a call was last made ready to be written.
@@ -78,6 +83,7 @@ impl Link {
             writing: Writing::Idle,
             liveness: Liveness::new(now),
             round_trip: RoundTrip::new(now),
+            learned_window: LearnedWindow::default(),
             timers: Timers::default(),
             began: now,
             last_used: None,
@@ -204,9 +210,8 @@ impl Link {
         Err(Failure::temporary(Code::CONNECTION_LOST, reason))
     }
 
-    /// Sends a PING whose token means nothing.
     pub(super) fn probe(&mut self, now: Instant) {
-        self.control.push_ping(0);
+        self.control.push_ping(PROBE_TOKEN);
         self.round_trip.asked(now);
     }
 

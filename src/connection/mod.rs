@@ -37,6 +37,7 @@ mod scheduler;
 mod send_half;
 mod timers;
 mod window;
+mod window_size;
 mod writing;
 
 use std::sync::Arc;
@@ -63,6 +64,7 @@ pub use self::request::{
     ActionName, CallOptions, PreparedCall, Request, StreamOptions, UploadOptions,
 };
 use self::send_half::SendHalf;
+pub use self::window_size::Sizing;
 use self::writing::Writing;
 use crate::breaker::Reservation;
 use crate::failure::{Code, Failure};
@@ -184,6 +186,11 @@ impl<S: Side> Connection<S> {
     /// When a call last had a frame written, if any ever had.
     pub fn last_used(&self) -> Option<Instant> {
         self.link.last_used
+    }
+
+    /// The window that an automatic stream starts with, if that is above the least.
+    pub fn learned_window_bytes(&self, now: Instant) -> usize {
+        self.link.learned_window.bytes(now)
     }
 
     /// How often a message has had to wait for credit, since this was last taken.

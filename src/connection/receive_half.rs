@@ -12,9 +12,11 @@
 
 use std::collections::VecDeque;
 use std::mem;
+use std::time::Instant;
 
 use bytes::Bytes;
 
+use super::link::Link;
 use super::window::Window;
 use super::{MESSAGE_BYTES, violation};
 use crate::breaker::Reservation;
@@ -127,7 +129,11 @@ impl ReceiveHalf {
 
     /// Takes the next message, and returns with it the offset of an ACK if one is due. Asking is
     /// what tells the half that its reader waits.
-    pub(super) fn read(&mut self) -> (Received, Option<u64>) {
+    pub(super) fn read(
+        &mut self,
+        link: &mut Link,
+        now: impl FnOnce() -> Instant,
+    ) -> (Received, Option<u64>) {
         if let Some(chunk) = self.chunks.pop_front() {
             if self.chunks.is_empty() {
                 self.chunks.shrink_to(4);
@@ -135,7 +141,8 @@ impl ReceiveHalf {
             let State::UnderCredit(window) = &mut self.state else {
                 return (Received::Chunk(chunk), None);
             };
-            let ack = window.consume(chunk.len() + MESSAGE_BYTES).then(|| window.granted());
+            let ack =
+                window.consume(link, now(), chunk.len() + MESSAGE_BYTES).then(|| window.granted());
             return (Received::Chunk(chunk), ack);
         }
         let received = match &mut self.state {

@@ -7,10 +7,10 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
-use super::Compression;
 use super::caller::{CALLER_BYTES, Call};
 use super::framer::Outgoing;
 use super::window::Window;
+use super::{Compression, Sizing};
 use crate::breaker::{Admission, Breaker, Priority};
 use crate::failure::{Code, Failure};
 use crate::frame::{Flags, Kind, MAX_CONTROL_BYTES, Name, RequestHead, StreamTerms, UploadTerms};
@@ -70,8 +70,10 @@ impl fmt::Debug for ActionName {
 
 #[derive(Clone, Copy, Debug)]
 pub struct StreamOptions {
+    /// The window, or the least that an automatic one has.
     pub window_bytes: usize,
     pub chunk_bytes: usize,
+    pub sizing: Sizing,
 }
 
 #[derive(Clone, Copy, Debug, Default)]

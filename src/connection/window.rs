@@ -3,7 +3,11 @@
 //! Offsets count each message as its length plus [`MESSAGE_BYTES`], and
 //! `consumed <= received <= granted` always holds.
 
-use super::{MESSAGE_BYTES, StreamOptions, violation};
+use std::time::Instant;
+
+use super::link::Link;
+use super::window_size::Sizer;
+use super::{MESSAGE_BYTES, Sizing, StreamOptions, violation};
 use crate::breaker::{Breaker, Class, Priority, Reservation};
 use crate::failure::Failure;
 use crate::util::saturating_usize;
@@ -16,7 +20,9 @@ const GROWTH: u64 = 8;
 pub(super) struct Window {
     /// The kind of traffic that its credit counts as.
     class: Class,
+    /// The window, or the least that the `sizer` makes it.
     window_bytes: usize,
+    sizer: Option<Sizer>,
     /// What the largest chunk costs.
     chunk_cost: usize,
     consumed: u64,
@@ -40,6 +46,7 @@ impl Window {
         Self {
             class,
             window_bytes: 0,
+            sizer: None,
             chunk_cost: 0,
             consumed: 0,
             received: 0,
@@ -53,19 +60,31 @@ impl Window {
     }
 
     /// Gives credit for one chunk of at most `first_bytes`, or none if the budget has no room for
-    /// read-ahead.
+    /// read-ahead. If that is a whole chunk, a window that its connection has grown is given at once.
     pub(super) fn open(&mut self, budget: &Breaker, sizes: StreamOptions, first_bytes: usize) {
-        let StreamOptions { window_bytes, chunk_bytes } = sizes;
+        let StreamOptions { window_bytes, chunk_bytes, sizing } = sizes;
         self.window_bytes = window_bytes;
+        // The reserve of urgent streams is too small to grow into.
+        if let (Sizing::Automatic { learned_bytes }, Class::ReadAhead) = (sizing, self.class) {
+            self.sizer = Some(Sizer::new(window_bytes, learned_bytes, budget.limit()));
+        }
         self.chunk_cost = chunk_bytes.saturating_add(MESSAGE_BYTES).min(window_bytes);
         self.charge_to(budget);
-        if self.need.is_none() {
-            let class =
-                if self.class == Class::ReadAhead { Class::FirstCredit } else { self.class };
-            let cost = self.chunk_cost.min(first_bytes.saturating_add(MESSAGE_BYTES));
-            self.unused_first = budget.read_ahead(class, cost, cost);
-            self.granted += self.unused_first.as_ref().map_or(0, Reservation::bytes) as u64;
+        if self.need.is_some() {
+            return;
         }
+        let cost = self.chunk_cost.min(first_bytes.saturating_add(MESSAGE_BYTES));
+        let class = if self.class == Class::ReadAhead { Class::FirstCredit } else { self.class };
+        let grown_bytes = self.grown_bytes().filter(|_| cost == self.chunk_cost);
+        self.unused_first = grown_bytes
+            .and_then(|bytes| budget.read_ahead(Class::GrownFirstCredit, cost, bytes))
+            .or_else(|| budget.read_ahead(class, cost, cost));
+        self.granted += self.unused_first.as_ref().map_or(0, Reservation::bytes) as u64;
+    }
+
+    /// How far the sender may run ahead for now, if the budget has the room.
+    pub(super) fn bytes(&self) -> usize {
+        self.grown_bytes().unwrap_or(self.window_bytes)
     }
 
     /// Whether the sender has asked for credit that it has not got.
@@ -102,14 +121,20 @@ impl Window {
     }
 
     /// The consumer took a message. Returns whether there is new credit to announce.
-    pub(super) fn consume(&mut self, cost: usize) -> bool {
+    pub(super) fn consume(&mut self, link: &mut Link, now: Instant, cost: usize) -> bool {
         self.consumed += cost as u64;
+        if let Some(sizer) = &mut self.sizer {
+            sizer.note_read(link, now, cost);
+        }
         self.read_ahead()
     }
 
     /// The consumer has nothing to read. If the sender is blocked, lets go of the unused credit
     /// and returns the cost of the whole message: no stream holds a part and waits for the rest.
     pub(super) fn starve(&mut self) -> Option<usize> {
+        if let Some(sizer) = &mut self.sizer {
+            sizer.note_wait(self.consumed);
+        }
         let need = self.need?;
         self.queueing = true;
         self.unused_first = None;
@@ -132,10 +157,22 @@ impl Window {
         self.unused = Reservation::empty_for(budget, self.class);
     }
 
+    /// The window, if it has grown.
+    fn grown_bytes(&self) -> Option<usize> {
+        let bytes = self.sizer.as_ref()?.bytes();
+        (bytes > self.window_bytes).then_some(bytes)
+    }
+
+    /// What a window has grown by gets less of the budget, so that other streams keep their usual one.
     fn read_ahead(&mut self) -> bool {
+        let grown = self.grown_bytes().is_some_and(|bytes| self.fill(Class::GrownReadAhead, bytes));
+        self.fill(self.class, self.window_bytes) || grown
+    }
+
+    /// Grants credit towards a window of `window_bytes`. Returns whether it has.
+    fn fill(&mut self, class: Class, window_bytes: usize) -> bool {
         let in_flight = saturating_usize(self.granted - self.consumed);
-        let window_bytes =
-            self.window_bytes.min(saturating_usize(self.shown.saturating_mul(GROWTH)));
+        let window_bytes = window_bytes.min(saturating_usize(self.shown.saturating_mul(GROWTH)));
         let open = window_bytes.saturating_sub(in_flight);
         let least = match self.need {
             _ if self.queueing => return false,
@@ -144,7 +181,7 @@ impl Window {
             None if open == 0 || open < window_bytes / 4 => return false,
             None => self.chunk_cost.min(open).max(1),
         };
-        let more = self.unused.budget().read_ahead(self.class, least, open);
+        let more = self.unused.budget().read_ahead(class, least, open);
         let Some(more) = more else { return false };
         self.granted += more.bytes() as u64;
         self.unused.merge(more);

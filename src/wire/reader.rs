@@ -5,13 +5,18 @@ use std::mem;
 use bytes::Bytes;
 
 use super::{Decode, DecodeError, DecodeErrorKind, Versions};
-use crate::breaker::{Admission, Breaker, Charged, Reservation};
+use crate::breaker::{Admission, Breaker, Charged, Class, Reservation};
 use crate::util::saturating_usize;
 
 pub(crate) const DEFAULT_MAX_DEPTH: usize = 128;
 
 /// What an allocator spends on each allocation, beyond the bytes asked for.
 const ALLOCATION_OVERHEAD_BYTES: usize = 16;
+
+/// From its second allocation on, a message is charged ahead by about what it has built so far,
+/// within these bounds. The budget's lock is then not taken for each string.
+const MIN_CHARGED_AHEAD_BYTES: usize = 1024;
+const MAX_CHARGED_AHEAD_BYTES: usize = 64 << 10;
 
 /// A message being read. Read from it with the [`Decode`] of other types.
 #[derive(Debug)]
@@ -26,6 +31,8 @@ pub struct Reader<'a> {
     /// What the message holds apart from `charge`.
     held_bytes: usize,
     charge: Option<Reservation>,
+    /// The part of `charge` that nothing has used yet.
+    spare_bytes: usize,
 }
 
 impl<'a> Reader<'a> {
@@ -38,12 +45,15 @@ impl<'a> Reader<'a> {
     ///
     /// # Errors
     /// If the budget has no room.
+    #[inline]
     pub fn charge(&mut self, bytes: usize) -> Result<(), DecodeError> {
         let Some(budget) = self.budget.filter(|_| bytes > 0) else { return Ok(()) };
-        let class = self.admission.class();
-        let charge = self.charge.get_or_insert_with(|| Reservation::empty_for(budget, class));
         let bytes = bytes.saturating_add(ALLOCATION_OVERHEAD_BYTES);
-        charge.grow(class, bytes, self.held_bytes).map_err(DecodeError::over_budget)
+        match self.spare_bytes.checked_sub(bytes) {
+            Some(spare_bytes) => self.spare_bytes = spare_bytes,
+            None => self.charge_more(budget, bytes - self.spare_bytes)?,
+        }
+        Ok(())
     }
 
     /// Runs `read` one level deeper. A hand-written decoder that calls itself does so through this.
@@ -84,6 +94,7 @@ impl<'a> Reader<'a> {
             admission: Admission::Ordinary,
             held_bytes: source.len(),
             charge: None,
+            spare_bytes: 0,
         }
     }
 
@@ -109,14 +120,14 @@ impl<'a> Reader<'a> {
     ) -> Result<Charged<T>, DecodeError> {
         let value = read(&mut self)?;
         self.expect_end()?;
-        Ok(Charged::new(value, self.charge))
+        Ok(Charged::new(value, self.into_charge()))
     }
 
     /// Reads a value, and returns it with the bytes that follow.
     pub(crate) fn split<T: Decode>(mut self) -> Result<(Charged<T>, Bytes), DecodeError> {
         let value = T::decode(&mut self)?;
         let rest = self.take_rest();
-        Ok((Charged::new(value, self.charge), rest))
+        Ok((Charged::new(value, self.into_charge()), rest))
     }
 
     pub(crate) fn expect_end(&self) -> Result<(), DecodeError> {
@@ -178,6 +189,30 @@ impl<'a> Reader<'a> {
         self.expect_end()?;
         self.rest = after;
         Ok(value)
+    }
+
+    /// Nothing is charged ahead in a budget that is filling up, where that could have others refused.
+    fn charge_more(&mut self, budget: &Breaker, lacking_bytes: usize) -> Result<(), DecodeError> {
+        let class = self.admission.class();
+        let charge = self.charge.get_or_insert_with(|| Reservation::empty_for(budget, class));
+        let ahead_bytes = charge.bytes().clamp(MIN_CHARGED_AHEAD_BYTES, MAX_CHARGED_AHEAD_BYTES);
+        let is_ahead = charge.bytes() > 0
+            && charge.grow_if_room(Class::Stream, lacking_bytes.saturating_add(ahead_bytes));
+        if !is_ahead {
+            charge.grow(class, lacking_bytes, self.held_bytes).map_err(DecodeError::over_budget)?;
+        }
+        self.spare_bytes = if is_ahead { ahead_bytes } else { 0 };
+        Ok(())
+    }
+
+    /// The charge for exactly what was built.
+    #[inline]
+    fn into_charge(self) -> Option<Reservation> {
+        let mut charge = self.charge?;
+        if self.spare_bytes > 0 {
+            charge.shrink_to(charge.bytes() - self.spare_bytes);
+        }
+        Some(charge)
     }
 }
 

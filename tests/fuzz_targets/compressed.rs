@@ -42,7 +42,7 @@ pub fn run(input: &[u8]) {
     end.handle_input(now, &frame(5, flags, 1, part.saturating_sub(body.len() as u32), &body));
 
     let must_pass = body == valid && part <= 256 << 10;
-    match end.read(key) {
+    match end.read(Instant::now, key) {
         Received::Reply(reply) => {
             assert_eq!(reply.len(), part as usize);
             assert!(body != valid || reply.iter().all(|&byte| byte == 0));

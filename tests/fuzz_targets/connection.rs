@@ -8,7 +8,7 @@ use shardwire::breaker::Breaker;
 use shardwire::frame::{Flags, FrameCodec, Kind, PREAMBLE};
 use shardwire::internals::{
     ActionTerms, Actions, Admission, CallOptions, Compressor, Connection, Key, Received, Request,
-    Side, StreamOptions, UploadOptions,
+    Side, Sizing, StreamOptions, UploadOptions,
 };
 use shardwire::{Code, Compression, Config, Failure, Priority};
 use tokio_util::codec::Decoder;
@@ -83,9 +83,9 @@ fn listener(config: Config, budget: &Breaker, choices: &mut Choices<'_>) {
             4 if call == Key(8) => peer.end.drain(),
             5 if is_running => match choices.below(8) {
                 0 => peer.end.decline_chunks(call),
-                1..3 => peer.end.open_intake(call, budget),
+                1..3 => peer.end.open_intake(peer.now, call, budget),
                 _ => {
-                    if let Received::Wants(bytes) = peer.end.read(call)
+                    if let Received::Wants(bytes) = peer.end.read(|| peer.now, call)
                         && let Ok(room) = budget.try_reserve(bytes)
                     {
                         peer.end.grant(peer.now, call, room);
@@ -116,6 +116,10 @@ fn caller(config: Config, budget: &Breaker, choices: &mut Choices<'_>) {
                     stream: (choices.below(3) > 0).then(|| StreamOptions {
                         window_bytes: choices.number() as usize,
                         chunk_bytes: choices.number() as usize,
+                        sizing: match call % 4 {
+                            0 | 1 => Sizing::Fixed,
+                            _ => Sizing::Automatic { learned_bytes: (call % 2) << 16 },
+                        },
                     }),
                     priority: [Priority::Normal, Priority::Urgent, Priority::Bulk][call % 3],
                     compression: [Compression::Off, Compression::Lz4][call % 2],
@@ -132,7 +136,7 @@ fn caller(config: Config, budget: &Breaker, choices: &mut Choices<'_>) {
                 );
                 open.extend(prepared.and_then(|prepared| peer.end.open(peer.now, prepared)));
             }
-            (2..5, Some(key)) => match peer.end.read(key) {
+            (2..5, Some(key)) => match peer.end.read(|| peer.now, key) {
                 Received::Chunk(chunk) => kept.push(chunk),
                 Received::Reply(_) | Received::Failed(_) => drop(open.remove(call)),
                 Received::Wants(bytes) => {
@@ -155,7 +159,7 @@ fn caller(config: Config, budget: &Breaker, choices: &mut Choices<'_>) {
     peer.finish();
     drop(kept);
     for key in open {
-        let last = std::iter::repeat_with(|| peer.end.read(key))
+        let last = std::iter::repeat_with(|| peer.end.read(|| peer.now, key))
             .find(|read| !matches!(read, Received::Chunk(_)));
         assert!(
             matches!(last, Some(Received::Reply(_) | Received::Failed(_))),

@@ -116,7 +116,10 @@ impl<'a> Call<'a> {
             return Ok(());
         };
         let action = StreamAction::<Request, Bytes>::new(self.action).priority(flow.priority);
-        let call = self.with_options(remote.stream(action, request)).window_bytes(window_bytes);
+        let call = self.with_options(remote.stream(action, request));
+        // One that sizes itself is never less than 1 MiB, and so keeps up with any of these.
+        let sizes_itself = ((256 << 10)..=(1 << 20)).contains(&window_bytes);
+        let call = if sizes_itself { call } else { call.window_bytes(window_bytes) };
         let mut received = 0;
         if mischief == Mischief::Collects {
             // Only the whole is seen, so no single wait can be judged.

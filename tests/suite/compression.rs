@@ -284,7 +284,9 @@ fn a_compressed_frame_counts_as_unfinished_only_if_more_follows() {
     let keys = [(); 3].map(|()| script.open(0, None));
     script.sent();
     script.send([compressed(1, 5), compressed(2, 0)]);
-    assert!(matches!(script.end.read(keys[1]), Received::Reply(reply) if reply == [7; 2000][..]));
+    assert!(
+        matches!(script.end.read(|| script.now, keys[1]), Received::Reply(reply) if reply == [7; 2000][..])
+    );
     script.send([compressed(3, 5)]);
     script.assert_closed(Code::PROTOCOL, "too many");
 }

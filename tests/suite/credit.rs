@@ -87,11 +87,11 @@ fn reading_opens_the_window_and_a_need_that_crossed_an_ack_is_ignored() {
     script.sent();
     script.send([data(Kind::Chunk, 1, 1000)]);
     assert_eq!(script.sent(), [], "nothing is granted before the consumer reads");
-    assert!(matches!(script.end.read(key), Received::Chunk(_)));
+    assert!(matches!(script.end.read(|| script.now, key), Received::Chunk(_)));
     assert_eq!(script.sent(), [offset(Kind::Ack, 1, 11_256)]);
 
     script.send([offset(Kind::Need, 1, 2512)]);
-    assert!(matches!(script.end.read(key), Received::Pending));
+    assert!(matches!(script.end.read(|| script.now, key), Received::Pending));
     assert_eq!(script.sent(), []);
     script.end.cancel(key);
     script.assert_nothing_reserved();
@@ -105,14 +105,14 @@ fn m6_a_blocked_stream_holds_no_part_while_it_waits_for_the_whole() {
     script.sent();
     script.send([offset(Kind::Need, 1, 200_256)]);
     assert!(script.budget.used() > 64 * KIB);
-    assert!(matches!(script.end.read(key), Received::Wants(200_256)));
+    assert!(matches!(script.end.read(|| script.now, key), Received::Wants(200_256)));
     assert!(script.budget.used() < 2 * KIB, "only the call itself is left");
     assert_eq!(script.sent(), []);
 
     script.end.grant(key, script.budget.try_reserve(200_256).unwrap());
     assert_eq!(script.sent(), [offset(Kind::Ack, 1, 200_256)]);
     script.send([data(Kind::Reply, 1, 200_000)]);
-    assert!(matches!(script.end.read(key), Received::Reply(_)));
+    assert!(matches!(script.end.read(|| script.now, key), Received::Reply(_)));
     script.assert_nothing_reserved();
 }
 

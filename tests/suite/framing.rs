@@ -186,7 +186,9 @@ fn a_small_call_overtakes_large_ones_and_ids_still_rise() {
     assert_eq!(later.map(|frame| frame.call()).collect::<Vec<_>>(), [2, 3, 4, 5, 6]);
 
     script.send([data(Kind::Reply, 2, 5)]);
-    assert!(matches!(script.end.read(small), Received::Reply(reply) if reply.len() == 5));
+    assert!(
+        matches!(script.end.read(|| script.now, small), Received::Reply(reply) if reply.len() == 5)
+    );
     large.into_iter().for_each(|key| script.end.cancel(key));
     script.assert_nothing_reserved();
 }
@@ -214,10 +216,11 @@ fn a_goodbye_says_which_calls_never_ran() {
     script.sent();
     let unwritten = script.open(0, None);
     script.send([goodbye(1, Code::CORRUPT)]);
-    let never_ran = [written[0], written[1], unwritten].map(|key| match script.end.read(key) {
-        Received::Failed(failure) => failure.never_ran(),
-        other => panic!("{other:?}"),
-    });
+    let never_ran =
+        [written[0], written[1], unwritten].map(|key| match script.end.read(|| script.now, key) {
+            Received::Failed(failure) => failure.never_ran(),
+            other => panic!("{other:?}"),
+        });
     assert_eq!((never_ran, script.budget.used()), ([false, true, true], 0));
 }
 
@@ -267,7 +270,7 @@ fn a_request_that_is_cancelled_before_it_is_written_never_goes_out() {
     script.end.cancel(keys[1]);
     assert_eq!(script.sent_kinds(), [(Kind::Request, 1), (Kind::Request, 2)]);
     script.send([data(Kind::Reply, 2, 5)]);
-    assert!(matches!(script.end.read(keys[2]), Received::Reply(_)));
+    assert!(matches!(script.end.read(|| script.now, keys[2]), Received::Reply(_)));
     script.end.cancel(keys[0]);
     script.assert_nothing_reserved();
 }

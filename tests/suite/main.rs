@@ -55,4 +55,5 @@ mod upload_frames;
 mod uploads;
 mod versions;
 mod waiting;
+mod window_size;
 mod wire;

@@ -145,7 +145,7 @@ fn each_compressed_frame_inflates_to_its_part_or_ends_its_connection() {
         let key = script.open(0, None);
         script.sent();
         script.end.handle_input(script.now, &bytes);
-        match (script.end.read(key), vector["message"].as_str()) {
+        match (script.end.read(|| script.now, key), vector["message"].as_str()) {
             (Received::Reply(reply), Some(message)) => assert_eq!(hex::encode(reply), message),
             (Received::Failed(failure), None) => {
                 assert_eq!(failure.code(), Code::PROTOCOL, "{vector}")

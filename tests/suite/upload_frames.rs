@@ -22,13 +22,15 @@ fn started(head: Head) -> Script<Answerer> {
     let mut script = listener();
     script.send([head.request(1, &[])]);
     assert_eq!((script.requests().len(), script.sent()), (1, vec![]));
-    script.end.open_intake(Key(1), &script.budget.clone());
+    script.end.open_intake(script.now, Key(1), &script.budget.clone());
     assert_eq!(script.sent(), [offset(Kind::Ack, 1, FIRST_CREDIT)]);
     script
 }
 
 fn grant(script: &mut Script<Answerer>, call: u64) {
-    let Received::Wants(bytes) = script.end.read(Key(call)) else { panic!("it wants nothing") };
+    let Received::Wants(bytes) = script.end.read(|| script.now, Key(call)) else {
+        panic!("it wants nothing")
+    };
     script.end.grant(script.now, Key(call), script.budget.try_reserve(bytes).unwrap());
 }
 
@@ -50,7 +52,9 @@ fn uploading() -> (Script<Caller>, Key) {
 fn a_listener_reads_chunks_under_its_credit_and_then_the_end() {
     let mut script = started(Head::UPLOAD);
     script.send([data(Kind::Chunk, 1, 100), offset(Kind::Need, 1, 356 + 2_000_256)]);
-    assert!(matches!(script.end.read(Key(1)), Received::Chunk(chunk) if chunk == bytes(100)));
+    assert!(
+        matches!(script.end.read(|| script.now, Key(1)), Received::Chunk(chunk) if chunk == bytes(100))
+    );
     grant(&mut script, 1);
     assert_eq!(script.sent(), [offset(Kind::Ack, 1, 356 + 2_000_256)]);
     for part in (0..10).rev() {
@@ -58,8 +62,10 @@ fn a_listener_reads_chunks_under_its_credit_and_then_the_end() {
         script.send([data(kind, 1, 200_000).with_remaining(part * 200_000)]);
     }
     script.send([end(1)]);
-    assert!(matches!(script.end.read(Key(1)), Received::Chunk(chunk) if chunk.len() == 2_000_000));
-    assert!(matches!(script.end.read(Key(1)), Received::Reply(_)));
+    assert!(
+        matches!(script.end.read(|| script.now, Key(1)), Received::Chunk(chunk) if chunk.len() == 2_000_000)
+    );
+    assert!(matches!(script.end.read(|| script.now, Key(1)), Received::Reply(_)));
     script.answer(1, Kind::Reply, 5);
     assert_eq!(script.sent(), [data(Kind::Reply, 1, 5)]);
     script.assert_nothing_reserved();
@@ -78,7 +84,7 @@ fn a_caller_asks_once_and_its_end_waits_behind_the_blocked_chunk() {
     script.send([offset(Kind::Ack, 1, 356)]);
     assert_eq!(script.sent(), [data(Kind::Chunk, 1, 100), end(1)]);
     script.send([offset(Kind::Ack, 1, 9999), data(Kind::Reply, 1, 0)]);
-    assert!(matches!(script.end.read(key), Received::Reply(_)));
+    assert!(matches!(script.end.read(|| script.now, key), Received::Reply(_)));
     script.assert_nothing_reserved();
 }
 
@@ -172,7 +178,7 @@ fn a_reply_that_waits_for_credit_stops_the_caller_in_the_middle_of_a_chunk() {
     script.send([end(1), offset(Kind::Ack, 1, 2 << 20)]);
     assert_eq!((script.end.has_room(key), script.sent()), (None, vec![]));
     script.send([data(Kind::Reply, 1, 5)]);
-    assert!(matches!(script.end.read(key), Received::Reply(_)));
+    assert!(matches!(script.end.read(|| script.now, key), Received::Reply(_)));
     script.assert_nothing_reserved();
 }
 
@@ -185,7 +191,7 @@ fn a_waiting_body_goes_once_an_ack_covers_it_and_until_then_never_ran() {
         let body = if never_ran { vec![] } else { vec![(Kind::Chunk, 1), (Kind::More, 1)] };
         assert_eq!(script.sent_kinds(), body);
         script.send([goodbye(1, Code::CONNECTION_LOST)]);
-        let Received::Failed(failure) = script.end.read(key) else { panic!() };
+        let Received::Failed(failure) = script.end.read(|| script.now, key) else { panic!() };
         assert_eq!(failure.never_ran(), never_ran);
     }
 }

@@ -68,7 +68,9 @@ fn every_message_survives_at_every_version_however_frames_and_reads_split_it() {
                 pieces(&stream[8..], &read_lengths)
                     .iter()
                     .for_each(|read| script.end.handle_input(script.now, read));
-                let Received::Reply(received) = script.end.read(key) else { panic!("no reply") };
+                let Received::Reply(received) = script.end.read(|| script.now, key) else {
+                    panic!("no reply")
+                };
                 assert_eq!((built_in.recode)(&received, versions, &script.budget).unwrap(), sent);
                 drop(received);
                 script.assert_nothing_reserved();
@@ -246,4 +248,23 @@ fn sort_keys_compare_as_their_values_do_and_give_them_back() {
     assert_eq!(hex::encode(&key), "017ffffffffffffffe013fdfffff016100ff00000200");
     key.clear().f32(Some(f32::NAN), down).f64(Some(-f64::NAN), up);
     assert_eq!(hex::encode(&key), "0202");
+}
+
+#[test]
+fn many_strings_are_charged_exactly_and_fit_a_budget_that_has_just_the_room() {
+    let encoded = wire::to_bytes(&vec!["a".repeat(10); 10_000], LATEST).unwrap();
+    let built_bytes = 10_000 * (size_of::<String>() + 10 + 16);
+    let roomy = Breaker::new(64 << 20);
+    let decoded = wire::from_bytes::<Vec<String>>(&encoded, LATEST, &roomy).unwrap();
+    let charged_bytes = roomy.used();
+    assert!((built_bytes..built_bytes * 3 / 2).contains(&charged_bytes), "{charged_bytes}");
+    assert!(roomy.peak() > charged_bytes, "nothing was charged ahead");
+    assert!(roomy.peak() <= charged_bytes + (64 << 10));
+    drop(decoded);
+
+    let tight = Breaker::new(64 << 20);
+    let _others = tight.try_reserve((63 << 20) - charged_bytes).unwrap();
+    let _decoded = wire::from_bytes::<Vec<String>>(&encoded, LATEST, &tight).unwrap();
+    assert_eq!(tight.used(), 63 << 20);
+    assert_eq!(tight.stats()[0].trips, 0);
 }

@@ -308,6 +308,9 @@ impl Answerer {
         }
         self.running += 1;
         self.last_started = self.last_started.max(CallId(header.call));
+        if self.requests.is_empty() {
+            self.requests.reserve_exact(self.last_requests.max(1));
+        }
         self.requests.push(Incoming {
             call: key,
             head,

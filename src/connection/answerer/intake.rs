@@ -117,25 +117,26 @@ impl Intake {
 
 impl Connection<Answerer> {
     /// Tells the caller that its handler has started, and gives its chunks their first credit.
-    pub fn open_intake(&mut self, key: Key, budget: &Breaker) {
+    pub fn open_intake(&mut self, now: Instant, key: Key, budget: &Breaker) {
         let intake = self.side.calls.get_mut(key).and_then(|call| call.intake.as_mut());
         let Some(intake) = intake.filter(|intake| intake.stage == Stage::Shut) else { return };
         let Some(window) = intake.receiving.window() else { return };
         let Config { window_bytes, chunk_bytes, .. } = *self.link.config;
-        window.open(budget, StreamOptions { window_bytes, chunk_bytes }, chunk_bytes);
+        let sizing = self.link.config.sizing(self.link.learned_window.bytes(now));
+        window.open(budget, StreamOptions { window_bytes, chunk_bytes, sizing }, chunk_bytes);
         self.link.control.push_ack(CallId(key.0), window.granted());
         intake.stage = Stage::Open;
     }
 
     /// Takes the caller's next message. Asking is what tells the connection that its reader waits.
-    pub fn read(&mut self, key: Key) -> Received {
+    pub fn read(&mut self, now: impl FnOnce() -> Instant, key: Key) -> Received {
         let Some(call) = self.side.calls.get_mut(key) else { return Received::after_the_end() };
         let Some(intake) = &mut call.intake else { return Received::after_the_end() };
         let gate = self.side.promises.of(call.sending.priority);
         if intake.receiving.is_starved() && gate.holds_back(key, &mut intake.held_back) {
             return Received::Pending;
         }
-        let (received, ack) = intake.receiving.read();
+        let (received, ack) = intake.receiving.read(&mut self.link, now);
         if let Some(offset) = ack {
             self.link.control.push_ack(CallId(key.0), offset);
         }

@@ -54,6 +54,8 @@ pub struct Answerer {
     last_started: CallId,
     draining: bool,
     requests: Vec<Incoming>,
+    /// How many of those were last taken at once. As many are expected, so that the list need not grow.
+    last_requests: usize,
     events: Vec<AnswererEvent>,
     /// Calls that were refused since this was last taken.
     refused: usize,
@@ -84,6 +86,7 @@ impl Connection<Answerer> {
             last_started: CallId(0),
             draining: false,
             requests: Vec::new(),
+            last_requests: 0,
             events: Vec::new(),
             refused: 0,
             observed_refusals: Vec::new(),
@@ -121,6 +124,7 @@ impl Connection<Answerer> {
 
     /// Only input brings these. Take them before the events, which may be about them.
     pub fn take_requests(&mut self) -> Vec<Incoming> {
+        self.side.last_requests = self.side.requests.len();
         mem::take(&mut self.side.requests)
     }
 

@@ -15,7 +15,7 @@ use super::plan::Plan;
 use super::{ChunkSink, Collected, Remote, Streaming, Upload};
 use crate::breaker::{Admission, Breaker, Charged, Reservation, Tally};
 use crate::connection::{
-    self, CallOptions, Compression, MESSAGE_BYTES, StreamOptions, UploadOptions,
+    self, CallOptions, Compression, MESSAGE_BYTES, Sizing, StreamOptions, UploadOptions,
 };
 use crate::failure::Failure;
 use crate::rpc::action::Declaration;
@@ -31,7 +31,8 @@ use crate::wire::Encode;
 pub struct Call<A, Request> {
     plan: Plan,
     timeout: Option<Duration>,
-    window_bytes: usize,
+    /// Present if the call has a window of its own.
+    window_bytes: Option<usize>,
     chunk_bytes: usize,
     request: Request,
     first_chunk: Option<Box<dyn Encode + Send + Sync>>,
@@ -120,7 +121,7 @@ impl<A, Request> Call<A, Request> {
 
     pub(super) fn new(remote: Remote, action: Declaration, request: Request) -> Self {
         let config = remote.client.config();
-        let (window_bytes, chunk_bytes) = (config.window_bytes, config.chunk_bytes);
+        let chunk_bytes = config.chunk_bytes;
         let options = CallOptions {
             admission: action.admission(),
             priority: action.priority,
@@ -133,7 +134,7 @@ impl<A, Request> Call<A, Request> {
         Self {
             plan,
             timeout: None,
-            window_bytes,
+            window_bytes: None,
             chunk_bytes,
             request,
             first_chunk: None,
@@ -153,9 +154,13 @@ impl<A, Request> Call<A, Request> {
         Request: Message,
     {
         let Self { mut plan, timeout, window_bytes, chunk_bytes, request, first_chunk, .. } = self;
+        let config = plan.remote.client.config();
+        let sizing = if window_bytes.is_some() { Sizing::Fixed } else { config.sizing(0) };
+        let window_bytes = window_bytes.unwrap_or(config.window_bytes);
         let chunk_bytes = chunk_bytes.min(window_bytes.saturating_sub(MESSAGE_BYTES));
         plan.options.deadline = timeout.map(|timeout| after(now(), timeout));
-        plan.options.stream = is_stream.then_some(StreamOptions { window_bytes, chunk_bytes });
+        plan.options.stream =
+            is_stream.then_some(StreamOptions { window_bytes, chunk_bytes, sizing });
         (Box::new(Exchange::new(plan)), Opening { body: Box::new(request), first_chunk })
     }
 }
@@ -169,6 +174,7 @@ impl<Request: Message, Reply: Message> Call<Action<Request, Reply>, Request> {
         self.plan.options.stream = Some(StreamOptions {
             window_bytes: expected_bytes.saturating_add(MESSAGE_BYTES),
             chunk_bytes: expected_bytes,
+            sizing: Sizing::Fixed,
         });
         self.plan.credit_is_optional = true;
         self
@@ -193,10 +199,10 @@ impl<Request: Message, Reply: Message> IntoFuture for Call<Action<Request, Reply
 impl<Request: Message, Chunk: Message, Reply: Message>
     Call<StreamAction<Request, Chunk, Reply>, Request>
 {
-    /// How far the stream may run ahead of its consumer, instead of
+    /// Fixes how far the stream may run ahead of its consumer, instead of
     /// [`Config::window_bytes`](crate::Config::window_bytes). A larger message still passes, alone.
     pub fn window_bytes(mut self, bytes: usize) -> Self {
-        self.window_bytes = bytes;
+        self.window_bytes = Some(bytes);
         self
     }
 
@@ -292,10 +298,10 @@ impl<Request: Message, Sent: Message, Answer: Message, Reply: Message>
         self.set_first_chunk(chunk, true)
     }
 
-    /// How far the answers may run ahead of their consumer, instead of
+    /// Fixes how far the answers may run ahead of their consumer, instead of
     /// [`Config::window_bytes`](crate::Config::window_bytes).
     pub fn window_bytes(mut self, bytes: usize) -> Self {
-        self.window_bytes = bytes;
+        self.window_bytes = Some(bytes);
         self
     }
 

@@ -173,6 +173,11 @@ impl Exchange {
         matches!(&self.stage, Stage::Open(attempt) if attempt.room_wait.is_waiting())
     }
 
+    pub(super) fn window_bytes(&self) -> Option<usize> {
+        let Stage::Open(attempt) = &self.stage else { return None };
+        attempt.owner.outbound.window_bytes(attempt.key)
+    }
+
     /// Where the call's sink adds the lengths of its chunks, if anyone observes them.
     pub(super) fn sent_bytes(&self) -> Option<Arc<AtomicU64>> {
         self.observation.as_ref().map(|observation| observation.sent_bytes.clone())

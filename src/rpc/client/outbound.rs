@@ -138,6 +138,14 @@ impl Outbound {
         self.with_state(User::Call, |state| work(&mut state.connection))
     }
 
+    pub(super) fn learned_window_bytes(&self, now: Instant) -> usize {
+        lock(&self.state).connection.learned_window_bytes(now)
+    }
+
+    pub(super) fn window_bytes(&self, key: Key) -> Option<usize> {
+        lock(&self.state).connection.window_bytes(key)
+    }
+
     pub(super) fn open(&self, now: Instant, call: PreparedCall) -> Result<Key, Failure> {
         self.with_state(User::Call, |state| {
             state.connection.open(now, call).inspect(|&key| state.readers.insert(key, None))
@@ -146,7 +154,7 @@ impl Outbound {
 
     pub(super) fn read(&self, key: Key, waker: &Waker) -> Received {
         self.with_state(User::Call, |state| {
-            let received = state.connection.read(key);
+            let received = state.connection.read(now, key);
             match received {
                 Received::Chunk(_) => {}
                 Received::Reply(_) | Received::Failed(_) => drop(state.readers.remove(key)),

@@ -9,7 +9,7 @@ use super::Remote;
 use super::hooks::OutgoingCall;
 use super::outbound::Owner;
 use crate::breaker::{Admission, Breaker, Priority};
-use crate::connection::{CallOptions, Key, Request, timed_out};
+use crate::connection::{CallOptions, Key, Request, Sizing, StreamOptions, timed_out};
 use crate::failure::{Code, Failure};
 use crate::rpc::now;
 use crate::wire::Version;
@@ -78,6 +78,11 @@ impl Plan {
             failure.with_context(format_args!("node {node:?} on {address}"))
         })?;
         let now = now();
+        if let Some(StreamOptions { sizing: Sizing::Automatic { learned_bytes }, .. }) =
+            &mut self.options.stream
+        {
+            *learned_bytes = owner.outbound.learned_window_bytes(now);
+        }
         let prepared = self.options.prepare(now, owner.versions, request)?;
         let body_bytes = prepared.body_bytes();
         Ok((owner.outbound.open(now, prepared)?, body_bytes))

@@ -53,6 +53,13 @@ impl<Chunk: Message, Reply: Message> Streaming<Chunk, Reply> {
         matches!(&self.state, State::Open(exchange, _) if exchange.is_waiting_for_room())
     }
 
+    /// How far the sender may run ahead for now, or zero once it has sent everything. See
+    /// [`Config::window_bytes`](crate::Config::window_bytes).
+    pub fn window_bytes(&self) -> usize {
+        let State::Open(exchange, _) = &self.state else { return 0 };
+        exchange.window_bytes().unwrap_or(0)
+    }
+
     /// With its `opening`, the call can still be sent again.
     pub(super) fn new(exchange: Box<Exchange>, opening: Option<Opening>) -> Self {
         Self { state: State::Open(exchange, opening), chunk: PhantomData }

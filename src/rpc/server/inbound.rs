@@ -177,7 +177,7 @@ impl Inbound {
     ) -> Poll<Result<Option<Bytes>, ReadError>> {
         loop {
             let received = self.update_state(|State { connection, handlers, .. }| {
-                let received = connection.read(key);
+                let received = connection.read(now, key);
                 if let (Received::Pending | Received::Wants(_), Some(handler)) =
                     (&received, handlers.get_mut(key))
                 {

@@ -16,9 +16,9 @@ use crate::breaker::waiter::{Purpose, Waiter};
 use crate::breaker::{Breaker, Charged};
 use crate::connection::MESSAGE_BYTES;
 use crate::failure::Failure;
-use crate::rpc::Message;
 use crate::rpc::byte_streams::ChunkReader;
 use crate::rpc::receiving::RoomWait;
+use crate::rpc::{Message, now};
 use crate::util::lock;
 use crate::wire::Reader;
 
@@ -53,7 +53,7 @@ impl<Chunk: Message> ChunkReceiver<Chunk> {
             State::Ended
         } else {
             let key = call.0.sending.key;
-            call.0.inbound.update(|connection| connection.open_intake(key, &budget));
+            call.0.inbound.update(|connection| connection.open_intake(now(), key, &budget));
             State::Open(RoomWait::default())
         };
         Self { call, budget, first_chunk, state, chunk: PhantomData }

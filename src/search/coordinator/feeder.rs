@@ -15,7 +15,6 @@ pub(super) const PART_BYTES: usize = 64 << 10;
 pub(super) struct Feeder {
     /// How many hits of the request may have been asked for by now.
     allowed: watch::Sender<usize>,
-    window_bytes: usize,
     hits: usize,
     bytes: usize,
     _task: AbortOnDropHandle<()>,
@@ -30,16 +29,16 @@ pub(super) struct Unsent {
 }
 
 impl Feeder {
-    pub(super) fn start(sink: ChunkSink<MoreIds>, unsent: Unsent, window_bytes: usize) -> Self {
+    pub(super) fn start(sink: ChunkSink<MoreIds>, unsent: Unsent) -> Self {
         let (allowed, heard) = watch::channel(unsent.sent_hits);
         let task = AbortOnDropHandle::new(tokio::spawn(feed(sink, unsent, heard)));
-        Self { allowed, window_bytes, hits: 0, bytes: 0, _task: task }
+        Self { allowed, hits: 0, bytes: 0, _task: task }
     }
 
     /// The reader has come to a chunk. The node may have the ids for two windows beyond it.
-    pub(super) fn note_chunk(&mut self, hits: usize, bytes: usize) {
+    pub(super) fn note_chunk(&mut self, hits: usize, bytes: usize, window_bytes: usize) {
         (self.hits, self.bytes) = (self.hits + hits, self.bytes + bytes);
-        let ahead = self.window_bytes.saturating_mul(2) / (self.bytes / self.hits.max(1)).max(1);
+        let ahead = window_bytes.saturating_mul(2) / (self.bytes / self.hits.max(1)).max(1);
         let allowed = self.hits.saturating_add(ahead);
         self.allowed.send_modify(|known| *known = allowed.max(*known));
     }

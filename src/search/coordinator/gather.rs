@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, TryStreamExt};
 use tokio::task::yield_now;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
@@ -53,9 +53,33 @@ enum Request {
     #[default]
     Idle,
     /// Made before any of its hits is due, so that the nodes start together.
-    Early(AbortOnDropHandle<Result<Opened, Failure>>),
+    Early(Early),
     /// The stream is dropped first, so that its call counts as cancelled.
     Streaming(Streaming<FetchChunk, FetchFinal>, Option<Feeder>),
+}
+
+/// Opening a stream on a connection that is there takes no time, and so needs no task.
+enum Early {
+    Done(Result<Opened, Failure>),
+    Running(AbortOnDropHandle<Result<Opened, Failure>>),
+}
+
+impl Early {
+    fn start(mut request: BoxFuture<'static, Result<Opened, Failure>>) -> Self {
+        match (&mut request).now_or_never() {
+            Some(opened) => Self::Done(opened),
+            None => Self::Running(AbortOnDropHandle::new(tokio::spawn(request.in_current_span()))),
+        }
+    }
+
+    async fn opened(self) -> Result<Opened, Failure> {
+        match self {
+            Self::Done(opened) => opened,
+            Self::Running(task) => {
+                task.await.map_err(|error| Failure::permanent(Code::INTERNAL, error))?
+            }
+        }
+    }
 }
 
 enum Opened {
@@ -127,10 +151,10 @@ impl<O: Message> Gather<O> {
             && self.plan.sources.iter().all(|source| source.way == Way::LongStream);
         self.plan.list_ids(if starts_early { first_hits } else { usize::MAX });
         let due = self.plan.due();
-        for source in 0..count {
-            let ask = || AbortOnDropHandle::new(tokio::spawn(self.ask(source).in_current_span()));
-            let early = (source != due || starts_early).then(ask);
-            self.requests.push(early.map_or(Request::Idle, Request::Early));
+        self.requests.resize_with(count, Request::default);
+        // The one that is due goes first, so that it is the last to find no room.
+        for source in (due..count).chain(0..due) {
+            self.requests[source] = Request::Early(Early::start(self.ask(source)));
         }
         if starts_early {
             yield_now().await;
@@ -173,15 +197,15 @@ impl<O: Message> Gather<O> {
             {
                 let (FetchChunk::Start(FetchStart { hits, .. })
                 | FetchChunk::Hits(FetchHits { hits, .. })) = &*chunk;
-                feeder.iter_mut().for_each(|feeder| feeder.note_chunk(hits.count(), hits.bytes()));
+                if let Some(feeder) = feeder {
+                    feeder.note_chunk(hits.count(), hits.bytes(), stream.window_bytes());
+                }
                 self.plan.sources[due].assembly.push_chunk(chunk.into_inner())?;
                 continue;
             }
             let opened = match mem::take(&mut self.requests[due]) {
                 Request::Streaming(ended, _) => Opened::Final(ended.reply().await?),
-                Request::Early(task) => {
-                    task.await.map_err(|error| Failure::permanent(Code::INTERNAL, error))??
-                }
+                Request::Early(early) => early.opened().await?,
                 Request::Idle => {
                     self.share.iter_mut().filter(|share| share.is_squeezed()).for_each(Share::grow);
                     self.ask(due).await?
@@ -219,28 +243,28 @@ impl<O: Message> Gather<O> {
         if let Some((unsent, more_hits)) = unsent {
             let request = LongFetchRequest { fetch, more_hits: more_hits as u64 };
             let call = settings.apply(node.duplex(messages::fetch_long(), request));
-            let call = call.budget(&self.budget).keeping(kept);
-            let call = call.chunk_bytes(chunk_bytes).window_bytes(window_bytes);
+            let call = call.budget(&self.budget).keeping(kept).chunk_bytes(chunk_bytes);
+            let call = if let Some(bytes) = window_bytes { call.window_bytes(bytes) } else { call };
             return Box::pin(async move {
                 let (sink, stream) = call.await?;
-                Ok(Opened::Stream(stream, Some(Feeder::start(sink, unsent, window_bytes))))
+                Ok(Opened::Stream(stream, Some(Feeder::start(sink, unsent))))
             });
         }
         let call = settings.apply(node.stream(messages::fetch(), fetch));
-        let call = call.budget(&self.budget).keeping(kept);
-        let call = call.chunk_bytes(chunk_bytes).window_bytes(window_bytes);
+        let call = call.budget(&self.budget).keeping(kept).chunk_bytes(chunk_bytes);
+        let call = if let Some(bytes) = window_bytes { call.window_bytes(bytes) } else { call };
         Box::pin(async { call.await.map(|stream| Opened::Stream(stream, None)) })
     }
 
-    /// Divides the fetch's share among its nodes.
-    fn chunk_and_window_bytes(&self) -> (usize, usize) {
+    /// Divides the fetch's share among its nodes. With whole chunks, a stream has the usual window.
+    fn chunk_and_window_bytes(&self) -> (usize, Option<usize>) {
         let settings = &self.plan.session.settings;
         let each = self.share.as_ref().map_or(0, Share::bytes) / self.plan.sources.len();
         let chunk_bytes = each.max(MIN_CHUNK_BYTES).min(settings.chunk_bytes);
         // The window shrinks with the chunks, so that no one search takes all the read-ahead.
         let window_bytes =
             settings.window_bytes as u128 * chunk_bytes as u128 / settings.chunk_bytes as u128;
-        (chunk_bytes, window_bytes as usize)
+        (chunk_bytes, (chunk_bytes < settings.chunk_bytes).then_some(window_bytes as usize))
     }
 
     fn end_failed_request(&mut self, failure: &Failure) {

@@ -7,7 +7,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use shardwire::breaker::Breaker;
 use shardwire::frame::{Frame, FrameCodec, Kind};
 use shardwire::internals::{
-    Answerer, CallOptions, Caller, Connection, Incoming, Key, Request, Side, StreamOptions,
+    Answerer, CallOptions, Caller, Connection, Incoming, Key, Request, Side, Sizing, StreamOptions,
 };
 use shardwire::wire::{self, AppVersion, Encode, Version, Versions};
 use shardwire::{Code, Config, Failure};
@@ -187,8 +187,11 @@ impl Script<Caller> {
     /// Opens a call. A stream has a window and a largest chunk.
     pub fn open(&mut self, length: usize, stream: Option<(usize, usize)>) -> Key {
         let options = CallOptions {
-            stream: stream
-                .map(|(window_bytes, chunk_bytes)| StreamOptions { window_bytes, chunk_bytes }),
+            stream: stream.map(|(window_bytes, chunk_bytes)| StreamOptions {
+                window_bytes,
+                chunk_bytes,
+                sizing: Sizing::Fixed,
+            }),
             ..CallOptions::new("test", self.budget.clone())
         };
         self.open_with(&options, length)
