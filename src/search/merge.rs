@@ -1,10 +1,9 @@
 //! Picks the best hits out of runs that are each in rank order, for nodes and the coordinator alike.
 
-use std::cmp::Reverse;
-use std::collections::binary_heap::PeekMut;
-use std::collections::{BinaryHeap, HashSet};
+use std::collections::HashSet;
+use std::hint::select_unpredictable;
 
-use super::packed::Entry;
+use super::packed::{Entry, key_prefix};
 
 /// Which hits are the best.
 #[derive(Clone, Copy)]
@@ -15,56 +14,109 @@ pub(crate) struct Cut {
 }
 
 /// A hit, and where it stands.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy)]
 pub(crate) struct Merged<'a> {
     pub entry: Entry<'a>,
     pub run: usize,
+    /// The hit as its run has it.
+    pub encoded: &'a [u8],
     /// The bytes of its run from this hit on.
     pub from: usize,
-    rest: &'a [u8],
 }
 
-/// Yields the best hits of all `runs` in rank order. `shard_of` maps a run's index, and the shard that
-/// an entry of it names, to the shard that it ranks by.
+/// Yields the best hits of all `runs` in rank order.
 pub(super) fn best<'a>(
     cut: Cut,
     runs: impl IntoIterator<Item = &'a [u8]>,
-    shard_of: impl Fn(usize, usize) -> usize,
 ) -> impl Iterator<Item = Merged<'a>> {
-    let head = move |run: usize, mut rest: &'a [u8]| {
-        let from = rest.len();
-        let mut entry = (from > 0).then(|| Entry::take(&mut rest).ok())??;
-        entry.shard = shard_of(run, entry.shard);
-        Some(Reverse(Merged { entry, run, from, rest }))
-    };
-    let mut heads: BinaryHeap<_> =
-        runs.into_iter().enumerate().filter_map(|(run, bytes)| head(run, bytes)).collect();
     let mut groups = cut.is_collapsed.then(HashSet::new);
-    std::iter::from_fn(move || {
-        let mut first = heads.peek_mut()?;
-        let merged = first.0;
-        match head(merged.run, merged.rest) {
-            Some(next) => *first = next,
-            None => drop(PeekMut::pop(first)),
-        }
-        Some(merged)
-    })
-    .filter(move |merged| {
-        groups
-            .as_mut()
-            .is_none_or(|seen| seen.insert(merged.entry.group_and_data().ok().map(|it| it.0)))
-    })
-    .take(cut.top)
+    let is_first_of_group = move |merged: &Merged<'a>| {
+        let group = || merged.entry.group_and_data().ok().map(|(group, _)| group);
+        groups.as_mut().is_none_or(|seen| seen.insert(group()))
+    };
+    Tournament::new(runs).filter(is_first_of_group).take(cut.top)
 }
 
-/// Puts the hits of a run that this node wrote in rank order.
-pub(super) fn sort(run: &mut Vec<u8>) {
-    if !Entry::all(run).is_sorted() {
-        let mut entries: Vec<_> = Entry::all(run).collect();
-        entries.sort_unstable();
-        let mut sorted = Vec::with_capacity(run.len());
-        entries.into_iter().for_each(|entry| entry.put(&mut sorted));
-        *run = sorted;
+/// A tree of losers over the first hit that each run has left. The next hit then takes one
+/// comparison for each level, which is mostly of two numbers, and without a branch to mispredict.
+struct Tournament<'a> {
+    /// What is left of each run.
+    runs: Vec<&'a [u8]>,
+    /// The winner, and then who lost at each node. The children of node `n` are `2n` and `2n + 1`,
+    /// and the runs follow the last node.
+    tree: Vec<Player>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Player {
+    /// Of its first hit's key, or the highest if it has none left.
+    prefix: u64,
+    run: usize,
+}
+
+impl<'a> Tournament<'a> {
+    fn new(runs: impl IntoIterator<Item = &'a [u8]>) -> Self {
+        let runs = Vec::from_iter(runs);
+        let mut tournament = Self { tree: vec![Player::default(); runs.len()], runs };
+        if !tournament.runs.is_empty() {
+            tournament.tree[0] = tournament.play_below(1);
+        }
+        tournament
+    }
+
+    /// Returns the winner below `node`.
+    fn play_below(&mut self, node: usize) -> Player {
+        if let Some(run) = node.checked_sub(self.runs.len()) {
+            return self.player(run);
+        }
+        let (left, right) = (self.play_below(2 * node), self.play_below(2 * node + 1));
+        let (winner, loser) = if self.beats(left, right) { (left, right) } else { (right, left) };
+        self.tree[node] = loser;
+        winner
+    }
+
+    #[inline(always)]
+    fn player(&self, run: usize) -> Player {
+        Player { prefix: Entry::first_key(self.runs[run]).map_or(u64::MAX, key_prefix), run }
+    }
+
+    #[inline(always)]
+    fn beats(&self, one: Player, other: Player) -> bool {
+        if one.prefix == other.prefix {
+            self.wins_tie(one, other)
+        } else {
+            one.prefix < other.prefix
+        }
+    }
+
+    fn wins_tie(&self, one: Player, other: Player) -> bool {
+        match [one, other].map(|player| Entry::all(self.runs[player.run]).next()) {
+            [Some(ours), Some(theirs)] => (ours, one.run) < (theirs, other.run),
+            [ours, _] => ours.is_some(),
+        }
+    }
+}
+
+impl<'a> Iterator for Tournament<'a> {
+    type Item = Merged<'a>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Merged<'a>> {
+        let run = self.tree.first()?.run;
+        let (before, mut rest) = (self.runs[run], self.runs[run]);
+        let entry = (!rest.is_empty()).then(|| Entry::take(&mut rest).ok())??;
+        self.runs[run] = rest;
+        let (mut winner, mut node) = (self.player(run), (self.runs.len() + run) / 2);
+        while node > 0 {
+            let rival = self.tree[node];
+            let is_beaten = self.beats(rival, winner);
+            self.tree[node] = select_unpredictable(is_beaten, winner, rival);
+            winner = select_unpredictable(is_beaten, rival, winner);
+            node /= 2;
+        }
+        self.tree[0] = winner;
+        let encoded = &before[..before.len() - rest.len()];
+        Some(Merged { entry, run, encoded, from: before.len() })
     }
 }
 

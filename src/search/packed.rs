@@ -96,9 +96,11 @@ impl<T> Packed<T> {
 }
 
 impl Packed<RankedHit> {
-    pub(crate) fn push(&mut self, entry: Entry<'_>) {
+    /// Adds a hit as another list has it.
+    #[inline]
+    pub(crate) fn push_encoded(&mut self, hit: &[u8]) {
         self.count += 1;
-        entry.put(self.bytes.end());
+        self.bytes.put_slice(hit);
     }
 }
 
@@ -164,11 +166,26 @@ pub(crate) struct Items {
 impl Items {
     /// Takes up to `count` hits of a list that this node wrote, as a copy.
     pub(crate) fn split_ranked(&mut self, count: usize) -> Packed<RankedHit> {
-        let count = count.min(self.left);
-        let bytes = Entry::all(&self.bytes).take(count).map(Entry::encoded_len).sum();
+        let (count, bytes) = (count.min(self.left), self.ranked_len(count));
         self.left -= count;
         let bytes = Bytes::copy_from_slice(&self.bytes.split_to(bytes));
         Packed { count, bytes: bytes.into(), item: PhantomData }
+    }
+
+    /// The first `count` hits of a list that this node wrote. Only a part of a list is copied.
+    pub(crate) fn first_ranked(&self, count: usize) -> Packed<RankedHit> {
+        if count < self.left {
+            return self.clone().split_ranked(count);
+        }
+        Packed { count: self.left, bytes: self.bytes.clone().into(), item: PhantomData }
+    }
+
+    fn ranked_len(&self, count: usize) -> usize {
+        let mut rest = &self.bytes[..];
+        for _ in 0..count.min(self.left) {
+            Entry::take(&mut rest).ok();
+        }
+        self.bytes.len() - rest.len()
     }
 
     /// Steps over `count` items that take `bytes`. After the last, the buffer is let go.
@@ -194,7 +211,10 @@ impl Items {
     pub(crate) fn split_wanted(&mut self, count: usize, bytes: usize) -> Packed<WantedHit> {
         let (mut taken, mut rest) = (self.left, &[][..]);
         if count < self.left || bytes < self.bytes.len() {
-            (taken, rest) = (0, &self.bytes[..]);
+            rest = &self.bytes[..bytes.min(self.bytes.len())];
+            let most_bytes = rest.len();
+            taken = skip_alike(&mut rest, count, usize::MAX);
+            rest = &self.bytes[most_bytes - rest.len()..];
             while taken < count
                 && self.bytes.len() - rest.len() < bytes
                 && take_wanted(&mut rest).is_ok()
@@ -215,27 +235,39 @@ pub(crate) fn take_document<'a>(rest: &mut &'a [u8]) -> Result<Option<&'a [u8]>,
     rest.split_off(..saturating_usize(length)).map(Some).ok_or_else(DecodeError::truncated)
 }
 
-/// A [`WantedHit`] in place: its shard's index and its document id.
+/// A [`WantedHit`] in place: its shard's index and its document id. Short ids in the first 128
+/// shards take the path that is inlined.
 #[inline(always)]
 pub(crate) fn take_wanted<'a>(rest: &mut &'a [u8]) -> Result<(usize, &'a [u8]), DecodeError> {
-    Ok((saturating_usize(take_varint(rest)?), take_bytes(rest)?))
-}
-
-/// Like [`take_wanted`], for a list that has been checked. Short ids in the first 128 shards take
-/// the path that is inlined.
-#[inline(always)]
-pub(crate) fn take_checked_wanted<'a>(rest: &mut &'a [u8]) -> (usize, &'a [u8]) {
-    #[cold]
-    fn slowly<'a>(rest: &mut &'a [u8]) -> (usize, &'a [u8]) {
-        take_wanted(rest).unwrap_or_default()
-    }
     if let &[shard @ ..0x80, length @ ..0x80, ref tail @ ..] = *rest
         && let Some((doc, tail)) = tail.split_at_checked(length.into())
     {
         *rest = tail;
-        return (shard.into(), doc);
+        return Ok((shard.into(), doc));
     }
-    slowly(rest)
+    let (wanted, after) = take_long_wanted(rest)?;
+    *rest = after;
+    Ok(wanted)
+}
+
+/// It takes the slice by value, so that its callers can keep theirs in registers.
+#[cold]
+fn take_long_wanted(mut rest: &[u8]) -> Result<((usize, &[u8]), &[u8]), DecodeError> {
+    Ok(((saturating_usize(take_varint(&mut rest)?), take_bytes(&mut rest)?), rest))
+}
+
+/// Steps over up to `most` wanted hits for as long as they are as short as the first, and of one of
+/// so many `shards`. Returns how many those were.
+///
+/// Ids mostly have one length. Where each begins is then known without reading those before it,
+/// which makes this several times quicker than [`take_wanted`].
+pub(crate) fn skip_alike(rest: &mut &[u8], most: usize, shards: usize) -> usize {
+    let &[_, length @ ..0x80, ..] = *rest else { return 0 };
+    let (hit_bytes, shards) = (2 + usize::from(length), shards.min(0x80));
+    let is_alike = |hit: &&[u8]| usize::from(hit[0]) < shards && hit[1] == length;
+    let count = rest.chunks_exact(hit_bytes).take(most).take_while(is_alike).count();
+    *rest = &rest[count * hit_bytes..];
+    count
 }
 
 /// Appends a [`WantedHit`] whose id is at `doc` in a `run` of ranked hits.
@@ -284,7 +316,7 @@ pub(crate) struct Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(rest: &mut &'a [u8]) -> Result<Self, DecodeError> {
         let shard = saturating_usize(take_varint(rest)?);
         Ok(Self { shard, key: take_bytes(rest)?, doc: take_bytes(rest)?, data: take_bytes(rest)? })
@@ -295,15 +327,51 @@ impl<'a> Entry<'a> {
         std::iter::from_fn(move || (!run.is_empty()).then(|| Self::take(&mut run).ok())?)
     }
 
+    /// The key of the first hit of a run that this node wrote.
+    #[inline(always)]
+    pub(crate) fn first_key(mut run: &'a [u8]) -> Option<&'a [u8]> {
+        if run.is_empty() {
+            return None;
+        }
+        take_varint(&mut run).and_then(|_shard| take_bytes(&mut run)).ok()
+    }
+
+    /// Engines mostly give keys and ids of a fixed length. Once inlined, this is then a few stores.
+    #[inline(always)]
     pub(crate) fn put(self, buffer: &mut Vec<u8>) {
+        let Self { key, shard, doc, data } = self;
+        if shard | key.len() | doc.len() | data.len() >= 0x80 {
+            return self.put_long(buffer);
+        }
+        let start = buffer.len();
+        buffer.resize(start + 4 + key.len() + doc.len() + data.len(), 0);
+        let (first, mut rest) = buffer[start..].split_at_mut(1);
+        first[0] = shard as u8;
+        for field in [key, doc, data] {
+            let (place, after) = rest.split_at_mut(1 + field.len());
+            place[0] = field.len() as u8;
+            place[1..].copy_from_slice(field);
+            rest = after;
+        }
+    }
+
+    /// Like [`Entry::put`], for a hit that is `encoded` already but for the number of its shard.
+    #[inline(always)]
+    pub(crate) fn put_renumbered(self, mut encoded: &[u8], buffer: &mut Vec<u8>) {
+        take_varint(&mut encoded).ok();
+        put_varint(buffer, self.shard as u64);
+        buffer.extend_from_slice(encoded);
+    }
+
+    fn put_long(self, buffer: &mut Vec<u8>) {
         put_varint(buffer, self.shard as u64);
         [self.key, self.doc, self.data].iter().for_each(|field| put_bytes(buffer, field));
     }
 
+    #[inline]
     pub(crate) fn encoded_len(self) -> usize {
-        let fields = [self.key, self.doc, self.data]
-            .map(|field| varint_len(field.len() as u64) + field.len());
-        varint_len(self.shard as u64) + fields.iter().sum::<usize>()
+        let length = |field: &[u8]| varint_len(field.len() as u64) + field.len();
+        varint_len(self.shard as u64) + length(self.key) + length(self.doc) + length(self.data)
     }
 
     /// Where its document id is, from the start of the entry.
@@ -328,12 +396,43 @@ impl<'a> Entry<'a> {
         both
     }
 
+    #[inline(always)]
     pub(crate) fn ranks_before(self, other: Self) -> bool {
-        (self.key, self.shard, self.doc) < (other.key, other.shard, other.doc)
+        match (key_prefix(self.key), key_prefix(other.key)) {
+            (ours, theirs) if ours != theirs => ours < theirs,
+            _ => (self.key, self.shard, self.doc) < (other.key, other.shard, other.doc),
+        }
+    }
+}
+
+/// The start of a sort key as a number. Two keys whose prefixes differ are in the order of those.
+#[inline(always)]
+pub(crate) fn key_prefix(key: &[u8]) -> u64 {
+    match key.first_chunk() {
+        Some(&prefix) => u64::from_be_bytes(prefix),
+        None => (key.iter().zip((0..8).rev()))
+            .fold(0, |prefix, (&byte, place)| prefix | u64::from(byte) << (8 * place)),
     }
 }
 
 /// How many hits a list has that this node wrote.
 pub(crate) fn count_wanted(mut list: &[u8]) -> usize {
     std::iter::from_fn(|| (!list.is_empty()).then(|| take_wanted(&mut list).ok())?).count()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ids_are_skipped_together_only_while_they_are_alike() {
+        let skipped =
+            |mut list: &[u8], most, shards| (skip_alike(&mut list, most, shards), list.len());
+        let list = [0, 1, 7, 2, 1, 7, 1, 1, 7, 0, 2, 7, 7];
+        assert_eq!(skipped(&list, 9, 3), (3, 4), "another length");
+        assert_eq!(skipped(&list, 2, 3), (2, 7), "as many as were wanted");
+        assert_eq!(skipped(&list, 9, 2), (1, 10), "a shard that is not listed");
+        assert_eq!(skipped(&list[..8], 9, 3), (2, 2), "an id that is cut short");
+        assert_eq!(skipped(&[0x80, 1, 1, 7], 9, 999), (0, 4), "a shard of two bytes");
+    }
 }

@@ -13,6 +13,9 @@ use crate::search::merge::{Cut, Merged, best};
 use crate::search::packed::{Entry, Items, put_wanted, wanted_doc_len};
 use crate::wire::DecodeError;
 
+/// Hits that take no more than this are kept until the end, although some cannot be among the best.
+const SMALL_BYTES: usize = 4 << 10;
+
 /// Gathers the nodes' hits as they arrive.
 pub(crate) struct Ranker {
     /// Holds all that the search keeps.
@@ -58,6 +61,7 @@ impl Ranker {
         let mut run = self.new_run(hits.left, hits.renumbered_len(highest_shard))?;
         let (mut rest, mut previous) = (&hits.bytes[..], Entry::default());
         for _ in 0..hits.left {
+            let before = rest;
             let mut entry = Entry::take(&mut rest).map_err(bad)?;
             let shard = shards.get(entry.shard).copied().flatten();
             entry.shard =
@@ -69,7 +73,7 @@ impl Ranker {
                 entry.group_and_data().map_err(bad)?;
             }
             run.last_start = run.bytes.len();
-            entry.put(&mut run.bytes);
+            entry.put_renumbered(&before[..before.len() - rest.len()], &mut run.bytes);
             previous = entry;
         }
         if rest.is_empty() { Ok(run) } else { Err(bad(DecodeError::trailing(rest.len()))) }
@@ -80,7 +84,10 @@ impl Ranker {
         self.runs.push(run);
         let _groups = self.reserve_for_groups()?;
         // Cutting only when a third can go keeps the work linear in the hits that arrive.
-        if self.count > self.cut.top.saturating_add(self.cut.top / 2) {
+        let is_worth_cutting = self.count > self.cut.top.saturating_add(self.cut.top / 2)
+            && self.runs.iter().map(|run| run.bytes.len() + size_of::<Run>()).sum::<usize>()
+                > SMALL_BYTES;
+        if is_worth_cutting {
             let run = self.run_of(|| self.best().map(|merged| merged.entry))?;
             (self.count, self.runs) = (run.count, vec![run]);
         }
@@ -152,7 +159,7 @@ impl Ranker {
     }
 
     pub(super) fn best(&self) -> impl Iterator<Item = Merged<'_>> {
-        best(self.cut, self.runs.iter().map(|run| &run.bytes[..]), |_, shard| shard)
+        best(self.cut, self.runs.iter().map(|run| &run.bytes[..]))
     }
 
     fn new_run(&self, count: usize, bytes: usize) -> Result<Run, Failure> {

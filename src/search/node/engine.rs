@@ -14,7 +14,7 @@ use crate::ShardId;
 use crate::failure::{Code, Failure};
 use crate::rpc::CallContext;
 use crate::search::messages::{EVERY_COPY, FetchShard, NodeQueryRequest};
-use crate::search::packed::take_checked_wanted;
+use crate::search::packed::take_wanted;
 use crate::search::{Abilities, After, Query};
 use crate::util::{lock, saturating_usize};
 
@@ -225,7 +225,7 @@ impl<Q: Query, C> FetchWindow<Q, C> {
     pub fn documents(&self) -> impl ExactSizeIterator<Item = Wanted<'_, Q, C>> {
         let mut rest = &self.hits[..];
         (0..self.count).map(move |_| {
-            let (shard, doc) = take_checked_wanted(&mut rest);
+            let (shard, doc) = take_wanted(&mut rest).unwrap_or_default();
             Wanted { job: &self.job, shard, doc }
         })
     }

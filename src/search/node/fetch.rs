@@ -15,7 +15,7 @@ use crate::search::messages::{
     FetchChunk, FetchFinal, FetchHits, FetchPageRequest, FetchRequest, FetchStart,
     LongFetchRequest, MoreIds,
 };
-use crate::search::packed::{Document, Items, Packed, take_wanted};
+use crate::search::packed::{Document, Items, Packed, skip_alike, take_wanted};
 use crate::util::lock;
 use crate::wire::DecodeError;
 
@@ -175,9 +175,10 @@ impl<E: Engine> Producer<E> {
     /// Checks the next `count` hits of the request, and returns how many bytes they take.
     fn measure(&self, count: usize) -> Result<usize, Failure> {
         let mut rest = &self.unread.bytes[..];
-        for _ in 0..count {
+        let shards = self.job.shards.len();
+        for _ in skip_alike(&mut rest, count, shards)..count {
             let (shard, _) = take_wanted(&mut rest).map_err(|error| bad_list(&error))?;
-            if shard >= self.job.shards.len() {
+            if shard >= shards {
                 return Err(bad_list(&DecodeError::invalid(
                     "a hit names a shard that is not listed",
                 )));

@@ -5,6 +5,7 @@ mod contexts;
 mod engine;
 mod fetch;
 mod held_hits;
+mod hit_list;
 mod query;
 mod reduce;
 mod result;

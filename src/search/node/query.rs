@@ -10,6 +10,7 @@ use super::blocking::off_thread;
 use super::contexts::context_lost;
 use super::engine::QueryJob;
 use super::held_hits::Ticket;
+use super::hit_list::HitList;
 use super::reduce::{Kept, Shards, reduce};
 use super::{DataNode, Engine, ShardQuery, ShardResult};
 use crate::failure::{Code, Failure};
@@ -52,7 +53,7 @@ pub(super) async fn answer<E: Engine>(
     let results = node.engine.query(queries.collect()).await;
     check_results(&results, count)?;
     let hit_bytes: usize =
-        results.iter().flatten().flat_map(|result| &result.lists).map(Vec::len).sum();
+        results.iter().flatten().flat_map(|result| &result.lists).map(HitList::bytes).sum();
     let reducing = {
         let (node, job) = (node.clone(), job.clone());
         move || reduce(&node, &job, results, &opened)

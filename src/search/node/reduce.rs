@@ -1,5 +1,6 @@
 //! Makes one answer of the results of a node's shards, and picks the contexts that it needs.
 
+use std::mem;
 use std::sync::Arc;
 
 use tokio::time::Instant;
@@ -10,9 +11,9 @@ use super::held_hits::Ticket;
 use super::{DataNode, Engine, ShardResult};
 use crate::ShardId;
 use crate::failure::{Code, Failure};
-use crate::search::merge::{best, best_score, sort};
+use crate::search::merge::{best, best_score};
 use crate::search::messages::{NodeQueryRequest, QueryShard, Reduced, ShardAnswer, ShardOutcome};
-use crate::search::packed::{Entry, Packed, RankedHit};
+use crate::search::packed::{Items, Packed, RankedHit};
 use crate::search::{Aggregation, Query, Reducer, Stage, Total};
 use crate::util::saturating_usize;
 use crate::wire::Nested;
@@ -46,19 +47,19 @@ pub(super) fn reduce<E: Engine>(
 ) -> (Shards<E::Context>, Reduction<E::Query>) {
     let request = &job.request;
     let mut opened = vec![None; results.len()];
-    for (result, shard) in results.iter_mut().zip(&request.shards) {
-        prepare(request, shard, result);
-    }
-    let mut top = Top::of(request, &results);
+    let shards = results.iter_mut().zip(&request.shards);
+    let ranked = Vec::from_iter(shards.map(|(result, shard)| prepare(request, shard, result)));
+    let mut top = Top::of(request, &results, &ranked);
     // Another shard may have a hit in place of one that drops out, and then needs its context.
     for round in 1..=ROUNDS {
         let is_chosen = |shard: usize| top.is_wanted[shard] || round == ROUNDS;
         if admit(node, job, &mut results, (snapshots, &mut opened), is_chosen) && round < ROUNDS {
             break;
         }
-        top = Top::of(request, &results);
+        top = Top::of(request, &results, &ranked);
     }
 
+    drop(ranked);
     let mut reduced = add_up(request, &mut results, top.lists);
     let held_hits = reduced.as_mut().ok().and_then(|reduced| hold_back(node, job, reduced));
     let mut shards =
@@ -76,25 +77,21 @@ pub(super) fn reduce<E: Engine>(
     (shards, reduced)
 }
 
-/// Puts a shard's hits in rank order, from the cursor on, and holds it to the snapshots of its query.
+/// Takes out a shard's lists, in rank order and from the cursor on, and holds it to the snapshots of its query.
 fn prepare<Q: Query, C>(
     request: &NodeQueryRequest<Q>,
     shard: &QueryShard,
     outcome: &mut Result<ShardResult<Q, C>, Failure>,
-) {
-    let Ok(result) = outcome else { return };
-    for hits in &mut result.lists {
-        sort(hits);
-        if let Some(after) = request.after.as_ref().map(|cursor| cursor.seen_from(&shard.id)) {
-            let passed = Entry::all(hits).take_while(|hit| !after.admits(hit.key, hit.doc));
-            let passed_bytes = passed.map(Entry::encoded_len).sum::<usize>();
-            hits.drain(..passed_bytes);
-        }
-    }
+) -> Vec<Items> {
+    let Ok(result) = outcome else { return Vec::new() };
+    let after = || request.after.as_ref().map(|cursor| cursor.seen_from(&shard.id));
+    let lists = mem::take(&mut result.lists).into_iter().map(|hits| hits.into_ranked(after()));
+    let lists = lists.collect();
     if shard.snapshot.is_none() && request.keeps_snapshots && result.context.is_none() {
         let message = "the engine gave no context for a point in time; use `with_context`";
         *outcome = Err(Failure::permanent(Code::INTERNAL, message));
     }
+    lists
 }
 
 fn hold_back<E: Engine>(
@@ -156,15 +153,30 @@ fn add_up<Q: Query, C>(
 }
 
 impl Top {
-    fn of<Q: Query, C>(request: &NodeQueryRequest<Q>, results: &Results<Q, C>) -> Self {
+    /// `ranked` has the lists of each shard.
+    fn of<Q: Query, C>(
+        request: &NodeQueryRequest<Q>,
+        results: &Results<Q, C>,
+        ranked: &[Vec<Items>],
+    ) -> Self {
         let is_kept_anyway = |result: &Result<_, _>| request.keeps_snapshots && result.is_ok();
         let mut is_wanted = Vec::from_iter(results.iter().map(is_kept_anyway));
+        let cut = request.cut();
         let merge = |list: usize| {
-            let runs = results.iter().map(|it| it.as_ref().map_or(&[][..], |ok| &ok.lists[list]));
+            let answered = (0..results.len()).filter(|&shard| results[shard].is_ok());
+            let runs = answered.map(|shard| (shard, &ranked[shard][list]));
+            let mut runs = runs.filter(|(_, run)| run.left > 0);
+            if runs.clone().count() == 1
+                && !cut.is_collapsed
+                && let Some((shard, only)) = runs.next()
+            {
+                is_wanted[shard] |= cut.top > 0;
+                return only.first_ranked(cut.top);
+            }
             let mut hits = Packed::with_capacity(0);
-            for merged in best(request.cut(), runs, |run, _| run) {
+            for merged in best(cut, runs.map(|(_, run)| &run.bytes[..])) {
                 is_wanted[merged.entry.shard] = true;
-                hits.push(merged.entry);
+                hits.push_encoded(merged.encoded);
             }
             hits.sealed()
         };

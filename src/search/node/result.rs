@@ -5,6 +5,7 @@ use std::fmt;
 use bytes::Bytes;
 
 use super::ShardQuery;
+use super::hit_list::HitList;
 use crate::search::packed::Entry;
 use crate::search::{Aggregation, Query, Total};
 
@@ -17,8 +18,8 @@ pub struct ShardResult<Q: Query, C = ()> {
     pub(super) aggregation: Option<Aggregation<Q>>,
     pub(super) context: Option<C>,
     pub(super) statistics: Bytes,
-    /// Packed hits, for each of the query's lists.
-    pub(super) lists: Vec<Vec<u8>>,
+    /// For each of the query's lists.
+    pub(super) lists: Vec<HitList>,
     selected_list: usize,
     is_collapsed: bool,
 }
@@ -34,7 +35,7 @@ impl<Q: Query, C> ShardResult<Q, C> {
             aggregation,
             context,
             statistics,
-            lists: vec![Vec::new(); shard.lists()],
+            lists: vec![HitList::default(); shard.lists()],
             selected_list: 0,
             is_collapsed: shard.is_collapsed(),
         }
@@ -43,11 +44,13 @@ impl<Q: Query, C> ShardResult<Q, C> {
     /// Adds a hit, with its [sort key](crate::search::SortKey) and the id by which it is fetched.
     ///
     /// Hits may come in any order, and be more than are needed. In rank order they need no sorting.
+    #[inline]
     pub fn push(&mut self, key: impl AsRef<[u8]>, doc: impl AsRef<[u8]>) {
         self.push_with_data(key, doc, []);
     }
 
     /// Adds a hit with data that the coordinator gets without a fetch.
+    #[inline]
     pub fn push_with_data(
         &mut self,
         key: impl AsRef<[u8]>,
@@ -59,7 +62,7 @@ impl<Q: Query, C> ShardResult<Q, C> {
 
     /// Adds a hit with its group, which counts only if the query [is collapsed](ShardQuery::is_collapsed).
     /// All hits without a group are in one.
-    #[inline]
+    #[inline(always)]
     pub fn push_in_group(
         &mut self,
         group: Option<&[u8]>,
@@ -67,10 +70,12 @@ impl<Q: Query, C> ShardResult<Q, C> {
         doc: impl AsRef<[u8]>,
         data: impl AsRef<[u8]>,
     ) {
-        let grouped = self.is_collapsed.then(|| Entry::data_in_group(group, data.as_ref()));
-        let data = grouped.as_deref().unwrap_or(data.as_ref());
-        Entry { key: key.as_ref(), shard: 0, doc: doc.as_ref(), data }
-            .put(&mut self.lists[self.selected_list]);
+        let hit =
+            Entry { key: key.as_ref(), shard: self.index, doc: doc.as_ref(), data: data.as_ref() };
+        if self.is_collapsed {
+            return self.push_grouped(group, hit);
+        }
+        self.lists[self.selected_list].push(hit);
     }
 
     /// Has the hits that are added from now on go to another of the query's lists. The first is 0.
@@ -117,14 +122,18 @@ impl<Q: Query, C> ShardResult<Q, C> {
 
     /// The ids of the first list's hits, the best first.
     pub fn ranked_docs(&self) -> Vec<&[u8]> {
-        let mut hits = Vec::from_iter(Entry::all(&self.lists[0]));
-        hits.sort_unstable();
-        hits.into_iter().map(|hit| hit.doc).collect()
+        self.lists[0].sorted().into_iter().map(|hit| hit.doc).collect()
     }
 
     /// The aggregation, if one was set.
     pub fn aggregation(&self) -> Option<&Aggregation<Q>> {
         self.aggregation.as_ref()
+    }
+
+    #[inline(never)]
+    fn push_grouped(&mut self, group: Option<&[u8]>, hit: Entry<'_>) {
+        let data = Entry::data_in_group(group, hit.data);
+        self.lists[self.selected_list].push(Entry { data: &data, ..hit });
     }
 }
 

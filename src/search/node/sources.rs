@@ -40,7 +40,7 @@ impl Sources {
     }
 
     /// Adds the next document. From 4 KiB on it is not copied, but held until it is written.
-    #[inline]
+    #[inline(always)]
     pub fn push_shared(&mut self, source: &Bytes) {
         self.chunk_for(source.len()).push_shared(source);
     }

@@ -1,0 +1,110 @@
+//! One ranked list of one shard, as its engine adds to it.
+
+use crate::search::After;
+use crate::search::packed::{Entry, Items, key_prefix};
+
+/// A page of short hits fits this without growing.
+const FIRST_CAPACITY_BYTES: usize = 256;
+
+/// Packed hits. It notes as they come whether they are in rank order, so that a list which is needs
+/// no second look.
+#[derive(Clone, Default)]
+pub(super) struct HitList {
+    bytes: Vec<u8>,
+    count: usize,
+    last_start: usize,
+    last_prefix: u64,
+    needs_sorting: bool,
+}
+
+impl HitList {
+    #[inline(always)]
+    pub(super) fn push(&mut self, hit: Entry<'_>) {
+        let (prefix, start) = (key_prefix(hit.key), self.bytes.len());
+        if start == 0 {
+            self.bytes.reserve(FIRST_CAPACITY_BYTES);
+        }
+        hit.put(&mut self.bytes);
+        if prefix <= self.last_prefix && start > 0 {
+            self.check_order();
+        }
+        (self.count, self.last_start, self.last_prefix) = (self.count + 1, start, prefix);
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes.len()
+    }
+
+    pub(super) fn sorted(&self) -> Vec<Entry<'_>> {
+        let mut hits = Vec::from_iter(Entry::all(&self.bytes));
+        hits.sort_unstable();
+        hits
+    }
+
+    /// The hits in rank order, from the cursor on.
+    pub(super) fn into_ranked(mut self, after: Option<After<'_>>) -> Items {
+        if self.needs_sorting {
+            let mut sorted = Vec::with_capacity(self.bytes.len());
+            self.sorted().into_iter().for_each(|hit| hit.put(&mut sorted));
+            self.bytes = sorted;
+        }
+        if let Some(after) = after {
+            let passed = Entry::all(&self.bytes).take_while(|hit| !after.admits(hit.key, hit.doc));
+            let (hits, bytes) =
+                passed.fold((0, 0), |(hits, bytes), hit| (hits + 1, bytes + hit.encoded_len()));
+            self.count -= hits;
+            self.bytes.drain(..bytes);
+        }
+        // It may be sent as it is, and then counts by its length.
+        if self.bytes.capacity() > FIRST_CAPACITY_BYTES {
+            self.bytes.shrink_to_fit();
+        }
+        Items { left: self.count, bytes: self.bytes.into() }
+    }
+
+    /// Compares the hit that was just written with the one before it.
+    fn check_order(&mut self) {
+        self.needs_sorting =
+            self.needs_sorting || !Entry::all(&self.bytes[self.last_start..]).is_sorted();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::search::merge::{Cut, best};
+
+    /// Keys that a prefix of eight bytes cannot tell apart, or takes for the end of a run.
+    fn awkward_key(random: &mut fastrand::Rng) -> Vec<u8> {
+        let mut key = vec![[0, 0xff][random.usize(..2)]; [0, 1, 7, 8, 9, 200][random.usize(..6)]];
+        key.extend((0..random.usize(..3)).map(|_| [0, 1, 0xff][random.usize(..3)]));
+        key
+    }
+
+    #[test]
+    fn lists_in_any_order_merge_as_a_plain_sort_of_all_their_hits() {
+        for seed in 0..500 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (mut all, mut runs) = (Vec::new(), Vec::new());
+            for shard in (120..).take(random.usize(..14)) {
+                let count = random.usize(..6);
+                let hit = |_| (awkward_key(&mut random), shard, [random.u8(..3)]);
+                let mut hits = Vec::from_iter((0..count).map(hit));
+                if random.bool() {
+                    hits.sort();
+                }
+                let mut list = HitList::default();
+                for (key, _, doc) in &hits {
+                    list.push(Entry { key, shard, doc, data: &[] });
+                }
+                runs.push(list.into_ranked(None));
+                all.extend(hits);
+            }
+            all.sort();
+            let cut = Cut { top: usize::MAX, is_collapsed: false };
+            let merged = best(cut, runs.iter().map(|run| &run.bytes[..])).map(|hit| hit.entry);
+            let merged = merged.map(|hit| (hit.key.to_vec(), hit.shard, [hit.doc[0]]));
+            assert_eq!(Vec::from_iter(merged), all, "seed {seed}");
+        }
+    }
+}
