@@ -5,6 +5,10 @@ use std::collections::BTreeMap;
 use super::Breaker;
 use super::ledger::AccountId;
 
+/// Beyond its allowance, a budget lends this many 16ths of itself to shares that have found too little
+/// of that left. With the read-ahead's quarter, a 16th of the streams' three quarters is still free.
+const LENT_SIXTEENTHS: usize = 3;
+
 /// The allowances of which some share is out, by their budget. A share counts in that of its own
 /// budget and in those of all its ancestors.
 #[derive(Default)]
@@ -13,6 +17,7 @@ pub(super) struct Allowances(BTreeMap<AccountId, Allowance>);
 #[derive(Default)]
 struct Allowance {
     shared_bytes: usize,
+    lent_bytes: usize,
     shares: usize,
 }
 
@@ -25,6 +30,8 @@ struct Allowance {
 pub struct Share {
     budget: Breaker,
     bytes: usize,
+    /// The part of `bytes` that is from beyond the allowance.
+    borrowed_bytes: usize,
     /// What it would have if it were alone.
     most_bytes: usize,
 }
@@ -33,8 +40,12 @@ impl Share {
     /// Takes up to `wanted` bytes: at most half of what remains, and less the more shares are out,
     /// so that the sixtieth job still gets chunks worth sending.
     pub(super) fn take(budget: &Breaker, wanted: usize) -> Self {
-        let mut share =
-            Self { budget: budget.clone(), bytes: 0, most_bytes: wanted.min(budget.limit() / 8) };
+        let mut share = Self {
+            budget: budget.clone(),
+            bytes: 0,
+            borrowed_bytes: 0,
+            most_bytes: wanted.min(budget.limit() / 8),
+        };
         let mut tree = budget.tree();
         for level in budget.path() {
             tree.allowances.0.entry(level.0.id).or_default().shares += 1;
@@ -55,13 +66,31 @@ impl Share {
     }
 
     /// Grows towards an equal part of three quarters of the allowance. The rest is for newcomers.
+    ///
+    /// Shares never shrink, so earlier ones may have left nothing. It then borrows from a further
+    /// three sixteenths of the budget.
     pub fn grow(&mut self) {
         let (bytes, budget) = (self.bytes, self.budget.clone());
-        self.add(&mut budget.tree().allowances, |shares, remaining, whole| {
+        let allowances = &mut budget.tree().allowances;
+        self.add(allowances, |shares, remaining, whole| {
             let newcomers_bytes = whole / 4;
             let equal_part = (whole - newcomers_bytes) / shares;
             equal_part.saturating_sub(bytes).min(remaining.saturating_sub(newcomers_bytes))
         });
+        self.borrow(allowances);
+    }
+
+    fn borrow(&mut self, allowances: &mut Allowances) {
+        let at_each_level = self.budget.path().map(|level| {
+            let (allowance, whole) =
+                (&allowances.0[&level.0.id], level.limit() / 16 * LENT_SIXTEENTHS);
+            (whole / allowance.shares).saturating_sub(self.bytes).min(whole - allowance.lent_bytes)
+        });
+        let more = at_each_level.fold(self.most_bytes - self.bytes, usize::min);
+        for level in self.budget.path() {
+            allowances.0.entry(level.0.id).or_default().lent_bytes += more;
+        }
+        (self.bytes, self.borrowed_bytes) = (self.bytes + more, self.borrowed_bytes + more);
     }
 
     /// Adds the least that `more` gives at any level, for its shares, its remaining and its whole bytes.
@@ -83,7 +112,8 @@ impl Drop for Share {
         let allowances = &mut self.budget.tree().allowances.0;
         for level in self.budget.path() {
             let allowance = allowances.entry(level.0.id).or_default();
-            allowance.shared_bytes -= self.bytes;
+            allowance.shared_bytes -= self.bytes - self.borrowed_bytes;
+            allowance.lent_bytes -= self.borrowed_bytes;
             allowance.shares -= 1;
             if allowance.shares == 0 {
                 allowances.remove(&level.0.id);

@@ -67,3 +67,16 @@ fn shares_of_child_budgets_come_out_of_their_parents_allowance() {
         assert!(shares.iter().map(|share| share.bytes()).sum::<usize>() <= 16 * MIB);
     }
 }
+
+#[test]
+fn shares_that_earlier_ones_have_left_nothing_borrow_equal_parts_and_give_them_back() {
+    let budget = Breaker::new(256 * MIB);
+    for _ in 0..2 {
+        let mut shares = Vec::from_iter((0..2000).map(|_| budget.share(256 * KIB)));
+        assert!(shares[1999].bytes() < 2 * KIB);
+        shares.iter_mut().for_each(|share| share.grow());
+        let least_bytes = shares.iter().map(|share| share.bytes()).min();
+        assert_eq!(least_bytes, Some(48 * MIB / 2000));
+        assert!(shares.iter().map(|share| share.bytes()).sum::<usize>() <= (64 + 48) * MIB);
+    }
+}
