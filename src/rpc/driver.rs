@@ -24,7 +24,7 @@ const MIN_READ_BYTES: usize = 2 << 10;
 
 /// A read aims at this many messages, and they are worked off before the next. With all that is
 /// waiting in one batch, the two ends would take turns instead of working at the same time.
-const TURN_MESSAGES: usize = 20;
+const TURN_MESSAGES: usize = 24;
 
 /// After moving this much in one direction, the driver lets other tasks run.
 const TURN_BYTES: usize = 64 << 10;

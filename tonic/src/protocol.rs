@@ -14,6 +14,8 @@ pub const IMPLIED_HEADERS: [(HeaderName, HeaderValue); 2] = [
     (http::header::CONTENT_TYPE, HeaderValue::from_static("application/grpc")),
 ];
 
+pub const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
+
 /// Of headers, and of trailers. tonic puts both into one map, and panics if that outgrows 24,576.
 /// Its own transport takes 16 KiB of either, which is at most 512 entries.
 pub const MAX_METADATA_ENTRIES: usize = 4096;
@@ -83,13 +85,25 @@ impl Decode for Metadata {
 
 /// Adds copies, so that metadata which is kept does not keep the message that it came in.
 pub fn append(map: &mut HeaderMap, name: &[u8], value: &[u8]) -> Result<(), http::Error> {
-    map.try_append(HeaderName::from_bytes(name)?, HeaderValue::from_bytes(value)?)?;
+    // Every successful response has these two, which then need no copy.
+    let (name, value) = match (name, value) {
+        (b"content-type", b"application/grpc") => {
+            const {
+                (
+                    HeaderName::from_static("content-type"),
+                    HeaderValue::from_static("application/grpc"),
+                )
+            }
+        }
+        (b"grpc-status", b"0") => const { (GRPC_STATUS, HeaderValue::from_static("0")) },
+        _ => (HeaderName::from_bytes(name)?, HeaderValue::from_bytes(value)?),
+    };
+    map.try_append(name, value)?;
     Ok(())
 }
 
-/// Takes the next chunk off the front of `data`. The chunks of one buffer are about equally long,
-/// so that one which is just over `most_bytes` leaves no crumb.
+/// Takes the next chunk off the front of `data`. What is left of a buffer just over `most_bytes` is
+/// then short, and shares a write with the next.
 pub fn next_chunk(data: &mut Bytes, most_bytes: usize) -> Bytes {
-    let count = data.len().div_ceil(most_bytes).max(1);
-    data.split_to(data.len().div_ceil(count))
+    data.split_to(data.len().min(most_bytes))
 }

@@ -8,6 +8,7 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
 use http::uri::PathAndQuery;
 use http::{HeaderMap, Method, Request, Response, StatusCode};
 use http_body::{Body as HttpBody, Frame};
@@ -22,7 +23,7 @@ use tower_service::Service;
 
 use crate::BoxError;
 use crate::protocol::{
-    Head, IMPLIED_HEADERS, MAX_METADATA_ENTRIES, METHOD, Part, append, next_chunk,
+    GRPC_STATUS, Head, IMPLIED_HEADERS, MAX_METADATA_ENTRIES, METHOD, Part, append, next_chunk,
 };
 use crate::status::{failure_of, status_of};
 
@@ -65,12 +66,17 @@ where
                 let request = request_of(&call, RequestBody { chunks, reading: Some(reading) })?;
                 ready.map(|()| service.call(request))
             };
-            let response = match responding {
-                Ok(responding) => responding.await.map_err(into_status),
-                Err(status) => Err(status),
+            let (head, body) = {
+                let response = match responding {
+                    Ok(responding) => responding.await.map_err(into_status),
+                    Err(status) => Err(status),
+                };
+                split_response(
+                    response.map_or_else(Status::into_http, |it| it.map(Body::new)),
+                    &call,
+                )
             };
-            let response = response.map_or_else(Status::into_http, |it| it.map(Body::new));
-            send_response(response, answers, &call, request_end).await
+            send_response(head, body, answers, &call, request_end).await
         }
     })
 }
@@ -111,30 +117,35 @@ fn request_of(call: &Arc<CallContext>, body: RequestBody) -> Result<Request<Body
     Ok(request)
 }
 
+/// The first part of a response, and its body.
+fn split_response(response: Response<Body>, call: &CallContext) -> (Part, Body) {
+    let (http::response::Parts { status: http_status, headers, .. }, body) = response.into_parts();
+    // What refuses any path, such as a router or a check of a token, gives its status at once.
+    if http_status == StatusCode::OK && !headers.contains_key(GRPC_STATUS) {
+        call.vouch_for_name();
+    }
+    let head = Head { http_status: http_status.as_u16(), headers: headers.into() };
+    (Part { head: Some(head), ..Part::default() }, body)
+}
+
 /// Returns the last part, unless that has to go as a chunk. It does if its status is an error: the
 /// call then fails behind it, so that observers see the outcome although no failure could hold all
 /// of it. It does too while the request is still being read, which the reply would cut off.
 async fn send_response(
-    response: Response<Body>,
+    mut part: Part,
+    body: Body,
     mut answers: ChunkSender<Part>,
     call: &CallContext,
     mut request_end: oneshot::Receiver<()>,
 ) -> Result<Part, Failure> {
-    let (http::response::Parts { status: http_status, headers, .. }, body) = response.into_parts();
-    let early_code = code_in(&headers);
-    // What refuses any path, such as a router or a check of a token, gives its status at once.
-    if http_status == StatusCode::OK && early_code.is_none() {
-        call.vouch_for_name();
-    }
-    let head = Head { http_status: http_status.as_u16(), headers: headers.into() };
-    let mut part = Part { head: Some(head), ..Part::default() };
+    let early_code = part.head.as_ref().and_then(|head| code_in(&head.headers.0));
     let trailers = send_data(body, &mut part, &mut answers, call).await?;
     let code = early_code.or_else(|| code_in(&trailers)).unwrap_or(tonic::Code::Unknown);
     part.trailers = Some(trailers.into());
     if code == tonic::Code::Ok && request_end.try_recv() != Err(TryRecvError::Empty) {
         return Ok(part);
     }
-    answers.send(part).await?;
+    send(&mut answers, &mut part).await?;
     if code != tonic::Code::Ok {
         return Err(failure_of(code, code.description()));
     }
@@ -160,11 +171,11 @@ async fn send_data(
                 answers.release_room();
                 let frame = poll_fn(|cx| body.as_mut().poll_frame(cx)).await;
                 let data = frame.as_ref().and_then(|it| it.as_ref().ok()?.data_ref());
-                call.wait_for_room(data.map_or(0, Bytes::len).min(chunk_bytes)).await?;
+                Box::pin(call.wait_for_room(data.map_or(0, Bytes::len).min(chunk_bytes))).await?;
                 frame
             }
             Poll::Pending => {
-                answers.send(mem::take(part)).await?;
+                send(answers, part).await?;
                 continue;
             }
         };
@@ -178,18 +189,27 @@ async fn send_data(
         };
         while !data.is_empty() {
             if !part.data.is_empty() {
-                answers.send(mem::take(part)).await?;
+                send(answers, part).await?;
             }
             part.data = next_chunk(&mut data, chunk_bytes);
         }
         if part.data.len() > HELD_BYTES {
-            answers.send(mem::take(part)).await?;
+            send(answers, part).await?;
         }
     }
 }
 
+/// Takes `part`. The future is boxed, since a unary call never needs it, and a handler's own future
+/// is copied and charged by its size.
+fn send<'a>(
+    answers: &'a mut ChunkSender<Part>,
+    part: &mut Part,
+) -> BoxFuture<'a, Result<(), Failure>> {
+    Box::pin(answers.send(mem::take(part)))
+}
+
 fn code_in(metadata: &HeaderMap) -> Option<tonic::Code> {
-    metadata.get("grpc-status").map(|code| tonic::Code::from_bytes(code.as_bytes()))
+    metadata.get(GRPC_STATUS).map(|code| tonic::Code::from_bytes(code.as_bytes()))
 }
 
 struct RequestBody {

@@ -119,8 +119,11 @@ impl Route {
         let start = move |call: &CallContext, body: &Body| {
             let request = decode_request(call, body)?;
             charge_for_future(call, body, size_of::<F>())?;
-            let (running, versions) = (handler(request, call.clone()), call.peer().versions());
-            Ok(running.map(move |reply| encode_reply(&reply?, versions)).boxed())
+            let versions = call.peer().versions();
+            let encode = move |reply: Result<Reply, Failure>| encode_reply(&reply?, versions);
+            // Allocated first, so that the future is made in its place and not copied there.
+            let running = Box::write(Box::new_uninit(), handler(request, call.clone()).map(encode));
+            Ok(Box::into_pin(running) as Running)
         };
         Self { action, signature, estimate, start: Box::new(start) }
     }
