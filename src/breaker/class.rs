@@ -62,7 +62,8 @@ impl Admission {
 /// this list still find room when those above have taken all that they can.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Class {
-    /// The first credit of a stream that starts with a grown window: half of what first credit gets.
+    /// The first credit of a stream that starts with a grown window. It may never be read, so
+    /// each gets only a part of what is left: of half of the first credit, and of the next kind.
     GrownFirstCredit,
     /// Credit for a window that has grown: half of the read-ahead.
     GrownReadAhead,
@@ -147,9 +148,10 @@ impl Class {
         let (urgent, reserve) = (usage.of(Pool::Urgent), limit / 8);
         let received = usage.of(Pool::Received) + first_credit + urgent.saturating_sub(reserve);
         let below_own_mark = match self {
-            Self::GrownFirstCredit => (quarter / 2)
-                .saturating_sub(received)
-                .min((quarter / 4).saturating_sub(first_credit)),
+            Self::GrownFirstCredit => {
+                let of_first_credit = (quarter / 4).saturating_sub(first_credit) / 2;
+                of_first_credit.min((quarter / 2).saturating_sub(received) / 4)
+            }
             Self::GrownReadAhead => (quarter / 2).saturating_sub(received),
             Self::FirstCredit => {
                 quarter.saturating_sub(received).min((quarter / 2).saturating_sub(first_credit))

@@ -7,6 +7,7 @@ use byteorder::{BigEndian, ByteOrder};
 use super::compressor::{Deflated, Inflated};
 use super::deframer::{Lent, Step};
 use super::link::{PROBE_TOKEN, Phase};
+use super::round_trip::Answer;
 use super::{CallId, Cause, Close, Connection, Side, control_body, handshake, violation};
 use crate::failure::Failure;
 use crate::frame::{Codec, Codecs, Goodbye, HEADER_BYTES, Header, Kind, compressed};
@@ -170,7 +171,7 @@ impl<S: Side> Connection<S> {
                 let hello = control_body(header, body)?;
                 let terms = handshake::agree(&link.config, &hello, S::DIALS)?;
                 link.set_terms(terms);
-                link.round_trip.answered(now, S::DIALS);
+                link.answered(now, if S::DIALS { Answer::Hello } else { Answer::Other });
                 if S::DIALS {
                     link.phase = Phase::Open;
                 }
@@ -185,7 +186,7 @@ impl<S: Side> Connection<S> {
             Kind::Pong => {
                 let token = BigEndian::read_u64(body);
                 link.answered_ping = link.answered_ping.max(token);
-                link.round_trip.answered(now, token == PROBE_TOKEN);
+                link.answered(now, if token == PROBE_TOKEN { Answer::Pong } else { Answer::Other });
             }
             _ => self.side.control(link, now, header, body)?,
         }

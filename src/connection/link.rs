@@ -12,7 +12,7 @@ use super::control::Control;
 use super::deframer::Deframer;
 use super::liveness::Liveness;
 use super::refusals::Refusals;
-use super::round_trip::RoundTrip;
+use super::round_trip::{Answer, Moment, RoundTrip};
 use super::scheduler::{Limits, Pace, Scheduler};
 use super::timers::Timers;
 use super::window_size::LearnedWindow;
@@ -212,7 +212,11 @@ impl Link {
 
     pub(super) fn probe(&mut self, now: Instant) {
         self.control.push_ping(PROBE_TOKEN);
-        self.round_trip.asked(now);
+        self.round_trip.asked(Moment { time: now, carried_bytes: self.carried_bytes });
+    }
+
+    pub(super) fn answered(&mut self, now: Instant, answer: Answer) {
+        self.round_trip.answered(Moment { time: now, carried_bytes: self.carried_bytes }, answer);
     }
 
     /// Lets go of all that the calls held.

@@ -5,42 +5,79 @@ use std::time::{Duration, Instant};
 /// Whoever reads a measure that is older than this has another taken.
 const STALE_AFTER: Duration = Duration::from_secs(1);
 
+/// A route may change, so the shortest measure gives way after this long.
+const SHORTEST_LASTS: Duration = Duration::from_secs(60);
+
+/// An answer has stood in no queue if the connection has carried less than this while it was awaited.
+const UNQUEUED_BYTES: u64 = 32 << 10;
+
 #[derive(Debug)]
 pub(super) struct RoundTrip {
-    /// When the oldest question was queued that has no answer yet.
-    asked: Option<Instant>,
+    /// The oldest question that has no answer yet.
+    asked: Option<Moment>,
     latest: Duration,
     measured: Instant,
-    /// The least of all measures, which has no time in queues.
-    shortest: Option<Duration>,
+    /// The measure that has had the least time in queues, and when it was taken.
+    shortest: Option<(Duration, Instant)>,
+    has_had_pong: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Moment {
+    pub time: Instant,
+    /// All that the connection had read and written by then.
+    pub carried_bytes: u64,
+}
+
+/// What has come from the peer.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Answer {
+    /// A listener's HELLO, which follows the caller's.
+    Hello,
+    /// The PONG for a probe.
+    Pong,
+    /// Something that the peer may have sent before it had the question.
+    Other,
 }
 
 impl RoundTrip {
     /// The first question is the HELLO.
     pub(super) fn new(now: Instant) -> Self {
-        Self { asked: Some(now), latest: Duration::ZERO, measured: now, shortest: None }
-    }
-
-    pub(super) fn asked(&mut self, now: Instant) {
-        self.asked.get_or_insert(now);
-    }
-
-    /// `is_exact` says that this is the answer to that very question, and not something that the peer
-    /// might have sent before it had the question.
-    pub(super) fn answered(&mut self, now: Instant, is_exact: bool) {
-        let Some(asked) = self.asked.take() else { return };
-        (self.latest, self.measured) = (now.saturating_duration_since(asked), now);
-        if is_exact {
-            self.shortest = Some(self.shortest.map_or(self.latest, |known| known.min(self.latest)));
+        Self {
+            asked: Some(Moment { time: now, carried_bytes: 0 }),
+            latest: Duration::ZERO,
+            measured: now,
+            shortest: None,
+            has_had_pong: false,
         }
     }
 
-    pub(super) fn is_asked(&self) -> bool {
-        self.asked.is_some()
+    pub(super) fn asked(&mut self, now: Moment) {
+        self.asked.get_or_insert(now);
     }
 
+    pub(super) fn answered(&mut self, now: Moment, answer: Answer) {
+        let Some(asked) = self.asked.take() else { return };
+        (self.latest, self.measured) = (now.time.saturating_duration_since(asked.time), now.time);
+        let was_queued = now.carried_bytes - asked.carried_bytes >= UNQUEUED_BYTES;
+        let is_better = self.shortest.is_none_or(|(shortest, taken)| {
+            let is_old = now.time.saturating_duration_since(taken) >= SHORTEST_LASTS;
+            self.latest <= shortest || (is_old && !was_queued)
+        });
+        if is_better && answer != Answer::Other {
+            self.shortest = Some((self.latest, now.time));
+        }
+        self.has_had_pong |= answer == Answer::Pong;
+    }
+
+    /// The round trip without queues. One HELLO does not tell, since a listener may be slow to accept.
     pub(super) fn shortest(&self) -> Option<Duration> {
-        self.shortest
+        self.shortest.filter(|_| self.has_had_pong).map(|(shortest, _)| shortest)
+    }
+
+    /// Whether [`RoundTrip::shortest`] could do with another probe.
+    pub(super) fn is_unsure(&self, now: Instant) -> bool {
+        self.is_stale(now) || (self.asked.is_none() && !self.has_had_pong)
     }
 
     pub(super) fn is_stale(&self, now: Instant) -> bool {
@@ -49,7 +86,7 @@ impl RoundTrip {
 
     /// A question that has been open for longer than the latest took counts in its place.
     pub(super) fn get(&self, now: Instant) -> Duration {
-        let open = self.asked.map(|asked| now.saturating_duration_since(asked));
+        let open = self.asked.map(|asked| now.saturating_duration_since(asked.time));
         self.latest.max(open.unwrap_or_default())
     }
 }

@@ -124,7 +124,7 @@ impl Window {
     pub(super) fn consume(&mut self, link: &mut Link, now: Instant, cost: usize) -> bool {
         self.consumed += cost as u64;
         if let Some(sizer) = &mut self.sizer {
-            sizer.note_read(link, now, cost);
+            sizer.note_read(link, now, cost, self.consumed);
         }
         self.read_ahead()
     }
@@ -164,9 +164,15 @@ impl Window {
     }
 
     /// What a window has grown by gets less of the budget, so that other streams keep their usual one.
+    /// Nor does a stream hold more than twice what it leaves free of that, so that equally quick ones
+    /// come to equal parts, and one that pauses has not taken it all.
     fn read_ahead(&mut self) -> bool {
-        let grown = self.grown_bytes().is_some_and(|bytes| self.fill(Class::GrownReadAhead, bytes));
-        self.fill(self.class, self.window_bytes) || grown
+        let has_grown = self.grown_bytes().is_some_and(|bytes| {
+            let room = self.unused.budget().room(Class::GrownReadAhead);
+            let part = room.saturating_add(saturating_usize(self.granted - self.consumed)) / 3 * 2;
+            self.fill(Class::GrownReadAhead, bytes.min(part))
+        });
+        self.fill(self.class, self.window_bytes) || has_grown
     }
 
     /// Grants credit towards a window of `window_bytes`. Returns whether it has.

@@ -15,9 +15,13 @@ const MARGIN: usize = 3;
 /// A window grows to at most this part of its stream's budget.
 const PARTS_OF_BUDGET: usize = 16;
 
-/// A window that is too large loses this part of itself in each period, so that one hiccup of its
+/// A window that is too large keeps this part of itself in each round trip, so that one hiccup of its
 /// reader costs little.
-const PARTS_TO_SHRINK: usize = 8;
+const KEPT_EACH_ROUND_TRIP: f64 = 7.0 / 8.0;
+
+/// A stream has the round trip measured once it has brought this much. It may then be a long one,
+/// and has not yet had the credit to build a queue for the probe to wait in.
+const PROBE_AFTER_BYTES: u64 = 64 << 10;
 
 /// What a connection has learned halves in this time, unless a stream needs as much again.
 const HALF_LIFE: Duration = Duration::from_secs(5);
@@ -88,36 +92,33 @@ impl Sizer {
         self.has_waited |= consumed >= self.least_bytes as u64;
     }
 
-    /// The reader has taken a message.
-    pub(super) fn note_read(&mut self, link: &mut Link, now: Instant, cost: usize) {
-        let Some(round_trip) = link.round_trip.shortest() else {
-            if self.has_waited && self.bytes < self.most_bytes && !link.round_trip.is_asked() {
-                link.probe(now);
-            }
-            return;
-        };
+    /// The reader has taken a message of this `cost`, and has now `consumed` so much in all.
+    pub(super) fn note_read(&mut self, link: &mut Link, now: Instant, cost: usize, consumed: u64) {
+        let has_begun = (consumed - cost as u64..consumed).contains(&PROBE_AFTER_BYTES);
+        let needs_measure = has_begun || self.has_waited;
+        if needs_measure && self.least_bytes < self.most_bytes && link.round_trip.is_unsure(now) {
+            link.probe(now);
+        }
+        let Some(round_trip) = link.round_trip.shortest() else { return };
+        let round_trip = round_trip.max(Duration::from_nanos(1));
         let elapsed = now.saturating_duration_since(*self.period_began.get_or_insert(now));
         let has_ended = elapsed >= round_trip;
         // A message that ends a period belongs to the next.
         let taken_bytes = self.period_bytes.saturating_add(if has_ended { 0 } else { cost });
-        let share =
-            round_trip.div_duration_f64(elapsed.max(round_trip).max(Duration::from_nanos(1)));
-        let needed_bytes = ((taken_bytes as f64 * share) as usize).saturating_mul(MARGIN);
+        let round_trips = elapsed.div_duration_f64(round_trip).max(1.0);
+        let needed_bytes = ((taken_bytes as f64 / round_trips) as usize).saturating_mul(MARGIN);
         let needed_bytes = needed_bytes.clamp(self.least_bytes, self.most_bytes);
 
         if needed_bytes > self.bytes && self.is_held_back() {
             self.bytes = needed_bytes;
-            // The one measure may be that of a busy moment.
-            if link.round_trip.is_stale(now) {
-                link.probe(now);
-            }
         }
         if needed_bytes.min(self.bytes) > self.least_bytes {
             link.learned_window.note(now, needed_bytes.min(self.bytes));
         }
         self.period_bytes = taken_bytes;
         if has_ended {
-            self.bytes = needed_bytes.clamp(self.bytes - self.bytes / PARTS_TO_SHRINK, self.bytes);
+            let kept_bytes = (self.bytes as f64 * KEPT_EACH_ROUND_TRIP.powf(round_trips)) as usize;
+            self.bytes = needed_bytes.max(kept_bytes).min(self.bytes);
             (self.period_began, self.period_bytes) = (Some(now), cost);
             self.periods_waited =
                 if self.has_waited { self.periods_waited.saturating_add(1) } else { 0 };

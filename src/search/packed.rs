@@ -96,6 +96,12 @@ impl<T> Packed<T> {
 }
 
 impl Packed<RankedHit> {
+    /// Like [`Packed::sealed`], without the room that the list has grown to spare.
+    pub(crate) fn trimmed(mut self) -> Self {
+        self.bytes.trim();
+        self.sealed()
+    }
+
     /// Adds a hit as another list has it.
     #[inline]
     pub(crate) fn push_encoded(&mut self, hit: &[u8]) {

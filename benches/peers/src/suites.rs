@@ -3,7 +3,7 @@
 use crate::job::{Fetch, Job, Load, Metric};
 use crate::link::Link;
 use crate::stacks::Stack::{
-    self, Raw, Shardwire, ShardwireAuto, Tarpc, Tonic, Tonic8, TonicColumns, TonicGzip,
+    self, Raw, Shardwire, ShardwireAuto, Tarpc, Tonic, Tonic8, TonicColumns, TonicGzip, TonicLowat,
     TonicOverShardwire, TonicTuned, TonicZstd, VoloMultiplex, VoloThrift,
 };
 
@@ -100,7 +100,9 @@ fn peers() -> Vec<Workload> {
         Workload::new(name, job, &others).target(&[TonicTuned], to_tonic).target(&[Raw], to_raw)
     };
     let search = |name, skip| {
-        Workload::new(name, Job::Search { skip }, &[TonicColumns]).target(&[TonicTuned], 4.0)
+        Workload::new(name, Job::Search { skip }, &[])
+            .target(&[TonicTuned], 4.0)
+            .target(&[TonicColumns], 4.0)
     };
     let text = Fetch { may_compress: true, ..Fetch::new(5000, KIB) };
     let slow_consumers = Load {
@@ -131,9 +133,13 @@ fn peers() -> Vec<Workload> {
             .over(Link::Gigabit)
             .target(&[TonicTuned, TonicGzip, TonicZstd], 1.0)
             .target(&[Raw], 1.8),
-        Workload::new("call_p99_on_1gbit", Job::CallTailBeside(Fetch::new(5000, KIB), 4), &[])
-            .over(Link::Gigabit)
-            .target(&[TonicTuned], 0.25),
+        Workload::new(
+            "call_p99_on_1gbit",
+            Job::CallTailBeside(Fetch::new(5000, KIB), 4),
+            &[TonicLowat],
+        )
+        .over(Link::Gigabit)
+        .target(&[TonicTuned], 0.25),
         Workload::new("fetch_10ms", Job::Throughput(Fetch::new(50_000, KIB)), &[])
             .over(Link::Delayed)
             .target(&[TonicTuned], 0.9),

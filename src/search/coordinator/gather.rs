@@ -143,7 +143,11 @@ impl<O: Message> Gather<O> {
     async fn begin(&mut self) -> Result<(), Failure> {
         self.plan.begin()?;
         let (settings, count) = (&self.plan.session.settings, self.plan.sources.len());
-        self.share = Some(settings.budget.share(settings.chunk_bytes.saturating_mul(count)));
+        let mut share = settings.budget.share(settings.chunk_bytes.saturating_mul(count));
+        if share.is_squeezed() {
+            share.grow();
+        }
+        self.share = Some(share);
         // The nodes of a long fetch get to work on its first ids while the others are listed.
         let first_hits = FIRST_LISTED_HITS.saturating_mul(count);
         let starts_early = self.plan.left() / 4 > first_hits

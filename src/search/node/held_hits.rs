@@ -9,7 +9,6 @@ use std::sync::{Arc, Mutex};
 use crate::breaker::{Breaker, Reservation};
 use crate::search::packed::{Items, Packed, RankedHit};
 use crate::util::lock;
-use crate::wire::detach;
 
 /// What a search costs that has nothing else on the node: its entry, and the lease's timer.
 const TICKET_BYTES: usize = 1536;
@@ -54,8 +53,6 @@ impl HeldHits {
             budget.try_reserve(bytes).ok().zip(budget.try_reserve(TICKET_BYTES).ok())?;
         let mut rest = hits.clone().into_items();
         *hits = rest.split_ranked(first);
-        // The buffer that the merge grew may be twice as large.
-        rest.bytes = detach(&rest.bytes);
         let (count, state) = (rest.left, &mut *lock(&self.0));
         state.last_number += 1;
         state.bytes += bytes;

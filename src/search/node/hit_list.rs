@@ -3,8 +3,13 @@
 use crate::search::After;
 use crate::search::packed::{Entry, Items, key_prefix};
 
-/// A page of short hits fits this without growing.
-const FIRST_CAPACITY_BYTES: usize = 256;
+/// At its first hit, a list makes room for all that it expects, as if none took more than this. That
+/// is within what the query has [waited for](super::turns).
+const FORESEEN_HIT_BYTES: usize = 64;
+const MOST_FORESEEN_BYTES: usize = 1 << 20;
+
+/// Less than this is not worth giving back.
+const SPARE_BYTES: usize = 256;
 
 /// Packed hits. It notes as they come whether they are in rank order, so that a list which is needs
 /// no second look.
@@ -12,17 +17,22 @@ const FIRST_CAPACITY_BYTES: usize = 256;
 pub(super) struct HitList {
     bytes: Vec<u8>,
     count: usize,
+    expected_hits: usize,
     last_start: usize,
     last_prefix: u64,
     needs_sorting: bool,
 }
 
 impl HitList {
+    pub(super) fn expecting(hits: usize) -> Self {
+        Self { expected_hits: hits, ..Self::default() }
+    }
+
     #[inline(always)]
     pub(super) fn push(&mut self, hit: Entry<'_>) {
         let (prefix, start) = (key_prefix(hit.key), self.bytes.len());
         if start == 0 {
-            self.bytes.reserve(FIRST_CAPACITY_BYTES);
+            self.make_room(hit.encoded_len());
         }
         hit.put(&mut self.bytes);
         if prefix <= self.last_prefix && start > 0 {
@@ -56,10 +66,15 @@ impl HitList {
             self.bytes.drain(..bytes);
         }
         // It may be sent as it is, and then counts by its length.
-        if self.bytes.capacity() > FIRST_CAPACITY_BYTES {
+        if self.bytes.capacity() - self.bytes.len() > SPARE_BYTES {
             self.bytes.shrink_to_fit();
         }
         Items { left: self.count, bytes: self.bytes.into() }
+    }
+
+    fn make_room(&mut self, hit_bytes: usize) {
+        let bytes = self.expected_hits.saturating_mul(hit_bytes.min(FORESEEN_HIT_BYTES));
+        self.bytes.reserve(bytes.min(MOST_FORESEEN_BYTES));
     }
 
     /// Compares the hit that was just written with the one before it.

@@ -178,7 +178,7 @@ impl Top {
                 is_wanted[merged.entry.shard] = true;
                 hits.push_encoded(merged.encoded);
             }
-            hits.sealed()
+            hits.trimmed()
         };
         let lists = (0..=request.more_lists as usize).map(merge).collect();
         Self { lists, is_wanted }

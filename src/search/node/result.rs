@@ -8,6 +8,7 @@ use super::ShardQuery;
 use super::hit_list::HitList;
 use crate::search::packed::Entry;
 use crate::search::{Aggregation, Query, Total};
+use crate::util::saturating_usize;
 
 /// One shard's answer to a query.
 pub struct ShardResult<Q: Query, C = ()> {
@@ -28,6 +29,7 @@ impl<Q: Query, C> ShardResult<Q, C> {
     /// The result for `shard`, with this total and no hits yet.
     pub fn new(shard: &ShardQuery<Q>, total: Total) -> Self {
         let (best_score, aggregation, context, statistics) = Default::default();
+        let expected_hits = shard.top().min(saturating_usize(total.value()));
         Self {
             index: shard.index,
             total,
@@ -35,7 +37,7 @@ impl<Q: Query, C> ShardResult<Q, C> {
             aggregation,
             context,
             statistics,
-            lists: vec![HitList::default(); shard.lists()],
+            lists: vec![HitList::expecting(expected_hits); shard.lists()],
             selected_list: 0,
             is_collapsed: shard.is_collapsed(),
         }

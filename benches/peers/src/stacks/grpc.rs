@@ -1,8 +1,13 @@
 //! tonic's generated code: as it comes, as its experts would set it up, and over shardwire.
 
+use std::io;
+
+use socket2::SockRef;
+use tokio::net::TcpListener;
 use tonic::codec::CompressionEncoding;
 
 use super::Stack;
+use crate::job::Setup;
 
 /// The generated types of the two differ, so the code that they share is a macro.
 macro_rules! stack {
@@ -66,7 +71,7 @@ macro_rules! stack {
                 let codec = super::codec(setup.stack);
                 let node =
                     codec.into_iter().fold(NodeServer::new(Service), NodeServer::send_compressed);
-                <$transport>::serve(setup.link.listen_once()?, Routes::new(node)).await
+                <$transport>::serve(super::listen(setup)?, Routes::new(node)).await
             }
 
             #[derive(Clone)]
@@ -137,4 +142,12 @@ fn codec(stack: Stack) -> Option<CompressionEncoding> {
         Stack::TonicZstd => Some(CompressionEncoding::Zstd),
         _ => None,
     }
+}
+
+fn listen(setup: Setup) -> io::Result<TcpListener> {
+    let listener = setup.link.listen_once()?;
+    if setup.stack == Stack::TonicLowat {
+        SockRef::from(&listener).set_tcp_notsent_lowat(128 << 10)?;
+    }
+    Ok(listener)
 }

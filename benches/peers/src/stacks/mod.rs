@@ -33,6 +33,8 @@ pub enum Stack {
     TonicZstd,
     /// Tuned, with a search's hits as two packed lists of numbers.
     TonicColumns,
+    /// Tuned, with the `TCP_NOTSENT_LOWAT` of shardwire on its listener.
+    TonicLowat,
     TonicOverShardwire,
     Tarpc,
     /// With one call at a time on each connection, which is Volo's default. Each caller has a client
@@ -80,7 +82,7 @@ impl Stack {
             Self::Intercepted | Self::Observed | Self::Metrics => Family::Shardwire,
             Self::Tonic => Family::PlainGrpc,
             Self::TonicTuned | Self::Tonic8 | Self::TonicColumns => Family::TunedGrpc,
-            Self::TonicGzip | Self::TonicZstd => Family::TunedGrpc,
+            Self::TonicGzip | Self::TonicZstd | Self::TonicLowat => Family::TunedGrpc,
             Self::TonicOverShardwire => Family::BridgedGrpc,
             Self::Tarpc => Family::Tarpc,
             Self::VoloThrift | Self::VoloMultiplex => Family::Volo,
