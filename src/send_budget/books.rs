@@ -223,7 +223,10 @@ impl Books {
                 _ => (self.marks.for_large_answer(), Class::Crowded),
             };
             let room = mark.saturating_sub(self.held_bytes);
+            let is_second_outside =
+                self.marks.is_too_large(bytes) && self.going_alone > usize::from(was_let_through);
             let is_paid = more <= room
+                && !is_second_outside
                 && (charge.grow_if_room(class, more)
                     || (admission == Admission::Urgent
                         && charge.grow_if_room(Class::Urgent, more)));

@@ -42,6 +42,11 @@ impl Marks {
         bytes.min(self.largest)
     }
 
+    /// Whether a part of such an answer is outside the budget.
+    pub(super) fn is_too_large(&self, bytes: usize) -> bool {
+        bytes > self.largest
+    }
+
     /// What a flow holds beyond its floor. An urgent one keeps its floor beside a few other claims.
     pub(super) fn above_floor(&self, priority: usize, held_bytes: usize) -> usize {
         let is_urgent = priority == Priority::Urgent as usize;

@@ -82,6 +82,9 @@ impl Books {
             && exceeds(self.held_without_credit, marks.without_credit(is_floor))
         {
             Some(Obstacle::WithoutCredit)
+        } else if self.going_alone > 0 && marks.is_too_large(bytes) {
+            // Only one answer at a time is outside the budget.
+            Some(Obstacle::Budget)
         } else {
             exceeds(self.held_bytes, marks.for_claim(weight, is_floor)).then_some(Obstacle::Budget)
         }

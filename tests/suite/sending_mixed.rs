@@ -166,6 +166,28 @@ async fn an_answer_made_at_once_after_wait_for_room_is_not_dropped() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_answer_that_could_never_fit_waits_while_another_is_outside_the_budget() {
+    const HOLD: Action<Bytes, ()> = Action::new("hold");
+    let server = node(one_number(16 * MIB)).handle(HOLD, |request, _| async move {
+        sleep(ms(3000)).await;
+        drop(request);
+        Ok(())
+    });
+    let link = Link::simulated(server, Config::default());
+    link.to_client().set_shape(shardwire::testing::Shape::default().rate(1_000_000));
+    let holding = tokio::spawn(link.node.call(HOLD, bytes(12 * MIB)).into_future());
+    sleep(ms(500)).await;
+    let outside = tokio::spawn(link.node.call(ASKS, (5 * MIB + 8, 5 * MIB)).into_future());
+    holding.await.unwrap().unwrap();
+    let too_large = tokio::spawn(link.node.call(ASKS, (13 * MIB + 8, 13 * MIB)).into_future());
+    sleep(ms(500)).await;
+    assert!(!outside.is_finished());
+    assert_eq!(link.server.stats().send_budget.waiters, 1);
+    outside.await.unwrap().unwrap();
+    too_large.await.unwrap().unwrap();
+}
+
+#[tokio::test(start_paused = true)]
 async fn asking_for_a_huge_amount_of_room_leaves_the_books_in_order() {
     let link = Link::simulated(node(Config::default()), Config::default());
     let mut watch = link.node.stream(WATCH, ()).await.unwrap();
