@@ -30,8 +30,8 @@
 //! | declare messages, and change them between releases | [`Message`](macro@Message), [`wire`] |
 //! | answer calls and streams | [`Action`], [`StreamAction`], [`Server`], [`CallContext`] |
 //! | make them | [`Client`], [`Remote`], [`Call`], [`Streaming`] |
-//! | send a stream, alone or with one back | [`UploadAction`], [`DuplexAction`], [`Upload`], [`ChunkSink`], [`ChunkReceiver`] |
-//! | keep consensus quick beside a load | [`Priority`], [`Call::queue_for_room`] |
+//! | send a stream, alone or with one back | [`UploadAction`], [`DuplexAction`], [`Upload`], [`DuplexSender`], [`ChunkReceiver`] |
+//! | keep consensus quick beside a load | [`Priority`], [`Call::queue_request`] |
 //! | add auth, tracing or metrics to every call | [`ServerBuilder::intercept`], [`ClientBuilder::intercept`], [`EndedCall`] |
 //! | set the budget and the limits | [`Config`], [`breaker`] |
 //! | say what went wrong | [`Failure`], [`Code`] |
@@ -110,9 +110,9 @@ pub use crate::rpc::DESCRIBE;
 #[cfg(feature = "tower")]
 pub use crate::rpc::RemoteService;
 pub use crate::rpc::{
-    Action, Call, CallContext, ChunkReceiver, ChunkSender, ChunkSink, Client, ClientBuilder,
-    Collected, DuplexAction, EndedCall, FailedDial, HEALTH, Health, IncomingCall, Message,
-    OutgoingCall, Peer, PeerState, Remote, Server, ServerBuilder, StatefulBuilder, Stats,
+    Action, Call, CallContext, ChunkReceiver, ChunkSender, Client, ClientBuilder, Collected,
+    DuplexAction, DuplexSender, EndedCall, FailedDial, HEALTH, Health, IncomingCall, Message,
+    OutgoingCall, Peer, Remote, RemoteState, Server, ServerBuilder, StatefulBuilder, Stats,
     StreamAction, Streaming, Upload, UploadAction,
 };
 pub use crate::shard::ShardId;

@@ -6,7 +6,7 @@
 /// | --- | --- | --- |
 /// | urgent | 16 | has an eighth that others leave free while they can wait |
 /// | normal | 4 | is refused when there is no room |
-/// | bulk | 1 | its requests [wait for room](crate::Call::queue_for_room) |
+/// | bulk | 1 | its requests [wait for room](crate::Call::queue_request) |
 ///
 /// The weights divide the bytes of a connection, and the turns in a budget's queue, among the
 /// priorities that want them, however many calls each has. Declare one with

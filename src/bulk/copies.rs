@@ -75,7 +75,12 @@ impl ShardCopies {
 
     /// Says that `node` holds the copy of `shard` that has this id. A node with a
     /// [`CopyGuard`](super::CopyGuard) then refuses each request that finds another copy there.
-    pub fn copy(mut self, shard: impl Into<ShardId>, node: Remote, id: impl Into<String>) -> Self {
+    pub fn shard_copy(
+        mut self,
+        shard: impl Into<ShardId>,
+        node: Remote,
+        id: impl Into<String>,
+    ) -> Self {
         let known = self.copies.entry(shard.into()).or_default();
         known.retain(|copy| copy.node.address() != node.address());
         known.push(ShardCopy { node, id: Some(id.into()) });
@@ -87,7 +92,7 @@ impl ShardCopies {
     ///
     /// `first_page` must be above every number that they have used, of which each write takes
     /// one. The time in microseconds will do. By default the id is random, and pages count from 0.
-    pub fn load(mut self, id: u64, first_page: u64) -> Self {
+    pub fn continue_load(mut self, id: u64, first_page: u64) -> Self {
         self.load = Load { id, next_page: first_page };
         self
     }

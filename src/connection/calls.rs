@@ -8,7 +8,7 @@ use super::send_half::SendHalf;
 use super::{Connection, Key, Side, check_length};
 use crate::failure::Failure;
 use crate::frame::{Flags, Kind};
-use crate::send_budget::{PeerState, Room};
+use crate::send_budget::{PeerReading, Room};
 use crate::wire::Payload;
 
 impl<S: Side> Connection<S> {
@@ -50,9 +50,9 @@ impl<S: Side> Connection<S> {
         self.side.interrupt(&mut self.link, key, failure);
     }
 
-    pub fn peer_state(&self) -> PeerState {
+    pub fn peer_state(&self) -> PeerReading {
         let has_stopped_reading = self.link.writing.peer_has_stopped();
-        PeerState { has_stopped_reading, answered_ping: self.link.answered_ping }
+        PeerReading { has_stopped_reading, answered_ping: self.link.answered_ping }
     }
 
     /// Sends a PING behind all that is in a batch by now. Tokens must rise.

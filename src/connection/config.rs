@@ -42,7 +42,7 @@ pub struct Config {
     pub(crate) priorities: Priorities,
     #[cfg(feature = "metrics")]
     pub(crate) exports_metrics: bool,
-    pub(crate) max_names: usize,
+    pub(crate) max_prefix_names: usize,
     pub(crate) max_frame_bytes: usize,
     pub(crate) max_message_bytes: usize,
     pub(crate) max_unfinished: usize,
@@ -81,7 +81,7 @@ impl Default for Config {
             priorities: Priorities::default(),
             #[cfg(feature = "metrics")]
             exports_metrics: false,
-            max_names: 4096,
+            max_prefix_names: 4096,
             max_frame_bytes: 256 << 10,
             max_message_bytes: 1 << 30,
             max_unfinished: 4,
@@ -178,7 +178,7 @@ impl Config {
     ///
     /// This is for a name that is [known only at run time](crate::Action::prefix), or an action that
     /// another crate declares. Set it on the caller and on the node that answers.
-    pub fn priority(mut self, name: &str, priority: Priority) -> Self {
+    pub fn priority_for(mut self, name: &str, priority: Priority) -> Self {
         self.priorities.0.insert(name.as_bytes().into(), priority);
         self
     }
@@ -204,7 +204,7 @@ impl Config {
         /// How many names under [prefixes](crate::Action::prefix) a client or a server keeps. Calls of
         /// further names are observed by their prefix, and their answers are not foreseen.
         /// Default: 4,096.
-        max_names: usize,
+        max_prefix_names: usize,
         /// The longest frame, which is how much of one call another may have to wait for.
         /// Default: 256 KiB.
         max_frame_bytes: usize,

@@ -40,8 +40,8 @@ use tokio::runtime::{self, Handle};
 
 pub use self::action::{Action, DuplexAction, Message, StreamAction, UploadAction};
 pub use self::client::{
-    Call, ChunkSink, Client, ClientBuilder, Collected, FailedDial, OutgoingCall, PeerState, Remote,
-    Streaming, Upload,
+    Call, Client, ClientBuilder, Collected, DuplexSender, FailedDial, OutgoingCall, Remote,
+    RemoteState, Streaming, Upload,
 };
 pub use self::observers::EndedCall;
 pub use self::peer::Peer;

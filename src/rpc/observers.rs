@@ -29,7 +29,7 @@ impl<'a> EndedCall<'a> {
     ///
     /// It is empty if the server has no such action, or refused the request before its name had
     /// come. Under a [prefix](crate::Action::prefix) it is that prefix, until a call of the name has
-    /// succeeded or was [vouched for](CallContext::vouch_for_name). See [`Config::max_names`].
+    /// succeeded or was [vouched for](CallContext::vouch_for_name). See [`Config::max_prefix_names`].
     pub fn action(&self) -> &'a str {
         self.action
     }
@@ -70,9 +70,9 @@ impl<'a> EndedCall<'a> {
     }
 
     /// On a server, the value of this type that an interceptor has
-    /// [inserted](crate::IncomingCall::insert), unless the call was refused before that.
-    pub fn get<T: 'static>(&self) -> Option<&'a T> {
-        self.context?.get()
+    /// [inserted](crate::IncomingCall::insert_extension), unless the call was refused before that.
+    pub fn extension<T: 'static>(&self) -> Option<&'a T> {
+        self.context?.extension()
     }
 }
 

@@ -19,7 +19,7 @@ impl<T: Clone> ServedNames<T> {
             return false;
         }
         let mut names = self.0.write().unwrap_or_else(PoisonError::into_inner);
-        if names.len() < config.max_names {
+        if names.len() < config.max_prefix_names {
             names.entry(name.into()).or_insert(value);
         }
         names.contains_key(name)

@@ -87,7 +87,7 @@ impl Description {
     }
 
     /// The names of the actions and of the prefixes, in order.
-    pub fn actions(&self) -> impl Iterator<Item = &str> {
+    pub fn action_names(&self) -> impl Iterator<Item = &str> {
         self.0.actions.keys().map(String::as_str)
     }
 

@@ -18,13 +18,13 @@ pub struct Attempt {
     pub(super) is_second_round: bool,
     pub(super) started: Duration,
     pub(super) elapsed: Duration,
-    pub(super) outcome: Outcome,
+    pub(super) outcome: AttemptOutcome,
 }
 
 /// How an [`Attempt`] ended.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub enum Outcome {
+pub enum AttemptOutcome {
     /// Its answer is in the results, but for the [shards that failed](Attempt::failed_shards).
     Answered,
     /// The node answered, and another copy's answer was taken instead, or the search started over.
@@ -72,7 +72,7 @@ impl Attempt {
     }
 
     /// How it ended.
-    pub fn outcome(&self) -> &Outcome {
+    pub fn outcome(&self) -> &AttemptOutcome {
         &self.outcome
     }
 
@@ -83,17 +83,17 @@ impl Attempt {
         started: Duration,
     ) -> Self {
         let shards = shards.map(|shard| (shard, None)).collect();
-        let (elapsed, outcome) = (Duration::ZERO, Outcome::Cancelled);
+        let (elapsed, outcome) = (Duration::ZERO, AttemptOutcome::Cancelled);
         Self { node, shards, is_backup: false, is_second_round: true, started, elapsed, outcome }
     }
 
-    pub(super) fn end(&mut self, ended: Duration, outcome: Outcome) {
+    pub(super) fn end(&mut self, ended: Duration, outcome: AttemptOutcome) {
         (self.elapsed, self.outcome) = (ended - self.started, outcome);
     }
 
     pub(super) fn unused(mut self) -> Self {
-        if let Outcome::Answered = self.outcome {
-            self.outcome = Outcome::Unused;
+        if let AttemptOutcome::Answered = self.outcome {
+            self.outcome = AttemptOutcome::Unused;
         }
         self
     }
@@ -110,10 +110,10 @@ impl fmt::Display for Attempt {
         };
         write!(f, "at {started} ms, asked {node} for {shards}{kind}: ")?;
         match &self.outcome {
-            Outcome::Answered => write!(f, "answered after {elapsed} ms"),
-            Outcome::Unused => write!(f, "answered after {elapsed} ms, which was not used"),
-            Outcome::Cancelled => write!(f, "cancelled after {elapsed} ms"),
-            Outcome::Failed(failure) => write!(f, "failed after {elapsed} ms: {failure}"),
+            AttemptOutcome::Answered => write!(f, "answered after {elapsed} ms"),
+            AttemptOutcome::Unused => write!(f, "answered after {elapsed} ms, which was not used"),
+            AttemptOutcome::Cancelled => write!(f, "cancelled after {elapsed} ms"),
+            AttemptOutcome::Failed(failure) => write!(f, "failed after {elapsed} ms: {failure}"),
         }?;
         let Some((_, first)) = self.failed_shards().next() else { return Ok(()) };
         let failed = Listing::of_shards(self.failed_shards().map(|(shard, _)| shard));

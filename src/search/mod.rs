@@ -28,10 +28,10 @@ mod router;
 mod sort_key;
 
 pub use self::abilities::Abilities;
-pub use self::attempt::{Attempt, Outcome};
+pub use self::attempt::{Attempt, AttemptOutcome};
 pub use self::coordinator::{
-    Batch, BorrowedHit, Fetch, Fetched, Fusion, Hit, MissingHit, Pages, PartialFetch, Places,
-    PointInTime, Search, SearchResults, Shard,
+    BorrowedHit, Fetch, FetchBatch, Fetched, Fusion, Hit, MissingHit, Pages, PartialFetch,
+    PointInTime, Ranks, Search, SearchResults, Shard,
 };
 pub use self::cursor::{After, Cursor, CursorError, Ties};
 pub use self::error::{SearchError, ShardFailure};

@@ -8,7 +8,7 @@ use std::task::{Poll, Waker};
 use slab::Slab;
 
 use super::marks::{Marks, SMALL_ANSWER_BYTES};
-use super::{Estimate, NameId, Owner, PeerState, Terms, Want};
+use super::{Estimate, NameId, Owner, PeerReading, Terms, Want};
 use crate::breaker::{Admission, Breaker, BudgetStats, Class, Priority, Reservation, Trip};
 
 /// No message is longer, so a larger claim counts as this.
@@ -70,7 +70,7 @@ pub(super) enum Stage {
 
 pub(super) struct AccountBooks {
     pub owner: Weak<dyn Owner>,
-    pub peer: PeerState,
+    pub peer: PeerReading,
     pub is_caller: bool,
     /// When credit last came for anything that was blocked.
     pub last_credit: Tick,

@@ -78,7 +78,7 @@ pub(crate) trait Owner: Send + Sync {
 
 /// What a connection says of its peer.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct PeerState {
+pub struct PeerReading {
     pub(crate) has_stopped_reading: bool,
     /// The token of the latest [`Order::Ping`] that it has answered.
     pub(crate) answered_ping: u64,
@@ -170,7 +170,7 @@ impl Account {
         Ok(room)
     }
 
-    pub(crate) fn set_peer(&self, peer: PeerState) {
+    pub(crate) fn set_peer(&self, peer: PeerReading) {
         self.with_books(|books| books.accounts[self.0.id].peer = peer);
     }
 

@@ -79,11 +79,11 @@ impl TestCall {
         self
     }
 
-    /// Adds a value for [`CallContext::get`], as an interceptor would.
-    pub fn value<T: Clone + Send + Sync + 'static>(mut self, value: T) -> Self {
+    /// Adds a value for [`CallContext::extension`], as an interceptor would.
+    pub fn extension<T: Clone + Send + Sync + 'static>(mut self, value: T) -> Self {
         self.values.push(Box::new(|server| {
             server.intercept(move |call| {
-                call.insert(value.clone());
+                call.insert_extension(value.clone());
                 Ok(())
             })
         }));

@@ -67,9 +67,14 @@ impl Node {
         self.change(|node| node.is_frozen = false);
     }
 
-    /// Says whether new connections to the node are refused. Those that it has go on.
-    pub fn refuse_dials(&self, refuses: bool) {
-        self.change(|node| node.refuses_dials = refuses);
+    /// Refuses new connections until [`Node::accept_dials`]. Those that it has go on.
+    pub fn refuse_dials(&self) {
+        self.change(|node| node.refuses_dials = true);
+    }
+
+    /// Takes new connections again.
+    pub fn accept_dials(&self) {
+        self.change(|node| node.refuses_dials = false);
     }
 
     /// Resets all the node's connections, those that it dialled too, and aborts its server.

@@ -186,7 +186,7 @@ async fn serve(case: &Case, config: Config, address: &str) -> usize {
         });
     let server = match case.name {
         "intercepted calls" => server.observe(|_| {}).intercept(|call| {
-            call.insert(0_u64);
+            call.insert_extension(0_u64);
             call.instrument(tracing::info_span!("call"));
             Ok(())
         }),
@@ -250,7 +250,7 @@ async fn one(case: &Case, node: Remote) -> bool {
     let outcome = async {
         match name {
             "large requests" | "zstd requests" => node.call(KEEP, bytes(2 << 20)).await.map(drop),
-            "waiting requests" => node.call(KEEP, bytes(1 << 20)).queue_for_room().await.map(drop),
+            "waiting requests" => node.call(KEEP, bytes(1 << 20)).queue_request().await.map(drop),
             "received uploads" | "sent uploads" => {
                 let mut upload = node.upload(PUT, ()).await?;
                 upload.send_reader(&bytes(500_000)[..]).await?;

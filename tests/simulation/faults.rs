@@ -31,7 +31,7 @@ pub async fn strike(world: Arc<World>, mut random: Rng) {
                 link.set_shape(Shape::default().rate(rate).buffer_bytes(16 << 10));
             }
             5 => node.freeze(),
-            6 => node.refuse_dials(true),
+            6 => node.refuse_dials(),
             7 => world.restart(ends[0]).await,
             8 => {
                 let draining = random.usize(..nodes);
@@ -48,7 +48,7 @@ pub fn mend(world: &World) {
     for (one, links) in world.nodes.iter().zip(&world.plan.links) {
         let node = world.network.node(&one.name);
         node.thaw();
-        node.refuse_dials(false);
+        node.accept_dials();
         for (other, plan) in world.nodes.iter().zip(links) {
             let link = world.network.link(&one.name, &other.name);
             let shape = Shape::default().rate(plan.rate as u64).delay(plan.delay);

@@ -202,7 +202,7 @@ impl<'a> Call<'a> {
         let (flow, node) = (self.flow, &self.world.nodes[self.flow.caller]);
         let budget = if flow.in_child_budget { &node.child_budget } else { node.client.budget() };
         let call = call.budget(budget).compression(flow.compression);
-        if flow.queues_for_room { call.queue_for_room() } else { call }
+        if flow.queues_for_room { call.queue_request() } else { call }
     }
 
     async fn take(&mut self, message: usize, bytes: &Bytes) {

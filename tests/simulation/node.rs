@@ -192,7 +192,7 @@ impl Handler {
         }
         let content = content(call, message, flow.answer_bytes);
         if flow.foresight == Foresight::HandlerAsks {
-            running.context.wait_for_room(content.len() + 8).await?;
+            running.context.reserve_answer(content.len() + 8).await?;
         }
         self.is_known.store(true, Relaxed);
         let is_stream = flow.answers_with_chunks();

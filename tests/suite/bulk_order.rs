@@ -37,7 +37,9 @@ impl Guarded {
     }
 
     fn sink(&self, copy: &str) -> ShardCopies {
-        ShardCopies::new().copy(0, self.link.node.clone(), copy).timeout(Duration::from_secs(1))
+        ShardCopies::new()
+            .shard_copy(0, self.link.node.clone(), copy)
+            .timeout(Duration::from_secs(1))
     }
 
     fn document(&self) -> String {
@@ -68,10 +70,10 @@ async fn a_page_for_another_copy_is_refused_and_one_that_names_none_is_stored() 
 async fn a_page_that_has_timed_out_does_not_overwrite_the_next_even_of_a_resumed_load() {
     for is_resumed in [false, true] {
         let node = Guarded::new(8);
-        let mut sink = node.sink("here").load(7, 0);
+        let mut sink = node.sink("here").continue_load(7, 0);
         assert_eq!(write(&mut sink, "slow").await.unwrap_err().code(), Code::TIMED_OUT);
         if is_resumed {
-            sink = node.sink("here").load(7, 100);
+            sink = node.sink("here").continue_load(7, 100);
         }
         write(&mut sink, "next").await.unwrap();
         sleep(Duration::from_secs(20)).await;
@@ -83,7 +85,8 @@ async fn a_page_that_has_timed_out_does_not_overwrite_the_next_even_of_a_resumed
 #[tokio::test(start_paused = true)]
 async fn loads_have_no_order_between_them_and_the_one_that_wrote_longest_ago_is_forgotten() {
     let node = Guarded::new(2);
-    let page = async |load, page| write(&mut node.sink("here").load(load, page), "a").await;
+    let page =
+        async |load, page| write(&mut node.sink("here").continue_load(load, page), "a").await;
     for (load, number) in [(1, 50), (2, 5), (1, 51), (3, 0)] {
         page(load, number).await.unwrap();
     }

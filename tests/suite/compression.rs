@@ -60,7 +60,7 @@ async fn every_kind_of_message_arrives_unchanged_with_each_codec_and_frame_limit
                 assert!(
                     *link.node.call(ECHO, body.clone()).header("long", text(9000)).await? == body
                 );
-                assert!(*link.node.call(ECHO, body.clone()).queue_for_room().await? == body);
+                assert!(*link.node.call(ECHO, body.clone()).queue_request().await? == body);
                 let (mut sink, mut answers) = link.node.duplex(MIRROR, ()).await?;
                 sink.send(body.clone()).await?;
                 sink.end();

@@ -93,7 +93,7 @@ async fn s5_the_leases_of_a_coordinator_that_died_run_out() {
     let client = network.node("coordinator").client(Config::default()).build().unwrap();
     let query = Numbers { documents: 9, shards: 1, ..Numbers::default() };
     let results = Search::new(&client, query, [Shard::new(0, ["node"])]).await.unwrap();
-    network.node("node").refuse_dials(true);
+    network.node("node").refuse_dials();
     network.link("coordinator", "node").cut();
 
     sleep(Duration::from_secs(29)).await;
@@ -184,11 +184,11 @@ async fn a_node_opens_no_more_contexts_than_its_limit() {
 async fn a_release_outlasts_a_short_outage() {
     let cluster = Cluster::simulated(&[3], Config::default()).await;
     let results = cluster.search(9).await.unwrap();
-    cluster.network.node("0").refuse_dials(true);
+    cluster.network.node("0").refuse_dials();
     cluster.requests_to_first_node().cut();
     drop(results);
     sleep(Duration::from_millis(600)).await;
-    cluster.network.node("0").refuse_dials(false);
+    cluster.network.node("0").accept_dials();
     sleep(Duration::from_millis(1400)).await;
     assert!(cluster.nodes[0].holds_nothing());
     cluster.finish().await;

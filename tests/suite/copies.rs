@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use shardwire::search::{
-    Attempt, Blocking, BlockingEngine, DataNode, Outcome, Search, SearchResults, Shard, ShardQuery,
-    ShardResult, Total, Wanted,
+    Attempt, AttemptOutcome, Blocking, BlockingEngine, DataNode, Search, SearchResults, Shard,
+    ShardQuery, ShardResult, Total, Wanted,
 };
 use shardwire::{Bytes, Code, Config, Failure, Server};
 use tokio::time::{Instant, sleep};
@@ -23,7 +23,7 @@ fn story(attempts: &[Attempt]) -> Vec<String> {
     let tell = |attempt: &Attempt| {
         let shards: String = attempt.shards().map(|shard| shard.to_string()).collect();
         let outcome = match attempt.outcome() {
-            Outcome::Failed(failure) => failure.code().to_string(),
+            AttemptOutcome::Failed(failure) => failure.code().to_string(),
             other => format!("{other:?}"),
         };
         format!("{}s {} [{shards}] {outcome}", attempt.started().as_secs(), attempt.node())
@@ -147,7 +147,7 @@ async fn a_partial_search_does_not_wait_for_a_node_that_is_down_and_sees_it_come
         if is_silent {
             node.freeze()
         } else {
-            node.refuse_dials(true)
+            node.refuse_dials()
         }
         let search = || cluster.search_in(&[&[0], &[1]]).allow_partial(true);
         search().await.unwrap();
@@ -160,7 +160,7 @@ async fn a_partial_search_does_not_wait_for_a_node_that_is_down_and_sees_it_come
         }
         sleep(Duration::from_secs(60)).await;
         node.thaw();
-        node.refuse_dials(false);
+        node.accept_dials();
         cluster.nodes[1].faults().delay = Duration::from_secs(1);
         cluster
             .network
@@ -236,7 +236,7 @@ async fn closing_does_not_wait_to_release_on_a_node_that_never_answered() {
 async fn a_shard_whose_other_copy_is_dead_is_asked_for_apart_from_one_that_hangs() {
     let cluster = with_delays(&[Duration::ZERO; 3]).await;
     cluster.nodes[0].faults().hanging_shards = vec![0];
-    cluster.network.node("2").refuse_dials(true);
+    cluster.network.node("2").refuse_dials();
     assert_whole(cluster.search_in(&[&[0, 1], &[0, 2]])).await;
 }
 

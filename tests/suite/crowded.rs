@@ -68,7 +68,7 @@ async fn an_urgent_request_that_waits_is_woken_when_the_reserve_comes_free() {
     let _loads: JoinSet<_> = (0..12).map(load).collect();
     sleep(SECOND).await;
     let started = Instant::now();
-    let append = |_| link.node.call(APPEND, bytes(1200 * KIB)).queue_for_room().into_future();
+    let append = |_| link.node.call(APPEND, bytes(1200 * KIB)).queue_request().into_future();
     let outcomes = join_all((0..2).map(append)).await;
     assert!(started.elapsed() < SECOND, "{:?}: {outcomes:?}", started.elapsed());
 }
@@ -132,13 +132,13 @@ async fn a_large_request_is_not_overtaken_for_ever_if_its_room_takes_over_ten_se
         let node = link.node.clone();
         async move {
             loop {
-                node.call(STORE, bytes(MIB)).timeout(600 * SECOND).queue_for_room().await.unwrap();
+                node.call(STORE, bytes(MIB)).timeout(600 * SECOND).queue_request().await.unwrap();
             }
         }
     };
     let _writers: JoinSet<()> = (0..24).map(write).collect();
     sleep(48 * SECOND).await;
-    link.node.call(STORE, bytes(7 * MIB)).timeout(600 * SECOND).queue_for_room().await.unwrap();
+    link.node.call(STORE, bytes(7 * MIB)).timeout(600 * SECOND).queue_request().await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]
@@ -212,7 +212,7 @@ async fn another_tenants_traffic_does_not_undo_the_priorities() {
         }
         sleep(SECOND / 10).await;
         let started = Instant::now();
-        link.node.call(STORE, bytes(900 * KIB)).queue_for_room().await.unwrap();
+        link.node.call(STORE, bytes(900 * KIB)).queue_request().await.unwrap();
         waits.push(started.elapsed());
     }
     assert!(waits[1] < waits[0] + SECOND, "alone, and after one call of another: {waits:?}");
@@ -232,7 +232,7 @@ async fn a_request_waits_until_its_deadline_whatever_the_credit_timeout() {
     let client = Config::default().credit_timeout(5 * SECOND);
     let link = Link::simulated(service(with_budget(4 * MIB)), client);
     let held = link.server.budget().try_reserve(3 * MIB).unwrap();
-    let call = tokio::spawn(link.node.call(ECHO, bytes(MIB)).queue_for_room().into_future());
+    let call = tokio::spawn(link.node.call(ECHO, bytes(MIB)).queue_request().into_future());
     sleep(8 * SECOND).await;
     drop(held);
     assert_eq!(call.await.unwrap().map(drop), Ok(()));
@@ -335,7 +335,7 @@ async fn a_request_that_is_stuck_in_one_tenant_does_not_put_bulk_before_normal_i
         }
         sleep(SECOND / 10).await;
         for _ in 0..2000 {
-            link.node.call(STORE, bytes(5 * KIB)).queue_for_room().await.unwrap();
+            link.node.call(STORE, bytes(5 * KIB)).queue_request().await.unwrap();
         }
         for _ in 0..8 {
             let node = link.node.clone();
@@ -347,7 +347,7 @@ async fn a_request_that_is_stuck_in_one_tenant_does_not_put_bulk_before_normal_i
         }
         sleep(SECOND).await;
         let started = Instant::now();
-        let outcome = link.node.call(STORE, bytes(900 * KIB)).queue_for_room().await;
+        let outcome = link.node.call(STORE, bytes(900 * KIB)).queue_request().await;
         waits.push((started.elapsed(), outcome.map(drop).map_err(|failure| failure.code())));
     }
     assert!(waits[1].0 < waits[0].0 + 2 * SECOND, "without and with: {waits:?}");

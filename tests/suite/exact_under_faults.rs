@@ -38,7 +38,7 @@ fn a_second_round_that_fails_while_the_search_seems_doomed_does_not_spin() {
             cluster.nodes[0].faults().delay = Duration::from_secs(12);
             cluster.nodes[1].faults().failing_shards = vec![0];
             cluster.nodes[1].faults().failure = Some(|shard| {
-                shard.on_every_copy(Failure::permanent(Code::INVALID_REQUEST, "no such field"))
+                shard.without_failover(Failure::permanent(Code::INVALID_REQUEST, "no such field"))
             });
             // Node 2 has all the matches that matter, since the fourth shard is not searched.
             let shards = [Shard::new(1000, [0]), Shard::new(0, [0, 1]), Shard::new(1, [2])];
@@ -103,7 +103,7 @@ async fn a_partial_deep_page_survives_a_hanging_shard() {
 async fn held_hits_that_made_way_do_not_cost_a_slow_node_its_answer() {
     for version in [4, 5] {
         let cluster = Cluster::simulated(&[5, 5], pinned(version)).await;
-        let data = cluster.nodes[0].data.clone().held_hits_bytes(30_000);
+        let data = cluster.nodes[0].data.clone().max_held_hits_bytes(30_000);
         let server = data.register(Server::builder(Config::default())).build().unwrap();
         cluster.network.node("0").serve(&server);
         cluster.nodes[1].faults().delay = Duration::from_secs(21);

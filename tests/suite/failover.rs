@@ -20,7 +20,12 @@ async fn without_contexts(nodes: usize) -> Cluster {
 }
 
 fn set_reachable(cluster: &Cluster, node: &str, is_reachable: bool) {
-    cluster.network.node(node).refuse_dials(!is_reachable);
+    let simulated = cluster.network.node(node);
+    if is_reachable {
+        simulated.accept_dials()
+    } else {
+        simulated.refuse_dials()
+    }
     if !is_reachable {
         cluster.network.link("coordinator", node).cut();
     }

@@ -102,11 +102,11 @@ async fn a_service_answers_an_action_when_it_is_ready_and_an_action_is_a_service
 #[tokio::test(start_paused = true)]
 async fn a_handler_and_an_engine_can_be_tested_alone() {
     let call =
-        TestCall::new("get").header("tenant", "a").value(7_u8).timeout(Duration::from_secs(9));
+        TestCall::new("get").header("tenant", "a").extension(7_u8).timeout(Duration::from_secs(9));
     let call = call.open().await;
     let context = call.context();
     assert_eq!(
-        (context.action(), context.header("tenant"), context.get()),
+        (context.action(), context.header("tenant"), context.extension()),
         ("get", Some("a"), Some(&7_u8))
     );
     assert_eq!(context.time_left(), Some(Duration::from_secs(9)));

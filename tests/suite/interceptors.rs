@@ -32,10 +32,12 @@ async fn no_action_gets_past_the_examples_auth() {
     let server = DataNode::new(Blocking::new(production::Traces)).register(server);
     let link = Link::simulated(server, Config::default());
     let (description, built_in) = (link.server.describe(), &shardwire::internals::BUILT_IN_ACTIONS);
-    assert!(built_in.actions().all(|name| description.actions().any(|served| served == name)));
+    assert!(
+        built_in.action_names().all(|name| description.action_names().any(|served| served == name))
+    );
 
     for (name, token) in
-        description.actions().flat_map(|name| ["", "wrong", "right!"].map(|it| (name, it)))
+        description.action_names().flat_map(|name| ["", "wrong", "right!"].map(|it| (name, it)))
     {
         let (action, node) = (DescribedAction::find(&description, name).unwrap(), &link.node);
         macro_rules! send {
@@ -109,18 +111,18 @@ async fn values_reach_later_interceptors_the_choice_of_a_budget_the_handler_and_
     let tenant = budget.child("tenant", MIB);
     let (values, mut observed) = tokio::sync::mpsc::unbounded_channel();
     let server = Server::builder(config.budget(budget))
-        .observe(move |call| values.send(call.get::<u32>().copied()).unwrap())
-        .charge_to(move |call| call.get::<u32>().map(|_| tenant.clone()))
+        .observe(move |call| values.send(call.extension::<u32>().copied()).unwrap())
+        .charge_to(move |call| call.extension::<u32>().map(|_| tenant.clone()))
         .intercept(|call| {
-            call.insert(1_u32);
+            call.insert_extension(1_u32);
             Ok(())
         })
         .intercept(|call| {
-            call.insert(call.get::<u32>().unwrap() + 1);
+            call.insert_extension(call.extension::<u32>().unwrap() + 1);
             Ok(())
         })
         .handle(WHO, async |(), call| {
-            Ok((*call.get().unwrap(), call.budget().stats()[0].path.clone()))
+            Ok((*call.extension().unwrap(), call.budget().stats()[0].path.clone()))
         });
     let link = Link::simulated(server, Config::default());
     let (number, budget) = link.node.call(WHO, ()).await.unwrap().into_inner();
@@ -137,7 +139,7 @@ async fn a_refusal_comes_before_a_waiting_body_is_sent_and_a_panic_fails_one_cal
         _ => Ok(()),
     });
     let link = Link::simulated(server, Config::default());
-    let refusal = link.node.call(ECHO, bytes(MIB)).queue_for_room().await.unwrap_err();
+    let refusal = link.node.call(ECHO, bytes(MIB)).queue_request().await.unwrap_err();
     assert_eq!(refusal.code(), Code::DENIED);
     assert!(link.to_server().carried_bytes() < 1000);
     let failure = link.node.call(BYTES, 1).await.unwrap_err();

@@ -17,7 +17,7 @@ async fn calls_budgets_credit_waits_and_hedges_are_exported_without_a_strangers_
     let server = service(config("s"))
         .handle(FAIL, async |code, _| Err(Failure::permanent(Code::application(code), "no")));
     let link = Link::simulated(server, config("c"));
-    link.node.call(BYTES, 10).hedge().await.unwrap();
+    link.node.call(BYTES, 10).count_as_hedge().await.unwrap();
     for number in 0..3 {
         link.node.call(FAIL, number).await.unwrap_err();
         link.node.call(FAIL, 0).named(format!("junk-{number}")).await.unwrap_err();

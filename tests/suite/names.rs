@@ -40,8 +40,9 @@ async fn the_whole_name_wins_and_then_the_longest_prefix_but_none_for_a_built_in
 #[tokio::test(start_paused = true)]
 async fn a_name_becomes_a_label_once_it_was_served_and_only_so_many_do() {
     let observed = Observed::default();
-    let server =
-        tables(Config::default().max_names(2)).observe(observed.observer()).intercept(|call| {
+    let server = tables(Config::default().max_prefix_names(2))
+        .observe(observed.observer())
+        .intercept(|call| {
             call.header("deny").map_or(Ok(()), |_| Err(Failure::permanent(Code::DENIED, "no")))
         });
     let link = Link::simulated(server, Config::default());
@@ -65,7 +66,7 @@ async fn a_name_becomes_a_label_once_it_was_served_and_only_so_many_do() {
 #[tokio::test(start_paused = true)]
 async fn a_priority_by_name_holds_on_both_sides() {
     const WAIT: Action<(), ()> = Action::prefix("wait/");
-    let config = || Config::default().max_calls(8).priority("t/vote", Priority::Urgent);
+    let config = || Config::default().max_calls(8).priority_for("t/vote", Priority::Urgent);
     for (caller, listener, passes) in
         [(config(), config(), true), (config(), Config::default().max_calls(8), false)]
     {
@@ -102,7 +103,7 @@ async fn a_priority_by_name_takes_the_place_of_bulk() {
     let mut codes = Vec::new();
     let plain = Action::<shardwire::Bytes, ()>::new("put");
     for action in [plain, plain.priority(Priority::Bulk)] {
-        let config = || with_budget(4 * MIB).priority("put", Priority::Normal);
+        let config = || with_budget(4 * MIB).priority_for("put", Priority::Normal);
         let server = Server::builder(config()).handle(action, async |_, _| Ok(()));
         let link = Link::simulated(server, config());
         link.node.connect().await.unwrap();

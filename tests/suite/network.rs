@@ -79,11 +79,11 @@ async fn a_node_can_refuse_dials_and_restart() {
     let hung = tokio::spawn(link.node.call(HANG, ()).into_future());
     assert_eq!(events.recv().await, Some("started"));
     let (near, far) = (link.network.node("client"), link.network.node("server"));
-    far.refuse_dials(true);
+    far.refuse_dials();
     assert_eq!(near.dial("server").await.unwrap_err().kind(), ErrorKind::ConnectionRefused);
     link.node.call(BYTES, 1).await.unwrap();
 
-    far.refuse_dials(false);
+    far.accept_dials();
     link.server = service(Config::default()).build().unwrap();
     far.restart(&link.server).await;
     assert_eq!(hung.await.unwrap().unwrap_err().code(), Code::CONNECTION_LOST);

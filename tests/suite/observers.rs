@@ -51,7 +51,7 @@ async fn both_sides_count_the_same_bytes_for_every_kind_of_call() {
     };
     node.call(ECHO, bytes(100)).header("not", "counted").await.unwrap();
     expect("echo", 101, 101).await;
-    node.call(ECHO, bytes(10_000)).queue_for_room().await.unwrap();
+    node.call(ECHO, bytes(10_000)).queue_request().await.unwrap();
     expect("echo", 10_002, 10_002).await;
     node.stream(CHUNKS, vec![10, 20]).collect().await.unwrap();
     expect("chunks", 3, 33).await;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::TryStreamExt;
 use futures_util::future::join_all;
 use shardwire::testing::Shape;
-use shardwire::{Client, Code, Config, HEALTH, Health, PeerState, Remote};
+use shardwire::{Client, Code, Config, HEALTH, Health, Remote, RemoteState};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::support::*;
@@ -16,7 +16,7 @@ fn seconds(count: u64) -> Duration {
 }
 
 /// Keeps each state that a watcher is told of.
-fn watch(node: &Remote) -> impl AsyncFn() -> Vec<PeerState> + use<> {
+fn watch(node: &Remote) -> impl AsyncFn() -> Vec<RemoteState> + use<> {
     let (states, node) = (Arc::new(Mutex::new(Vec::new())), node.clone());
     let (noted, mut state) = (states.clone(), node.state());
     tokio::spawn(async move {
@@ -33,7 +33,7 @@ fn watch(node: &Remote) -> impl AsyncFn() -> Vec<PeerState> + use<> {
 
 #[tokio::test(start_paused = true)]
 async fn a_watcher_hears_of_a_dial_a_loss_and_a_drain() {
-    use PeerState::*;
+    use RemoteState::*;
     let (server, _events) = hanging(service(Config::default()));
     let link =
         Link::shaped(server, Config::default(), Shape::default().delay(Duration::from_millis(5)));
@@ -84,7 +84,7 @@ async fn disconnecting_fails_calls_and_dials_at_once_and_sends_nothing_again() {
     assert_eq!(began.elapsed(), Duration::ZERO);
     assert_idle(&link.server).await;
     assert_eq!(Vec::from_iter(std::iter::from_fn(|| events.try_recv().ok())).len(), 4);
-    assert_eq!((link.node.state(), link.network.connections_total()), (PeerState::Idle, 2));
+    assert_eq!((link.node.state(), link.network.connections_total()), (RemoteState::Idle, 2));
 
     link.network.node("server").freeze();
     let dialling = hang();
@@ -92,7 +92,7 @@ async fn disconnecting_fails_calls_and_dials_at_once_and_sends_nothing_again() {
     let began = Instant::now();
     link.node.disconnect();
     assert!(dialling.await.unwrap().unwrap_err().never_ran());
-    assert_eq!((began.elapsed(), link.node.state()), (Duration::ZERO, PeerState::Idle));
+    assert_eq!((began.elapsed(), link.node.state()), (Duration::ZERO, RemoteState::Idle));
     link.network.node("server").thaw();
     link.node.call(BYTES, 1).await.unwrap();
     link.finish().await;
@@ -109,7 +109,7 @@ async fn an_idle_connection_is_closed_but_not_one_that_has_a_call_or_has_just_ha
     }
     assert_eq!(link.network.connections_total(), 1);
     sleep(seconds(16)).await;
-    assert_eq!((link.server.stats().connections, link.node.state()), (0, PeerState::Idle));
+    assert_eq!((link.server.stats().connections, link.node.state()), (0, RemoteState::Idle));
     link.node.call(BYTES, 1).await.unwrap();
     link.finish().await;
 }
@@ -174,9 +174,9 @@ async fn a_call_can_fail_at_once_while_its_node_is_down_and_passes_when_that_is_
 
     // An old failure says nothing of the node now.
     link.node.disconnect();
-    link.network.node("server").refuse_dials(true);
+    link.network.node("server").refuse_dials();
     time_to_fail().await;
-    link.network.node("server").refuse_dials(false);
+    link.network.node("server").accept_dials();
     sleep(seconds(60)).await;
     link.node.call(BYTES, 1).fail_fast().await.unwrap();
     link.finish().await;
@@ -201,9 +201,9 @@ async fn health_says_when_a_node_drains_and_is_answered_at_a_full_budget() {
 async fn fail_fast_ignores_an_hour_old_failure_for_every_call_of_a_burst() {
     let shape = Shape::default().delay(Duration::from_millis(5));
     let link = Link::shaped(service(Config::default()), Config::default(), shape);
-    link.network.node("server").refuse_dials(true);
+    link.network.node("server").refuse_dials();
     link.node.connect().await.unwrap_err();
-    link.network.node("server").refuse_dials(false);
+    link.network.node("server").accept_dials();
     sleep(seconds(3600)).await;
     let calls = (0..10).map(|_| link.node.call(BYTES, 1).fail_fast().into_future());
     let failed = join_all(calls).await.iter().filter(|it| it.is_err()).count();
@@ -217,10 +217,13 @@ async fn a_watcher_hears_when_an_old_connection_with_a_call_is_retired() {
     let _call = tokio::spawn(link.node.call(HANG, ()).into_future());
     settle().await;
     let node = link.node.clone();
-    let watcher = tokio::spawn(async move { node.state_changed(PeerState::Connected).await });
+    let watcher = tokio::spawn(async move { node.state_changed(RemoteState::Connected).await });
     sleep(seconds(3)).await;
     let state = link.node.state();
-    assert!(state == PeerState::Connected || watcher.is_finished(), "{state:?}, and nobody heard");
+    assert!(
+        state == RemoteState::Connected || watcher.is_finished(),
+        "{state:?}, and nobody heard"
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -231,7 +234,7 @@ async fn a_node_that_dies_with_a_call_on_an_old_connection_is_down() {
     sleep(seconds(2)).await;
     link.server.abort().await;
     assert_eq!(call.await.unwrap().unwrap_err().code(), Code::CONNECTION_LOST);
-    assert_eq!(link.node.state(), PeerState::Down);
+    assert_eq!(link.node.state(), RemoteState::Down);
 }
 
 #[tokio::test(start_paused = true)]
@@ -242,7 +245,7 @@ async fn a_node_that_is_cut_off_while_it_drains_is_down() {
     settle().await;
     assert!(!link.server.drain(seconds(1)).await);
     assert_eq!(call.await.unwrap().unwrap_err().code(), Code::CONNECTION_LOST);
-    assert_eq!(link.node.state(), PeerState::Down);
+    assert_eq!(link.node.state(), RemoteState::Down);
 }
 
 #[tokio::test(start_paused = true)]
@@ -255,9 +258,9 @@ async fn a_watcher_hears_of_a_dial_whose_dialer_panicked() {
     let dialling = node.clone();
     tokio::spawn(async move { dialling.connect().await });
     settle().await;
-    assert_eq!(node.state(), PeerState::Connecting);
+    assert_eq!(node.state(), RemoteState::Connecting);
     let began = Instant::now();
-    timeout(seconds(60), node.state_changed(PeerState::Connecting)).await.ok();
+    timeout(seconds(60), node.state_changed(RemoteState::Connecting)).await.ok();
     assert!(began.elapsed() < seconds(2), "it is {:?}, and nobody heard", node.state());
 }
 

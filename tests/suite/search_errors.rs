@@ -83,7 +83,7 @@ async fn an_error_holds_little_text_however_many_shards_fail_in_their_own_words(
 #[tokio::test(start_paused = true)]
 async fn a_query_that_is_wrong_on_every_copy_is_tried_on_one() {
     let wrong = |shard: &ShardQuery<_>| {
-        shard.on_every_copy(Failure::permanent(Code::INVALID_REQUEST, "bad syntax"))
+        shard.without_failover(Failure::permanent(Code::INVALID_REQUEST, "bad syntax"))
     };
     let cluster = failing(3, 2, wrong).await;
     let error = cluster.search_in(&[&[0, 2], &[1, 2]]).await.unwrap_err();

@@ -57,7 +57,7 @@ async fn all_the_best_hits_on_one_node_take_two_rounds() {
 #[tokio::test(start_paused = true)]
 async fn a_search_starts_over_when_its_held_hits_have_made_way() {
     let mut library = library(4000, |id| id / 1000, &[0, 0, 0, 500], Config::default());
-    let data = library.nodes[0].0.clone().held_hits_bytes(30_000);
+    let data = library.nodes[0].0.clone().max_held_hits_bytes(30_000);
     let server = data.register(Server::builder(Config::default())).build().unwrap();
     library.network.node("0").serve(&server);
     library.nodes[0] = (data, server);

@@ -67,7 +67,7 @@ fn link(config: Config) -> (Link, Held) {
             let held = held.clone();
             async move {
                 sleep(Duration::from_millis(50)).await;
-                call.wait_for_room(if asks { length + 8 } else { 0 }).await?;
+                call.reserve_answer(if asks { length + 8 } else { 0 }).await?;
                 Ok(held.bytes(length))
             }
         }

@@ -37,7 +37,7 @@ fn node(config: Config) -> shardwire::ServerBuilder {
             Ok(bytes(length))
         })
         .handle(ASKS, |(asked, length), call: CallContext| async move {
-            call.wait_for_room(asked).await?;
+            call.reserve_answer(asked).await?;
             Ok(bytes(length))
         })
         .handle_stream(WATCH, |(), mut chunks, _| async move {
@@ -149,7 +149,7 @@ async fn an_answer_that_cannot_fit_beside_its_request_goes_alone() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_answer_made_at_once_after_wait_for_room_is_not_dropped() {
+async fn an_answer_made_at_once_after_its_reservation_is_not_dropped() {
     const HOLD: Action<Bytes, ()> = Action::new("hold");
     let server = node(one_number(16 * MIB)).handle(HOLD, |request, _| async move {
         sleep(ms(3000)).await;

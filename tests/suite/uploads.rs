@@ -59,7 +59,7 @@ async fn a_request_carries_the_first_chunk_and_the_end_in_one_frame() {
     for waits in [false, true] {
         let call = link.node.duplex(MIRROR, ()).first_chunk(bytes(9000));
         let (mut sink, mut answers) =
-            if waits { call.queue_for_room() } else { call }.await.unwrap();
+            if waits { call.queue_request() } else { call }.await.unwrap();
         assert_eq!(*answers.try_next().await.unwrap().unwrap(), bytes(9000));
         sink.send(bytes(3)).await.unwrap();
         sink.end();
@@ -279,7 +279,7 @@ async fn chunks_are_charged_to_the_budget_that_the_server_chose() {
     let server = service(config.budget(root.clone())).charge_to(move |_| Some(tenant.clone()));
     let link = Link::simulated(server, Config::default());
     let put = async |size| {
-        let call = link.node.upload(PUT, ()).first_chunk(bytes(size)).queue_for_room();
+        let call = link.node.upload(PUT, ()).first_chunk(bytes(size)).queue_request();
         let mut upload = call.await?;
         upload.send_all(endless().take(30)).await?;
         upload.finish().await

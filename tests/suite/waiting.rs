@@ -62,7 +62,7 @@ fn writers(nodes: impl IntoIterator<Item = Remote>, writes: usize) -> JoinSet<()
     let write = move |node: Remote| async move {
         for _ in 0..writes {
             let call = node.call(STORE, bytes(MIB)).timeout(Duration::from_secs(600));
-            call.queue_for_room().await.unwrap();
+            call.queue_request().await.unwrap();
         }
     };
     nodes.into_iter().map(write).collect()
@@ -84,7 +84,7 @@ async fn a_large_request_among_writers_passes_on_its_first_try_and_nothing_is_se
 
         let started = Instant::now();
         let large = clients[0].remote("server").call(STORE, bytes(4 * MIB));
-        large.timeout(Duration::from_secs(600)).queue_for_room().await.unwrap();
+        large.timeout(Duration::from_secs(600)).queue_request().await.unwrap();
         assert!(started.elapsed() < round * 3 / 2, "{:?} against {round:?}", started.elapsed());
         writers.join_all().await;
         let (sent, stored) = (link.to_server().carried_bytes(), disk.stored_bytes.load(Relaxed));
@@ -116,7 +116,7 @@ async fn a_request_waits_until_its_deadline_and_then_says_that_it_never_ran() {
     let link = Link::simulated(service(with_budget(4 * MIB)), Config::default());
     let held = link.server.budget().try_reserve(3 * MIB).unwrap();
     let echo = |seconds| {
-        link.node.call(ECHO, bytes(MIB)).queue_for_room().timeout(Duration::from_secs(seconds))
+        link.node.call(ECHO, bytes(MIB)).queue_request().timeout(Duration::from_secs(seconds))
     };
     let started = Instant::now();
     let failure = echo(45).await.unwrap_err();
@@ -139,11 +139,11 @@ async fn a_request_waits_until_its_deadline_and_then_says_that_it_never_ran() {
 async fn what_could_never_run_is_refused_before_its_body_is_sent_and_all_else_still_fits() {
     let link = Link::simulated(service(with_budget(4 * MIB)), Config::default());
     for (action, code) in [(ECHO, Code::TOO_LARGE), (Action::new("absent"), Code::UNKNOWN_ACTION)] {
-        let failure = link.node.call(action, bytes(4 * MIB)).queue_for_room().await.unwrap_err();
+        let failure = link.node.call(action, bytes(4 * MIB)).queue_request().await.unwrap_err();
         assert_eq!((failure.code(), failure.never_ran()), (code, true));
     }
     assert!(link.to_server().carried_bytes() < 1000);
-    link.node.call(ECHO, bytes(4 * MIB / 100 * 94)).queue_for_room().await.unwrap();
+    link.node.call(ECHO, bytes(4 * MIB / 100 * 94)).queue_request().await.unwrap();
     link.finish().await;
 }
 
@@ -153,7 +153,7 @@ async fn a_small_request_and_one_to_an_old_node_go_at_once() {
         let link = Link::simulated(service(pinned(version)), Config::default());
         let recorder = Recorder::watch(&link.network);
         assert_eq!(
-            *link.node.call(ECHO, bytes(length)).queue_for_room().await.unwrap(),
+            *link.node.call(ECHO, bytes(length)).queue_request().await.unwrap(),
             bytes(length)
         );
         assert_eq!(recorder.take_kinds(), [Kind::Request, Kind::Reply]);
@@ -182,7 +182,7 @@ async fn a_peer_on_a_slow_link_cannot_keep_the_budget_from_a_quick_one() {
 async fn requests_that_were_waiting_when_their_node_went_are_sent_to_its_successor() {
     let mut link = Link::simulated(service(with_budget(4 * MIB)), Config::default());
     let _held = link.server.budget().try_reserve(3 * MIB).unwrap();
-    let calls = (0..5).map(|_| link.node.call(ECHO, bytes(MIB)).queue_for_room().into_future());
+    let calls = (0..5).map(|_| link.node.call(ECHO, bytes(MIB)).queue_request().into_future());
     let calls = tokio::spawn(try_join_all(calls));
     sleep(Duration::from_secs(1)).await;
     link.server = Server::builder(Config::default())

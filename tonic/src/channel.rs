@@ -11,7 +11,7 @@ use futures_util::stream;
 use http::{Request, Response};
 use http_body::Body as _;
 use shardwire::wire::Raw;
-use shardwire::{Call, ChunkSink, DuplexAction, Failure, Remote};
+use shardwire::{Call, DuplexAction, DuplexSender, Failure, Remote};
 use tonic::body::Body;
 use tonic::{GrpcMethod, Status};
 use tower_service::Service;
@@ -44,8 +44,11 @@ impl Channel {
     }
 
     fn prepare(&self, head: &http::request::Parts) -> Call<DuplexAction<(), Raw, Part, Part>, ()> {
-        let mut call =
-            self.remote.duplex(METHOD, ()).named(head.uri.path()).first_credit(FIRST_CREDIT_BYTES);
+        let mut call = self
+            .remote
+            .duplex(METHOD, ())
+            .named(head.uri.path())
+            .first_credit_bytes(FIRST_CREDIT_BYTES);
         // A generated client has put this there, so the path is not one that a relay was given.
         if head.extensions.get::<GrpcMethod<'static>>().is_some() {
             call = call.vouch_for_name();
@@ -120,7 +123,7 @@ impl RequestBody {
         Ok(Raw(first))
     }
 
-    async fn send_rest(mut self, mut sink: ChunkSink<Raw>) {
+    async fn send_rest(mut self, mut sink: DuplexSender<Raw>) {
         let chunk_bytes = sink.chunk_bytes();
         let chunks = stream::poll_fn(|cx| {
             let has_data = ready!(self.poll_data(cx)).map_err(cancelled_by)?;

@@ -149,7 +149,7 @@ async fn send_response(
     if code != tonic::Code::Ok {
         return Err(failure_of(code, code.description()));
     }
-    answers.release_room();
+    answers.release_reserved();
     request_end.await.ok();
     Ok(Part::default())
 }
@@ -168,10 +168,10 @@ async fn send_data(
             Poll::Ready(frame) => frame,
             Poll::Pending if part.is_empty() => {
                 // A stream may now be quiet for hours.
-                answers.release_room();
+                answers.release_reserved();
                 let frame = poll_fn(|cx| body.as_mut().poll_frame(cx)).await;
                 let data = frame.as_ref().and_then(|it| it.as_ref().ok()?.data_ref());
-                Box::pin(call.wait_for_room(data.map_or(0, Bytes::len).min(chunk_bytes))).await?;
+                Box::pin(call.reserve_answer(data.map_or(0, Bytes::len).min(chunk_bytes))).await?;
                 frame
             }
             Poll::Pending => {

@@ -23,7 +23,7 @@ pub async fn run(call: Call) -> Result<()> {
     let node = client.remote(&call.target.node);
     let description = describe::ask(&node).await?;
     let action = DescribedAction::find(&description, &call.action).with_context(|| {
-        let known = Vec::from_iter(description.actions()).join(", ");
+        let known = Vec::from_iter(description.action_names()).join(", ");
         format!("{} has no action {:?}; it has {known}", node.address(), call.action)
     })?;
     let versions = node.connect().await?.versions();

@@ -74,7 +74,7 @@ fn blank_sink(load: &Load, format: Format, id: u64) -> Result<ShardCopies> {
     // Counted from the time, a resumed load's pages come after those of its earlier runs.
     let first_page = UNIX_EPOCH.elapsed()?.as_micros().try_into()?;
     let params = if format == Format::Jsonl { JSON_PARAMS } else { b"" };
-    Ok(ShardCopies::new().params(params).timeout(load.timeout).load(id, first_page))
+    Ok(ShardCopies::new().params(params).timeout(load.timeout).continue_load(id, first_page))
 }
 
 fn explain(error: &JobError, input: &Input, load: &Load, has_sent: bool) -> anyhow::Error {
@@ -133,7 +133,7 @@ impl Nodes<'_> {
                 let mut sink = self.blank.take().unwrap_or_default();
                 for (node, info) in &nodes {
                     for (&shard, id) in info.shards.iter().zip(&info.copy_ids) {
-                        sink = sink.copy(shard, node.clone(), id);
+                        sink = sink.shard_copy(shard, node.clone(), id);
                     }
                 }
                 (layout.copies.len() as u32, sink)
@@ -156,7 +156,7 @@ impl PageSink for Nodes<'_> {
             outcome.as_ref().err()?.detail("latest_page")?.parse::<u64>().ok()
         };
         if let Some(latest) = outcomes.iter().filter_map(latest).max() {
-            *sink = mem::take(sink).load(id, latest.saturating_add(1));
+            *sink = mem::take(sink).continue_load(id, latest.saturating_add(1));
         }
         Ok(outcomes)
     }

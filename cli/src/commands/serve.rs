@@ -100,7 +100,8 @@ async fn store(
         storing.await.map_err(|error| Failure::permanent(Code::INTERNAL, error))?;
     let response = response?;
     // The page is stored, so its answer must not be dropped for want of room.
-    call.wait_for_room(shardwire::wire::to_bytes(&response, call.peer().versions())?.len()).await?;
+    call.reserve_answer(shardwire::wire::to_bytes(&response, call.peer().versions())?.len())
+        .await?;
     Ok(response)
 }
 

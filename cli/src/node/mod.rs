@@ -143,7 +143,7 @@ impl BlockingEngine for Node {
         let shard = self.shard(request.shard())?;
         // All the nodes of an index have one mapping, so a query is valid on all or on none.
         let judge = |failure: Failure| match failure.code() {
-            Code::INVALID_REQUEST => request.on_every_copy(failure),
+            Code::INVALID_REQUEST => request.without_failover(failure),
             _ => failure,
         };
         let snapshot = request.snapshot().cloned().unwrap_or_else(|| shard.snapshot());

@@ -83,7 +83,7 @@ async fn a_page_of_an_earlier_run_does_not_overwrite_what_the_resumed_load_has_s
     cluster.load(&options, &cluster.file("a.jsonl", format!("{old}\n{new}\n")));
 
     let node = Client::new(Config::default()).unwrap().remote(&cluster.nodes[0].address);
-    let mut late = ShardCopies::new().shard(0, [node]).params("json").load(load, between);
+    let mut late = ShardCopies::new().shard(0, [node]).params("json").continue_load(load, between);
     let outcome = late.write(&[Item::new(0, "1", old)]).await.unwrap().remove(0);
     assert_eq!(
         (outcome.unwrap_err().code(), cluster.sources()),
@@ -102,7 +102,7 @@ async fn a_load_resumes_after_the_clock_was_set_back() {
     let ahead = std::time::UNIX_EPOCH.elapsed().unwrap().as_micros() as u64 + 3_600_000_000;
     let node = Client::new(Config::default()).unwrap().remote(&cluster.nodes[0].address);
     let mut first =
-        ShardCopies::new().shard(0, [node]).load(stored["load"].as_u64().unwrap(), ahead);
+        ShardCopies::new().shard(0, [node]).continue_load(stored["load"].as_u64().unwrap(), ahead);
     first.write(&[Item::new(0, "1", "one")]).await.unwrap().remove(0).unwrap();
 
     let ran = cluster.load(&options, &cluster.file("a.txt", "one\ntwo\n"));

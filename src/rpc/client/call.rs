@@ -12,7 +12,7 @@ use futures_util::TryStreamExt;
 
 use super::exchange::{Exchange, Opening};
 use super::plan::Plan;
-use super::{ChunkSink, Collected, Remote, Streaming, Upload};
+use super::{Collected, DuplexSender, Remote, Streaming, Upload};
 use crate::breaker::{Admission, Breaker, Charged, Reservation, Tally};
 use crate::connection::{
     self, CallOptions, Compression, MESSAGE_BYTES, Sizing, StreamOptions, UploadOptions,
@@ -81,7 +81,7 @@ impl<A, Request> Call<A, Request> {
 
     /// Counts the call in [`Stats::hedges_total`](crate::Stats::hedges_total), as a second try that
     /// is sent because the first is slow.
-    pub fn hedge(mut self) -> Self {
+    pub fn count_as_hedge(mut self) -> Self {
         self.plan.is_hedge = true;
         self
     }
@@ -114,7 +114,7 @@ impl<A, Request> Call<A, Request> {
     ///
     /// That costs a round trip. Calls of [`Priority::Bulk`](crate::Priority::Bulk) always do it. A request of up to 4 KiB
     /// never waits, and nor does any below [`Version::UPLOADS`](crate::wire::Version::UPLOADS).
-    pub fn queue_for_room(mut self) -> Self {
+    pub fn queue_request(mut self) -> Self {
         self.plan.options.waits_for_room = true;
         self
     }
@@ -277,7 +277,7 @@ impl<Request: Message, Chunk: Message, Reply: Message> IntoFuture
     fn into_future(self) -> Self::IntoFuture {
         let (mut exchange, opening) = self.into_exchange(false);
         Box::pin(async move {
-            let (sink, opening) = ChunkSink::open(&mut exchange, opening).await?;
+            let (sink, opening) = DuplexSender::open(&mut exchange, opening).await?;
             Ok(Upload::new(sink, exchange, opening))
         })
     }
@@ -310,7 +310,7 @@ impl<Request: Message, Sent: Message, Answer: Message, Reply: Message>
     ///
     /// First credit takes at most an eighth of the budget, and a call that finds none waits so too.
     /// Lower it for calls that are many, and mostly have one small answer.
-    pub fn first_credit(mut self, bytes: usize) -> Self {
+    pub fn first_credit_bytes(mut self, bytes: usize) -> Self {
         self.plan.options.first_credit_bytes = bytes;
         self
     }
@@ -325,13 +325,13 @@ impl<Request: Message, Sent: Message, Answer: Message, Reply: Message>
 impl<Request: Message, Sent: Message, Answer: Message, Reply: Message> IntoFuture
     for Call<DuplexAction<Request, Sent, Answer, Reply>, Request>
 {
-    type Output = Result<(ChunkSink<Sent>, Streaming<Answer, Reply>), Failure>;
+    type Output = Result<(DuplexSender<Sent>, Streaming<Answer, Reply>), Failure>;
     type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send>>;
 
     fn into_future(self) -> Self::IntoFuture {
         let (mut exchange, opening) = self.into_exchange(true);
         Box::pin(async move {
-            let (sink, opening) = ChunkSink::open(&mut exchange, opening).await?;
+            let (sink, opening) = DuplexSender::open(&mut exchange, opening).await?;
             Ok((sink, Streaming::new(exchange, opening)))
         })
     }

@@ -19,7 +19,7 @@ use crate::rpc::roster::{Idle, Member, Parting, evict_if_idle};
 use crate::rpc::sending::{self, Encoded, Producer, Sending};
 use crate::rpc::stats::Counters;
 use crate::rpc::{Peer, now};
-use crate::send_budget::{self, Account, Order, PeerState, Want};
+use crate::send_budget::{self, Account, Order, PeerReading, Want};
 use crate::util::lock;
 use crate::wire::Versions;
 
@@ -40,7 +40,7 @@ struct State {
     /// An entry for each call whose caller may still send chunks.
     senders: BTreeMap<Key, Sender>,
     /// What the send budget was last told of the peer.
-    peer: PeerState,
+    peer: PeerReading,
     awaits_hello: Option<Waker>,
     driver: Option<Waker>,
     /// How often the driver has been here.
@@ -80,7 +80,7 @@ impl Outbound {
             connection,
             readers: IdMap::default(),
             senders: BTreeMap::new(),
-            peer: PeerState::default(),
+            peer: PeerReading::default(),
             awaits_hello: None,
             driver: None,
             turns: 0,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::outbound::Owner;
-use super::slot::{PeerState, Slot};
+use super::slot::{RemoteState, Slot};
 use super::{Call, Client};
 use crate::failure::Failure;
 use crate::rpc::{Action, DuplexAction, Message, Peer, StreamAction, UploadAction, now};
@@ -82,7 +82,7 @@ impl Remote {
     }
 
     /// What the client knows of the node now. Nothing dials it but a call or [`Remote::connect`].
-    pub fn state(&self) -> PeerState {
+    pub fn state(&self) -> RemoteState {
         self.slot.peer_state()
     }
 
@@ -98,7 +98,7 @@ impl Remote {
     ///     }
     /// }
     /// ```
-    pub async fn state_changed(&self, known: PeerState) -> PeerState {
+    pub async fn state_changed(&self, known: RemoteState) -> RemoteState {
         loop {
             // This hears every change from the moment that it is made.
             let changed = self.slot.changed.notified();

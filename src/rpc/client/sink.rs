@@ -30,13 +30,13 @@ use crate::wire;
 
 /// Where the caller of a [`DuplexAction`](crate::DuplexAction) sends its chunks.
 ///
-/// [End](ChunkSink::end) it when there are no more. Dropping it before that cancels the call, so
+/// [End](DuplexSender::end) it when there are no more. Dropping it before that cancels the call, so
 /// that a stream that was cut never looks whole.
 ///
 /// A handler that cannot get its answers out stops reading. So read them while you send, in
 /// another task or with `join!`, unless each chunk is answered before the next.
 #[must_use = "dropping it before it is ended cancels the call"]
-pub struct ChunkSink<Chunk> {
+pub struct DuplexSender<Chunk> {
     client: Client,
     owner: Arc<Owner>,
     call: Sending,
@@ -49,7 +49,7 @@ pub struct ChunkSink<Chunk> {
     chunk: PhantomData<fn(Chunk)>,
 }
 
-impl<Chunk: Message> ChunkSink<Chunk> {
+impl<Chunk: Message> DuplexSender<Chunk> {
     /// Sends one chunk, and waits until the node's credit, the connection and this node's send
     /// budget have room for another of about its length. That does not say that it has arrived.
     ///
@@ -202,8 +202,8 @@ impl<Chunk: Message> ChunkSink<Chunk> {
     }
 }
 
-impl ChunkSink<Bytes> {
-    /// Like [`ChunkSink::send_all`] for a reader, such as a file, in chunks of up to
+impl DuplexSender<Bytes> {
+    /// Like [`DuplexSender::send_all`] for a reader, such as a file, in chunks of up to
     /// [`Config::chunk_bytes`](crate::Config::chunk_bytes). Returns how many bytes it has read.
     ///
     /// # Errors
@@ -224,7 +224,7 @@ impl ChunkSink<Bytes> {
     }
 }
 
-impl<Chunk> Drop for ChunkSink<Chunk> {
+impl<Chunk> Drop for DuplexSender<Chunk> {
     fn drop(&mut self) {
         let Sending { key, terms } = self.call;
         self.owner.outbound.drop_sender(key, |connection| {
@@ -235,8 +235,10 @@ impl<Chunk> Drop for ChunkSink<Chunk> {
     }
 }
 
-impl<Chunk> fmt::Debug for ChunkSink<Chunk> {
+impl<Chunk> fmt::Debug for DuplexSender<Chunk> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ChunkSink").field("action", &self.call.terms.action).finish_non_exhaustive()
+        f.debug_struct("DuplexSender")
+            .field("action", &self.call.terms.action)
+            .finish_non_exhaustive()
     }
 }

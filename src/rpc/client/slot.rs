@@ -33,7 +33,7 @@ type Dialling = future::Shared<BoxFuture<'static, Dialled>>;
 /// What a client knows of the node at an address. See [`Remote::state`](super::Remote::state).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum PeerState {
+pub enum RemoteState {
     /// Nothing: it was never dialled, or its connection was given up in an orderly way.
     Idle,
     /// It is being dialled.
@@ -48,7 +48,7 @@ pub enum PeerState {
 
 pub(super) struct Slot {
     pub address: Arc<str>,
-    /// Told whenever the [`PeerState`] may have changed.
+    /// Told whenever the [`RemoteState`] may have changed.
     pub changed: Arc<Notify>,
     state: Mutex<State>,
 }
@@ -116,18 +116,18 @@ impl Slot {
         lock(&self.state).next_dial.is_some_and(|due| now() < due)
     }
 
-    pub(super) fn peer_state(&self) -> PeerState {
+    pub(super) fn peer_state(&self) -> RemoteState {
         let is_draining = |owner: &Arc<Owner>| owner.outbound.standing() == Standing::Draining;
         let has_draining = self.connections().iter().any(is_draining);
         let state = lock(&self.state);
         match state.current.as_ref().map(|owner| owner.outbound.standing()) {
-            Some(Standing::Open) => PeerState::Connected,
-            Some(Standing::Draining) => PeerState::Draining,
-            _ if has_draining => PeerState::Draining,
-            _ if state.failed.is_some() => PeerState::Down,
-            _ if state.running_dials().next().is_some() => PeerState::Connecting,
-            Some(Standing::Lost) => PeerState::Down,
-            _ => PeerState::Idle,
+            Some(Standing::Open) => RemoteState::Connected,
+            Some(Standing::Draining) => RemoteState::Draining,
+            _ if has_draining => RemoteState::Draining,
+            _ if state.failed.is_some() => RemoteState::Down,
+            _ if state.running_dials().next().is_some() => RemoteState::Connecting,
+            Some(Standing::Lost) => RemoteState::Down,
+            _ => RemoteState::Idle,
         }
     }
 

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use futures_util::Stream;
 use tokio::io::AsyncRead;
 
-use super::ChunkSink;
+use super::DuplexSender;
 use super::exchange::{Exchange, Opening};
 use crate::breaker::Charged;
 use crate::failure::Failure;
@@ -33,13 +33,13 @@ use crate::rpc::Message;
 pub struct Upload<Chunk, Reply = ()> {
     // Dropped first, so that the call counts as cancelled and not as failed.
     exchange: Box<Exchange>,
-    sink: ChunkSink<Chunk>,
+    sink: DuplexSender<Chunk>,
     opening: Option<Opening>,
     reply: PhantomData<fn() -> Reply>,
 }
 
 impl<Chunk: Message, Reply: Message> Upload<Chunk, Reply> {
-    /// See [`ChunkSink::send`].
+    /// See [`DuplexSender::send`].
     ///
     /// # Errors
     /// With the call's failure, if it has failed. With [`Code::CANCELLED`](crate::Code::CANCELLED)
@@ -48,7 +48,7 @@ impl<Chunk: Message, Reply: Message> Upload<Chunk, Reply> {
         self.sink.send(chunk).await
     }
 
-    /// See [`ChunkSink::send_all`].
+    /// See [`DuplexSender::send_all`].
     ///
     /// # Errors
     /// If the call fails, or with the stream's first error, which cancels the call.
@@ -70,7 +70,7 @@ impl<Chunk: Message, Reply: Message> Upload<Chunk, Reply> {
     }
 
     pub(super) fn new(
-        sink: ChunkSink<Chunk>,
+        sink: DuplexSender<Chunk>,
         exchange: Box<Exchange>,
         opening: Option<Opening>,
     ) -> Self {
@@ -79,7 +79,7 @@ impl<Chunk: Message, Reply: Message> Upload<Chunk, Reply> {
 }
 
 impl<Reply: Message> Upload<Bytes, Reply> {
-    /// See [`ChunkSink::send_reader`].
+    /// See [`DuplexSender::send_reader`].
     ///
     /// # Errors
     /// If the call fails, or with the reader's first error, which cancels the call.

@@ -179,7 +179,7 @@ impl ServerBuilder {
     /// let server = Server::builder(Config::default()).intercept(|call| {
     ///     let denied = || Failure::permanent(Code::DENIED, "name a tenant in the header \"tenant\"");
     ///     let tenant = call.header("tenant").ok_or_else(denied)?.to_owned();
-    ///     call.insert(Tenant(tenant));
+    ///     call.insert_extension(Tenant(tenant));
     ///     Ok(())
     /// });
     /// ```

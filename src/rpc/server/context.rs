@@ -123,8 +123,8 @@ impl CallContext {
         }
     }
 
-    /// The value of this type that an interceptor has [inserted](crate::IncomingCall::insert).
-    pub fn get<T: 'static>(&self) -> Option<&T> {
+    /// The value of this type that an interceptor has [inserted](crate::IncomingCall::insert_extension).
+    pub fn extension<T: 'static>(&self) -> Option<&T> {
         self.0.details.as_ref()?.values.get()?.get()
     }
 
@@ -184,7 +184,7 @@ impl CallContext {
     ///
     /// # Errors
     /// If the call is cancelled.
-    pub async fn wait_for_room(&self, bytes: usize) -> Result<(), Failure> {
+    pub async fn reserve_answer(&self, bytes: usize) -> Result<(), Failure> {
         if bytes <= SMALL_ANSWER_BYTES {
             return Ok(());
         }
@@ -308,10 +308,10 @@ impl<Chunk: Message> ChunkSender<Chunk> {
     }
 
     /// Gives back the room that is kept for the next chunk. Call this when none may come for long,
-    /// as in a stream of changes, and [`CallContext::wait_for_room`] when one has.
+    /// as in a stream of changes, and [`CallContext::reserve_answer`] when one has.
     ///
     /// Otherwise the room is kept until it has held up others for a second.
-    pub fn release_room(&mut self) {
+    pub fn release_reserved(&mut self) {
         self.call.0.inbound.release_claim(self.call.0.sending.key);
     }
 
@@ -344,7 +344,7 @@ impl ChunkSender<Bytes> {
             self.chunk_bytes().max(MIN_READ_BYTES).min(self.call.0.inbound.config.chunk_bytes);
         let (mut reader, mut total) = (pin!(reader), 0);
         loop {
-            self.call.wait_for_room(chunk_bytes).await?;
+            self.call.reserve_answer(chunk_bytes).await?;
             let Some(chunk) = read_chunk(&mut reader, chunk_bytes).await? else { return Ok(total) };
             total += chunk.len() as u64;
             self.send(chunk).await?;

@@ -24,7 +24,7 @@ use crate::rpc::roster::{Idle, Member, Parting, evict_if_idle};
 use crate::rpc::sending::{self, Encoded, FREE_ANSWER_BYTES, Producer, Sending};
 use crate::rpc::stats::Counters;
 use crate::rpc::{Peer, now};
-use crate::send_budget::{Account, Order, Owner, PeerState, Want};
+use crate::send_budget::{Account, Order, Owner, PeerReading, Want};
 use crate::util::lock;
 
 pub(super) struct Inbound {
@@ -47,7 +47,7 @@ struct State {
     handlers: IdMap<Key, Handler>,
     driver: Option<Waker>,
     /// What the send budget was last told of the peer.
-    peer: PeerState,
+    peer: PeerReading,
 }
 
 struct Handler {
@@ -74,7 +74,7 @@ impl Inbound {
             connection,
             handlers: IdMap::default(),
             driver: None,
-            peer: PeerState::default(),
+            peer: PeerReading::default(),
         };
         Arc::new_cyclic(|this: &Weak<Self>| Self {
             account: config.shared_send_budget().open_account(this.clone(), false),

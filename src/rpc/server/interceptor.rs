@@ -21,14 +21,14 @@ pub struct IncomingCall<'a> {
 }
 
 impl IncomingCall<'_> {
-    /// Adds a value that the handler [gets](CallContext::get) by its type, in place of any of the
+    /// Adds a value that the handler [gets](CallContext::extension) by its type, in place of any of the
     /// same type. The budget does not count it.
-    pub fn insert<T: Send + Sync + 'static>(&mut self, value: T) {
+    pub fn insert_extension<T: Send + Sync + 'static>(&mut self, value: T) {
         self.values.insert(value);
     }
 
     /// The value of this type that an interceptor has inserted so far.
-    pub fn get<T: 'static>(&self) -> Option<&T> {
+    pub fn extension<T: 'static>(&self) -> Option<&T> {
         self.values.get()
     }
 

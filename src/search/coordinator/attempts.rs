@@ -27,7 +27,7 @@ use super::nodes::{NodeId, Nodes};
 use crate::failure::{Code, Failure};
 use crate::search::messages::EVERY_COPY;
 use crate::search::router::{Flight, Verdict};
-use crate::search::{Attempt, Outcome, ShardFailure};
+use crate::search::{Attempt, AttemptOutcome, ShardFailure};
 use crate::util::after;
 
 /// A failed dial of this age says little of a node. A partial search then gives the new dial a
@@ -96,7 +96,7 @@ struct Entry {
 enum State {
     Running(Option<Flight>),
     Held,
-    Ended(Outcome),
+    Ended(AttemptOutcome),
 }
 
 struct Clocks {
@@ -220,7 +220,7 @@ impl Attempts {
                 self.set_state(shard, ShardState::Lost);
             }
         }
-        self.stop_running(now, id, State::Ended(Outcome::Failed(failure)), Verdict::Unknown);
+        self.stop_running(now, id, State::Ended(AttemptOutcome::Failed(failure)), Verdict::Unknown);
         self.settle(now, vec![id]);
     }
 
@@ -250,7 +250,7 @@ impl Attempts {
         let Progress { copies, attempts, .. } = &self.shards[shard];
         copies.fit_for_fetch(|node| {
             let mut on_node = attempts.iter().map(|&id| &self.all[id]).filter(|on| on.node == node);
-            on_node.any(|entry| matches!(entry.state, State::Ended(Outcome::Cancelled)))
+            on_node.any(|entry| matches!(entry.state, State::Ended(AttemptOutcome::Cancelled)))
         })
     }
 
@@ -264,8 +264,8 @@ impl Attempts {
     ) -> (Nodes, Vec<Attempt>, Vec<ShardFailure>) {
         let attempts = self.all.into_iter().map(|entry| {
             let (ended, outcome) = match entry.state {
-                State::Running(_) => (now, Outcome::Cancelled),
-                State::Held => (entry.ended, Outcome::Unused),
+                State::Running(_) => (now, AttemptOutcome::Cancelled),
+                State::Held => (entry.ended, AttemptOutcome::Unused),
                 State::Ended(outcome) => (entry.ended, outcome),
             };
             let named = |(shard, failure): (usize, _)| (shards[shard].id.clone(), failure);
@@ -310,7 +310,7 @@ impl Attempts {
                         touched.extend(self.shards_of(other));
                     }
                     State::Held if !self.has_running_rival(other) => {
-                        self.all[other].state = State::Ended(Outcome::Answered);
+                        self.all[other].state = State::Ended(AttemptOutcome::Answered);
                         self.steps.push_back(Step::Merge(other));
                     }
                     _ => {}
@@ -464,16 +464,16 @@ impl Attempts {
             Code::TIMED_OUT => Verdict::Late(self.age(now, id)),
             _ => Verdict::Failed,
         };
-        self.stop_running(now, id, State::Ended(Outcome::Failed(failure)), verdict);
+        self.stop_running(now, id, State::Ended(AttemptOutcome::Failed(failure)), verdict);
     }
 
     /// Does nothing to an attempt that has ended.
     fn discard(&mut self, now: Instant, id: AttemptId, verdict: Verdict) {
         match self.all[id].state {
             State::Running(_) => {
-                self.stop_running(now, id, State::Ended(Outcome::Cancelled), verdict)
+                self.stop_running(now, id, State::Ended(AttemptOutcome::Cancelled), verdict)
             }
-            State::Held => self.all[id].state = State::Ended(Outcome::Unused),
+            State::Held => self.all[id].state = State::Ended(AttemptOutcome::Unused),
             State::Ended(_) => return,
         }
         for shard in Vec::from_iter(self.owned_by(id)) {

@@ -12,7 +12,7 @@ pub(super) const MAX_HITS: usize = 1024;
 
 /// Some hits of a fetch with their documents, in order. See [`Fetch::next_batch`](super::Fetch::next_batch).
 #[derive(Default)]
-pub struct Batch {
+pub struct FetchBatch {
     /// For each source. A batch ends where the source that is due needs its next chunk.
     pub(super) chunks: Vec<Option<Arc<Chunk<Arc<Ranking>>>>>,
     pub(super) hits: Vec<Listed>,
@@ -24,7 +24,7 @@ pub(super) struct Listed {
     pub span: Span,
 }
 
-impl Batch {
+impl FetchBatch {
     /// The hits. There is at least one.
     #[inline]
     pub fn iter(&self) -> impl ExactSizeIterator<Item = BorrowedHit<'_>> {
@@ -40,13 +40,13 @@ impl Batch {
     }
 }
 
-impl fmt::Debug for Batch {
+impl fmt::Debug for FetchBatch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_list().entries(self.iter()).finish()
     }
 }
 
-/// A hit with its document, for as long as its [`Batch`] is there.
+/// A hit with its document, for as long as its [`FetchBatch`] is there.
 #[derive(Clone, Copy)]
 pub struct BorrowedHit<'a> {
     ranking: &'a Arc<Ranking>,

@@ -26,7 +26,7 @@ use crate::search::messages::{
     QueryShard,
 };
 use crate::search::query::reduction_failed;
-use crate::search::{Abilities, Aggregation, Attempt, Outcome, Query, Reducer, SearchError};
+use crate::search::{Abilities, Aggregation, Attempt, AttemptOutcome, Query, Reducer, SearchError};
 use crate::util::{after, millis};
 use crate::wire::Version;
 
@@ -197,7 +197,7 @@ impl<Q: Query> FanOut<Q> {
             .wait_for_room(self.expected_bytes(hits.saturating_mul(self.search.lists())))
             .keeping(&self.kept);
         let call = if *allow_partial { call.header(PARTIAL, "") } else { call };
-        let call = if self.attempts.is_backup(id) { call.hedge() } else { call };
+        let call = if self.attempts.is_backup(id) { call.count_as_hedge() } else { call };
         let node = (needs != Abilities::NONE).then(|| node.clone());
         let (call, cancel) = abortable(async move {
             // The call is dropped before the lease, so that its CANCEL precedes the release.
@@ -344,7 +344,8 @@ impl<Q: Query> FanOut<Q> {
         }
         let received = more
             .and_then(|more| self.rests.receive(id, more.into_inner(), &self.merger.rankers[0]));
-        let outcome = received.clone().map_or_else(Outcome::Failed, |()| Outcome::Answered);
+        let outcome =
+            received.clone().map_or_else(AttemptOutcome::Failed, |()| AttemptOutcome::Answered);
         self.other_requests[record].end(now() - self.began, outcome);
         match received {
             Ok(()) if self.held.contains_key(&id) => Ok(()),

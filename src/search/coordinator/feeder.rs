@@ -4,7 +4,7 @@
 use tokio::sync::{oneshot, watch};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::rpc::ChunkSink;
+use crate::rpc::DuplexSender;
 use crate::search::messages::MoreIds;
 use crate::search::packed::Items;
 
@@ -29,7 +29,7 @@ pub(super) struct Unsent {
 }
 
 impl Feeder {
-    pub(super) fn start(sink: ChunkSink<MoreIds>, unsent: Unsent) -> Self {
+    pub(super) fn start(sink: DuplexSender<MoreIds>, unsent: Unsent) -> Self {
         let (allowed, heard) = watch::channel(unsent.sent_hits);
         let task = AbortOnDropHandle::new(tokio::spawn(feed(sink, unsent, heard)));
         Self { allowed, hits: 0, bytes: 0, _task: task }
@@ -45,7 +45,11 @@ impl Feeder {
 }
 
 /// A failure is the call's, and its reader gets it.
-async fn feed(mut sink: ChunkSink<MoreIds>, unsent: Unsent, mut allowed: watch::Receiver<usize>) {
+async fn feed(
+    mut sink: DuplexSender<MoreIds>,
+    unsent: Unsent,
+    mut allowed: watch::Receiver<usize>,
+) {
     let Unsent { ids, mut sent_hits, part_bytes } = unsent;
     let Ok(mut ids) = ids.await else { return };
     while ids.left > 0 {

@@ -15,7 +15,7 @@ use super::gather::{Gather, Statistics};
 use super::plan::Plan;
 use super::ranking::Ranking;
 use super::results::Session;
-use super::{Batch, Hit};
+use super::{FetchBatch, Hit};
 use crate::breaker::{Charged, Tally};
 use crate::failure::Failure;
 use crate::search::{Query, SearchError};
@@ -30,7 +30,7 @@ use crate::search::{Query, SearchError};
 pub struct Fetch<Q: Query> {
     state: State<Q::FetchOptions>,
     statistics: Vec<Statistics>,
-    batch: Batch,
+    batch: FetchBatch,
     kept: Arc<Tally>,
 }
 
@@ -50,8 +50,8 @@ impl<Q: Query> Fetch<Q> {
     ///
     /// # Errors
     /// Those of the stream.
-    pub async fn next_batch(&mut self) -> Result<Option<&Batch>, SearchError> {
-        let take = |plan: &mut Plan, batch: &mut Batch| plan.take_batch(batch).then_some(());
+    pub async fn next_batch(&mut self) -> Result<Option<&FetchBatch>, SearchError> {
+        let take = |plan: &mut Plan, batch: &mut FetchBatch| plan.take_batch(batch).then_some(());
         match poll_fn(|cx| self.poll_slowly(cx, take)).await.transpose()? {
             Some(Ok(())) => Ok(Some(&self.batch)),
             Some(Err(missing)) => Err(self.fail(missing.into())),
@@ -111,7 +111,7 @@ impl<Q: Query> Fetch<Q> {
             kept: session.kept.clone(),
             state: State::Ready(Box::new(Gather::new(session, options, order))),
             statistics: Vec::new(),
-            batch: Batch::default(),
+            batch: FetchBatch::default(),
         }
     }
 
@@ -119,7 +119,7 @@ impl<Q: Query> Fetch<Q> {
     fn poll_slowly<T>(
         &mut self,
         cx: &mut Context<'_>,
-        take: impl Fn(&mut Plan, &mut Batch) -> Option<T>,
+        take: impl Fn(&mut Plan, &mut FetchBatch) -> Option<T>,
     ) -> Poll<Option<Result<Result<T, MissingHit>, SearchError>>> {
         self.batch.clear();
         loop {

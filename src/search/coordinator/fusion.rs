@@ -24,7 +24,7 @@ const WORKING_BYTES: usize = 256;
 pub struct Fusion {
     pub(super) lists: usize,
     pub(super) window: usize,
-    score: Arc<dyn Fn(&Places<'_>) -> f64 + Send + Sync>,
+    score: Arc<dyn Fn(&Ranks<'_>) -> f64 + Send + Sync>,
 }
 
 impl Fusion {
@@ -39,7 +39,7 @@ impl Fusion {
     }
 
     /// Scores each document with `score`. Higher is better, and NaN goes last. Zero `lists` count as one.
-    pub fn new(lists: usize, score: impl Fn(&Places<'_>) -> f64 + Send + Sync + 'static) -> Self {
+    pub fn new(lists: usize, score: impl Fn(&Ranks<'_>) -> f64 + Send + Sync + 'static) -> Self {
         Self { lists: lists.max(1), window: 100, score: Arc::new(score) }
     }
 
@@ -76,7 +76,7 @@ impl Fusion {
         let mut fused = Vec::new();
         for mentions in mentions.chunk_by(|one, other| one.document == other.document) {
             let mut key = SortKey::new();
-            key.f64(Some((self.score)(&Places { mentions, lists: &lists })), Order::DESCENDING);
+            key.f64(Some((self.score)(&Ranks { mentions, lists: &lists })), Order::DESCENDING);
             let hit = lists[mentions[0].list][mentions[0].rank - 1];
             if after
                 .is_none_or(|after| after.seen_from(&shards[hit.shard].id).admits(&key, hit.doc))
@@ -110,12 +110,12 @@ struct Mention<'a> {
 
 /// Where one document stands in the lists of a [`Fusion`].
 #[derive(Debug)]
-pub struct Places<'a> {
+pub struct Ranks<'a> {
     mentions: &'a [Mention<'a>],
     lists: &'a [Vec<Entry<'a>>],
 }
 
-impl Places<'_> {
+impl Ranks<'_> {
     /// Its rank in a list, from 1, if it is within the window there.
     pub fn rank(&self, list: usize) -> Option<usize> {
         self.mentions.iter().find(|mention| mention.list == list).map(|mention| mention.rank)

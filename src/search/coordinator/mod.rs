@@ -39,9 +39,9 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use tracing::Instrument;
 
-pub use self::batch::{Batch, BorrowedHit};
+pub use self::batch::{BorrowedHit, FetchBatch};
 pub use self::fetch::{Fetch, Fetched, MissingHit, PartialFetch};
-pub use self::fusion::{Fusion, Places};
+pub use self::fusion::{Fusion, Ranks};
 pub use self::pages::Pages;
 pub use self::point_in_time::PointInTime;
 pub use self::ranking::Hit;

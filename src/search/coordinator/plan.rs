@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::sync::Arc;
 
-use super::batch::{self, Batch, Listed};
+use super::batch::{self, FetchBatch, Listed};
 use super::nodes::NodeId;
 use super::ranking::{Ids, Route};
 use super::results::{Place, Session};
@@ -66,7 +66,7 @@ impl Plan {
     }
 
     /// Adds the next hits that have arrived to an empty batch. Returns whether there were any.
-    pub(super) fn take_batch(&mut self, batch: &mut Batch) -> bool {
+    pub(super) fn take_batch(&mut self, batch: &mut FetchBatch) -> bool {
         batch.chunks.resize(self.sources.len(), None);
         for position in self.yielded..self.count.min(self.yielded + batch::MAX_HITS) {
             let index = self.hit_at(position);

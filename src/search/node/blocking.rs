@@ -24,7 +24,7 @@ pub trait BlockingEngine: Send + Sync + 'static {
     ///
     /// # Errors
     /// If the shard cannot answer. The coordinator then tries another copy, unless the failure
-    /// holds [on every copy](ShardQuery::on_every_copy).
+    /// holds [on every copy](ShardQuery::without_failover).
     fn query(
         &self,
         shard: &ShardQuery<Self::Query>,

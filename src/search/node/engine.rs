@@ -170,7 +170,7 @@ impl<Q> ShardQuery<Q> {
 
     /// Marks a `failure` that every copy of the shard would give, such as a query's bad syntax. A
     /// coordinator that gets it as the shard's result tries no other copy.
-    pub fn on_every_copy(&self, failure: Failure) -> Failure {
+    pub fn without_failover(&self, failure: Failure) -> Failure {
         failure.with_first_detail(EVERY_COPY, true)
     }
 

@@ -119,7 +119,7 @@ impl<E: Engine> Producer<E> {
     /// The hits that fit a chunk, and at least one if any is left.
     async fn next_chunk(&mut self) -> Result<Packed<Document>, Failure> {
         if let Some(bytes) = self.first_claim.take() {
-            self.job.call.wait_for_room(bytes).await?;
+            self.job.call.reserve_answer(bytes).await?;
         }
         let hits = loop {
             if self.unread.left == 0 {
@@ -135,7 +135,7 @@ impl<E: Engine> Producer<E> {
         };
         // One long document makes a chunk longer than any before it.
         let envelope_bytes = ENVELOPE_BYTES + lock(&self.job.statistics).len();
-        self.job.call.wait_for_room(hits.bytes() + envelope_bytes).await?;
+        self.job.call.reserve_answer(hits.bytes() + envelope_bytes).await?;
         Ok(hits)
     }
 

@@ -37,8 +37,8 @@ pub struct DataNode<E: Engine> {
     contexts: Arc<Contexts<E::Context>>,
     turns: Arc<Turns>,
     held_hits: Arc<HeldHits>,
-    query_bytes: Option<usize>,
-    held_hits_bytes: Option<usize>,
+    max_query_bytes: Option<usize>,
+    max_held_hits_bytes: Option<usize>,
     max_lists: usize,
     max_contexts: usize,
     max_lease: Duration,
@@ -53,8 +53,8 @@ impl<E: Engine> DataNode<E> {
             contexts: Arc::default(),
             turns: Arc::default(),
             held_hits: Arc::default(),
-            query_bytes: None,
-            held_hits_bytes: None,
+            max_query_bytes: None,
+            max_held_hits_bytes: None,
             max_lists: 64,
             max_contexts: 65_536,
             max_lease: Duration::from_secs(3600),
@@ -73,16 +73,16 @@ impl<E: Engine> DataNode<E> {
     /// wait their turn, and one that needs over half of this is the only such to run.
     /// Default: a quarter of the call's budget.
     #[must_use]
-    pub fn query_bytes(mut self, bytes: usize) -> Self {
-        self.query_bytes = Some(bytes);
+    pub fn max_query_bytes(mut self, bytes: usize) -> Self {
+        self.max_query_bytes = Some(bytes);
         self
     }
 
     /// How much the hits may take that deep pages have held back for a second round. The oldest make
     /// way, and a search that then needs them starts over. Default: an eighth of the call's budget.
     #[must_use]
-    pub fn held_hits_bytes(mut self, bytes: usize) -> Self {
-        self.held_hits_bytes = Some(bytes);
+    pub fn max_held_hits_bytes(mut self, bytes: usize) -> Self {
+        self.max_held_hits_bytes = Some(bytes);
         self
     }
 

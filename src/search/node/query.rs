@@ -41,7 +41,7 @@ pub(super) async fn answer<E: Engine>(
     let opened = find_snapshots(&node, &request)?;
     let (count, cutoff) = (request.shards.len(), cutoff(&call));
     let late = call.time_left().map(|left| after(Instant::now().into_std(), left / 3).into());
-    let allowance_bytes = node.query_bytes.unwrap_or_else(|| call.budget().limit() / 4);
+    let allowance_bytes = node.max_query_bytes.unwrap_or_else(|| call.budget().limit() / 4);
     let most_hits = (saturating_usize(request.top).saturating_mul(count))
         .saturating_mul(request.more_lists as usize + 1);
     let turn = Mutex::new(node.turns.take(most_hits, allowance_bytes).await);
@@ -78,7 +78,7 @@ pub(super) async fn answer<E: Engine>(
     let response = NodeQueryResponse { shards: outcomes, reduction };
     // The hits are not copied for this.
     let bytes = wire::to_payload(&response, call.peer().versions())?.len();
-    call.wait_for_room(bytes).await?;
+    call.reserve_answer(bytes).await?;
     // An engine may keep the job in a context, long after this.
     drop(lock(&job.turn).take());
     Ok(response)
@@ -95,7 +95,7 @@ pub(super) async fn more_hits<E: Engine>(
         let message = "the hits that were held back have made way; search again, in one round";
         Failure::temporary(Code::CONTEXT_LOST, message)
     })?;
-    call.wait_for_room(held.bytes.len()).await?;
+    call.reserve_answer(held.bytes.len()).await?;
     Ok(MoreHits { hits: held.split_ranked(saturating_usize(request.count)) })
 }
 

@@ -103,7 +103,7 @@ fn hold_back<E: Engine>(
         return None;
     }
     let (first, budget) = (saturating_usize(job.request.first_round?), job.call.budget());
-    let allowance_bytes = node.held_hits_bytes.unwrap_or(budget.limit() / 8);
+    let allowance_bytes = node.max_held_hits_bytes.unwrap_or(budget.limit() / 8);
     let ticket = node.held_hits.hold_back(&mut reduced.hits, first, (&budget, allowance_bytes))?;
     reduced.held_back = ticket.count as u64;
     Some(ticket)

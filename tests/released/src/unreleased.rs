@@ -11,7 +11,7 @@ const PUT: UploadAction<(), Bytes> = UploadAction::new("put");
 pub async fn check(client: &Client, node: &Remote) -> Outcome {
     let (size, before) = (500_000, client.stats().sent_bytes_total);
     for priority in [Priority::Urgent, Priority::Bulk] {
-        let call = node.call(ECHO.priority(priority), content(size)).queue_for_room();
+        let call = node.call(ECHO.priority(priority), content(size)).queue_request();
         assert!(*call.await? == content(size));
     }
     assert!(client.stats().sent_bytes_total - before > 2 * size as u64, "they went as they are");

@@ -6,8 +6,8 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use shardwire::ShardId;
 use shardwire::search::{
-    Attempt, Cursor, Fusion, Hit, MissingHit, Outcome, Pages, Search, SearchError, SearchResults,
-    Shard, ShardFailure,
+    Attempt, AttemptOutcome, Cursor, Fusion, Hit, MissingHit, Pages, Search, SearchError,
+    SearchResults, Shard, ShardFailure,
 };
 use tokio::time::{sleep, sleep_until, timeout};
 
@@ -161,12 +161,14 @@ impl Judge<'_> {
         self.check_lost(results.missing(), results.attempts());
         for attempt in results.attempts() {
             match attempt.outcome() {
-                Outcome::Answered if attempt.is_second_round() => {
+                AttemptOutcome::Answered if attempt.is_second_round() => {
                     self.cluster.count("a second round")
                 }
                 _ if attempt.is_second_round() => self.cluster.count("a second round was lost"),
-                Outcome::Answered if attempt.is_backup() => self.cluster.count("a backup won"),
-                Outcome::Unused => self.cluster.count("an answer was not used"),
+                AttemptOutcome::Answered if attempt.is_backup() => {
+                    self.cluster.count("a backup won")
+                }
+                AttemptOutcome::Unused => self.cluster.count("an answer was not used"),
                 _ => {}
             }
             // A node may run out of time for a shard, and answer a backup for it.
@@ -306,7 +308,7 @@ impl Judge<'_> {
 /// The node whose answer was taken for the shard.
 fn answerer<'a>(results: &'a SearchResults<Ranked>, shard: &ShardId) -> Option<&'a str> {
     let taken = results.attempts().iter().find(|attempt| {
-        matches!(attempt.outcome(), Outcome::Answered)
+        matches!(attempt.outcome(), AttemptOutcome::Answered)
             && !attempt.is_second_round()
             && attempt.shards().any(|own| own == shard)
             && attempt.failed_shards().all(|(failed, _)| failed != shard)

@@ -116,7 +116,7 @@ pub async fn serve(setup: Setup) -> Result<()> {
     let server = match setup.stack {
         Stack::Intercepted => server.intercept(|call| {
             let is_known = call.header("authorization") == Some(TOKEN);
-            call.insert(is_known);
+            call.insert_extension(is_known);
             is_known.then_some(()).ok_or_else(|| Failure::permanent(Code::DENIED, "no token"))
         }),
         Stack::Observed => server.observe(add_up),

@@ -177,7 +177,7 @@ async fn interceptors_and_observers_see_each_method_by_its_name_and_with_its_out
 async fn a_method_has_its_own_priority_and_shares_its_connection_with_native_actions() {
     const HANG: Action<(), ()> = Action::new("hang");
     let config =
-        || Config::default().max_calls(8).priority("/interop.Tested/Nothing", Priority::Urgent);
+        || Config::default().max_calls(8).priority_for("/interop.Tested/Nothing", Priority::Urgent);
     let server = Server::builder(config()).handle(HANG, |(), _| std::future::pending());
     let mut link = Simulated::start(server, config()).await;
     let node = link.client.remote("server");

@@ -34,7 +34,7 @@ fn piped(server: shardwire::ServerBuilder) -> TestedClient<shardwire_tonic::Chan
 async fn a_query_or_a_fragment_makes_no_new_label() {
     let heard = Arc::new(Mutex::new(Vec::new()));
     let noted = heard.clone();
-    let server = Server::builder(Config::default().max_names(2))
+    let server = Server::builder(Config::default().max_prefix_names(2))
         .observe(move |call: &EndedCall<'_>| noted.lock().unwrap().push(call.action().to_owned()));
     let mut link = Simulated::start(server, Config::default()).await;
     for name in ["/interop.Tested/Nothing?stranger", "/interop.Tested/Nothing#\n\x1b[2Jany text"] {
@@ -140,8 +140,8 @@ async fn an_early_status_is_whole_for_every_size_and_priority() {
             for details in [1, 100_000] {
                 let config = || {
                     Config::default()
-                        .priority("/interop.Tested/Unary", priority)
-                        .priority("/interop.Tested/Gather", priority)
+                        .priority_for("/interop.Tested/Unary", priority)
+                        .priority_for("/interop.Tested/Gather", priority)
                 };
                 let refusing = tower::service_fn(move |_: http::Request<Body>| async move {
                     let status =
