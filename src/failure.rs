@@ -383,6 +383,8 @@ codes! {
     21 => INVALID_DOCUMENT,
     /// Writes are blocked.
     22 => BLOCKED,
+    /// The handler takes no more chunks. The call has not failed, and its reply can be read.
+    23 => DECLINED,
 }
 
 impl Code {

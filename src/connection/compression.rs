@@ -24,7 +24,7 @@ pub enum Compression {
     #[default]
     Off,
     /// Each node compresses while its writes wait for the link: with LZ4 below 320 MB/s, and with
-    /// zstd below 40 MB/s.
+    /// zstd below 40 MB/s. It needs at least one of their features.
     Auto,
     /// LZ4, which is quick. It needs the feature `lz4`.
     Lz4,
@@ -44,8 +44,13 @@ impl Compression {
         self as u32
     }
 
-    /// Fails, with what to do, if this build lacks the codec that is named.
+    /// Fails, with what to do, if this build lacks the codec that is named, or has none to choose from.
     pub(super) fn check_built(self) -> Result<(), String> {
+        if self == Self::Auto && Codecs::BUILT.0 == 0 {
+            return Err(
+                "compression needs shardwire's feature \"lz4\" or \"zstd\"; turn one on".into()
+            );
+        }
         let missing = self.named_codec().filter(|&codec| !Codecs::BUILT.has(codec));
         missing.map_or(Ok(()), |codec| {
             let name = codec.name();

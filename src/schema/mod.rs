@@ -174,13 +174,6 @@ pub struct BreakingChange {
     why: String,
 }
 
-impl BreakingChange {
-    /// What has changed, such as `Lookup::key`.
-    pub fn place(&self) -> &str {
-        &self.place
-    }
-}
-
 impl fmt::Display for BreakingChange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", Escaped(&self.place), Escaped(&self.why))

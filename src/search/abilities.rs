@@ -13,16 +13,18 @@ pub struct Abilities(u8);
 impl Abilities {
     /// Plain searches only.
     pub const NONE: Self = Self(0);
-    /// It cuts its hits to the [best](super::ShardQuery::top) of those that are
-    /// [after the cursor](super::ShardQuery::after).
+    /// For [`Search::after`](super::Search::after). The engine leaves out the hits that the
+    /// [cursor](super::ShardQuery::after) does not admit, before it picks its best.
     pub const CURSORS: Self = Self(1);
-    /// It gives a context with every result, and runs a query on the
-    /// [snapshot](super::ShardQuery::snapshot) that this names, if any.
+    /// For a [`PointInTime`](super::PointInTime). The engine gives a context with every result, and
+    /// runs a query on its [snapshot](super::Engine::snapshot_of) if it has one.
     pub const SNAPSHOTS: Self = Self(2);
-    /// In a [collapsed](super::ShardQuery::is_collapsed) query, it gives the best hit of each of the
-    /// best groups.
+    /// For [`Search::collapse`](super::Search::collapse). In a
+    /// [collapsed](super::ShardQuery::is_collapsed) query, the engine gives the best hit of each of
+    /// the best groups.
     pub const GROUPS: Self = Self(4);
-    /// It gives the best hits of each of a query's [lists](super::ShardQuery::lists).
+    /// For [`Search::fuse`](super::Search::fuse). The engine gives the best hits of each of a query's
+    /// [lists](super::ShardQuery::lists).
     pub const LISTS: Self = Self(8);
 
     const NAMED: [(Self, &str, &str); 4] = [

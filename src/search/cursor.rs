@@ -17,7 +17,8 @@ message! {
     /// repeats none.
     ///
     /// It is a message, and as text it can be stored or handed to a user: see `Display` and `FromStr`.
-    /// It means something only to searches with the same kind of sort key.
+    /// It means something only to searches with the same kind of sort key. The text is no secret and
+    /// is not signed: its holder can read the hit's sort key and id, and can make up others.
     #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
     pub struct Cursor {
         /// The hit's sort key.
@@ -31,7 +32,7 @@ message! {
 
 impl Cursor {
     /// Copies its parts, so that it keeps no received buffer.
-    pub(super) fn new(key: &[u8], shard: &ShardId, doc: &[u8]) -> Self {
+    pub(crate) fn new(key: &[u8], shard: &ShardId, doc: &[u8]) -> Self {
         let [key, doc] = [key, doc].map(Bytes::copy_from_slice);
         Self { key, shard: shard.detached(), doc }
     }

@@ -35,6 +35,8 @@ pub use self::coordinator::{
 };
 pub use self::cursor::{After, Cursor, CursorError, Ties};
 pub use self::error::{SearchError, ShardFailure};
+#[cfg(feature = "testing")]
+pub(crate) use self::node::Snapshot;
 pub use self::node::{
     Blocking, BlockingEngine, DataNode, Engine, FetchWindow, ShardQuery, ShardResult, Sources,
     Wanted,

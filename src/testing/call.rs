@@ -13,8 +13,8 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::TestQuery;
 use crate::breaker::Charged;
-use crate::search::ShardQuery;
 use crate::util::lock;
 use crate::{
     CallContext, ChunkSender, Client, Config, Failure, Message, Server, ServerBuilder, ShardId,
@@ -158,9 +158,9 @@ impl<Chunk> OpenCall<Chunk> {
         self.context.clone()
     }
 
-    /// What an engine gets, to find the `top` hits of `shard`, counting all matches.
-    pub fn shard_query<Q>(&self, shard: impl Into<ShardId>, query: Q, top: usize) -> ShardQuery<Q> {
-        ShardQuery::alone(self.context(), shard.into(), query, top)
+    /// Begins what an engine gets for `shard` in this call.
+    pub fn query<Q>(&self, shard: impl Into<ShardId>, query: Q) -> TestQuery<Q> {
+        TestQuery::new(self.context(), shard.into(), query)
     }
 
     /// Gives the call up, and returns when its context knows that.

@@ -36,6 +36,7 @@
 mod call;
 mod link;
 mod node;
+mod query;
 mod socket;
 mod state;
 
@@ -45,6 +46,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 pub use self::call::{OpenCall, TestCall};
 pub use self::link::{Link, Shape};
 pub use self::node::Node;
+pub use self::query::{TestQuery, ranked_docs};
 pub use self::socket::Socket;
 use self::state::State;
 use crate::util::lock;

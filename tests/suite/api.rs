@@ -6,14 +6,18 @@ use shardwire::breaker::{Breaker, Charged, Reservation, Share, Tally, Trip};
 use shardwire::bulk::{CopyGuard, Indexer, JobError, PageStamp, Progress, ShardCopies};
 use shardwire::frame::FrameError;
 use shardwire::replica::{Gate, NotCurrent};
+use shardwire::schema::SchemaError;
 use shardwire::search::{
-    Attempt, DataNode, Fetch, FetchWindow, Fetched, Hit, MissingHit, PartialFetch, Router, Search,
-    SearchError, SearchResults, ShardQuery, ShardResult, SortKeyError, Sources, Wanted,
+    Attempt, Cursor, CursorError, DataNode, Fetch, FetchBatch, FetchWindow, Fetched, Fusion, Hit,
+    MissingHit, Pages, PartialFetch, PointInTime, Router, Search, SearchError, SearchResults,
+    ShardQuery, ShardResult, SortKeyError, Sources, Wanted,
 };
+use shardwire::testing::{Link, Network, Node, OpenCall, Shape, Socket, TestCall, TestQuery};
 use shardwire::wire::{DecodeError, EncodeError};
 use shardwire::{
-    Action, Call, CallContext, ChunkSender, Client, ClientBuilder, Config, ConfigError, FailedDial,
-    Failure, Remote, Server, ServerBuilder, Streaming,
+    Action, Call, CallContext, ChunkReceiver, ChunkSender, Client, ClientBuilder, Config,
+    ConfigError, DuplexSender, FailedDial, Failure, Remote, RemoteService, Server, ServerBuilder,
+    Streaming, Upload,
 };
 
 use crate::support::cluster::{Numbers, Toy};
@@ -32,6 +36,10 @@ const _: fn() = || {
     shared::<(Search<Numbers>, SearchResults<Numbers>, Hit, Fetched)>();
     shared::<(Indexer, Progress, ShardCopies, CopyGuard, PageStamp, Gate)>();
     shared::<(Router, Attempt, MissingHit, Share, FailedDial)>();
+    shared::<(PointInTime, Cursor, Fusion, FetchBatch, RemoteService<(), ()>)>();
+    shared::<(Network, Node, Link, Shape)>();
+    movable::<(Upload<()>, DuplexSender<()>, ChunkReceiver<()>, Pages<Numbers>)>();
+    movable::<(Socket, TestCall, OpenCall, TestQuery<Numbers>)>();
     movable::<(Streaming<()>, Fetch<Numbers>, PartialFetch<Numbers>)>();
 
     error::<Failure>();
@@ -42,6 +50,8 @@ const _: fn() = || {
     error::<FrameError>();
     error::<SearchError>();
     error::<SortKeyError>();
+    error::<CursorError>();
+    error::<SchemaError>();
     error::<JobError>();
     error::<NotCurrent>();
 };

@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
-use shardwire::search::{Engine, Total};
-use shardwire::testing::TestCall;
+use shardwire::search::{Engine, ShardResult, Ties, Total};
+use shardwire::testing::{TestCall, ranked_docs};
 use shardwire::{Action, Bytes, Code, Config, Failure, Server, wire};
 use tokio::time::{Instant, sleep};
 use tower::{BoxError, ServiceBuilder, ServiceExt};
@@ -112,8 +112,9 @@ async fn a_handler_and_an_engine_can_be_tested_alone() {
     assert_eq!(context.time_left(), Some(Duration::from_secs(9)));
 
     let query = Numbers { documents: 6, shards: 2, ..Numbers::default() };
-    let result = Toy::default().query(vec![call.shard_query(1, query, 3)]).await.remove(0).unwrap();
-    assert_eq!((result.total(), result.ranked_docs().len()), (Total::exact(3), 3));
+    let result =
+        Toy::default().query(vec![call.query(1, query).top(3).build()]).await.remove(0).unwrap();
+    assert_eq!((result.total(), ranked_docs(&result, 0).len()), (Total::exact(3), 3));
     assert!(!context.is_cancelled());
     call.cancel().await;
     assert!(context.is_cancelled());
@@ -166,4 +167,26 @@ async fn a_drain_does_not_say_that_all_finished_while_a_blocking_handler_runs() 
     call.abort();
     let all_finished = link.server.drain(Duration::from_millis(500)).await;
     assert_eq!((link.server.stats().calls, all_finished), (1, false));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_test_query_gives_an_engine_each_of_its_options() {
+    let call = TestCall::new("query").open().await;
+    let shard = call.query(1, Numbers::default()).params("p").count_up_to(5).collapse().lists(3);
+    let shard = shard.after("key", 1, "doc").build();
+    assert_eq!((shard.top(), shard.params(), shard.count_up_to()), (10, &b"p"[..], Some(5)));
+    assert_eq!((shard.is_collapsed(), shard.lists()), (true, 3));
+    let after = shard.after().unwrap();
+    assert_eq!((after.sort_key(), after.ties()), (&b"key"[..], Ties::AfterDoc(b"doc")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn hits_of_a_list_that_the_caller_did_not_ask_for_are_dropped() {
+    let call = TestCall::new("query").open().await;
+    let shard = call.query(0, Numbers::default()).build();
+    let mut result: ShardResult<Numbers> = ShardResult::new(&shard, Total::exact(2));
+    result.push("1", "wanted");
+    result.select_list(1);
+    result.push("0", "not wanted");
+    assert_eq!(ranked_docs(&result, 0), [b"wanted"]);
 }

@@ -52,7 +52,7 @@ async fn a_request_carries_the_first_chunk_and_the_end_in_one_frame() {
     let link = Link::simulated(service(Config::default()), Config::default());
     let recorder = Recorder::watch(&link.network);
     let mut upload = link.node.upload(PUT, ()).only_chunk(bytes(500)).await.unwrap();
-    assert_eq!(upload.send(bytes(1)).await.unwrap_err().code(), Code::CANCELLED);
+    assert_eq!(upload.send(bytes(1)).await.unwrap_err().code(), Code::DECLINED);
     assert_eq!(*upload.finish().await.unwrap(), 500);
     assert_eq!(recorder.take_kinds(), [Kind::Request, Kind::Reply]);
 
@@ -154,7 +154,7 @@ async fn a_caller_that_is_still_sending_gets_the_failure_or_the_reply() {
         let (mut sink, answers) = call.await.unwrap();
         let started = Instant::now();
         sink.send_all(endless()).await.unwrap();
-        assert_eq!(sink.send(bytes(1)).await.unwrap_err().code(), Code::CANCELLED);
+        assert_eq!(sink.send(bytes(1)).await.unwrap_err().code(), Code::DECLINED);
         assert!(started.elapsed() < Duration::from_secs(1), "{header}");
         drop(sink);
         assert_eq!(*answers.reply().await.unwrap(), 7);

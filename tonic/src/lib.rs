@@ -30,6 +30,6 @@ mod server;
 mod status;
 
 pub use crate::channel::Channel;
-pub use crate::server::serve;
+pub use crate::server::{CallInfo, serve};
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;

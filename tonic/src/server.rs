@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::mem;
 use std::pin::{Pin, pin};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -44,8 +44,7 @@ const PART_BYTES: usize = 8;
 /// that begins with `/`. So call this once, with all services.
 ///
 /// A handler finds its caller's address with `Request::remote_addr`. The request's extensions also
-/// have a `Weak<`[`CallContext`]`>`, with the caller's certificates and the values of shardwire's
-/// interceptors. It is weak so that a request that outlives its call does not keep that running.
+/// have a [`CallInfo`].
 pub fn serve<S, B>(server: ServerBuilder, service: S) -> ServerBuilder
 where
     S: Service<Request<Body>, Response = Response<B>> + Clone + Send + 'static,
@@ -81,6 +80,18 @@ where
     })
 }
 
+/// The shardwire call that carries a gRPC request. It is among the request's extensions.
+#[derive(Clone, Debug)]
+pub struct CallInfo(Weak<CallContext>);
+
+impl CallInfo {
+    /// The call's context, which has the caller's certificates and what shardwire's interceptors have
+    /// inserted. It is `None` once the call has ended, so a request that is kept does not keep that running.
+    pub fn context(&self) -> Option<CallContext> {
+        self.0.upgrade().map(Arc::unwrap_or_clone)
+    }
+}
+
 fn into_status(error: impl Into<BoxError>) -> Status {
     Status::from_error(error.into())
 }
@@ -113,7 +124,7 @@ fn request_of(call: &Arc<CallContext>, body: RequestBody) -> Result<Request<Body
     }
     let remote_addr = call.peer().address().parse().ok();
     request.extensions_mut().insert(TcpConnectInfo { local_addr: None, remote_addr });
-    request.extensions_mut().insert(Arc::downgrade(call));
+    request.extensions_mut().insert(CallInfo(Arc::downgrade(call)));
     Ok(request)
 }
 

@@ -146,7 +146,7 @@ impl BlockingEngine for Node {
             Code::INVALID_REQUEST => request.without_failover(failure),
             _ => failure,
         };
-        let snapshot = request.snapshot().cloned().unwrap_or_else(|| shard.snapshot());
+        let snapshot = self.snapshot_of(request).cloned().unwrap_or_else(|| shard.snapshot());
         let TextQuery { text, also, .. } = request.query();
         let first = shard.parse(text).map_err(judge)?;
         let others = also.iter().take(request.lists()).map(|text| shard.parse(text));

@@ -56,7 +56,7 @@ impl<Chunk: Message> DuplexSender<Chunk> {
     /// If the future is dropped, the chunk is sent whole or not at all.
     ///
     /// # Errors
-    /// With the call's failure, if it has failed. With [`Code::CANCELLED`] if the handler takes no
+    /// With the call's failure, if it has failed. With [`Code::DECLINED`] if the handler takes no
     /// more chunks: its answers and its reply can then still be read.
     pub async fn send(&mut self, chunk: Chunk) -> Result<(), Failure> {
         if self.try_send(chunk).await? {
@@ -64,7 +64,7 @@ impl<Chunk: Message> DuplexSender<Chunk> {
         }
         let action = self.call.terms.action;
         let message = format_args!("{action:?} takes no more chunks; read its reply");
-        Err(Failure::permanent(Code::CANCELLED, message))
+        Err(Failure::permanent(Code::DECLINED, message))
     }
 
     /// Sends every chunk of `chunks`, and reads it no faster than the handler does. If the handler

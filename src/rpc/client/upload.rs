@@ -42,7 +42,7 @@ impl<Chunk: Message, Reply: Message> Upload<Chunk, Reply> {
     /// See [`DuplexSender::send`].
     ///
     /// # Errors
-    /// With the call's failure, if it has failed. With [`Code::CANCELLED`](crate::Code::CANCELLED)
+    /// With the call's failure, if it has failed. With [`Code::DECLINED`](crate::Code::DECLINED)
     /// if the handler takes no more chunks: [`Upload::finish`] then gives its reply.
     pub async fn send(&mut self, chunk: Chunk) -> Result<(), Failure> {
         self.sink.send(chunk).await

@@ -1,26 +1,57 @@
 //! What a server's interceptors see of a call, and can add to it.
 
 use std::fmt;
-use std::ops::Deref;
+use std::time::Duration;
 
 use tracing::Span;
 
 use super::context::CallContext;
 use super::details::Values;
 use crate::failure::Failure;
+use crate::rpc::Peer;
 
 pub(super) type Interceptor =
     Box<dyn Fn(&mut IncomingCall<'_>) -> Result<(), Failure> + Send + Sync>;
 
 /// A call whose request is yet to be decoded, as an [interceptor](crate::ServerBuilder::intercept)
-/// has it. It dereferences to the call's context.
+/// has it.
 pub struct IncomingCall<'a> {
     call: &'a CallContext,
     values: Values,
     spans: &'a mut Vec<Span>,
 }
 
-impl IncomingCall<'_> {
+impl<'a> IncomingCall<'a> {
+    /// See [`CallContext::peer`].
+    pub fn peer(&self) -> &'a Peer {
+        self.call.peer()
+    }
+
+    /// See [`CallContext::action`].
+    pub fn action(&self) -> &'static str {
+        self.call.action()
+    }
+
+    /// See [`CallContext::name`].
+    pub fn name(&self) -> &'a str {
+        self.call.name()
+    }
+
+    /// See [`CallContext::header`].
+    pub fn header(&self, name: &str) -> Option<&'a str> {
+        self.call.header(name)
+    }
+
+    /// See [`CallContext::headers`].
+    pub fn headers(&self) -> impl Iterator<Item = (&'a str, &'a [u8])> + use<'a> {
+        self.call.headers()
+    }
+
+    /// See [`CallContext::time_left`].
+    pub fn time_left(&self) -> Option<Duration> {
+        self.call.time_left()
+    }
+
     /// Adds a value that the handler [gets](CallContext::extension) by its type, in place of any of the
     /// same type. The budget does not count it.
     pub fn insert_extension<T: Send + Sync + 'static>(&mut self, value: T) {
@@ -35,14 +66,6 @@ impl IncomingCall<'_> {
     /// Runs later interceptors, the handler and the observers within `span`.
     pub fn instrument(&mut self, span: Span) {
         self.spans.push(span);
-    }
-}
-
-impl Deref for IncomingCall<'_> {
-    type Target = CallContext;
-
-    fn deref(&self) -> &CallContext {
-        self.call
     }
 }
 

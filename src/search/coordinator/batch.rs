@@ -11,7 +11,6 @@ use super::ranking::Ranking;
 pub(super) const MAX_HITS: usize = 1024;
 
 /// Some hits of a fetch with their documents, in order. See [`Fetch::next_batch`](super::Fetch::next_batch).
-#[derive(Default)]
 pub struct FetchBatch {
     /// For each source. A batch ends where the source that is due needs its next chunk.
     pub(super) chunks: Vec<Option<Arc<Chunk<Arc<Ranking>>>>>,
@@ -32,6 +31,10 @@ impl FetchBatch {
             let chunk = self.chunks[source].as_deref().expect("a batch has the chunks of its hits");
             BorrowedHit { ranking: &chunk.owner, index, source: chunk.get(span) }
         })
+    }
+
+    pub(super) fn empty() -> Self {
+        Self { chunks: Vec::new(), hits: Vec::new() }
     }
 
     pub(super) fn clear(&mut self) {

@@ -111,7 +111,7 @@ impl<Q: Query> Fetch<Q> {
             kept: session.kept.clone(),
             state: State::Ready(Box::new(Gather::new(session, options, order))),
             statistics: Vec::new(),
-            batch: FetchBatch::default(),
+            batch: FetchBatch::empty(),
         }
     }
 

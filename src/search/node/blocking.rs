@@ -24,7 +24,7 @@ pub trait BlockingEngine: Send + Sync + 'static {
     ///
     /// # Errors
     /// If the shard cannot answer. The coordinator then tries another copy, unless the failure
-    /// holds [on every copy](ShardQuery::without_failover).
+    /// is marked [to be tried on none](ShardQuery::without_failover).
     fn query(
         &self,
         shard: &ShardQuery<Self::Query>,
@@ -33,6 +33,14 @@ pub trait BlockingEngine: Send + Sync + 'static {
     /// What it does beyond plain searches. Default: nothing.
     fn abilities(&self) -> Abilities {
         Abilities::NONE
+    }
+
+    /// The context of an earlier query, which the query of `shard` is to see in place of the shard's
+    /// present state. The fetch gets the same, whatever context this query's result has.
+    ///
+    /// Only an engine with [`Abilities::SNAPSHOTS`] ever gets one. Call this, and do not override it.
+    fn snapshot_of<'a>(&self, shard: &'a ShardQuery<Self::Query>) -> Option<&'a Self::Context> {
+        shard.snapshot()
     }
 
     /// Reads one document's source, or gives `None` if it is gone.

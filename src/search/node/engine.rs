@@ -44,6 +44,14 @@ pub trait Engine: Send + Sync + 'static {
         Abilities::NONE
     }
 
+    /// The context of an earlier query, which the query of `shard` is to see in place of the shard's
+    /// present state. The fetch gets the same, whatever context this query's result has.
+    ///
+    /// Only an engine with [`Abilities::SNAPSHOTS`] ever gets one. Call this, and do not override it.
+    fn snapshot_of<'a>(&self, shard: &'a ShardQuery<Self::Query>) -> Option<&'a Self::Context> {
+        shard.snapshot()
+    }
+
     /// Reads a window of documents, in whatever order suits, and adds them to `sources` in the
     /// window's.
     ///
@@ -60,11 +68,14 @@ pub trait Engine: Send + Sync + 'static {
     ) -> impl Future<Output = Result<(), Failure>> + Send;
 }
 
+/// An engine's `Context`, which a [`ShardQuery`] cannot name.
+pub(crate) type Snapshot = Arc<dyn Any + Send + Sync>;
+
 /// What all the shards of one query have in common.
 pub(super) struct QueryJob<Q> {
     pub request: NodeQueryRequest<Q>,
-    /// For each shard, the `Open` context that the query is to see, if it names any.
-    pub snapshots: Vec<Option<Arc<dyn Any + Send + Sync>>>,
+    /// For each shard, the context that the query is to see, if it names any.
+    pub snapshots: Vec<Option<Snapshot>>,
     pub call: CallContext,
     /// When to give up on shards, if the search may be partial.
     pub cutoff: Option<Instant>,
@@ -109,18 +120,6 @@ impl<Q> ShardQuery<Q> {
     /// Only an engine with [`Abilities::CURSORS`] ever gets one.
     pub fn after(&self) -> Option<After<'_>> {
         Some(self.job.request.after.as_ref()?.seen_from(self.shard()))
-    }
-
-    /// The context of an earlier query, which this one is to see in place of the shard's present
-    /// state. The fetch gets the same, whatever context this query's result has.
-    ///
-    /// Only an engine with [`Abilities::SNAPSHOTS`] ever gets one.
-    ///
-    /// # Panics
-    /// If there is one, and `C` is not the engine's `Context`.
-    pub fn snapshot<C: 'static>(&self) -> Option<&C> {
-        let open = self.job.snapshots.get(self.index)?.as_ref()?.downcast_ref::<Open<C>>();
-        Some(&*open.expect("a snapshot has the type of its engine's `Context`").context)
     }
 
     /// Whether hits are [pushed in groups](ShardResult::push_in_group). The shard must then give the
@@ -170,24 +169,25 @@ impl<Q> ShardQuery<Q> {
 
     /// Marks a `failure` that every copy of the shard would give, such as a query's bad syntax. A
     /// coordinator that gets it as the shard's result tries no other copy.
+    #[must_use]
     pub fn without_failover(&self, failure: Failure) -> Failure {
         failure.with_first_detail(EVERY_COPY, true)
     }
 
+    pub(super) fn snapshot<C: 'static>(&self) -> Option<&C> {
+        let snapshot = self.job.snapshots.get(self.index)?.as_ref()?;
+        Some(snapshot.downcast_ref().expect("a snapshot has the type of its engine's `Context`"))
+    }
+
     /// A query of one shard, which no node has received.
     #[cfg(feature = "testing")]
-    pub(crate) fn alone(call: CallContext, id: ShardId, query: Q, top: usize) -> Self {
-        use crate::search::messages::{QueryShard, SearchId};
-        let shards = vec![QueryShard { id, params: Bytes::new(), snapshot: None }];
-        let request = NodeQueryRequest::plain(SearchId { id: [0; 16] }, shards, query, top);
-        let job = QueryJob {
-            request,
-            snapshots: Vec::new(),
-            call,
-            cutoff: None,
-            late: None,
-            turn: Mutex::default(),
-        };
+    pub(crate) fn alone(
+        call: CallContext,
+        request: NodeQueryRequest<Q>,
+        snapshot: Option<Snapshot>,
+    ) -> Self {
+        let (snapshots, turn) = (vec![snapshot], Mutex::default());
+        let job = QueryJob { request, snapshots, call, cutoff: None, late: None, turn };
         Self { job: Arc::new(job), index: 0 }
     }
 }

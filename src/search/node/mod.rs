@@ -20,6 +20,8 @@ use tokio_util::task::TaskTracker;
 
 pub use self::blocking::{Blocking, BlockingEngine};
 use self::contexts::Contexts;
+#[cfg(feature = "testing")]
+pub(crate) use self::engine::Snapshot;
 pub use self::engine::{Engine, FetchWindow, ShardQuery, Wanted};
 use self::held_hits::HeldHits;
 pub use self::result::ShardResult;

@@ -45,7 +45,7 @@ pub(super) async fn answer<E: Engine>(
     let most_hits = (saturating_usize(request.top).saturating_mul(count))
         .saturating_mul(request.more_lists as usize + 1);
     let turn = Mutex::new(node.turns.take(most_hits, allowance_bytes).await);
-    let snapshots = opened.iter().map(|open| open.clone().map(|open| open as _)).collect();
+    let snapshots = opened.iter().map(|open| Some(open.as_ref()?.context.clone() as _)).collect();
     let job = Arc::new(QueryJob { request, snapshots, call, cutoff, late, turn });
     let QueryJob { request, call, .. } = &*job;
 

@@ -77,15 +77,15 @@ impl<Q: Query, C> ShardResult<Q, C> {
         if self.is_collapsed {
             return self.push_grouped(group, hit);
         }
-        self.lists[self.selected_list].push(hit);
+        if let Some(list) = self.lists.get_mut(self.selected_list) {
+            list.push(hit);
+        }
     }
 
     /// Has the hits that are added from now on go to another of the query's lists. The first is 0.
     ///
-    /// # Panics
-    /// If the query [has](ShardQuery::lists) no such list.
+    /// The caller chooses how many lists a query [has](ShardQuery::lists). Hits of any other are dropped.
     pub fn select_list(&mut self, list: usize) {
-        assert!(list < self.lists.len(), "the query has no list {list}");
         self.selected_list = list;
     }
 
@@ -122,20 +122,23 @@ impl<Q: Query, C> ShardResult<Q, C> {
         self.total
     }
 
-    /// The ids of the first list's hits, the best first.
-    pub fn ranked_docs(&self) -> Vec<&[u8]> {
-        self.lists[0].sorted().into_iter().map(|hit| hit.doc).collect()
-    }
-
     /// The aggregation, if one was set.
     pub fn aggregation(&self) -> Option<&Aggregation<Q>> {
         self.aggregation.as_ref()
     }
 
+    #[cfg(feature = "testing")]
+    pub(crate) fn ranked_docs(&self, list: usize) -> Vec<&[u8]> {
+        let hits = self.lists.get(list).map(HitList::sorted).unwrap_or_default();
+        hits.into_iter().map(|hit| hit.doc).collect()
+    }
+
     #[inline(never)]
     fn push_grouped(&mut self, group: Option<&[u8]>, hit: Entry<'_>) {
         let data = Entry::data_in_group(group, hit.data);
-        self.lists[self.selected_list].push(Entry { data: &data, ..hit });
+        if let Some(list) = self.lists.get_mut(self.selected_list) {
+            list.push(Entry { data: &data, ..hit });
+        }
     }
 }
 

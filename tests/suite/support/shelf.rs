@@ -50,7 +50,8 @@ pub struct Shelf(Arc<Mutex<Books>>);
 impl Shelf {
     /// It cuts as early as it may, so that a node which cut too early would show.
     fn query_one(&self, request: &ShardQuery<ByValue>) -> ShardResult<ByValue, Books> {
-        let books = request.snapshot().cloned().unwrap_or_else(|| self.0.lock().unwrap().clone());
+        let books =
+            self.snapshot_of(request).cloned().unwrap_or_else(|| self.0.lock().unwrap().clone());
         let own = books.iter().filter(|book| Some(book.shard) == request.shard().to_u32());
         let mut result = ShardResult::new(request, Total::exact(own.clone().count() as u64));
         for list in 0..request.lists() {

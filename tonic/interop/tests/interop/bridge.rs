@@ -206,8 +206,8 @@ async fn a_handler_gets_its_callers_address_and_certificates() {
 
     let (peers, mut seen) = tokio::sync::mpsc::unbounded_channel();
     let service = InterceptedService::new(Obedient::new().0, move |request: Request<()>| {
-        let call = request.extensions().get::<std::sync::Weak<CallContext>>().unwrap();
-        let call = call.upgrade().unwrap();
+        let call = request.extensions().get::<shardwire_tonic::CallInfo>().unwrap();
+        let call = call.context().unwrap();
         let peer = call.peer();
         peers.send((request.remote_addr(), peer.certificates().to_vec())).unwrap();
         Ok(request)
