@@ -22,7 +22,7 @@ pub const JSON_PARAMS: &[u8] = b"json";
 /// Essential, so that a node with a full budget can still be asked about it.
 pub const INFO: Action<(), NodeInfo> = Action::new("reference/info").essential();
 
-/// Reads the whole shard with that number. Nodes of the first release do not have it.
+/// Reads the whole shard with that number. Nodes of release 0.1.0 do not have it.
 pub const DIGEST: Action<u32, Digest> = Action::new("reference/digest");
 
 message! {

@@ -21,11 +21,12 @@ struct Allowance {
     shares: usize,
 }
 
-/// One job's part of a quarter of a budget. Made by [`Breaker::share`], and given back on drop.
+/// One job's part of what a budget sets aside for chunks. Made by [`Breaker::share`], and given back on drop.
 ///
 /// A job that merges streams holds a half-read chunk of each while it waits for another, and only
 /// smaller chunks keep many such jobs from filling the budget. A share is a plan, not a
-/// reservation: the chunks are charged when they arrive.
+/// reservation: the chunks are charged when they arrive. How the parts are worked out may change
+/// in any release.
 #[derive(Debug)]
 pub struct Share {
     budget: Breaker,
@@ -65,11 +66,10 @@ impl Share {
         self.bytes < self.most_bytes / 4
     }
 
-    /// Grows towards an equal part of three quarters of the allowance. The rest is for newcomers.
-    ///
-    /// Shares never shrink, so earlier ones may have left nothing. It then borrows from a further
-    /// three sixteenths of the budget.
+    /// Takes more, if others have given some back or this share has far less than they have.
     pub fn grow(&mut self) {
+        // The goal is an equal part of three quarters of the allowance, and the rest is for newcomers.
+        // Shares never shrink, so earlier ones may have left nothing. This one then borrows.
         let (bytes, budget) = (self.bytes, self.budget.clone());
         let allowances = &mut budget.tree().allowances;
         self.add(allowances, |shares, remaining, whole| {

@@ -87,11 +87,11 @@ impl ShardCopies {
         self
     }
 
-    /// Takes the place of earlier sinks with the same `id`, as after a restart, so that what they
-    /// still have on its way cannot overwrite what this one stores.
+    /// Continues the load `id`, as after a restart, so that nodes refuse the pages that the earlier
+    /// process still has on their way.
     ///
-    /// `first_page` must be above every number that they have used, of which each write takes
-    /// one. The time in microseconds will do. By default the id is random, and pages count from 0.
+    /// Each write takes a page number, and `first_page` must be above all that the load has used. The
+    /// time in microseconds will do. By default, and in a clone, the id is random and pages count from 0.
     pub fn continue_load(mut self, id: u64, first_page: u64) -> Self {
         self.load = Load { id, next_page: first_page };
         self

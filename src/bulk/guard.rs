@@ -62,8 +62,8 @@ impl PageStamp {
 /// page of its load has overtaken.
 ///
 /// Put it **under the shard's write lock**, and hold that lock from [`CopyGuard::admit`] until the
-/// page is stored: a page that has timed out may still be running when its repeat arrives. It need
-/// not be stored, because no call outlives the process that it was sent to.
+/// page is stored: a page that has timed out may still be running when its repeat arrives. The guard
+/// need not be saved to disk, because no call outlives the process that it was sent to.
 ///
 /// ```
 /// use std::sync::Mutex;

@@ -174,7 +174,7 @@ impl Config {
         self
     }
 
-    /// Gives the calls of this name a priority, in place of the one that their action declares.
+    /// Gives the calls of exactly this name a priority, in place of the one that their action declares.
     ///
     /// This is for a name that is [known only at run time](crate::Action::prefix), or an action that
     /// another crate declares. Set it on the caller and on the node that answers.
@@ -202,7 +202,7 @@ impl Config {
         /// each caller asks. Default: [`Compression::Off`].
         compression: Compression,
         /// How many names under [prefixes](crate::Action::prefix) a client or a server keeps. Calls of
-        /// further names are observed by their prefix, and their answers are not foreseen.
+        /// further names are observed by their prefix, and share its estimate of an answer's length.
         /// Default: 4,096.
         max_prefix_names: usize,
         /// The longest frame, which is how much of one call another may have to wait for.

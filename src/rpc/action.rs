@@ -86,7 +86,8 @@ impl<Request, Reply> Action<Request, Reply> {
         action
     }
 
-    /// Has a handler that has started run to its end although its caller has gone, as a write must.
+    /// Does not cancel a handler that has started when its caller gives up, times out or is lost. Use it
+    /// for writes.
     ///
     /// The call stays charged until then, and [`Server::drain`](crate::Server::drain) waits for it.
     /// Its context still says that it [is cancelled](crate::CallContext::is_cancelled).

@@ -36,8 +36,8 @@ impl Shape {
         self
     }
 
-    /// How much each connection can write that is neither read nor needed to keep up the link's
-    /// rate, as a socket's buffers take it. At least 1. Default: 128 KiB.
+    /// The size of a socket's buffers: how much a connection can write, beyond what is in flight,
+    /// before a write blocks. At least 1. Default: 128 KiB.
     pub fn buffer_bytes(mut self, bytes: usize) -> Self {
         self.buffer_bytes = bytes.max(1);
         self

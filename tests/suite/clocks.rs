@@ -61,7 +61,7 @@ async fn a_slow_and_steady_link_fails_no_call() {
     }
 }
 
-/// FRM-9. A receiver of the first release counts only a message's own bytes.
+/// FRM-9. A receiver of release 0.1.0 counts only a message's own bytes.
 #[tokio::test(start_paused = true)]
 async fn on_a_slow_link_each_unfinished_message_keeps_the_pace_by_itself() {
     let link = slow_link(service(Config::default()), 50_000);

@@ -113,7 +113,7 @@ struct Nodes<'a> {
 
 impl Nodes<'_> {
     /// Checks that the nodes are the ones that the load began with, which is all that can be done
-    /// for those of the first release. One that is away now has stored all that it was sent.
+    /// for those of release 0.1.0. One that is away now has stored all that it was sent.
     async fn confirm(&self) -> Result<()> {
         let answers = cluster::ask(self.client, self.addresses, ASK_TIMEOUT).await;
         answers.iter().flatten().try_for_each(|node| self.check.confirm(node))

@@ -69,7 +69,7 @@ struct Stored {
     /// The ids of the shards' copies that have every line before the position.
     copies: BTreeSet<String>,
     position: Position,
-    /// What the nodes know the load by, through all its runs. The first release did not write it.
+    /// What the nodes know the load by, through all its runs. Release 0.1.0 did not write it.
     #[serde(default = "new_load_id")]
     load: u64,
 }

@@ -1,7 +1,7 @@
 //! How quick the link is, and the sizes that follow from that.
 //!
 //! A receiver closes a connection on which an unfinished message arrives too slowly, and those of
-//! the first release count only that message's own bytes. So on a slow link frames shrink, fewer
+//! release 0.1.0 count only that message's own bytes. So on a slow link frames shrink, fewer
 //! messages are unfinished, and those have a larger share. The receiver's clock is taken to be set
 //! as this node's is.
 

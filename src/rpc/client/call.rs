@@ -62,8 +62,9 @@ impl<A, Request> Call<A, Request> {
         self
     }
 
-    /// Says that the call's [name](Call::named) is one of few, and no stranger's. Observers are then
-    /// told it although no call of that name has succeeded.
+    /// Marks the call's [name](Call::named) as safe to use as a label of metrics. Without this,
+    /// observers see only the prefix until a call of that name has succeeded. Never use it for a name
+    /// that comes from untrusted input.
     pub fn vouch_for_name(mut self) -> Self {
         self.plan.options.action.is_vouched_for = true;
         self
@@ -305,11 +306,11 @@ impl<Request: Message, Sent: Message, Answer: Message, Reply: Message>
         self
     }
 
-    /// Reserves only so much for the first answers, instead of a whole chunk. If they are longer,
-    /// they wait a round trip.
+    /// How many bytes the handler may send before this side grants more. They are reserved when the
+    /// call opens, and a longer first answer costs one more round trip. Default: a whole chunk.
     ///
-    /// First credit takes at most an eighth of the budget, and a call that finds none waits so too.
-    /// Lower it for calls that are many, and mostly have one small answer.
+    /// Lower it for calls that are many, and mostly have one small answer: first credit takes at most
+    /// an eighth of the budget, and a call that finds none left pays that round trip too.
     pub fn first_credit_bytes(mut self, bytes: usize) -> Self {
         self.plan.options.first_credit_bytes = bytes;
         self

@@ -113,10 +113,10 @@ impl CallContext {
         given.map_or(self.action(), Name::as_str)
     }
 
-    /// Says that the [name](CallContext::name) is one that the handler knows, as a reply does too.
+    /// Marks the call's [name](CallContext::name) as a real one. Observers and metrics then get it in
+    /// place of the prefix, and the server learns how long its answers are.
     ///
-    /// The server then keeps the name: observers are told it, and it has an estimate of its answers'
-    /// length. This is for calls that may never succeed, such as a stream without an end.
+    /// A successful reply does this by itself. Call it in a stream that may never reply.
     pub fn vouch_for_name(&self) {
         if let Some(details) = &self.0.details {
             details.keep_name(&self.0.inbound.config);

@@ -3,7 +3,7 @@
 use crate::message;
 use crate::rpc::Action;
 
-/// Asks a node how it is. Every server answers it, even at a full budget. One of the first release
+/// Asks a node how it is. Every server answers it, even at a full budget. One of release 0.1.0
 /// fails it with [`Code::UNKNOWN_ACTION`](crate::Code::UNKNOWN_ACTION).
 pub const HEALTH: Action<(), Health> = Action::new("shardwire/health").essential();
 

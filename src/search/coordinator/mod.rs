@@ -225,8 +225,9 @@ impl<Q: Query> Search<Q> {
         Pages::new(self, max_hits)
     }
 
-    /// From which sum of `skip` and `size` a node sends only its likely share of the hits at first,
-    /// and more only if they could matter. The result is the same. Default: 256.
+    /// When `skip` and `size` add up to at least `hits`, each node first sends only a part of its
+    /// hits, and the rest if they could matter. The result is the same. `usize::MAX` turns this off.
+    /// Default: 256.
     pub fn two_rounds_from(mut self, hits: usize) -> Self {
         self.two_rounds_from = Some(hits);
         self

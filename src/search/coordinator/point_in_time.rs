@@ -12,7 +12,8 @@ use crate::search::messages::SearchId;
 /// Each shard as an earlier search saw it. A search [at](super::Search::at) it sees the same.
 ///
 /// A snapshot lives on the one node that answered, so no other copy can stand in for it. The nodes
-/// keep them until this and its clones are dropped.
+/// keep them until this and its clones are dropped. Unlike a cursor it has no stored form, so it cannot
+/// be handed to another process.
 #[derive(Clone)]
 pub struct PointInTime(Arc<Kept>);
 

@@ -80,8 +80,8 @@ impl<E: Engine> DataNode<E> {
         self
     }
 
-    /// How much the hits may take that deep pages have held back for a second round. The oldest make
-    /// way, and a search that then needs them starts over. Default: an eighth of the call's budget.
+    /// The memory for the hits that a deep search leaves here between its two rounds. When that is
+    /// full the oldest are dropped, and their search starts over. Default: an eighth of the call's budget.
     #[must_use]
     pub fn max_held_hits_bytes(mut self, bytes: usize) -> Self {
         self.max_held_hits_bytes = Some(bytes);
