@@ -173,7 +173,7 @@ async fn search(case: &Arc<Case>, nodes: usize, random: &mut fastrand::Rng) -> E
 
 /// QRY-2, QRY-3
 #[tokio::test(start_paused = true)]
-async fn s12_every_case_gives_its_expected_answer_however_shards_are_grouped_and_ordered() {
+async fn every_case_gives_its_expected_answer_however_shards_are_grouped_and_ordered() {
     let path = env::var_os("MERGE_CASES")
         .unwrap_or(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/merge-cases.jsonl").into());
     let text =

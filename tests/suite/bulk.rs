@@ -114,7 +114,7 @@ fn counts(status: &Status) -> (State, [u64; 5]) {
 
 /// BULK-2
 #[tokio::test(start_paused = true)]
-async fn b1_a_page_with_temporary_failures_counts_once_and_is_sent_again_whole() {
+async fn a_page_with_temporary_failures_counts_once_and_is_sent_again_whole() {
     let mut store = Store::new(Config::default(), |request, number| {
         (request == 0 && number % 63 == 0).then(busy)
     });
@@ -128,7 +128,7 @@ async fn b1_a_page_with_temporary_failures_counts_once_and_is_sent_again_whole()
 
 /// BULK-2
 #[tokio::test(start_paused = true)]
-async fn b2_one_irrecoverable_item_fails_the_job_without_a_retry() {
+async fn one_irrecoverable_item_fails_the_job_without_a_retry() {
     type Fails = fn(usize, usize) -> Option<Failure>;
     let every: Fails = |_, _| Some(conflict());
     let one_among_temporary: Fails =
@@ -148,7 +148,7 @@ async fn b2_one_irrecoverable_item_fails_the_job_without_a_retry() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn b3_retries_run_out_and_a_clean_page_resets_their_count() {
+async fn retries_run_out_and_a_clean_page_resets_their_count() {
     let mut store =
         Store::new(Config::default(), |request, _| (request % 4 != 3 || request > 8).then(busy));
     let started = tokio::time::Instant::now();
@@ -160,7 +160,7 @@ async fn b3_retries_run_out_and_a_clean_page_resets_their_count() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn b4_a_job_that_is_killed_at_any_point_and_run_again_stores_every_document() {
+async fn a_job_that_is_killed_at_any_point_and_run_again_stores_every_document() {
     for awaits in 0.. {
         let mut store = Store::new(Config::default(), |request, _| (request == 1).then(busy));
         let indexer = Indexer::new();
@@ -191,7 +191,7 @@ async fn b4_a_job_that_is_killed_at_any_point_and_run_again_stores_every_documen
 
 /// BULK-3
 #[tokio::test(start_paused = true)]
-async fn b5_a_page_that_can_never_fit_is_halved_down_to_one_document() {
+async fn a_page_that_can_never_fit_is_halved_down_to_one_document() {
     let mut store = Store::new(with_budget(MIB), |_, _| None);
     let (result, _) = store
         .index(Indexer::new().max_retries(0), Numbered { size: |_| 10 * KIB, ..numbered(1000) })
@@ -216,7 +216,7 @@ async fn b5_a_page_that_can_never_fit_is_halved_down_to_one_document() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn b6_a_failed_read_is_handled_like_a_failed_write_and_counted_apart() {
+async fn a_failed_read_is_handled_like_a_failed_write_and_counted_apart() {
     let mut store = Store::new(Config::default(), |_, _| None);
     let (result, status) = store
         .index(Indexer::new(), Numbered { failures: vec![conflict(), busy()], ..numbered(9) })

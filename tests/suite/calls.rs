@@ -111,7 +111,7 @@ async fn a_producer_keeps_pace_with_its_reader_and_stops_when_the_stream_is_drop
 
 /// CALL-10
 #[tokio::test]
-async fn c3_a_flood_of_cancelled_calls_leaves_the_connection_alive_and_handlers_bounded() {
+async fn a_flood_of_cancelled_calls_leaves_the_connection_alive_and_handlers_bounded() {
     let (release, released) = watch::channel(false);
     let server = service(Config::default().max_calls(100)).handle(HANG, move |(), call| {
         // Work that does not notice its cancellation.
@@ -141,7 +141,7 @@ async fn c3_a_flood_of_cancelled_calls_leaves_the_connection_alive_and_handlers_
 }
 
 #[tokio::test]
-async fn c4_blocking_work_sees_the_deadline_and_stays_charged_until_it_ends() {
+async fn blocking_work_sees_the_deadline_and_stays_charged_until_it_ends() {
     let (saw, mut seen) = mpsc::unbounded_channel();
     let finish = Arc::new(std::sync::Barrier::new(2));
     let barrier = finish.clone();
@@ -169,7 +169,7 @@ async fn c4_blocking_work_sees_the_deadline_and_stays_charged_until_it_ends() {
 
 /// CALL-8, CRED-7
 #[tokio::test]
-async fn c6_a_bad_body_or_a_panic_fails_only_its_own_call() {
+async fn a_bad_body_or_a_panic_fails_only_its_own_call() {
     const PANIC: Action<bool, ()> = Action::new("panic");
     let server = service(Config::default()).handle(PANIC, |at_once, _| {
         assert!(!at_once, "a handler that panics before it returns its future");
@@ -200,7 +200,7 @@ async fn c6_a_bad_body_or_a_panic_fails_only_its_own_call() {
 
 /// CALL-8, ENC-8
 #[tokio::test]
-async fn c7_an_unknown_code_action_or_header_concerns_that_call_alone() {
+async fn an_unknown_code_action_or_header_concerns_that_call_alone() {
     const FAIL: Action<u32, ()> = Action::new("fail");
     let server = service(Config::default()).handle(FAIL, |number, call| async move {
         let bytes = script::encode(&number);
@@ -225,7 +225,7 @@ async fn c7_an_unknown_code_action_or_header_concerns_that_call_alone() {
 
 /// CALL-7
 #[tokio::test]
-async fn c11_a_handler_that_passes_on_a_refusal_is_not_said_never_to_have_run() {
+async fn a_handler_that_passes_on_a_refusal_is_not_said_never_to_have_run() {
     let far = Link::tcp(service(with_budget(MIB)), Config::default()).await;
     let (writes, next) = (Arc::new(AtomicUsize::new(0)), far.node.clone());
     let written = writes.clone();

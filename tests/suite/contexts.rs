@@ -17,7 +17,7 @@ use crate::support::*;
 
 /// CTX-2
 #[tokio::test(start_paused = true)]
-async fn s4_a_search_that_is_dropped_at_any_await_leaves_no_context() {
+async fn a_search_that_is_dropped_at_any_await_leaves_no_context() {
     for nodes_get_ahead in [false, true] {
         let mut awaits = 0;
         loop {
@@ -52,7 +52,7 @@ async fn s4_a_search_that_is_dropped_at_any_await_leaves_no_context() {
 
 /// CTX-3
 #[tokio::test(start_paused = true)]
-async fn s4_a_query_that_finishes_after_the_release_registers_nothing() {
+async fn a_query_that_finishes_after_the_release_registers_nothing() {
     let cluster = Cluster::simulated(&[3], Config::default()).await;
     let (node, remote) = (&cluster.nodes[0], cluster.client.remote("0"));
     node.toy().is_held.send_replace(true);
@@ -85,7 +85,7 @@ async fn a_context_whose_answer_was_lost_is_released_over_a_new_connection() {
 
 /// CTX-4
 #[tokio::test(start_paused = true)]
-async fn s5_the_leases_of_a_coordinator_that_died_run_out() {
+async fn the_leases_of_a_coordinator_that_died_run_out() {
     let node = DataNode::new(Toy::default());
     let server = node.register(Server::builder(Config::default())).build().unwrap();
     let network = Network::default();

@@ -99,7 +99,7 @@ fn reading_opens_the_window_and_a_need_that_crossed_an_ack_is_ignored() {
 
 /// CRED-6
 #[test]
-fn m6_a_blocked_stream_holds_no_part_while_it_waits_for_the_whole() {
+fn a_blocked_stream_holds_no_part_while_it_waits_for_the_whole() {
     let mut script = Script::caller(Config::default());
     let key = script.open(0, Some((128 * KIB, 64 * KIB)));
     script.sent();

@@ -18,7 +18,7 @@ use crate::support::*;
 const PATIENCE: Duration = Duration::from_secs(30);
 
 #[tokio::test(flavor = "multi_thread")]
-async fn c9_during_a_drain_each_call_finishes_or_is_marked_as_never_run() {
+async fn during_a_drain_each_call_finishes_or_is_marked_as_never_run() {
     const NOTE: Action<(usize, shardwire::Bytes), ()> = Action::new("note");
     for round in 0..20 {
         let ran = Arc::new(Mutex::new(BTreeSet::new()));
@@ -70,7 +70,7 @@ async fn a_drain_lets_a_stream_finish_and_cuts_what_outlasts_its_patience() {
 
 /// CTX-5
 #[tokio::test(start_paused = true)]
-async fn s13_a_search_that_is_between_query_and_fetch_outlives_the_start_of_a_drain() {
+async fn a_search_that_is_between_query_and_fetch_outlives_the_start_of_a_drain() {
     let cluster = Cluster::simulated(&[3, 3], Config::default()).await;
     let query = Numbers { documents: 40, ..Numbers::default() };
     let results = cluster.search_for(query.clone(), 2).await.unwrap();

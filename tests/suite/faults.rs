@@ -39,7 +39,7 @@ async fn every_byte() -> Vec<(usize, u64)> {
 }
 
 #[tokio::test(start_paused = true)]
-async fn c1_a_cut_at_any_byte_is_an_error_and_never_a_shorter_result() {
+async fn a_cut_at_any_byte_is_an_error_and_never_a_shorter_result() {
     for (direction, at) in every_byte().await {
         let (link, directions) = pair();
         directions[direction].cut_after(at);
@@ -52,7 +52,7 @@ async fn c1_a_cut_at_any_byte_is_an_error_and_never_a_shorter_result() {
 
 /// FRM-2
 #[tokio::test(start_paused = true)]
-async fn c2_any_single_flipped_bit_is_detected() {
+async fn any_single_flipped_bit_is_detected() {
     for (direction, at) in every_byte().await {
         for bit in 0..8 {
             let (link, directions) = pair();
@@ -70,7 +70,7 @@ async fn c2_any_single_flipped_bit_is_detected() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn c5_a_silent_link_is_noticed_by_ping_and_the_next_call_dials_again() {
+async fn a_silent_link_is_noticed_by_ping_and_the_next_call_dials_again() {
     let (link, directions) = pair();
     link.node.call(BYTES, 1).await.unwrap();
     directions.iter().for_each(testing::Link::stall);
@@ -97,7 +97,7 @@ const STRANGERS: [(&[u8], &str); 8] = [
 
 /// FRM-1
 #[tokio::test]
-async fn c8_a_stranger_that_dials_is_closed_at_its_first_bytes() {
+async fn a_stranger_that_dials_is_closed_at_its_first_bytes() {
     let link = Link::tcp(
         service(Config::default().connect_timeout(Duration::from_secs(600))),
         Config::default(),
@@ -113,7 +113,7 @@ async fn c8_a_stranger_that_dials_is_closed_at_its_first_bytes() {
 }
 
 #[tokio::test]
-async fn c8_a_client_says_what_it_seems_to_have_dialled() {
+async fn a_client_says_what_it_seems_to_have_dialled() {
     let client = Client::new(Config::default()).unwrap();
     for (first, name) in STRANGERS {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();

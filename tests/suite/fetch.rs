@@ -16,7 +16,7 @@ use crate::support::*;
 
 /// FET-2
 #[tokio::test(start_paused = true)]
-async fn s10_a_result_that_fits_one_chunk_is_one_request_and_one_reply() {
+async fn a_result_that_fits_one_chunk_is_one_request_and_one_reply() {
     let cluster = Cluster::simulated(&[3], Config::default()).await;
     let results = cluster.search(100).await.unwrap();
     assert_eq!(cluster.recorder.take_kinds(), [Kind::Request, Kind::Reply]);
@@ -43,7 +43,7 @@ async fn a_larger_result_is_start_hits_and_final_and_a_large_hit_travels_alone()
 
 /// CRED-6
 #[tokio::test(start_paused = true)]
-async fn s11_a_slow_consumer_has_no_more_in_flight_than_the_window_or_one_message() {
+async fn a_slow_consumer_has_no_more_in_flight_than_the_window_or_one_message() {
     for hit_bytes in [20 * KIB, 700 * KIB] {
         let cluster = Cluster::simulated(
             &[3],
@@ -67,7 +67,7 @@ async fn s11_a_slow_consumer_has_no_more_in_flight_than_the_window_or_one_messag
 
 /// FET-4
 #[tokio::test]
-async fn s8_an_engine_that_fails_in_mid_fetch_stops_and_the_coordinator_hears_why() {
+async fn an_engine_that_fails_in_mid_fetch_stops_and_the_coordinator_hears_why() {
     for version in [1, 3] {
         let cluster = Cluster::tcp(&[version], Config::default()).await;
         cluster.nodes[0].faults().failing_document = Some(801);
@@ -94,7 +94,7 @@ async fn s8_an_engine_that_fails_in_mid_fetch_stops_and_the_coordinator_hears_wh
 
 /// FET-6
 #[tokio::test(start_paused = true)]
-async fn s9_after_a_cut_or_a_flipped_bit_the_fetch_goes_on_from_the_next_hit() {
+async fn after_a_cut_or_a_flipped_bit_the_fetch_goes_on_from_the_next_hit() {
     for version in [2, 3] {
         let places = [(true, 13), (true, 700_001), (true, 1_400_000), (false, 50), (false, 900)];
         for (is_cut, (in_answers, at)) in
@@ -153,7 +153,7 @@ async fn a_fetch_with_a_context_dials_a_bounded_number_of_times_and_never_anothe
 
 /// FET-6
 #[tokio::test]
-async fn s14_without_a_context_another_copy_serves_the_fetch_and_reports_what_is_gone() {
+async fn without_a_context_another_copy_serves_the_fetch_and_reports_what_is_gone() {
     for read_first in [0, 20] {
         let cluster = Cluster::tcp(&[3, 1, 3], Config::default()).await;
         cluster.nodes.iter().for_each(|node| node.faults().keeps_no_context = true);

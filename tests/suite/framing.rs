@@ -96,7 +96,7 @@ fn frames_of_an_ended_call_are_skipped_and_still_checked() {
 
 /// CALL-3, CALL-4
 #[test]
-fn m10_a_header_that_declares_a_huge_message_is_refused_before_anything_is_allocated() {
+fn a_header_that_declares_a_huge_message_is_refused_before_anything_is_allocated() {
     for remaining in [100 << 20, u32::MAX] {
         let mut script = Script::listener(Config::default());
         script.send([unfinished(1, remaining)]);
@@ -108,7 +108,7 @@ fn m10_a_header_that_declares_a_huge_message_is_refused_before_anything_is_alloc
 }
 
 #[test]
-fn m10_endless_empty_chunks_run_out_of_credit() {
+fn endless_empty_chunks_run_out_of_credit() {
     let mut script = Script::caller(Config::default());
     script.open(0, Some((MIB, 768)));
     script.sent();
@@ -119,7 +119,7 @@ fn m10_endless_empty_chunks_run_out_of_credit() {
 }
 
 #[test]
-fn m11_after_one_large_message_the_connection_holds_nothing() {
+fn after_one_large_message_the_connection_holds_nothing() {
     let mut script = Script::listener(Config::default());
     script.send([unfinished(1, 3 << 20)]);
     script
@@ -132,7 +132,7 @@ fn m11_after_one_large_message_the_connection_holds_nothing() {
 
 /// FRM-9
 #[test]
-fn m12_a_message_must_keep_arriving_however_lively_its_connection_is() {
+fn a_message_must_keep_arriving_however_lively_its_connection_is() {
     let mut script = Script::listener(Config::default());
     script.send([unfinished(1, 1 << 20)]);
     for left in (8..16).rev() {
@@ -226,7 +226,7 @@ fn a_goodbye_says_which_calls_never_ran() {
 
 /// CALL-6. The timeout is all that is sent, so no clock of the caller's has any say.
 #[test]
-fn c4_a_listener_counts_the_timeout_from_the_arrival_of_the_request() {
+fn a_listener_counts_the_timeout_from_the_arrival_of_the_request() {
     let mut script = Script::listener(Config::default());
     script.now += std::time::Duration::from_secs(86_400);
     let head = crate::support::script::encode(&(("slow".to_owned(), Some(2000u64)), (0u32, false)));
@@ -242,7 +242,7 @@ fn c4_a_listener_counts_the_timeout_from_the_arrival_of_the_request() {
 
 /// CON-8
 #[test]
-fn m13_a_peer_that_does_not_read_gets_no_new_work_and_is_closed() {
+fn a_peer_that_does_not_read_gets_no_new_work_and_is_closed() {
     let mut script = Script::listener(Config::default());
     script.send([offset(Kind::Ping, 0, 0)]);
     let stuck = script.end.poll_transmit(script.now).unwrap();

@@ -16,7 +16,7 @@ use crate::support::script::{hello, hello_with, offset, opening, request};
 use crate::support::*;
 
 #[tokio::test]
-async fn m1_a_result_of_40_mb_passes_through_a_budget_of_8_mib() {
+async fn a_result_of_40_mb_passes_through_a_budget_of_8_mib() {
     for version in [2, 3] {
         let cluster = Cluster::tcp(&[version; 3], with_budget(8 * MIB)).await;
         assert_eq!(run(cluster.search(4000), &[10_000]).await.unwrap(), all(4000));
@@ -26,7 +26,7 @@ async fn m1_a_result_of_40_mb_passes_through_a_budget_of_8_mib() {
 }
 
 #[tokio::test]
-async fn m2_two_hundred_fetches_of_one_large_hit_share_16_mib() {
+async fn two_hundred_fetches_of_one_large_hit_share_16_mib() {
     for version in [2, 3] {
         let cluster = Cluster::tcp(&[version], with_budget(16 * MIB)).await;
         for numbers in join_all((0..200).map(|_| run(cluster.search(1), &[MIB]))).await {
@@ -38,7 +38,7 @@ async fn m2_two_hundred_fetches_of_one_large_hit_share_16_mib() {
 }
 
 #[tokio::test]
-async fn m3_a_kept_slice_keeps_its_whole_chunk_charged() {
+async fn a_kept_slice_keeps_its_whole_chunk_charged() {
     let link = Link::tcp(service(Config::default()), Config::default()).await;
     let stream = link.node.stream(CHUNKS, vec![100 * KIB; 10]).await.unwrap();
     let mut slices: Vec<_> = stream.map_ok(|chunk| chunk.slice(..1)).try_collect().await.unwrap();
@@ -50,7 +50,7 @@ async fn m3_a_kept_slice_keeps_its_whole_chunk_charged() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn m4_a_call_that_ends_in_any_way_at_any_point_leaves_nothing_reserved() {
+async fn a_call_that_ends_in_any_way_at_any_point_leaves_nothing_reserved() {
     for way in ["drop", "deadline", "abort", "drain", "close"] {
         for turns in 0..60 {
             let link = Link::simulated(service(Config::default()), with_budget(2 * MIB));
@@ -80,7 +80,7 @@ async fn m4_a_call_that_ends_in_any_way_at_any_point_leaves_nothing_reserved() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn m5_two_collectors_that_cannot_both_fit_do_not_hang() {
+async fn two_collectors_that_cannot_both_fit_do_not_hang() {
     for version in [2, 3] {
         let cluster = Cluster::simulated(&[version; 2], with_budget(8 * MIB)).await;
         let collect = || async {
@@ -102,7 +102,7 @@ async fn m5_two_collectors_that_cannot_both_fit_do_not_hang() {
 }
 
 #[tokio::test]
-async fn m6_many_streams_that_outgrow_their_first_credit_all_finish() {
+async fn many_streams_that_outgrow_their_first_credit_all_finish() {
     let link = Link::tcp(service(Config::default()), with_budget(4 * MIB)).await;
     let streams = (0..100)
         .map(|_| async { link.node.stream(CHUNKS, vec![MIB, 300 * KIB]).await?.reply().await });
@@ -112,7 +112,7 @@ async fn m6_many_streams_that_outgrow_their_first_credit_all_finish() {
 
 /// CALL-3
 #[tokio::test]
-async fn m7_a_message_larger_than_the_budget_is_refused_for_good_and_the_connection_lives() {
+async fn a_message_larger_than_the_budget_is_refused_for_good_and_the_connection_lives() {
     let link = Link::tcp(service(with_budget(4 * MIB)), with_budget(4 * MIB)).await;
     let request = link.node.call(ECHO, bytes(5 * MIB)).await.unwrap_err();
     let reply = link.node.call(BYTES, 5 * MIB).await.unwrap_err();
@@ -147,7 +147,7 @@ async fn a_message_over_its_receivers_limit_is_not_sent() {
 
 /// CALL-9
 #[tokio::test(start_paused = true)]
-async fn m8_control_frames_and_releases_pass_at_a_full_budget() {
+async fn control_frames_and_releases_pass_at_a_full_budget() {
     let cluster = Cluster::simulated(&[3], with_budget(8 * MIB)).await;
     let (results, unread) =
         (cluster.search(100).await.unwrap(), cluster.search(100).await.unwrap());
@@ -176,7 +176,7 @@ async fn m8_control_frames_and_releases_pass_at_a_full_budget() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn m9_streams_that_nobody_reads_hold_nobody_up() {
+async fn streams_that_nobody_reads_hold_nobody_up() {
     let link = Link::simulated(service(Config::default()), with_budget(8 * MIB));
     let unread =
         join_all((0..50).map(|_| link.node.stream(CHUNKS, vec![100 * KIB; 100]).into_future()))
@@ -191,7 +191,7 @@ async fn m9_streams_that_nobody_reads_hold_nobody_up() {
 }
 
 #[tokio::test]
-async fn m10_a_small_request_that_would_decode_to_much_more_is_refused() {
+async fn a_small_request_that_would_decode_to_much_more_is_refused() {
     const COUNT: Action<Vec<String>, usize> = Action::new("count");
     let server =
         service(with_budget(4 * MIB)).handle(COUNT, |words, _| async move { Ok(words.len()) });
@@ -205,7 +205,7 @@ async fn m10_a_small_request_that_would_decode_to_much_more_is_refused() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn m12_peers_that_stall_are_bounded_and_timed_out_while_others_are_served() {
+async fn peers_that_stall_are_bounded_and_timed_out_while_others_are_served() {
     let link = Link::simulated(service(with_budget(16 * MIB)), Config::default());
     let mut stalled = Vec::new();
     for remaining in (0..300).map(|index| (1 << 20) >> (index / 30)) {
@@ -227,7 +227,7 @@ async fn m12_peers_that_stall_are_bounded_and_timed_out_while_others_are_served(
 }
 
 #[tokio::test(start_paused = true)]
-async fn m13_a_peer_that_sends_and_never_reads_is_bounded_and_closed() {
+async fn a_peer_that_sends_and_never_reads_is_bounded_and_closed() {
     for (action, size) in [("bytes", 200), ("bytes", MIB), ("unknown", 0)] {
         let server = service(with_budget(16 * MIB)).build().unwrap();
         let mut pipe = server.pipe().await.unwrap();
@@ -266,7 +266,7 @@ async fn handlers_wait_while_many_large_replies_are_unwritten() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn m14_a_read_that_is_dropped_while_waiting_for_memory_loses_nothing() {
+async fn a_read_that_is_dropped_while_waiting_for_memory_loses_nothing() {
     let link = Link::simulated(service(Config::default()), with_budget(4 * MIB));
     let mut stream = link.node.stream(CHUNKS, vec![64 * KIB, 2 * MIB]).await.unwrap();
     assert_eq!(*stream.next().await.unwrap().unwrap(), bytes(64 * KIB));
@@ -285,7 +285,7 @@ async fn m14_a_read_that_is_dropped_while_waiting_for_memory_loses_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn m15_wide_searches_read_in_rank_order_do_not_trip() {
+async fn wide_searches_read_in_rank_order_do_not_trip() {
     for version in [2, 3] {
         let cluster = Cluster::simulated(&[version; 50], with_budget(16 * MIB)).await;
         for numbers in join_all((0..20).map(|_| run(cluster.search(1000), &[4 * KIB]))).await {

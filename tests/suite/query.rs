@@ -45,7 +45,7 @@ async fn assert_fails_once_after_the_late_node(
 
 /// QRY-5
 #[tokio::test(start_paused = true)]
-async fn s1_two_reduction_failures_fail_the_search_once_after_the_last_node_has_answered() {
+async fn two_reduction_failures_fail_the_search_once_after_the_last_node_has_answered() {
     for coordinator in 1..=3 {
         for version in 1..=3 {
             let cluster = Cluster::simulated(&[version; 3], cluster::pinned(coordinator)).await;
@@ -57,7 +57,7 @@ async fn s1_two_reduction_failures_fail_the_search_once_after_the_last_node_has_
 
 /// QRY-5
 #[tokio::test(start_paused = true)]
-async fn s3_failing_fast_does_not_wait_and_cancels_the_rest() {
+async fn failing_fast_does_not_wait_and_cancels_the_rest() {
     for version in 1..=3 {
         let cluster = Cluster::simulated(&[version; 3], Config::default()).await;
         // Otherwise the search may have failed before the late query is sent.
@@ -74,7 +74,7 @@ async fn s3_failing_fast_does_not_wait_and_cancels_the_rest() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn s15_the_coordinators_own_reducer_fails_like_a_nodes() {
+async fn the_coordinators_own_reducer_fails_like_a_nodes() {
     for query in [numbers(3), Numbers { fails_at_the_end: true, ..numbers(0) }] {
         let cluster = Cluster::simulated(&[1, 2, 3], Config::default()).await;
         cluster.nodes[2].toy().is_held.send_replace(true);
@@ -85,7 +85,7 @@ async fn s15_the_coordinators_own_reducer_fails_like_a_nodes() {
 
 /// QRY-7
 #[tokio::test]
-async fn s6_other_copies_answer_for_a_node_that_is_down_refuses_or_fails_a_shard() {
+async fn other_copies_answer_for_a_node_that_is_down_refuses_or_fails_a_shard() {
     for fault in ["down", "refuses", "fails"] {
         let cluster = Cluster::tcp(&[3, 2, 1], Config::default()).await;
         let (node, mut full) = (&cluster.nodes[1], None);
@@ -120,7 +120,7 @@ async fn s6_other_copies_answer_for_a_node_that_is_down_refuses_or_fails_a_shard
 }
 
 #[tokio::test]
-async fn s7_a_search_in_which_every_shard_fails_is_an_error_even_if_partial_results_are_allowed() {
+async fn a_search_in_which_every_shard_fails_is_an_error_even_if_partial_results_are_allowed() {
     let cluster = Cluster::tcp(&[3, 3], Config::default()).await;
     cluster.nodes.iter().for_each(|node| node.faults().failing_shards = all(4));
     let error = cluster.search_for(numbers(0), 2).allow_partial(true).await.unwrap_err();

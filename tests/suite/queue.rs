@@ -115,7 +115,7 @@ async fn a_waiter_that_does_not_fit_holds_up_later_ones_for_a_tenth_of_the_wait(
 }
 
 #[tokio::test(start_paused = true)]
-async fn m16_a_full_child_budget_with_waiters_does_not_delay_its_sibling() {
+async fn a_full_child_budget_with_waiters_does_not_delay_its_sibling() {
     let link = link(64 * MIB);
     let [full, sibling] = ["a", "b"].map(|name| link.client.budget().child(name, 4 * MIB));
     let in_the_way = full.try_reserve(3 * MIB).unwrap();

@@ -46,7 +46,7 @@ async fn verdict(primary: PrimaryState, replica: Checkpoint) -> Option<Reason> {
 
 /// REP-1
 #[tokio::test]
-async fn r1_a_replica_that_never_got_the_latest_checkpoint_is_behind() {
+async fn a_replica_that_never_got_the_latest_checkpoint_is_behind() {
     assert!(matches!(verdict(PrimaryState::blocked(at(8), 0), at(7)).await, Some(Reason::Behind)));
     for version in [8, 9] {
         assert!(verdict(PrimaryState::blocked(at(8), 0), at(version)).await.is_none());
@@ -55,7 +55,7 @@ async fn r1_a_replica_that_never_got_the_latest_checkpoint_is_behind() {
 
 /// REP-1
 #[tokio::test]
-async fn r2_another_term_on_either_side_is_not_known_to_be_current() {
+async fn another_term_on_either_side_is_not_known_to_be_current() {
     for (primary, replica) in [(1, 2), (3, 2), (2, 1), (2, 3), (1, 1), (3, 3)] {
         let reason = verdict(
             PrimaryState::blocked(Checkpoint::new(primary, 8), 0),
@@ -67,7 +67,7 @@ async fn r2_another_term_on_either_side_is_not_known_to_be_current() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn r3_a_wait_that_times_out_names_each_shard_and_how_to_check_again() {
+async fn a_wait_that_times_out_names_each_shard_and_how_to_check_again() {
     let blocked = PrimaryState::blocked(at(8), 0);
     let (link, gate, _) =
         gate(&[(blocked.clone(), at(7)), (blocked, at(8)), (PrimaryState::writable(at(3)), at(3))]);
@@ -92,7 +92,7 @@ async fn r3_a_wait_that_times_out_names_each_shard_and_how_to_check_again() {
 
 /// REP-1
 #[tokio::test]
-async fn r4_a_primary_that_is_away_writable_or_ahead_of_its_checkpoint_proves_nothing() {
+async fn a_primary_that_is_away_writable_or_ahead_of_its_checkpoint_proves_nothing() {
     assert!(matches!(
         verdict(PrimaryState::writable(at(8)), at(8)).await,
         Some(Reason::WritesNotBlocked)
@@ -114,7 +114,7 @@ async fn r4_a_primary_that_is_away_writable_or_ahead_of_its_checkpoint_proves_no
 }
 
 #[tokio::test(start_paused = true)]
-async fn r5_the_gate_passes_when_the_replica_catches_up_and_not_at_the_deadline() {
+async fn the_gate_passes_when_the_replica_catches_up_and_not_at_the_deadline() {
     let (link, gate, copies) = gate(&[(PrimaryState::blocked(at(8), 0), at(7))]);
     let (gate, started) = (gate.wait(Duration::from_secs(600)), Instant::now());
     let catch_up = async {

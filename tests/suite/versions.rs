@@ -9,7 +9,7 @@ use crate::support::*;
 
 /// CON-2, QRY-4, FET-7
 #[tokio::test(start_paused = true)]
-async fn s2_every_pair_of_versions_gives_the_same_results_and_the_same_failure() {
+async fn every_pair_of_versions_gives_the_same_results_and_the_same_failure() {
     for coordinator in 1..=5 {
         for nodes in [[1; 3], [2; 3], [3; 3], [4; 3], [5; 3], [1, 2, 3], [4, 3, 1], [5, 4, 2]] {
             let cluster = Cluster::simulated(&nodes, pinned(coordinator)).await;
@@ -106,7 +106,7 @@ async fn a_message_that_gains_a_field_works_between_old_and_new_in_both_directio
 
 /// CON-3
 #[tokio::test]
-async fn c10_nodes_that_cannot_talk_name_both_values() {
+async fn nodes_that_cannot_talk_name_both_values() {
     let application = |version| {
         Config::default().app_versions(AppVersion::new(version)..=AppVersion::new(version + 1))
     };
