@@ -1,20 +1,22 @@
 //! The specification and its vectors, held against the code.
 
-use std::collections::BTreeSet;
-use std::fmt::Write;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::{Debug, Write};
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use bytes::{Bytes, BytesMut};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use shardwire::breaker::Breaker;
 use shardwire::frame::{FrameCodec, FrameError, PREAMBLE};
 use shardwire::internals::{
     BUILT_IN_ACTIONS, BuiltIn, CODES, Received, Style, built_in_messages, to_json,
 };
+use shardwire::search::{Order, SortKey};
 use shardwire::wire::schema::Schema;
-use shardwire::wire::{AppVersion, Version, Versions};
-use shardwire::{Code, Config, Server, StreamAction};
+use shardwire::wire::{self, AppVersion, Decode, Encode, Version, Versions};
+use shardwire::{Code, Config, Server, ShardId, StreamAction};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::codec::Decoder;
 
@@ -104,6 +106,67 @@ fn every_kind_of_frame_has_a_vector_that_decodes_to_its_meaning_and_back() {
         assert_eq!(opening([frame]), stream);
     }
     assert_eq!(covered.len(), 9 + 9 + 12 + 13 + 13);
+}
+
+/// CON-4
+#[test]
+fn a_listener_accepts_the_vector_of_a_hello_that_has_grown() {
+    let is_grown =
+        |(vector, ..): &(Value, _, _)| vector["name"] == "hello of version 9 that has grown";
+    let (_, _, hello) = vectors("frames").into_iter().find(is_grown).unwrap();
+    let mut script = Script::listening(Config::default().cluster("logs"));
+    script.end.handle_input(script.now, &[&PREAMBLE[..], &hello].concat());
+    assert_eq!(script.end.terms().unwrap().versions.transport(), Version::LATEST);
+}
+
+#[test]
+fn each_value_encodes_to_its_vector_and_back() {
+    fn check<T: Encode + Decode + PartialEq + Debug>(value: T, versions: Versions, bytes: &Bytes) {
+        assert_eq!(wire::to_bytes(&value, versions).unwrap(), bytes);
+        assert_eq!(*wire::from_bytes::<T>(bytes, versions, &Breaker::new(1 << 20)).unwrap(), value);
+    }
+    fn map<K: DeserializeOwned + Ord, V: DeserializeOwned>(pairs: &Value) -> BTreeMap<K, V> {
+        BTreeMap::from_iter(serde_json::from_value::<Vec<(K, V)>>(pairs.clone()).unwrap())
+    }
+    for (vector, versions, bytes) in vectors("values") {
+        let value = &vector["value"];
+        match vector["type"].as_str().unwrap() {
+            "i64" => check(value.as_i64().unwrap(), versions, &bytes),
+            "f64" => check(value.as_f64().unwrap(), versions, &bytes),
+            "map(string, u64)" => check(map::<String, u64>(value), versions, &bytes),
+            "map(i64, bool)" => check(map::<i64, bool>(value), versions, &bytes),
+            other => panic!("no check for {other}"),
+        }
+    }
+}
+
+/// KEY-1
+#[test]
+fn each_sort_key_is_built_as_its_vector_has_it() {
+    for (vector, _, bytes) in vectors("sort-keys") {
+        let mut key = SortKey::new();
+        for part in vector["values"].as_array().unwrap() {
+            let order = if part["order"] == "desc" { Order::DESCENDING } else { Order::ASCENDING };
+            let order = if part["missing"] == "first" { order.missing_first() } else { order };
+            let value = &part["value"];
+            match part["type"].as_str().unwrap() {
+                "u64" => key.u64(value.as_u64(), order),
+                "i64" => key.i64(value.as_i64(), order),
+                "f32" => key.f32(value.as_f64().map(|value| value as f32), order),
+                "f64" => key.f64(value.as_f64(), order),
+                _ => key.bytes(value.as_str().map(|it| hex::decode(it).unwrap()).as_deref(), order),
+            };
+        }
+        assert_eq!(key.as_ref(), bytes, "{vector}");
+    }
+}
+
+/// FET-4
+#[test]
+fn a_shards_id_is_the_text_that_the_specification_gives() {
+    assert_eq!(ShardId::from(258).to_string(), "258");
+    assert_eq!(ShardId::from("logs").to_string(), "logs");
+    assert_eq!(ShardId::from("a\\'\"\t\n\ré").to_string(), r#"a\\\'\"\t\n\r\xc3\xa9"#);
 }
 
 /// ENC-1, ENC-2, ENC-6, ENC-7, ENC-9

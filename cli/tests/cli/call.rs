@@ -23,6 +23,20 @@ fn the_reference_node_breaks_no_released_peer() {
 }
 
 #[test]
+fn the_specification_has_each_field_of_the_reference_nodes_own_messages_in_order() {
+    let cluster = Cluster::single();
+    let description = run("describe --json", &[&cluster.nodes[0].address]).lines().remove(0);
+    let page = std::fs::read_to_string("../spec/reference-node.md").unwrap();
+    for name in ["NodeInfo", "Digest", "TextQuery", "SortField"] {
+        let section = page.split("\n## ").find(|section| section.starts_with(name)).unwrap();
+        let listed = section.lines().filter_map(|row| row.strip_prefix("| `")?.split('`').next());
+        let fields = description["types"][name]["struct"].as_array().unwrap();
+        let described = fields.iter().map(|field| field["name"].as_str().unwrap());
+        assert_eq!(Vec::from_iter(listed), Vec::from_iter(described));
+    }
+}
+
+#[test]
 fn the_reference_node_is_described_and_called() {
     let cluster = Cluster::single();
     cluster.fill("lines.txt", "one\ntwo\nthree\n");
