@@ -120,6 +120,8 @@ pub use crate::shard::ShardId;
 /// Compiles and runs the Rust examples of the README and the manual.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/tutorial.md")]
+#[doc = include_str!("../docs/operations.md")]
 #[doc = include_str!("../docs/writing-a-node.md")]
 #[doc = include_str!("../docs/production.md")]
 #[doc = include_str!("../docs/traffic.md")]

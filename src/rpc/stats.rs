@@ -72,7 +72,7 @@ counters! {
     calls_refused_total,
     /// Chunks and replies that had to wait for their receiver's credit.
     credit_waits_total,
-    /// A client's calls that were [hedges](crate::Call::hedge), as a search's backup queries are.
+    /// A client's calls that were [counted as hedges](crate::Call::count_as_hedge), as a search's backup queries are.
     hedges_total,
 }
 
