@@ -15,6 +15,5 @@ fn main() -> Result<(), Box<dyn Error>> {
     configure().compile_fds(bench)?;
     configure().bytes(".").compile_fds(protox::compile(["search.proto"], ["proto"])?)?;
     volo_build::Builder::thrift().add_service("proto/bench.thrift").write()?;
-    configure().compile_fds(protox::compile(["store.proto"], ["proto"])?)?;
     Ok(())
 }
