@@ -244,7 +244,7 @@ pub(crate) fn take_document<'a>(rest: &mut &'a [u8]) -> Result<Option<&'a [u8]>,
 /// A [`WantedHit`] in place: its shard's index and its document id. Short ids in the first 128
 /// shards take the path that is inlined.
 #[inline(always)]
-pub(crate) fn take_wanted<'a>(rest: &mut &'a [u8]) -> Result<(usize, &'a [u8]), DecodeError> {
+pub(crate) fn take_wanted<'a>(rest: &mut &'a [u8]) -> Result<ShardAndId<'a>, DecodeError> {
     if let &[shard @ ..0x80, length @ ..0x80, ref tail @ ..] = *rest
         && let Some((doc, tail)) = tail.split_at_checked(length.into())
     {
@@ -256,9 +256,12 @@ pub(crate) fn take_wanted<'a>(rest: &mut &'a [u8]) -> Result<(usize, &'a [u8]), 
     Ok(wanted)
 }
 
+/// The index of a wanted hit's shard, and the hit's id.
+type ShardAndId<'a> = (usize, &'a [u8]);
+
 /// It takes the slice by value, so that its callers can keep theirs in registers.
 #[cold]
-fn take_long_wanted(mut rest: &[u8]) -> Result<((usize, &[u8]), &[u8]), DecodeError> {
+fn take_long_wanted(mut rest: &[u8]) -> Result<(ShardAndId<'_>, &[u8]), DecodeError> {
     Ok(((saturating_usize(take_varint(&mut rest)?), take_bytes(&mut rest)?), rest))
 }
 

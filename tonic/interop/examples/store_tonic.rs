@@ -34,7 +34,7 @@ impl Store for Service {
 }
 
 #[tokio::main]
-async fn main() -> anyhow::Result<()> {
+async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let service = Service([("ash", "grey"), ("aspen", "gold"), ("birch", "white")].into());
     let incoming = TcpIncoming::bind("127.0.0.1:0".parse()?)?;
     let address = incoming.local_addr()?;

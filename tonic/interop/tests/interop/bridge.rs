@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use shardwire::breaker::Breaker;
 use shardwire::inspect::{Direction, Inspector};
-use shardwire::{Action, CallContext, Client, Code, Config, EndedCall, Failure, Priority, Server};
+use shardwire::{Action, Client, Code, Config, EndedCall, Failure, Priority, Server};
 use tokio::time::{Instant, sleep};
 use tonic::Request;
 use tonic::service::interceptor::InterceptedService;
