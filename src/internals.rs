@@ -9,9 +9,9 @@ use bytes::Bytes;
 use crate::breaker::Breaker;
 pub use crate::breaker::class::Admission;
 pub use crate::connection::{
-    ActionTerms, Actions, Answerer, AnswererEvent, CONNECTION_BYTES, CallOptions, Caller,
-    Compressor, Connection, Incoming, Key, MESSAGE_BYTES, Received, Request, Side, Sizing,
-    StreamOptions, Transmit, UploadOptions,
+    ActionTerms, Actions, CONNECTION_BYTES, CallOptions, Caller, Compressor, Connection,
+    HandlerStart, Incoming, Key, Listener, ListenerEvent, MESSAGE_BYTES, Received, Request,
+    SendStatus, Side, Sizing, StreamOptions, Transmit, UploadOptions,
 };
 pub use crate::failure::CODES;
 pub use crate::inspect::built_in::ACTIONS as BUILT_IN_ACTIONS;

@@ -62,6 +62,7 @@
 #![warn(missing_docs, clippy::missing_errors_doc)]
 
 // In the order in which they build on each other.
+mod role;
 mod util;
 
 pub mod breaker;

@@ -10,6 +10,21 @@ const TINY_BYTES: usize = 1024;
 /// middle of long ones do not shut out small calls.
 const SMALL_BYTES: usize = 32 << 10;
 
+/// Connections together may take this part of a budget.
+const PARTS_FOR_CONNECTIONS: usize = 4;
+
+/// This part of a budget is kept for urgent calls.
+const PARTS_FOR_URGENT_RESERVE: usize = 8;
+
+/// The state of the calls that send under credit may take this part of a budget.
+const PARTS_FOR_INTAKE: usize = 16;
+
+/// Compressed frames that are not yet written may take this part of a budget.
+const PARTS_FOR_COMPRESSED: usize = 16;
+
+/// The [margins](Class::margin) at the top of a budget are counted in so many parts of it.
+const MARGIN_PARTS: usize = 128;
+
 /// On what terms a call is let into a budget. It is decided once for each end of a call, and all
 /// that the call reserves there follows from it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,7 +122,7 @@ pub(crate) enum Class {
 
 /// A part of a budget that is counted by itself, because some mark is about that part alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Pool {
+pub(super) enum Category {
     Received,
     FirstCredit,
     Connections,
@@ -117,58 +132,67 @@ pub(super) enum Pool {
     Compressed,
 }
 
+impl Category {
+    const COUNT: usize = Self::Compressed as usize + 1;
+}
+
 /// What one budget holds.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Usage {
     pub total: usize,
-    by_pool: [usize; 7],
-    /// Each reservation in [`Pool::Connections`] is one.
+    by_category: [usize; Category::COUNT],
+    /// Each reservation in [`Category::Connections`] is one.
     connections: usize,
 }
 
 impl Class {
-    pub(super) fn pool(self) -> Pool {
+    pub(super) fn category(self) -> Category {
         match self {
-            Self::Connection | Self::LastConnection => Pool::Connections,
-            Self::GrownFirstCredit | Self::FirstCredit => Pool::FirstCredit,
-            Self::Intake => Pool::Intake,
+            Self::Connection | Self::LastConnection => Category::Connections,
+            Self::GrownFirstCredit | Self::FirstCredit => Category::FirstCredit,
+            Self::Intake => Category::Intake,
             Self::UrgentReadAhead | Self::UrgentReserve | Self::LongUrgent | Self::Urgent => {
-                Pool::Urgent
+                Category::Urgent
             }
-            Self::Compressed => Pool::Compressed,
-            _ => Pool::Received,
+            Self::Compressed => Category::Compressed,
+            _ => Category::Received,
         }
     }
 
     /// How many more bytes this kind may reserve in a budget of `limit` that holds `usage`.
     #[inline]
     pub(super) fn room(self, limit: usize, usage: &Usage) -> usize {
-        let quarter = limit / 4;
-        let first_credit = usage.of(Pool::FirstCredit);
-        let (urgent, reserve) = (usage.of(Pool::Urgent), limit / 8);
-        let received = usage.of(Pool::Received) + first_credit + urgent.saturating_sub(reserve);
+        let read_ahead_mark = limit / 4;
+        let stream_mark = 3 * read_ahead_mark;
+        let first_credit_mark = read_ahead_mark / 2;
+        let grown_mark = read_ahead_mark / 2;
+        let first_credit = usage.of(Category::FirstCredit);
+        let (urgent, reserve) = (usage.of(Category::Urgent), limit / PARTS_FOR_URGENT_RESERVE);
+        let received = usage.of(Category::Received) + first_credit + urgent.saturating_sub(reserve);
         let below_own_mark = match self {
             Self::GrownFirstCredit => {
-                let of_first_credit = (quarter / 4).saturating_sub(first_credit) / 2;
-                of_first_credit.min((quarter / 2).saturating_sub(received) / 4)
+                let of_first_credit = (first_credit_mark / 2).saturating_sub(first_credit) / 2;
+                of_first_credit.min(grown_mark.saturating_sub(received) / 4)
             }
-            Self::GrownReadAhead => (quarter / 2).saturating_sub(received),
-            Self::FirstCredit => {
-                quarter.saturating_sub(received).min((quarter / 2).saturating_sub(first_credit))
-            }
-            Self::ReadAhead => quarter.saturating_sub(received),
-            Self::Stream => (3 * quarter).saturating_sub(received),
+            Self::GrownReadAhead => grown_mark.saturating_sub(received),
+            Self::FirstCredit => read_ahead_mark
+                .saturating_sub(received)
+                .min(first_credit_mark.saturating_sub(first_credit)),
+            Self::ReadAhead => read_ahead_mark.saturating_sub(received),
+            Self::Stream => stream_mark.saturating_sub(received),
             Self::Connection | Self::LastConnection => {
-                quarter.saturating_sub(usage.of(Pool::Connections))
+                (limit / PARTS_FOR_CONNECTIONS).saturating_sub(usage.of(Category::Connections))
             }
-            Self::Intake => (limit / 16).saturating_sub(usage.of(Pool::Intake)),
+            Self::Intake => (limit / PARTS_FOR_INTAKE).saturating_sub(usage.of(Category::Intake)),
             Self::UrgentReadAhead => (reserve / 2).saturating_sub(urgent),
             Self::UrgentReserve => reserve.saturating_sub(urgent),
             Self::LongUrgent => {
                 reserve.saturating_sub(urgent).max(Self::Unfinished.below_top(limit, usage))
             }
             Self::Urgent => reserve.saturating_sub(urgent).max(Self::Call.below_top(limit, usage)),
-            Self::Compressed => (limit / 16).saturating_sub(usage.of(Pool::Compressed)),
+            Self::Compressed => {
+                (limit / PARTS_FOR_COMPRESSED).saturating_sub(usage.of(Category::Compressed))
+            }
             _ => usize::MAX,
         };
         below_own_mark.min(self.below_top(limit, usage))
@@ -176,13 +200,15 @@ impl Class {
 
     #[inline]
     fn below_top(self, limit: usize, usage: &Usage) -> usize {
-        (limit - limit / 128 * self.margin()).saturating_sub(usage.total)
+        (limit - limit / MARGIN_PARTS * self.margin()).saturating_sub(usage.total)
     }
 
-    /// What this kind leaves free at the top of a budget, in 128ths.
+    /// What this kind leaves free at the top of a budget, in [`MARGIN_PARTS`]. The order matters
+    /// more than the values: a kind still finds room when all those with a wider margin are refused.
     fn margin(self) -> usize {
         match self {
-            Self::Compressed | Self::Overdue => 17,
+            // These leave the whole urgent reserve free, and the last part above it.
+            Self::Compressed | Self::Overdue => MARGIN_PARTS / PARTS_FOR_URGENT_RESERVE + 1,
             Self::GrownFirstCredit | Self::GrownReadAhead => 6,
             Self::FirstCredit | Self::ReadAhead | Self::Stream => 6,
             Self::Unfinished | Self::Crowded | Self::Intake | Self::UrgentReadAhead => 6,
@@ -196,26 +222,26 @@ impl Class {
 }
 
 impl Usage {
-    pub(super) fn of(&self, pool: Pool) -> usize {
-        self.by_pool[pool as usize]
+    pub(super) fn of(&self, category: Category) -> usize {
+        self.by_category[category as usize]
     }
 
-    pub(super) fn add(&mut self, pool: Pool, bytes: usize) {
+    pub(super) fn add(&mut self, category: Category, bytes: usize) {
         self.total += bytes;
-        self.by_pool[pool as usize] += bytes;
-        self.connections += usize::from(pool == Pool::Connections);
+        self.by_category[category as usize] += bytes;
+        self.connections += usize::from(category == Category::Connections);
     }
 
-    pub(super) fn remove(&mut self, pool: Pool, bytes: usize) {
+    pub(super) fn remove(&mut self, category: Category, bytes: usize) {
         self.total -= bytes;
-        self.by_pool[pool as usize] -= bytes;
-        self.connections -= usize::from(pool == Pool::Connections);
+        self.by_category[category as usize] -= bytes;
+        self.connections -= usize::from(category == Category::Connections);
     }
 
     /// What is left when all calls have ended, and all connections but the one that a message needs.
     pub(super) fn when_idle(&self) -> Self {
         let mut idle = Self::default();
-        idle.add(Pool::Connections, self.of(Pool::Connections) / self.connections.max(1));
+        idle.add(Category::Connections, self.of(Category::Connections) / self.connections.max(1));
         idle
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use slab::Slab;
 
-use super::class::{Class, Pool, Usage};
+use super::class::{Category, Class, Usage};
 use super::{BudgetStats, Trip};
 
 pub(super) type AccountId = usize;
@@ -21,13 +21,13 @@ pub(super) struct Account {
     usage: Usage,
     pub peak: usize,
     trips: u64,
-    pub raised: Option<Raised>,
+    pub raised: Option<RaisedMark>,
 }
 
 /// A mark above the streams' that waiting requests have come to need. It holds while the account
 /// has about the `room` that it had then, so that they do not pile up under it.
 #[derive(Clone, Copy)]
-pub(super) struct Raised {
+pub(super) struct RaisedMark {
     pub class: Class,
     pub room: usize,
 }
@@ -71,7 +71,7 @@ impl Ledger {
         self.accounts.remove(id);
     }
 
-    pub(super) fn set_raised(&mut self, id: AccountId, raised: Option<Raised>) {
+    pub(super) fn set_raised(&mut self, id: AccountId, raised: Option<RaisedMark>) {
         self.accounts[id].raised = raised;
     }
 
@@ -100,28 +100,28 @@ impl Ledger {
     pub(super) fn try_add(
         &mut self,
         id: AccountId,
-        (class, pool): (Class, Pool),
+        (class, category): (Class, Category),
         bytes: usize,
         held: usize,
     ) -> Result<(), Trip> {
         match self.lacking(id, class, bytes) {
             Some(lacking) => Err(self.trip(lacking, class, bytes, held)),
             None => {
-                self.add(id, pool, bytes);
+                self.add(id, category, bytes);
                 Ok(())
             }
         }
     }
 
-    pub(super) fn add(&mut self, id: AccountId, pool: Pool, bytes: usize) {
+    pub(super) fn add(&mut self, id: AccountId, category: Category, bytes: usize) {
         self.update_path(id, |account| {
-            account.usage.add(pool, bytes);
+            account.usage.add(category, bytes);
             account.peak = account.peak.max(account.used());
         });
     }
 
-    pub(super) fn remove(&mut self, id: AccountId, pool: Pool, bytes: usize) {
-        self.update_path(id, |account| account.usage.remove(pool, bytes));
+    pub(super) fn remove(&mut self, id: AccountId, category: Category, bytes: usize) {
+        self.update_path(id, |account| account.usage.remove(category, bytes));
     }
 
     /// Counts and describes a refusal by the account `lacking`.
@@ -135,7 +135,7 @@ impl Ledger {
         self.update_path(lacking, |account| account.trips += 1);
         let whole = bytes.saturating_add(held);
         let hopeless = self.path(lacking).find(|&id| {
-            class.pool() != Pool::Connections && self[id].room_when_idle(class) < whole
+            class.category() != Category::Connections && self[id].room_when_idle(class) < whole
         });
         let account = &self[hopeless.unwrap_or(lacking)];
         Trip {
@@ -151,7 +151,7 @@ impl Ledger {
         }
     }
 
-    pub(super) fn stats(&self, top: AccountId, waiters: &Sums) -> Vec<BudgetStats> {
+    pub(super) fn stats(&self, top: AccountId, waiters: &SubtreeSums) -> Vec<BudgetStats> {
         let listed = self.accounts.iter().filter(|&(id, account)| {
             account.name.is_some() && self.path(id).any(|above| above == top)
         });
@@ -185,9 +185,9 @@ impl Index<AccountId> for Ledger {
 
 /// For each account, the sum of some number over itself and its descendants.
 #[derive(Default)]
-pub(super) struct Sums(BTreeMap<AccountId, usize>);
+pub(super) struct SubtreeSums(BTreeMap<AccountId, usize>);
 
-impl Sums {
+impl SubtreeSums {
     pub(super) fn at(&self, id: AccountId) -> usize {
         self.0.get(&id).copied().unwrap_or(0)
     }

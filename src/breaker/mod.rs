@@ -125,8 +125,8 @@ impl Breaker {
         bytes: usize,
         held: usize,
     ) -> Result<Reservation, Trip> {
-        self.tree().ledger.try_add(self.0.id, (class, class.pool()), bytes, held)?;
-        Ok(Reservation::adopt(self.clone(), class.pool(), bytes))
+        self.tree().ledger.try_add(self.0.id, (class, class.category()), bytes, held)?;
+        Ok(Reservation::adopt(self.clone(), class.category(), bytes))
     }
 
     /// Reserves as much of `most` as a kind of read-ahead may have, if that is at least `least`.
@@ -138,15 +138,15 @@ impl Breaker {
     ) -> Option<Reservation> {
         let mut tree = self.tree();
         // Those who wait have no claim on what is kept for urgent calls.
-        let may_pass = class.pool() == class::Pool::Urgent;
+        let may_pass = class.category() == class::Category::Urgent;
         let room = match !may_pass && tree.queue.is_held_up(&tree.ledger, self.0.id) {
             true => 0,
             false => tree.ledger.room(self.0.id, class),
         };
-        let (pool, bytes) = (class.pool(), room.min(most));
+        let (category, bytes) = (class.category(), room.min(most));
         (bytes >= least).then(|| {
-            tree.ledger.add(self.0.id, pool, bytes);
-            Reservation::adopt(self.clone(), pool, bytes)
+            tree.ledger.add(self.0.id, category, bytes);
+            Reservation::adopt(self.clone(), category, bytes)
         })
     }
 

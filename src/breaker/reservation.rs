@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut};
 use std::task::Waker;
 use std::{fmt, mem};
 
-use super::class::Pool;
+use super::class::Category;
 use super::{Breaker, Class, Trip};
 
 /// Bytes held against a budget, and given back on drop.
@@ -12,7 +12,7 @@ use super::{Breaker, Class, Trip};
 pub struct Reservation {
     budget: Breaker,
     bytes: usize,
-    pool: Pool,
+    category: Category,
 }
 
 impl Reservation {
@@ -27,22 +27,22 @@ impl Reservation {
     }
 
     pub(crate) fn empty(budget: &Breaker) -> Self {
-        Self::adopt(budget.clone(), Pool::Received, 0)
+        Self::adopt(budget.clone(), Category::Received, 0)
     }
 
     /// An empty one that will be counted with this kind of traffic, whatever is merged into it.
     pub(crate) fn empty_for(budget: &Breaker, class: Class) -> Self {
-        Self::adopt(budget.clone(), class.pool(), 0)
+        Self::adopt(budget.clone(), class.category(), 0)
     }
 
     /// An empty one for answers on their way out, which do not count against the streams' marks.
     pub(crate) fn for_sending(budget: &Breaker) -> Self {
-        Self::adopt(budget.clone(), Pool::Sending, 0)
+        Self::adopt(budget.clone(), Category::Sending, 0)
     }
 
     /// Takes ownership of bytes that the ledger has already counted.
-    pub(super) fn adopt(budget: Breaker, pool: Pool, bytes: usize) -> Self {
-        Self { budget, bytes, pool }
+    pub(super) fn adopt(budget: Breaker, category: Category, bytes: usize) -> Self {
+        Self { budget, bytes, category }
     }
 
     pub(crate) fn budget(&self) -> &Breaker {
@@ -52,7 +52,7 @@ impl Reservation {
     /// Adds `bytes`. See [`Breaker::reserve`] for `held`, to which what is here already is added.
     pub(crate) fn grow(&mut self, class: Class, bytes: usize, held: usize) -> Result<(), Trip> {
         let held = held.saturating_add(self.bytes);
-        self.budget.tree().ledger.try_add(self.budget.0.id, (class, self.pool), bytes, held)?;
+        self.budget.tree().ledger.try_add(self.budget.0.id, (class, self.category), bytes, held)?;
         self.bytes += bytes;
         Ok(())
     }
@@ -62,7 +62,7 @@ impl Reservation {
         let (mut tree, id) = (self.budget.tree(), self.budget.0.id);
         let has_room = tree.ledger.lacking(id, class, bytes).is_none();
         if has_room {
-            tree.ledger.add(id, self.pool, bytes);
+            tree.ledger.add(id, self.category, bytes);
             self.bytes += bytes;
         }
         has_room
@@ -72,7 +72,7 @@ impl Reservation {
     pub(crate) fn split(&mut self, bytes: usize) -> Self {
         let bytes = bytes.min(self.bytes);
         self.bytes -= bytes;
-        Self::adopt(self.budget.clone(), self.pool, bytes)
+        Self::adopt(self.budget.clone(), self.category, bytes)
     }
 
     pub(crate) fn shrink_to(&mut self, bytes: usize) {
@@ -83,7 +83,7 @@ impl Reservation {
     pub(crate) fn merge(&mut self, mut other: Self) {
         debug_assert!(self.budget.shares_tree_with(&other.budget));
         debug_assert_eq!(self.budget.0.id, other.budget.0.id);
-        if self.pool != other.pool {
+        if self.category != other.category {
             return self.draw_from(&mut other, usize::MAX);
         }
         self.bytes += mem::take(&mut other.bytes);
@@ -94,7 +94,7 @@ impl Reservation {
     pub(crate) fn gather(slot: &mut Option<Self>, more: Self) {
         match slot {
             Some(held) => held.merge(more),
-            None if more.pool == Pool::Received => *slot = Some(more),
+            None if more.category == Category::Received => *slot = Some(more),
             None => slot.insert(Self::empty(&more.budget)).merge(more),
         }
     }
@@ -104,8 +104,8 @@ impl Reservation {
         debug_assert_eq!(self.budget.0.id, other.budget.0.id);
         let bytes = bytes.min(other.bytes);
         let mut tree = self.budget.tree();
-        tree.ledger.remove(self.budget.0.id, other.pool, bytes);
-        tree.ledger.add(self.budget.0.id, self.pool, bytes);
+        tree.ledger.remove(self.budget.0.id, other.category, bytes);
+        tree.ledger.add(self.budget.0.id, self.category, bytes);
         other.bytes -= bytes;
         self.bytes += bytes;
     }
@@ -120,13 +120,14 @@ impl Reservation {
         debug_assert!(self.budget.shares_tree_with(target));
         let (from, bytes) = (self.budget.0.id, self.bytes);
         let mut tree = target.tree();
-        tree.ledger.remove(from, self.pool, bytes);
-        if let Err(trip) = tree.ledger.try_add(target.0.id, (class, class.pool()), bytes, held) {
-            tree.ledger.add(from, self.pool, bytes);
+        tree.ledger.remove(from, self.category, bytes);
+        if let Err(trip) = tree.ledger.try_add(target.0.id, (class, class.category()), bytes, held)
+        {
+            tree.ledger.add(from, self.category, bytes);
             return Err(trip);
         }
         drop(tree);
-        (self.budget, self.pool) = (target.clone(), class.pool());
+        (self.budget, self.category) = (target.clone(), class.category());
         Ok(())
     }
 }
@@ -137,7 +138,7 @@ impl Drop for Reservation {
             return;
         }
         let mut tree = self.budget.tree();
-        tree.ledger.remove(self.budget.0.id, self.pool, self.bytes);
+        tree.ledger.remove(self.budget.0.id, self.category, self.bytes);
         if let Some(timers) = tree.queue.room_came_free() {
             drop(tree);
             timers.into_iter().for_each(Waker::wake);

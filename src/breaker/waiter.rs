@@ -4,9 +4,9 @@ use std::collections::btree_map::Entry;
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
-use super::class::Pool;
+use super::class::Category;
 pub(crate) use super::queue::{Purpose, RuntimeId};
-use super::queue::{Ticket, Want};
+use super::queue::{QueueTicket, WantedRoom};
 use super::{Breaker, Class, Priority, Reservation, Tree, Trip};
 
 /// A wish for one whole message. Dropping it gives up its place.
@@ -17,8 +17,8 @@ pub(crate) struct Waiter {
     held_bytes: usize,
     priority: Priority,
     purpose: Purpose,
-    keeps: Option<Breaker>,
-    ticket: Option<Ticket>,
+    tally: Option<Breaker>,
+    ticket: Option<QueueTicket>,
 }
 
 impl Waiter {
@@ -34,7 +34,7 @@ impl Waiter {
             held_bytes: 0,
             priority,
             purpose,
-            keeps: None,
+            tally: None,
             ticket: None,
         }
     }
@@ -45,10 +45,10 @@ impl Waiter {
         self
     }
 
-    /// A collector passes the budget, of the same tree, that holds what it `keeps`.
-    pub(crate) fn keeping(mut self, keeps: Option<&Breaker>) -> Self {
-        debug_assert!(keeps.is_none_or(|keeps| keeps.shares_tree_with(&self.budget)));
-        self.keeps = keeps.cloned();
+    /// A collector passes the budget, of the same tree, that holds what it `tally`.
+    pub(crate) fn keeping(mut self, tally: Option<&Breaker>) -> Self {
+        debug_assert!(tally.is_none_or(|tally| tally.shares_tree_with(&self.budget)));
+        self.tally = tally.cloned();
         self
     }
 
@@ -64,20 +64,27 @@ impl Waiter {
         // Such a request would seldom fit below the streams' mark, or never.
         let is_huge_request = purpose != Purpose::Chunk && bytes > self.budget.limit() / 2;
         let class = if is_huge_request { Class::Unfinished } else { Class::Stream };
-        let keeps = self.keeps.as_ref().map(|keeps| keeps.0.id);
-        let want =
-            Want { account: self.budget.0.id, bytes, held_bytes, class, priority, purpose, keeps };
+        let tally = self.tally.as_ref().map(|tally| tally.0.id);
+        let want = WantedRoom {
+            account: self.budget.0.id,
+            bytes,
+            held_bytes,
+            class,
+            priority,
+            purpose,
+            tally,
+        };
         let taken = with_tree(&self.budget, |Tree { ledger, queue, .. }, wake| {
             let ticket = match self.ticket.take() {
                 Some(ticket) => ticket,
-                None if queue.try_skip(ledger, want) => return Poll::Ready(Ok(Pool::Received)),
+                None if queue.try_skip(ledger, want) => return Poll::Ready(Ok(Category::Received)),
                 None => queue.join(ledger, now, want)?,
             };
             let taken = queue.poll(ledger, now, ticket, waker, wake);
             self.ticket = taken.is_pending().then_some(ticket);
             taken
         });
-        taken.map_ok(|pool| Reservation::adopt(self.budget.clone(), pool, self.bytes))
+        taken.map_ok(|category| Reservation::adopt(self.budget.clone(), category, self.bytes))
     }
 
     /// The queue's timer for a runtime, unless someone there is running it already.

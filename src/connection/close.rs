@@ -28,7 +28,7 @@ pub enum Cause {
 
 /// What a connection tells its caller about the node at its other end.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Standing {
+pub enum ConnectionStatus {
     #[default]
     Greeting,
     Open,
@@ -38,6 +38,14 @@ pub enum Standing {
     Lost,
     /// It is ending or has ended, and that says nothing of the node.
     Retired,
+}
+
+/// What a connection tells its peer as it closes.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Notice {
+    Goodbye,
+    /// The peer knows already, or could not read a GOODBYE.
+    Silent,
 }
 
 impl Cause {

@@ -69,13 +69,13 @@ impl Compression {
 
 /// What a call wants of compression.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Wish {
+pub(super) struct CallCompression {
     compression: Compression,
     /// Calls of one action have data of one kind, so they learn together whether it shrinks.
     pub lane: u8,
 }
 
-impl Wish {
+impl CallCompression {
     pub(super) fn new(compression: Compression, action: &[u8]) -> Self {
         let lane = if compression == Compression::Off { 0 } else { crc32fast::hash(action) as u8 };
         Self { compression, lane }
@@ -88,12 +88,12 @@ impl Wish {
 
 /// What a connection can offer to its calls for now.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Offer {
+pub(super) struct AvailableCodecs {
     agreed: Codecs,
     for_auto: Option<Codec>,
 }
 
-impl Offer {
+impl AvailableCodecs {
     /// `bytes_per_second` is how quickly the link takes what is written.
     pub(super) fn new(agreed: Codecs, bytes_per_second: f64) -> Self {
         let in_order: &[Codec] = match bytes_per_second {
@@ -105,8 +105,8 @@ impl Offer {
     }
 
     #[inline]
-    pub(super) fn codec_for(self, wish: Wish) -> Option<Codec> {
-        match wish.compression {
+    pub(super) fn codec_for(self, wanted: CallCompression) -> Option<Codec> {
+        match wanted.compression {
             Compression::Auto => self.for_auto,
             named => named.named_codec().filter(|&codec| self.agreed.has(codec)),
         }

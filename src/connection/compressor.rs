@@ -5,7 +5,7 @@ use std::mem;
 use bytes::{Buf, Bytes};
 
 use super::Transmit;
-use super::deframer::Buffer;
+use super::buffer::Buffer;
 use super::framer::Compressible;
 use crate::breaker::{Breaker, Class, Reservation};
 use crate::frame::{Codec, FrameError, HEADER_BYTES, Header, Kind};
@@ -132,7 +132,7 @@ impl Deflated {
         // outside the budget, but it never waits, so there is one such at most for each thread.
         let mut charge = Reservation::empty(&budget);
         charge.grow_if_room(Class::Call, header.length as usize + codec.decompressor_bytes());
-        let message = buffer.bytes_mut();
+        let message = &mut buffer.bytes;
         let start = message.len() - header.length as usize;
         let body = message[start..].to_vec();
         message.truncate(start);

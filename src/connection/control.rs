@@ -22,11 +22,11 @@ pub(super) struct Control {
 
 impl Control {
     /// Queues a HELLO or a GOODBYE.
-    pub(super) fn say(&mut self, kind: Kind, body: &impl Encode) {
+    pub(super) fn push_hello_or_goodbye(&mut self, kind: Kind, body: &impl Encode) {
         if !mem::replace(&mut self.preamble_sent, true) {
             self.encoded.extend_from_slice(&PREAMBLE);
         }
-        self.push(kind, Flags::NONE, CallId(0), &encode_control(body).into_bytes());
+        self.push(kind, Flags::NONE, CallId::NONE, &encode_control(body).into_bytes());
     }
 
     pub(super) fn push(&mut self, kind: Kind, flags: Flags, call: CallId, body: &[u8]) {
@@ -71,7 +71,7 @@ impl Control {
         }
         for (kind, token) in [(Kind::Ping, self.ping.take()), (Kind::Pong, self.pong.take())] {
             if let Some(token) = token {
-                self.push(kind, Flags::NONE, CallId(0), &token.to_be_bytes());
+                self.push(kind, Flags::NONE, CallId::NONE, &token.to_be_bytes());
             }
         }
         let encoded = mem::take(&mut self.encoded);

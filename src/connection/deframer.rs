@@ -4,12 +4,12 @@
 //! allocation that was reserved for its message, or is skipped.
 
 use std::mem;
-use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use bytes::{BufMut, Bytes};
+use bytes::BufMut;
 use crc32fast::Hasher;
 
+use super::buffer::Buffer;
 use super::compressor::{Deflated, Inflated};
 use super::{CallId, Close, Config, violation};
 use crate::breaker::Reservation;
@@ -43,7 +43,7 @@ pub(super) enum Step {
 pub(super) struct Deframer {
     state: State,
     /// The messages that were admitted and are not complete. There are only ever a few.
-    partial: Vec<Partial>,
+    partial: Vec<UnfinishedMessage>,
 }
 
 #[derive(Debug)]
@@ -54,7 +54,7 @@ enum State {
 }
 
 #[derive(Debug)]
-struct Partial {
+struct UnfinishedMessage {
     first: Header,
     /// What the frames after the latest header must bring.
     remaining: u32,
@@ -65,31 +65,6 @@ struct Partial {
     owed_bytes: usize,
     /// What the connection has carried since the message last brought what it owed.
     passed_over_bytes: usize,
-}
-
-/// A message's memory and its charge, which live and die together.
-#[derive(Debug)]
-pub struct Buffer<Charge = Reservation> {
-    bytes: Vec<u8>,
-    charge: Charge,
-}
-
-impl Buffer {
-    pub(super) fn bytes_mut(&mut self) -> &mut Vec<u8> {
-        &mut self.bytes
-    }
-
-    /// The message, and a handle by which its charge can be moved to another budget.
-    pub(super) fn into_movable(self) -> (Bytes, Option<Arc<Mutex<Reservation>>>) {
-        let charge = Arc::new(Mutex::new(self.charge));
-        (Bytes::from_owner(Buffer { bytes: self.bytes, charge: charge.clone() }), Some(charge))
-    }
-}
-
-impl<Charge> AsRef<[u8]> for Buffer<Charge> {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
 }
 
 /// A message's buffer, lent to the driver so that it can read into it without a copy or a lock.
@@ -177,7 +152,7 @@ impl Deframer {
         charge: Reservation,
     ) {
         let bytes = Vec::with_capacity(first.message_bytes() + HEADER_BYTES);
-        self.partial.push(Partial {
+        self.partial.push(UnfinishedMessage {
             first,
             remaining: first.remaining,
             buffer: Some(Buffer { bytes, charge }),
@@ -349,14 +324,15 @@ impl Deframer {
     }
 
     fn take_if_complete(&mut self, call: u64) -> Option<(Header, Buffer)> {
-        let is_complete = |partial: &Partial| partial.first.call == call && partial.remaining == 0;
+        let is_complete =
+            |partial: &UnfinishedMessage| partial.first.call == call && partial.remaining == 0;
         let index = self.partial.iter().position(is_complete)?;
-        let Partial { first, buffer, .. } = self.partial.swap_remove(index);
+        let UnfinishedMessage { first, buffer, .. } = self.partial.swap_remove(index);
         Some((first, buffer?))
     }
 }
 
-impl Partial {
+impl UnfinishedMessage {
     fn arrived(&mut self, config: &Config, now: Instant, bytes: usize) {
         self.owed_bytes = self.owed_bytes.saturating_sub(bytes);
         if self.owed_bytes == 0 {
@@ -370,7 +346,7 @@ fn too_many_unfinished() -> Failure {
     violation("it has too many messages unfinished")
 }
 
-fn find(partial: &mut [Partial], call: u64) -> Option<&mut Partial> {
+fn find(partial: &mut [UnfinishedMessage], call: u64) -> Option<&mut UnfinishedMessage> {
     partial.iter_mut().find(|partial| partial.first.call == call)
 }
 

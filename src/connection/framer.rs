@@ -4,7 +4,7 @@ use std::mem;
 use std::sync::Arc;
 
 use super::CallId;
-use super::compression::{Offer, Wish};
+use super::compression::{AvailableCodecs, CallCompression};
 use crate::breaker::Reservation;
 use crate::frame::{Codec, Flags, Header, Kind};
 use crate::send_budget::Room;
@@ -68,7 +68,7 @@ pub struct Transmit {
     /// Pays for these frames until they are written.
     charge: Option<Reservation>,
     rooms: Vec<Arc<Room>>,
-    pub(super) offer: Offer,
+    pub(super) codecs: AvailableCodecs,
     /// Frames that are in `bytes` as they are, for a [`Compressor`](super::Compressor) to replace.
     pub(super) compressible: Vec<Compressible>,
     pub(super) compressed_charge: Option<Reservation>,
@@ -100,7 +100,7 @@ impl Transmit {
         call: CallId,
         message: &mut Outgoing,
         limit: usize,
-        wish: Wish,
+        wanted: CallCompression,
     ) -> usize {
         let left = message.payload.len();
         // Frames of equal size, so that a message just over the limit does not end in a sliver.
@@ -118,9 +118,9 @@ impl Transmit {
         message.head_bytes -= plain_bytes as u32;
         if length - plain_bytes >= MIN_COMPRESSED_BYTES
             && header.kind.carries_message()
-            && let Some(codec) = self.offer.codec_for(wish)
+            && let Some(codec) = self.codecs.codec_for(wanted)
         {
-            let (offset, lane) = (self.bytes.len(), wish.lane);
+            let (offset, lane) = (self.bytes.len(), wanted.lane);
             self.compressible.push(Compressible { offset, header, codec, plain_bytes, lane });
         }
         self.bytes.put_slice(&header.to_bytes());

@@ -5,11 +5,12 @@ use std::ops::RangeInclusive;
 use super::{Config, violation};
 use crate::failure::{Code, Failure};
 use crate::frame::{Codecs, Greeting, Hello, MAX_CONTROL_BYTES, Offers};
+use crate::role::Role;
 use crate::wire::{AppVersion, Version, Versions};
 
 /// The terms of an open connection.
 #[derive(Clone, Debug)]
-pub struct Terms {
+pub struct ConnectionTerms {
     pub versions: Versions,
     pub peer_node: String,
     /// The limits on what this side sends.
@@ -40,14 +41,21 @@ fn hello(config: &Config) -> Hello {
     }
 }
 
-pub(super) fn agree(config: &Config, peer: &Greeting, dialled: bool) -> Result<Terms, Failure> {
+pub(super) fn agree(
+    config: &Config,
+    peer: &Greeting,
+    role: Role,
+) -> Result<ConnectionTerms, Failure> {
     let (own, Greeting { hello: peer, offers }) = (hello(config), peer);
-    let versions = if dialled { negotiate(&own, peer) } else { negotiate(peer, &own) }?;
+    let versions = match role {
+        Role::Caller => negotiate(&own, peer),
+        Role::Listener => negotiate(peer, &own),
+    }?;
     if (peer.max_frame_bytes as usize) < MAX_CONTROL_BYTES || peer.max_unfinished == 0 {
         return Err(violation("its HELLO sets limits that leave no way to send"));
     }
     let has_codecs = versions.transport() >= Version::UPLOADS;
-    Ok(Terms {
+    Ok(ConnectionTerms {
         codecs: Codecs(if has_codecs { offers.codecs & Codecs::BUILT.0 } else { 0 }),
         versions,
         peer_node: peer.node.clone(),

@@ -11,6 +11,11 @@ pub struct Key(pub u64);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CallId(pub u64);
 
+impl CallId {
+    /// No call has this id. It marks the frames of the connection itself, and means "none so far".
+    pub(super) const NONE: Self = Self(0);
+}
+
 impl Id for Key {
     fn number(self) -> u64 {
         self.0

@@ -4,17 +4,17 @@ use std::time::Instant;
 
 use byteorder::{BigEndian, ByteOrder};
 
+use super::common::{PROBE_TOKEN, Phase};
 use super::compressor::{Deflated, Inflated};
 use super::deframer::{Lent, Step};
-use super::link::{PROBE_TOKEN, Phase};
-use super::round_trip::Answer;
-use super::{CallId, Cause, Close, Connection, Side, control_body, handshake, violation};
+use super::round_trip::PeerResponse;
+use super::{CallId, Cause, Close, Connection, Notice, Side, control_body, handshake, violation};
 use crate::failure::Failure;
 use crate::frame::{Codec, Codecs, Goodbye, HEADER_BYTES, Header, Kind, compressed};
 
 /// What came of some input.
 #[derive(Debug, Default)]
-pub struct Progress {
+pub struct InputOutcome {
     /// How many messages it completed or refused.
     pub messages: usize,
     /// A frame at which the input has stopped, until that is [inflated](Connection::handle_inflated).
@@ -25,30 +25,32 @@ impl<S: Side> Connection<S> {
     /// So many bytes have been read, and are about to be [handled](Connection::handle_frames).
     pub fn handle_read(&mut self, now: Instant, bytes: usize) {
         if bytes > 0 {
-            self.link.heard(now, bytes);
+            self.common.heard(now, bytes);
         }
     }
 
     /// Takes in `input`: all of it, or up to the end of a compressed frame.
-    pub fn handle_frames(&mut self, now: Instant, input: &mut &[u8]) -> Progress {
-        let (mut progress, mut has_failure) = (Progress::default(), false);
+    pub fn handle_frames(&mut self, now: Instant, input: &mut &[u8]) -> InputOutcome {
+        let (mut outcome, mut has_failure) = (InputOutcome::default(), false);
         while self.closed().is_none() {
-            let handled = match self.link.deframer.next(&self.link.config, now, input) {
+            let handled = match self.common.deframer.next(&self.common.config, now, input) {
                 Ok(None) => break,
                 Ok(Some(Step::Deflated(deflated))) => {
-                    progress.deflated = Some(deflated);
+                    outcome.deflated = Some(deflated);
                     break;
                 }
                 Ok(Some(Step::Header(header))) => self
                     .handle_header(now, header, input)
-                    .map(|whole| progress.messages += usize::from(whole)),
+                    .map(|whole| outcome.messages += usize::from(whole)),
                 Ok(Some(Step::Control(header, body))) => {
                     has_failure |= header.kind == Kind::Failure;
                     self.handle_control(now, header, &body).map_err(Close::from)
                 }
                 Ok(Some(Step::Message(header, body))) => {
-                    progress.messages += 1;
-                    self.side.message(&mut self.link, now, header, body).map_err(Close::from)
+                    outcome.messages += 1;
+                    self.side
+                        .handle_message(&mut self.common, now, header, body)
+                        .map_err(Close::from)
                 }
                 Err(close) => Err(close),
             };
@@ -56,19 +58,19 @@ impl<S: Side> Connection<S> {
                 self.close(close);
             }
         }
-        if progress.messages > 0 || has_failure {
+        if outcome.messages > 0 || has_failure {
             self.note_answer(now);
         }
-        progress
+        outcome
     }
 
     /// Returns whether the frame completed a message.
     pub fn handle_inflated(&mut self, now: Instant, inflated: Inflated) -> bool {
-        let handled = match self.link.deframer.take_inflated(&self.link.config, now, inflated) {
+        let handled = match self.common.deframer.take_inflated(&self.common.config, now, inflated) {
             Ok(None) => return false,
             Ok(Some((header, body))) => {
                 self.note_answer(now);
-                self.side.message(&mut self.link, now, header, body).map_err(Close::from)
+                self.side.handle_message(&mut self.common, now, header, body).map_err(Close::from)
             }
             Err(close) => Err(close),
         };
@@ -77,7 +79,7 @@ impl<S: Side> Connection<S> {
 
     /// The buffer that a large body is due in. Give it back before any other input.
     pub fn lend(&mut self) -> Option<Lent> {
-        self.link.deframer.lend()
+        self.common.deframer.lend()
     }
 
     /// Takes a lent buffer back. Returns what was read beyond its frame, at the front of `spill`.
@@ -89,7 +91,7 @@ impl<S: Side> Connection<S> {
         spill: &'a mut [u8; HEADER_BYTES],
     ) -> &'a [u8] {
         self.handle_read(now, lent.read_bytes());
-        self.link.deframer.give_back(&self.link.config, now, lent, spill)
+        self.common.deframer.give_back(&self.common.config, now, lent, spill)
     }
 
     /// Takes in all of `input`, as a driver would that had no lock to release.
@@ -103,8 +105,8 @@ impl<S: Side> Connection<S> {
 
     /// A listener may stop reading for as long as it has answers to send.
     fn note_answer(&mut self, now: Instant) {
-        if S::DIALS {
-            self.link.writing.restart_clock(&self.link.config, now);
+        if S::IS_CALLER {
+            self.common.writing.restart_clock(&self.common.config, now);
         }
     }
 
@@ -115,14 +117,14 @@ impl<S: Side> Connection<S> {
         header: Header,
         input: &mut &[u8],
     ) -> Result<bool, Close> {
-        let link = &mut self.link;
-        let is_open = matches!(link.phase, Phase::Open);
+        let common = &mut self.common;
+        let is_open = matches!(common.phase, Phase::Open);
         let allowed = match header.kind {
             Kind::Goodbye => true,
-            Kind::Hello => link.terms.is_none(),
-            _ if !is_open || link.versions().transport() < header.since(!S::DIALS) => false,
-            Kind::Request | Kind::Cancel => !S::DIALS,
-            Kind::Reply | Kind::Failure => S::DIALS,
+            Kind::Hello => common.terms.is_none(),
+            _ if !is_open || common.versions().transport() < header.since(S::ROLE.peer()) => false,
+            Kind::Request | Kind::Cancel => !S::IS_CALLER,
+            Kind::Reply | Kind::Failure => S::IS_CALLER,
             Kind::Chunk | Kind::Ack | Kind::Need | Kind::End => true,
             Kind::More | Kind::Ping | Kind::Pong => true,
         };
@@ -136,7 +138,7 @@ impl<S: Side> Connection<S> {
         }
         if header.kind == Kind::More {
             if self.side.is_open(CallId(header.call))?
-                && !link.deframer.is_receiving(CallId(header.call))
+                && !common.deframer.is_receiving(CallId(header.call))
             {
                 return Err(violation("it continued a message that it had not begun").into());
             }
@@ -148,15 +150,15 @@ impl<S: Side> Connection<S> {
                         .is_some_and(|(part, ..)| part == header.message_bytes()),
                     false => header.remaining == 0,
                 });
-            match self.side.admit(link, header, arrived)? {
+            match self.side.admit(common, header, arrived)? {
                 Some(charge) if arrived && !is_compressed => {
-                    let body = link.deframer.accept_whole(header, charge, input)?;
-                    self.side.message(link, now, header, body)?;
+                    let body = common.deframer.accept_whole(header, charge, input)?;
+                    self.side.handle_message(common, now, header, body)?;
                     return Ok(true);
                 }
-                Some(charge) => link.deframer.accept(&link.config, now, header, charge),
+                Some(charge) => common.deframer.accept(&common.config, now, header, charge),
                 None => {
-                    self.side.glimpse(header, input);
+                    self.side.note_refused(header, input);
                     return Ok(true);
                 }
             }
@@ -165,30 +167,36 @@ impl<S: Side> Connection<S> {
     }
 
     fn handle_control(&mut self, now: Instant, header: Header, body: &[u8]) -> Result<(), Failure> {
-        let link = &mut self.link;
+        let common = &mut self.common;
         match header.kind {
             Kind::Hello => {
                 let hello = control_body(header, body)?;
-                let terms = handshake::agree(&link.config, &hello, S::DIALS)?;
-                link.set_terms(terms);
-                link.answered(now, if S::DIALS { Answer::Hello } else { Answer::Other });
-                if S::DIALS {
-                    link.phase = Phase::Open;
+                let terms = handshake::agree(&common.config, &hello, S::ROLE)?;
+                common.set_terms(terms);
+                common.answered(
+                    now,
+                    if S::IS_CALLER { PeerResponse::Hello } else { PeerResponse::Other },
+                );
+                if S::IS_CALLER {
+                    common.phase = Phase::Open;
                 }
             }
             Kind::Goodbye => {
                 let goodbye: Goodbye = control_body(header, body)?;
-                if !self.side.goodbye(link, &goodbye) {
-                    self.finish(Cause::PeerLeft.with(goodbye.reason), false);
+                if !self.side.handle_goodbye(common, &goodbye) {
+                    self.finish(Cause::PeerLeft.with(goodbye.reason), Notice::Silent);
                 }
             }
-            Kind::Ping => link.control.push_pong(BigEndian::read_u64(body)),
+            Kind::Ping => common.control.push_pong(BigEndian::read_u64(body)),
             Kind::Pong => {
                 let token = BigEndian::read_u64(body);
-                link.answered_ping = link.answered_ping.max(token);
-                link.answered(now, if token == PROBE_TOKEN { Answer::Pong } else { Answer::Other });
+                common.answered_ping = common.answered_ping.max(token);
+                common.answered(
+                    now,
+                    if token == PROBE_TOKEN { PeerResponse::Pong } else { PeerResponse::Other },
+                );
             }
-            _ => self.side.control(link, now, header, body)?,
+            _ => self.side.handle_control(common, now, header, body)?,
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 //!
 //! `handle_*` feeds it, `poll_*` drains it, and time is an argument. This file and [`input`] have what
 //! both ends do alike: the handshake, frames in and out, timers and closing. [`Caller`] and
-//! [`Answerer`] are what each end knows about calls, and each of their calls is a sending and a
+//! [`Listener`] are what each end knows about calls, and each of their calls is a sending and a
 //! receiving half.
 //!
 //! ```text
@@ -13,10 +13,11 @@
 //!            Control
 //! ```
 
-mod answerer;
+mod buffer;
 mod caller;
 mod calls;
 mod close;
+mod common;
 mod compression;
 mod compressor;
 mod config;
@@ -27,8 +28,10 @@ pub(crate) mod handshake;
 mod id_map;
 mod ids;
 mod input;
-mod link;
+mod learned_window;
+mod listener;
 mod liveness;
+mod options;
 mod receive_half;
 mod refusals;
 mod request;
@@ -44,31 +47,33 @@ use std::sync::Arc;
 use std::time::Instant;
 use std::{fmt, mem};
 
-pub use self::answerer::{ActionTerms, Actions, Answerer, AnswererEvent, Incoming, Refused};
-pub use self::caller::Caller;
+use self::buffer::Buffer;
 pub(crate) use self::caller::timed_out;
-pub use self::close::{Cause, Close, Standing};
+pub use self::caller::{Caller, HandlerStart, PreparedCall};
+pub use self::calls::SendStatus;
+use self::close::Notice;
+pub use self::close::{Cause, Close, ConnectionStatus};
+use self::common::{CommonState, Phase};
 pub use self::compression::Compression;
 pub use self::compressor::Compressor;
 pub use self::config::{Config, ConfigError};
 pub(crate) use self::config::{MAX_NAME_BYTES, Priorities};
-use self::deframer::Buffer;
 use self::framer::Outgoing;
 pub use self::framer::Transmit;
-use self::handshake::Terms;
+use self::handshake::ConnectionTerms;
 pub(crate) use self::id_map::IdMap;
 pub use self::ids::{CallId, Key};
-use self::link::{Link, Phase};
+pub use self::listener::{ActionTerms, Actions, Incoming, Listener, ListenerEvent, Refused};
+pub use self::options::{ActionName, CallOptions, StreamOptions, UploadOptions};
 pub use self::receive_half::Received;
-pub use self::request::{
-    ActionName, CallOptions, PreparedCall, Request, StreamOptions, UploadOptions,
-};
+pub use self::request::Request;
 use self::send_half::SendHalf;
 pub use self::window_size::Sizing;
 use self::writing::Writing;
 use crate::breaker::Reservation;
 use crate::failure::{Code, Failure};
 use crate::frame::{Goodbye, Header, Kind, decode_control};
+use crate::role::Role;
 use crate::util::{after, size};
 use crate::wire::Decode;
 
@@ -83,32 +88,33 @@ pub const CONNECTION_BYTES: usize = 8 << 10;
 
 /// What one end knows about calls. An `Err` closes the connection.
 pub trait Side {
-    const DIALS: bool;
+    const ROLE: Role;
+    const IS_CALLER: bool = matches!(Self::ROLE, Role::Caller);
 
     /// A message begins. Returns its memory, or `None` to have it skipped. `arrived` says that
     /// all of it has been read from the socket already.
     fn admit(
         &mut self,
-        link: &mut Link,
+        common: &mut CommonState,
         header: Header,
         arrived: bool,
     ) -> Result<Option<Reservation>, Failure>;
 
     /// The message that was last refused begins with these bytes. No checksum has vouched for them.
-    fn glimpse(&mut self, _header: Header, _start: &[u8]) {}
+    fn note_refused(&mut self, _header: Header, _start: &[u8]) {}
 
-    fn message(
+    fn handle_message(
         &mut self,
-        link: &mut Link,
+        common: &mut CommonState,
         now: Instant,
         header: Header,
         body: Buffer,
     ) -> Result<(), Failure>;
 
     /// A FAILURE, CANCEL, ACK, NEED or END.
-    fn control(
+    fn handle_control(
         &mut self,
-        link: &mut Link,
+        common: &mut CommonState,
         now: Instant,
         header: Header,
         body: &[u8],
@@ -117,23 +123,23 @@ pub trait Side {
     fn sending(&self, key: Key) -> Option<&SendHalf>;
 
     /// Hands a message to the sending half of a call, if that is open.
-    fn send(&mut self, link: &mut Link, now: Instant, key: Key, message: Outgoing);
+    fn send(&mut self, common: &mut CommonState, now: Instant, key: Key, message: Outgoing);
 
-    fn interrupt(&mut self, link: &mut Link, key: Key, failure: &Failure);
+    fn interrupt(&mut self, common: &mut CommonState, key: Key, failure: &Failure);
 
     /// Whether a call takes more frames. Fails for one that was never opened.
     fn is_open(&self, id: CallId) -> Result<bool, Failure>;
 
     /// Returns whether the connection goes on.
-    fn goodbye(&mut self, link: &mut Link, goodbye: &Goodbye) -> bool;
+    fn handle_goodbye(&mut self, common: &mut CommonState, goodbye: &Goodbye) -> bool;
 
-    fn expired(&mut self, link: &mut Link, now: Instant, key: Key);
+    fn handle_call_timeout(&mut self, common: &mut CommonState, now: Instant, key: Key);
 
     /// Ends every call, and returns the last one that may have run.
-    fn closed(&mut self, link: &mut Link, reason: &Failure) -> CallId;
+    fn handle_close(&mut self, common: &mut CommonState, reason: &Failure) -> CallId;
 
     /// It is this call's turn to add a frame to the batch.
-    fn write_frame(&mut self, link: &mut Link, key: Key, batch: &mut Transmit);
+    fn write_frame(&mut self, common: &mut CommonState, key: Key, batch: &mut Transmit);
 
     /// Whether any call has something left to send or to receive.
     fn has_calls(&self) -> bool;
@@ -144,23 +150,23 @@ pub trait Side {
 /// One end of a connection.
 #[derive(Debug)]
 pub struct Connection<S> {
-    link: Link,
+    common: CommonState,
     side: S,
 }
 
 impl<S: Side> Connection<S> {
     pub fn config(&self) -> &Arc<Config> {
-        &self.link.config
+        &self.common.config
     }
 
     /// What the HELLOs agreed on, once the peer's has come.
-    pub fn terms(&self) -> Option<&Terms> {
-        self.link.terms.as_ref()
+    pub fn terms(&self) -> Option<&ConnectionTerms> {
+        self.common.terms.as_ref()
     }
 
     /// Why the connection ended. It may still have a GOODBYE to transmit.
     pub fn closed(&self) -> Option<&Close> {
-        match &self.link.phase {
+        match &self.common.phase {
             Phase::Closed(close) => Some(close),
             _ => None,
         }
@@ -169,33 +175,33 @@ impl<S: Side> Connection<S> {
     /// Whether to read. A listener that cannot get its answers out takes no more questions. A
     /// caller always reads, so the two cannot wait for each other.
     pub fn wants_input(&self) -> bool {
-        self.link.is_reading()
+        self.common.is_reading()
     }
 
     /// Whether [`Connection::poll_transmit`] has work.
     pub fn has_output(&self) -> bool {
-        self.link.has_output() || self.is_drained()
+        self.common.has_output() || self.is_drained()
     }
 
     /// Since when closing would have interrupted nothing, if it would not now.
     pub fn idle_since(&self) -> Option<Instant> {
-        let is_idle = !self.has_calls() && self.link.writing.is_idle();
-        is_idle.then(|| self.last_used().unwrap_or(self.link.began))
+        let is_idle = !self.has_calls() && self.common.writing.is_idle();
+        is_idle.then(|| self.last_used().unwrap_or(self.common.began))
     }
 
     /// When a call last had a frame written, if any ever had.
     pub fn last_used(&self) -> Option<Instant> {
-        self.link.last_used
+        self.common.last_used
     }
 
     /// The window that an automatic stream starts with, if that is above the least.
     pub fn learned_window_bytes(&self, now: Instant) -> usize {
-        self.link.learned_window.bytes(now)
+        self.common.learned_window.bytes(now)
     }
 
     /// How often a message has had to wait for credit, since this was last taken.
     pub fn take_credit_waits(&mut self) -> usize {
-        mem::take(&mut self.link.scheduler.credit_waits)
+        mem::take(&mut self.common.scheduler.credit_waits)
     }
 
     /// The next batch of frames. Call it only when the last one is written.
@@ -203,90 +209,92 @@ impl<S: Side> Connection<S> {
         self.handle_written(now);
         if self.is_drained() {
             let reason = Failure::temporary(Code::DRAINING, "the connection was drained");
-            self.finish(Cause::Drained.with(reason), S::DIALS);
+            // A listener sent its GOODBYE when it began to drain.
+            let notice = if S::IS_CALLER { Notice::Goodbye } else { Notice::Silent };
+            self.finish(Cause::Drained.with(reason), notice);
         }
         if !self.has_output() {
             return None;
         }
-        let link = &mut self.link;
-        link.liveness.sent(now);
-        let mut batch = link.control.begin_batch(link.scheduler.copied_bytes());
-        if !link.refusals.is_empty() {
-            link.last_used = Some(now);
-            link.refusals.write(
-                &link.config.budget,
-                link.scheduler.limits.batch_bytes / 4,
+        let common = &mut self.common;
+        common.liveness.sent(now);
+        let mut batch = common.control.begin_batch(common.scheduler.copied_bytes());
+        if !common.refusals.is_empty() {
+            common.last_used = Some(now);
+            common.refusals.write(
+                &common.config.budget,
+                common.scheduler.limits.batch_bytes / 4,
                 &mut batch,
             );
         }
-        batch.offer = link.offer;
+        batch.codecs = common.codecs;
         let control_bytes = batch.bytes.len();
-        while let Some(key) = link.scheduler.next_turn(batch.bytes.len() - control_bytes) {
-            self.side.write_frame(link, key, &mut batch);
-            link.last_used = Some(now);
+        while let Some(key) = common.scheduler.next_turn(batch.bytes.len() - control_bytes) {
+            self.side.write_frame(common, key, &mut batch);
+            common.last_used = Some(now);
         }
-        link.writing = Writing::Busy { bytes: batch.bytes.len() };
+        common.writing = Writing::Busy { bytes: batch.bytes.len() };
         Some(batch)
     }
 
     /// The last batch has been [compressed](Compressor::compress), and nothing of it is written yet.
     pub fn handle_compressed(&mut self, batch: &Transmit) {
-        if let Writing::Busy { bytes } = &mut self.link.writing {
-            self.link.saved_bytes = mem::replace(bytes, batch.bytes.len()) - batch.bytes.len();
+        if let Writing::Busy { bytes } = &mut self.common.writing {
+            self.common.saved_bytes = mem::replace(bytes, batch.bytes.len()) - batch.bytes.len();
         }
     }
 
     /// The last batch is written. [`Connection::poll_transmit`] says so too.
     pub fn handle_written(&mut self, now: Instant) {
-        self.link.written(now);
+        self.common.written(now);
     }
 
     /// The peer does not take all of `batch` for now.
     pub fn handle_blocked(&mut self, now: Instant, batch: &Transmit) {
-        let link = &mut self.link;
-        link.writing.block(&link.config, now, batch.bytes.len());
-        link.set_reading(now, S::DIALS || !link.is_backed_up());
+        let common = &mut self.common;
+        common.writing.block(&common.config, now, batch.bytes.len());
+        common.set_reading(now, S::IS_CALLER || !common.is_backed_up());
     }
 
     /// When to call [`Connection::handle_timeout`].
     pub fn poll_timeout(&self) -> Option<Instant> {
-        let own = match self.link.phase {
+        let own = match self.common.phase {
             Phase::Closed(_) => return None,
             Phase::Greeting { due } => Some(due),
-            Phase::Open => self.link.deadline(),
+            Phase::Open => self.common.deadline(),
         };
         own.into_iter().chain(self.first_call_timeout()).min()
     }
 
     /// The earliest of the calls' own timeouts.
     pub fn first_call_timeout(&self) -> Option<Instant> {
-        self.link.timers.first().map(|(due, _)| due)
+        self.common.timers.first().map(|(due, _)| due)
     }
 
     pub fn handle_timeout(&mut self, now: Instant) {
-        if let Err(failure) = self.link.check_timeouts(now) {
+        if let Err(failure) = self.common.check_timeouts(now) {
             return self.close(failure);
         }
-        while let Some(key) = self.link.timers.pop(now) {
-            self.side.expired(&mut self.link, now, key);
+        while let Some(key) = self.common.timers.pop(now) {
+            self.side.handle_call_timeout(&mut self.common, now, key);
         }
     }
 
     /// The byte stream has ended or failed.
     pub fn handle_lost(&mut self, reason: Failure) {
-        self.finish(Cause::Lost.with(reason), false);
+        self.finish(Cause::Lost.with(reason), Notice::Silent);
     }
 
     /// Ends every call, and tells the peer why, unless it is a stranger.
     pub fn close(&mut self, close: impl Into<Close>) {
         let close = close.into();
-        let says_goodbye = !matches!(close.cause, Cause::Stranger(_));
-        self.finish(close, says_goodbye);
+        let is_stranger = matches!(close.cause, Cause::Stranger(_));
+        self.finish(close, if is_stranger { Notice::Silent } else { Notice::Goodbye });
     }
 
     fn new(config: Arc<Config>, now: Instant, side: S) -> Self {
         let due = after(now, config.connect_timeout);
-        Self { link: Link::new(config, now, Phase::Greeting { due }), side }
+        Self { common: CommonState::new(config, now, Phase::Greeting { due }), side }
     }
 
     fn is_drained(&self) -> bool {
@@ -294,21 +302,22 @@ impl<S: Side> Connection<S> {
     }
 
     fn has_calls(&self) -> bool {
-        self.side.has_calls() || !self.link.refusals.is_empty()
+        self.side.has_calls() || !self.common.refusals.is_empty()
     }
 
-    fn finish(&mut self, close: Close, says_goodbye: bool) {
+    fn finish(&mut self, close: Close, notice: Notice) {
         if self.closed().is_some() {
             return;
         }
-        let last_call = self.side.closed(&mut self.link, &close.failure).0;
-        self.link.clear();
-        if says_goodbye {
-            self.link
-                .control
-                .say(Kind::Goodbye, &Goodbye { last_call, reason: close.failure.clone() });
+        let last_call = self.side.handle_close(&mut self.common, &close.failure).0;
+        self.common.clear();
+        if notice == Notice::Goodbye {
+            self.common.control.push_hello_or_goodbye(
+                Kind::Goodbye,
+                &Goodbye { last_call, reason: close.failure.clone() },
+            );
         }
-        self.link.phase = Phase::Closed(close);
+        self.common.phase = Phase::Closed(close);
     }
 }
 

@@ -16,7 +16,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
-use super::link::Link;
+use super::common::CommonState;
 use super::window::Window;
 use super::{MESSAGE_BYTES, violation};
 use crate::breaker::Reservation;
@@ -71,7 +71,7 @@ impl ReceiveHalf {
     }
 
     /// Whether the reader has read all that has come, and the sender waits for credit.
-    pub(super) fn is_starved(&self) -> bool {
+    pub(super) fn is_stalled_on_credit(&self) -> bool {
         self.chunks.is_empty()
             && matches!(&self.state, State::UnderCredit(window) if window.has_need())
     }
@@ -131,7 +131,7 @@ impl ReceiveHalf {
     /// what tells the half that its reader waits.
     pub(super) fn read(
         &mut self,
-        link: &mut Link,
+        common: &mut CommonState,
         now: impl FnOnce() -> Instant,
     ) -> (Received, Option<u64>) {
         if let Some(chunk) = self.chunks.pop_front() {
@@ -141,14 +141,15 @@ impl ReceiveHalf {
             let State::UnderCredit(window) = &mut self.state else {
                 return (Received::Chunk(chunk), None);
             };
-            let ack =
-                window.consume(link, now(), chunk.len() + MESSAGE_BYTES).then(|| window.granted());
+            let ack = window
+                .consume(common, now(), chunk.len() + MESSAGE_BYTES)
+                .then(|| window.granted());
             return (Received::Chunk(chunk), ack);
         }
         let received = match &mut self.state {
             State::Whole => Received::Pending,
             State::UnderCredit(window) => {
-                window.starve().map_or(Received::Pending, Received::Wants)
+                window.note_reader_waiting().map_or(Received::Pending, Received::Wants)
             }
             State::Ended(_) | State::Done => match mem::replace(&mut self.state, State::Done) {
                 State::Ended(end) => end.map_or_else(Received::Failed, Received::Reply),

@@ -1,86 +1,20 @@
-//! A call before it has a connection: its options, and its request as bytes.
+//! Turns a call's options and its request into bytes, before the call has a connection.
 
-use std::fmt;
-use std::ops::Deref;
-use std::sync::Arc;
 use std::time::Instant;
 
-use bytes::Bytes;
-
-use super::caller::{CALLER_BYTES, Call};
+use super::CallOptions;
+use super::caller::{CALLER_BYTES, CallerCall, PreparedCall};
 use super::framer::Outgoing;
 use super::window::Window;
-use super::{Compression, Sizing};
-use crate::breaker::{Admission, Breaker, Priority};
+use crate::breaker::{Admission, Priority};
 use crate::failure::{Code, Failure};
-use crate::frame::{Flags, Kind, MAX_CONTROL_BYTES, Name, RequestHead, StreamTerms, UploadTerms};
+use crate::frame::{Flags, Kind, MAX_CONTROL_BYTES, RequestHead, StreamTerms, UploadTerms};
 use crate::util::millis;
 use crate::wire::{Encode, EncodeError, Payload, Version, Versions, Writer};
 
 /// A body of up to this length never waits for room. It costs its listener about as much as the
 /// waiting would.
 const NEVER_WAITS_BYTES: usize = MAX_CONTROL_BYTES;
-
-/// How to make one call.
-#[derive(Clone, Debug)]
-pub struct CallOptions {
-    pub action: ActionName,
-    pub admission: Admission,
-    pub priority: Priority,
-    pub compression: Compression,
-    pub deadline: Option<Instant>,
-    pub headers: Vec<(Name, Bytes)>,
-    pub budget: Breaker,
-    /// For a collector, the budget that holds what it keeps.
-    pub keeps: Option<Breaker>,
-    /// Present if the answer travels under credit.
-    pub stream: Option<StreamOptions>,
-    /// The longest first answer that needs no more credit, if that is less than a chunk.
-    pub first_credit_bytes: usize,
-    /// Present if the caller sends chunks.
-    pub upload: Option<UploadOptions>,
-    /// Whether the request's body waits for room, where the listener lets it.
-    pub waits_for_room: bool,
-}
-
-/// The name that a call has on the wire, to which it dereferences.
-#[derive(Clone)]
-pub struct ActionName {
-    /// Its action's name or prefix.
-    pub declared: &'static str,
-    /// Present if it was named at run time.
-    pub given: Option<Arc<str>>,
-    /// Whether the application has said that `given` is no stranger's.
-    pub is_vouched_for: bool,
-}
-
-impl Deref for ActionName {
-    type Target = str;
-
-    fn deref(&self) -> &str {
-        self.given.as_deref().unwrap_or(self.declared)
-    }
-}
-
-impl fmt::Debug for ActionName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        str::fmt(self, f)
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct StreamOptions {
-    /// The window, or the least that an automatic one has.
-    pub window_bytes: usize,
-    pub chunk_bytes: usize,
-    pub sizing: Sizing,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct UploadOptions {
-    /// Whether the caller's stream ends with the request.
-    pub has_ended: bool,
-}
 
 /// What a call begins with.
 #[derive(Clone, Copy)]
@@ -104,44 +38,7 @@ impl<'a> Request<'a> {
     }
 }
 
-/// A call with its memory reserved and its request encoded. Making one needs no connection, so
-/// that no lock is held while a user's encoder runs.
-#[derive(Debug)]
-pub struct PreparedCall {
-    pub(super) call: Box<Call>,
-    pub(super) request: Outgoing,
-    head_bytes: usize,
-    /// The request's body, if that waits for room.
-    pub(super) waiting: Option<Box<Outgoing>>,
-}
-
-impl PreparedCall {
-    /// The length of the request and of any first chunk, without the head.
-    pub fn body_bytes(&self) -> usize {
-        let waiting_bytes = self.waiting.as_ref().map_or(0, |body| body.whole_bytes);
-        self.request.whole_bytes - self.head_bytes + waiting_bytes
-    }
-}
-
 impl CallOptions {
-    /// Options with nothing but what every call needs.
-    pub fn new(action: &'static str, budget: Breaker) -> Self {
-        Self {
-            action: ActionName { declared: action, given: None, is_vouched_for: false },
-            admission: Admission::Ordinary,
-            priority: Priority::Normal,
-            compression: Compression::Off,
-            deadline: None,
-            headers: Vec::new(),
-            budget,
-            keeps: None,
-            stream: None,
-            first_credit_bytes: usize::MAX,
-            upload: None,
-            waits_for_room: false,
-        }
-    }
-
     /// On an error, the request never ran.
     pub fn prepare(
         &self,
@@ -150,29 +47,6 @@ impl CallOptions {
         request: Request<'_>,
     ) -> Result<PreparedCall, Failure> {
         self.try_prepare(now, versions, request).map_err(|failure| failure.with_never_ran(true))
-    }
-
-    /// Whether chunks may follow the request.
-    pub(crate) fn sends_chunks(&self) -> bool {
-        self.upload.is_some_and(|upload| !upload.has_ended)
-    }
-
-    /// Fails if the connection's version is too old for such a call.
-    pub(crate) fn check_version(&self, version: Version) -> Result<(), Failure> {
-        let (what, needed) = match (self.upload, self.stream) {
-            (Some(_), _) => ("a stream from the caller", Version::UPLOADS),
-            (None, Some(_)) => ("a stream", Version::STREAMS),
-            (None, None) => return Ok(()),
-        };
-        if version >= needed {
-            return Ok(());
-        }
-        let message = format_args!(
-            "{:?} is {what}, which needs transport version {needed}, but the connection speaks \
-             version {version}; upgrade the older node, or lift its pin",
-            self.action
-        );
-        Err(Failure::permanent(Code::UNSUPPORTED, message).with_never_ran(true))
     }
 
     fn try_prepare(
@@ -214,7 +88,7 @@ impl CallOptions {
         let waiting = waiting.map(|body| {
             Box::new(Outgoing::new(Kind::Chunk, Flags::NONE, body).last_if(!self.sends_chunks()))
         });
-        let call = Box::new(Call::new(self, window, charge));
+        let call = Box::new(CallerCall::new(self, window, charge));
         Ok(PreparedCall { call, request, head_bytes: head_bytes as usize, waiting })
     }
 

@@ -31,7 +31,7 @@ pub(super) struct Moment {
 
 /// What has come from the peer.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Answer {
+pub(super) enum PeerResponse {
     /// A listener's HELLO, which follows the caller's.
     Hello,
     /// The PONG for a probe.
@@ -56,7 +56,7 @@ impl RoundTrip {
         self.asked.get_or_insert(now);
     }
 
-    pub(super) fn answered(&mut self, now: Moment, answer: Answer) {
+    pub(super) fn answered(&mut self, now: Moment, response: PeerResponse) {
         let Some(asked) = self.asked.take() else { return };
         (self.latest, self.measured) = (now.time.saturating_duration_since(asked.time), now.time);
         let was_queued = now.carried_bytes - asked.carried_bytes >= UNQUEUED_BYTES;
@@ -64,10 +64,10 @@ impl RoundTrip {
             let is_old = now.time.saturating_duration_since(taken) >= SHORTEST_LASTS;
             self.latest <= shortest || (is_old && !was_queued)
         });
-        if is_better && answer != Answer::Other {
+        if is_better && response != PeerResponse::Other {
             self.shortest = Some((self.latest, now.time));
         }
-        self.has_had_pong |= answer == Answer::Pong;
+        self.has_had_pong |= response == PeerResponse::Pong;
     }
 
     /// The round trip without queues. One HELLO does not tell, since a listener may be slow to accept.

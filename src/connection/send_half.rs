@@ -16,13 +16,14 @@
 use std::collections::VecDeque;
 use std::mem;
 
-use super::compression::Wish;
+use super::compression::CallCompression;
 use super::framer::{Outgoing, Transmit};
-use super::scheduler::{Scheduler, Ticket};
+use super::scheduler::{Scheduler, TurnTicket};
 use super::{CallId, Key, MESSAGE_BYTES, violation};
 use crate::breaker::Priority;
 use crate::failure::Failure;
 use crate::frame::{Flags, Kind};
+use crate::send_budget::Need;
 use crate::wire::Payload;
 
 /// A stream's producer may go on while its call has no more than this queued.
@@ -32,14 +33,14 @@ const QUEUE_ROOM_BYTES: usize = 32 << 10;
 pub struct SendHalf {
     state: State,
     pub(super) priority: Priority,
-    pub(super) compression: Wish,
+    pub(super) compression: CallCompression,
     credit: Option<Credit>,
     /// The queue's front stands apart, so that a call with one message allocates nothing.
     first: Option<Outgoing>,
     later: VecDeque<Outgoing>,
     queued_bytes: usize,
     /// The call's place in the scheduler, which it has exactly while anything is queued.
-    ticket: Option<Ticket>,
+    ticket: Option<TurnTicket>,
 }
 
 #[derive(Debug, Default)]
@@ -118,7 +119,7 @@ impl SendHalf {
                 let mut need = Payload::default();
                 need.put_slice(&credit.offset_after(message.whole_bytes).to_be_bytes());
                 self.push(scheduler, key, Outgoing::new(Kind::Need, Flags::NONE, need));
-                message.room.iter().for_each(|room| room.block(key.0, false));
+                message.room.iter().for_each(|room| room.block(key.0, Need::Queued));
                 self.block(message);
             }
             (State::Open, Some(credit)) => {
@@ -196,7 +197,7 @@ impl SendHalf {
         if message.payload.is_empty() {
             if let (State::Blocked(blocked), true) = (&self.state, self.later.is_empty()) {
                 // That was its NEED.
-                blocked.message.room.iter().for_each(|room| room.block(key.0, true));
+                blocked.message.room.iter().for_each(|room| room.block(key.0, Need::Written));
             }
             self.queued_bytes -= MESSAGE_BYTES;
             self.first = self.later.pop_front();

@@ -5,7 +5,7 @@
 
 use std::time::Instant;
 
-use super::link::Link;
+use super::common::CommonState;
 use super::window_size::Sizer;
 use super::{MESSAGE_BYTES, Sizing, StreamOptions, violation};
 use crate::breaker::{Breaker, Class, Priority, Reservation};
@@ -121,17 +121,17 @@ impl Window {
     }
 
     /// The consumer took a message. Returns whether there is new credit to announce.
-    pub(super) fn consume(&mut self, link: &mut Link, now: Instant, cost: usize) -> bool {
+    pub(super) fn consume(&mut self, common: &mut CommonState, now: Instant, cost: usize) -> bool {
         self.consumed += cost as u64;
         if let Some(sizer) = &mut self.sizer {
-            sizer.note_read(link, now, cost, self.consumed);
+            sizer.note_read(common, now, cost, self.consumed);
         }
         self.read_ahead()
     }
 
     /// The consumer has nothing to read. If the sender is blocked, lets go of the unused credit
     /// and returns the cost of the whole message: no stream holds a part and waits for the rest.
-    pub(super) fn starve(&mut self) -> Option<usize> {
+    pub(super) fn note_reader_waiting(&mut self) -> Option<usize> {
         if let Some(sizer) = &mut self.sizer {
             sizer.note_wait(self.consumed);
         }
@@ -142,7 +142,7 @@ impl Window {
         Some(saturating_usize(need - self.received))
     }
 
-    /// The queue has reserved what [`Window::starve`] asked for.
+    /// The queue has reserved what [`Window::note_reader_waiting`] asked for.
     pub(super) fn grant(&mut self, whole_message: Reservation) {
         self.charge_to(whole_message.budget());
         self.unused.merge(whole_message);

@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::link::Link;
+use super::common::CommonState;
 
 /// A window is this many times what its reader takes in a round trip. The margin covers the ACKs
 /// that are not yet worth sending, and lets a reader that the window holds back show a higher pace.
@@ -23,9 +23,6 @@ const KEPT_EACH_ROUND_TRIP: f64 = 7.0 / 8.0;
 /// and has not yet had the credit to build a queue for the probe to wait in.
 const PROBE_AFTER_BYTES: u64 = 64 << 10;
 
-/// What a connection has learned halves in this time, unless a stream needs as much again.
-const HALF_LIFE: Duration = Duration::from_secs(5);
-
 /// Whether a window keeps the size that it is opened with.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Sizing {
@@ -34,24 +31,6 @@ pub enum Sizing {
     Automatic {
         learned_bytes: usize,
     },
-}
-
-/// The largest window that a connection's streams have lately needed.
-#[derive(Debug, Default)]
-pub(super) struct LearnedWindow(Option<(usize, Instant)>);
-
-impl LearnedWindow {
-    pub(super) fn bytes(&self, now: Instant) -> usize {
-        let Some((bytes, at)) = self.0 else { return 0 };
-        let halvings = now.saturating_duration_since(at).div_duration_f32(HALF_LIFE) as u32;
-        bytes.checked_shr(halvings).unwrap_or(0)
-    }
-
-    fn note(&mut self, now: Instant, bytes: usize) {
-        if bytes >= self.bytes(now) {
-            self.0 = Some((bytes, now));
-        }
-    }
 }
 
 /// Sizes one stream's window. It measures in periods of a round trip or more.
@@ -93,13 +72,19 @@ impl Sizer {
     }
 
     /// The reader has taken a message of this `cost`, and has now `consumed` so much in all.
-    pub(super) fn note_read(&mut self, link: &mut Link, now: Instant, cost: usize, consumed: u64) {
+    pub(super) fn note_read(
+        &mut self,
+        common: &mut CommonState,
+        now: Instant,
+        cost: usize,
+        consumed: u64,
+    ) {
         let has_begun = (consumed - cost as u64..consumed).contains(&PROBE_AFTER_BYTES);
         let needs_measure = has_begun || self.has_waited;
-        if needs_measure && self.least_bytes < self.most_bytes && link.round_trip.is_unsure(now) {
-            link.probe(now);
+        if needs_measure && self.least_bytes < self.most_bytes && common.round_trip.is_unsure(now) {
+            common.probe(now);
         }
-        let Some(round_trip) = link.round_trip.shortest() else { return };
+        let Some(round_trip) = common.round_trip.shortest() else { return };
         let round_trip = round_trip.max(Duration::from_nanos(1));
         let elapsed = now.saturating_duration_since(*self.period_began.get_or_insert(now));
         let has_ended = elapsed >= round_trip;
@@ -113,7 +98,7 @@ impl Sizer {
             self.bytes = needed_bytes;
         }
         if needed_bytes.min(self.bytes) > self.least_bytes {
-            link.learned_window.note(now, needed_bytes.min(self.bytes));
+            common.learned_window.note(now, needed_bytes.min(self.bytes));
         }
         self.period_bytes = taken_bytes;
         if has_ended {

@@ -13,6 +13,10 @@ use std::time::{Duration, Instant};
 use super::Config;
 use crate::util::after;
 
+/// A peer that takes nothing for this part of the write timeout has stopped reading. Its new calls
+/// are refused from then on, long before its connection is closed.
+const PARTS_UNTIL_STOPPED: u32 = 10;
+
 #[derive(Debug, Default)]
 pub(super) enum Writing {
     #[default]
@@ -110,6 +114,6 @@ impl Writing {
 
 impl Blocked {
     fn stops(&self, config: &Config) -> Instant {
-        after(self.last_progress, config.write_timeout / 10)
+        after(self.last_progress, config.write_timeout / PARTS_UNTIL_STOPPED)
     }
 }

@@ -14,7 +14,13 @@ use super::{Flags, FrameError, Header};
 /// The most of a message that one compressed frame may hold, which takes about a millisecond.
 pub(crate) const MAX_PART_BYTES: usize = 256 << 10;
 
+/// The length of the two numbers with which the body begins, and where the second of them is.
 pub(super) const PREFIX_BYTES: usize = 8;
+const PLAIN_LENGTH_AT: usize = 4;
+
+/// A frame is sent compressed only if that saves one part in this many. Less is not worth the time
+/// that its receiver takes to inflate it.
+const PARTS_FOR_LEAST_SAVING: usize = 5;
 
 /// zstd's quickest ordinary level. Higher ones cost more time than a link is likely to save.
 #[cfg(feature = "zstd")]
@@ -83,11 +89,11 @@ impl Codec {
         // Either codec may need a little more than its input before it knows that it is no use.
         let mut body = vec![0; start + rest.len() + rest.len() / 8 + 64];
         BigEndian::write_u32(&mut body, part.len() as u32);
-        BigEndian::write_u32(&mut body[4..], plain.len() as u32);
+        BigEndian::write_u32(&mut body[PLAIN_LENGTH_AT..], plain.len() as u32);
         body[PREFIX_BYTES..start].copy_from_slice(plain);
         let length = self.compress_block(rest, &mut body[start..])?;
         body.truncate(start + length);
-        (PREFIX_BYTES + length <= rest.len() - rest.len() / 5).then(|| {
+        (PREFIX_BYTES + length <= rest.len() - rest.len() / PARTS_FOR_LEAST_SAVING).then(|| {
             body.shrink_to_fit();
             body
         })
@@ -144,10 +150,22 @@ impl Codec {
 pub(crate) fn split(header: Header, body: &[u8]) -> Option<(usize, &[u8], &[u8])> {
     let (prefix, rest) = body.split_at_checked(PREFIX_BYTES)?;
     let part_bytes = BigEndian::read_u32(prefix) as usize;
-    let (plain, compressed) = rest.split_at_checked(BigEndian::read_u32(&prefix[4..]) as usize)?;
+    let (plain, compressed) =
+        rest.split_at_checked(BigEndian::read_u32(&prefix[PLAIN_LENGTH_AT..]) as usize)?;
     let is_possible =
         body.len() < part_bytes && part_bytes <= header.message_bytes().min(MAX_PART_BYTES);
     is_possible.then_some((part_bytes, plain, compressed))
+}
+
+/// What can be read without inflating, of a frame whose body begins with `start`.
+pub(crate) fn plain_start(header: Header, start: &[u8]) -> &[u8] {
+    match (Codec::of(header.flags), start.split_at_checked(PREFIX_BYTES)) {
+        (None, _) => start,
+        (Some(_), Some((prefix, rest))) => {
+            &rest[..rest.len().min(BigEndian::read_u32(&prefix[PLAIN_LENGTH_AT..]) as usize)]
+        }
+        (Some(_), None) => &[],
+    }
 }
 
 #[cfg(all(test, feature = "zstd"))]
@@ -165,16 +183,5 @@ mod tests {
             assert!(taken <= charged, "{taken} against {charged}, for {bytes}");
         }
         assert!(DCtx::create().sizeof() <= Codec::Zstd.decompressor_bytes());
-    }
-}
-
-/// What can be read without inflating, of a frame whose body begins with `start`.
-pub(crate) fn plain_start(header: Header, start: &[u8]) -> &[u8] {
-    match (Codec::of(header.flags), start.split_at_checked(PREFIX_BYTES)) {
-        (None, _) => start,
-        (Some(_), Some((prefix, rest))) => {
-            &rest[..rest.len().min(BigEndian::read_u32(&prefix[4..]) as usize)]
-        }
-        (Some(_), None) => &[],
     }
 }

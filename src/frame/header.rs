@@ -6,7 +6,18 @@ use byteorder::{BigEndian, ByteOrder};
 
 use super::compressed::PREFIX_BYTES;
 use super::{Codec, FrameError, MAX_PART_BYTES};
+use crate::role::Role;
 use crate::wire::Version;
+
+// Where each field of a header begins. `spec/frames.md` has the layout.
+const KIND_AT: usize = 0;
+const FLAGS_AT: usize = 1;
+const CALL_AT: usize = 2;
+const LENGTH_AT: usize = 10;
+const REMAINING_AT: usize = 14;
+const BODY_CRC_AT: usize = 18;
+/// The header's own checksum comes last, and covers all the bytes before it.
+const HEADER_CRC_AT: usize = 22;
 
 pub const HEADER_BYTES: usize = 26;
 
@@ -126,29 +137,30 @@ impl Header {
 
     pub(crate) fn to_bytes(self) -> [u8; HEADER_BYTES] {
         let mut bytes = [0; HEADER_BYTES];
-        bytes[0] = self.kind as u8;
-        bytes[1] = self.flags.0;
-        BigEndian::write_u64(&mut bytes[2..], self.call);
-        BigEndian::write_u32(&mut bytes[10..], self.length);
-        BigEndian::write_u32(&mut bytes[14..], self.remaining);
-        BigEndian::write_u32(&mut bytes[18..], self.body_crc);
-        let crc = crc32fast::hash(&bytes[..22]);
-        BigEndian::write_u32(&mut bytes[22..], crc);
+        bytes[KIND_AT] = self.kind as u8;
+        bytes[FLAGS_AT] = self.flags.0;
+        BigEndian::write_u64(&mut bytes[CALL_AT..], self.call);
+        BigEndian::write_u32(&mut bytes[LENGTH_AT..], self.length);
+        BigEndian::write_u32(&mut bytes[REMAINING_AT..], self.remaining);
+        BigEndian::write_u32(&mut bytes[BODY_CRC_AT..], self.body_crc);
+        let crc = crc32fast::hash(&bytes[..HEADER_CRC_AT]);
+        BigEndian::write_u32(&mut bytes[HEADER_CRC_AT..], crc);
         bytes
     }
 
     /// No field is looked at before the checksum has vouched for it.
     pub(crate) fn parse(bytes: &[u8; HEADER_BYTES], limit: usize) -> Result<Self, FrameError> {
-        if crc32fast::hash(&bytes[..22]) != BigEndian::read_u32(&bytes[22..]) {
+        if crc32fast::hash(&bytes[..HEADER_CRC_AT]) != BigEndian::read_u32(&bytes[HEADER_CRC_AT..])
+        {
             return Err(FrameError::HeaderChecksum);
         }
         let header = Self {
-            kind: Kind::from_byte(bytes[0]).ok_or(FrameError::UnknownKind(bytes[0]))?,
-            flags: Flags(bytes[1]),
-            call: BigEndian::read_u64(&bytes[2..]),
-            length: BigEndian::read_u32(&bytes[10..]),
-            remaining: BigEndian::read_u32(&bytes[14..]),
-            body_crc: BigEndian::read_u32(&bytes[18..]),
+            kind: Kind::from_byte(bytes[KIND_AT]).ok_or(FrameError::UnknownKind(bytes[KIND_AT]))?,
+            flags: Flags(bytes[FLAGS_AT]),
+            call: BigEndian::read_u64(&bytes[CALL_AT..]),
+            length: BigEndian::read_u32(&bytes[LENGTH_AT..]),
+            remaining: BigEndian::read_u32(&bytes[REMAINING_AT..]),
+            body_crc: BigEndian::read_u32(&bytes[BODY_CRC_AT..]),
         };
         header.check(limit)?;
         Ok(header)
@@ -195,11 +207,13 @@ impl Header {
     }
 
     /// The oldest transport version that has such a frame, from the caller or from the listener.
-    pub(crate) fn since(&self, is_from_caller: bool) -> Version {
+    pub(crate) fn since(&self, sender: Role) -> Version {
         let oldest_flags = Flags::ESSENTIAL.with(Flags::NEVER_RAN);
-        match (self.kind, is_from_caller) {
+        match (self.kind, sender) {
             _ if !oldest_flags.contains(self.flags) => Version::UPLOADS,
-            (Kind::Chunk | Kind::Need, false) | (Kind::Ack, true) => Version::STREAMS,
+            (Kind::Chunk | Kind::Need, Role::Listener) | (Kind::Ack, Role::Caller) => {
+                Version::STREAMS
+            }
             (Kind::Chunk | Kind::Need | Kind::Ack | Kind::End, _) => Version::UPLOADS,
             _ => Version::CALLS,
         }

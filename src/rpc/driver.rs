@@ -30,7 +30,7 @@ const TURN_MESSAGES: usize = 24;
 const TURN_BYTES: usize = 64 << 10;
 
 /// How long a connection that ends in an error tries to tell its peer why, or to hear it.
-const FAREWELL: Duration = Duration::from_secs(1);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 thread_local! {
     /// The state machine takes in all that a read brings, so connections need no read buffers of
@@ -68,18 +68,18 @@ pub(super) async fn run<E: Endpoint>(endpoint: &E, io: Box<dyn Io>) -> Close {
         read_bytes: SCRATCH_BYTES,
         messages: 0,
         is_paused: false,
-        broken: false,
+        is_broken: false,
     };
     loop {
         match poll_fn(|cx| driver.poll_turn(cx)).await {
             // Unlike waking itself, this has the runtime look at its sockets before it comes back.
             Turn::Yield => tokio::task::yield_now().await,
             Turn::Unwritable(error) => {
-                timeout(FAREWELL, driver.read_last_words()).await.ok();
+                timeout(CLOSE_TIMEOUT, driver.read_remaining_input()).await.ok();
                 driver.fail(&error);
             }
             Turn::Closed(close) => {
-                driver.part(close.cause).await;
+                driver.close_gracefully(close.cause).await;
                 return close;
             }
         }
@@ -103,7 +103,7 @@ struct Driver<'a, E> {
     messages: usize,
     /// Whether the last read was left out, so that the stream will not wake this task.
     is_paused: bool,
-    broken: bool,
+    is_broken: bool,
 }
 
 enum Turn {
@@ -220,13 +220,13 @@ impl<E: Endpoint> Driver<'_, E> {
     /// Hands over `input`, of which `new_bytes` have just been read, and inflates its frames outside
     /// the lock. Returns how many messages it completed or refused.
     fn feed(&mut self, mut input: &[u8], new_bytes: usize) -> usize {
-        let mut progress = self.endpoint.drive(None, |connection| {
+        let mut outcome = self.endpoint.drive(None, |connection| {
             let now = now();
             connection.handle_read(now, new_bytes);
             connection.handle_frames(now, &mut input)
         });
-        let mut messages = progress.messages;
-        while let Some(deflated) = progress.deflated {
+        let mut messages = outcome.messages;
+        while let Some(deflated) = outcome.deflated {
             let inflated = deflated.inflate();
             self.inflated_bytes += inflated.saved_bytes();
             // A few bytes can inflate to a great many, which other tasks must not wait for.
@@ -235,19 +235,19 @@ impl<E: Endpoint> Driver<'_, E> {
             if pauses && charge.grow_if_room(Class::Essential, input.len()) {
                 self.backlog = Some(charge.pay_for(mem::take(&mut input).to_vec()));
             }
-            progress = self.endpoint.drive(None, |connection| {
+            outcome = self.endpoint.drive(None, |connection| {
                 let now = now();
                 messages += usize::from(connection.handle_inflated(now, inflated));
                 connection.handle_frames(now, &mut input)
             });
-            messages += progress.messages;
+            messages += outcome.messages;
         }
         messages
     }
 
     fn write_turn(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
         let (mut total, mut compressed_bytes) = (0, 0);
-        while total + compressed_bytes < TURN_BYTES && !self.broken {
+        while total + compressed_bytes < TURN_BYTES && !self.is_broken {
             if self.batch.is_none() {
                 self.batch =
                     self.endpoint.drive(None, |connection| connection.poll_transmit(now()));
@@ -274,13 +274,13 @@ impl<E: Endpoint> Driver<'_, E> {
     /// A peer that has closed may have sent answers first, and said why. A write can fail before the
     /// runtime knows that there is anything to read, so a caller reads on to the end. A listener
     /// could not answer more requests, and looks only once.
-    async fn read_last_words(&mut self) {
+    async fn read_remaining_input(&mut self) {
         let mut turn = |cx: &mut Context<'_>| {
             self.messages = 0;
             let has_more = self.read_turn(cx);
             let is_open = self.endpoint.drive(None, |connection| connection.closed().is_none());
             match has_more {
-                _ if !(is_open && E::Side::DIALS) => Poll::Ready(false),
+                _ if !(is_open && E::Side::IS_CALLER) => Poll::Ready(false),
                 true => Poll::Ready(true),
                 false => Poll::Pending,
             }
@@ -292,7 +292,7 @@ impl<E: Endpoint> Driver<'_, E> {
 
     /// Ends the connection. Returns that there is no more to do.
     fn fail(&mut self, error: &io::Error) -> bool {
-        self.broken = true;
+        self.is_broken = true;
         self.endpoint.drive(None, |connection| {
             #[cfg(feature = "tls")]
             if let Some(refusal) = super::tls::refusal(error)
@@ -307,36 +307,36 @@ impl<E: Endpoint> Driver<'_, E> {
 
     /// Writes what is left, and waits for the peer to close. Closing with unread input would reset
     /// the connection, and a reset discards what the peer has not read yet.
-    async fn part(mut self, cause: Cause) {
+    async fn close_gracefully(mut self, cause: Cause) {
         let (last, is_greeted, unread_for) = self.endpoint.drive(None, |connection| {
             // For this long, the socket may still hold answers that the peer is entitled to read.
-            let unread_for = connection.last_used().filter(|_| !E::Side::DIALS).map(|used| {
+            let unread_for = connection.last_used().filter(|_| !E::Side::IS_CALLER).map(|used| {
                 let idle = now().saturating_duration_since(used);
                 connection.config().write_timeout.saturating_sub(idle)
             });
             (connection.poll_transmit(now()), connection.terms().is_some(), unread_for)
         });
-        if self.broken || matches!(cause, Cause::Stranger(_)) {
+        if self.is_broken || matches!(cause, Cause::Stranger(_)) {
             return;
         }
         let patience = match (cause, unread_for) {
             (Cause::Evicted, _) if self.batch.is_some() => Duration::ZERO,
-            (Cause::Evicted | Cause::Drained, Some(unread_for)) => unread_for.max(FAREWELL),
-            (Cause::Evicted, None) if E::Side::DIALS => Duration::ZERO,
+            (Cause::Evicted | Cause::Drained, Some(unread_for)) => unread_for.max(CLOSE_TIMEOUT),
+            (Cause::Evicted, None) if E::Side::IS_CALLER => Duration::ZERO,
             (Cause::Drained, None) if !is_greeted => Duration::ZERO,
-            _ => FAREWELL,
+            _ => CLOSE_TIMEOUT,
         };
-        let parting = async {
+        let closing = async {
             for mut batch in self.batch.take().into_iter().chain(last) {
                 poll_fn(|cx| poll_batch(&mut self.io, cx, &mut batch)).await?;
             }
             self.io.shutdown().await?;
             // A caller has sent nothing that its peer still needs to read.
             let mut unwanted = Box::new([0; 512]);
-            while !E::Side::DIALS && self.io.read(&mut *unwanted).await? > 0 {}
+            while !E::Side::IS_CALLER && self.io.read(&mut *unwanted).await? > 0 {}
             io::Result::Ok(())
         };
-        if let Ok(Err(error)) = timeout(patience, parting).await {
+        if let Ok(Err(error)) = timeout(patience, closing).await {
             tracing::trace!(%error, "the peer left before the connection was closed");
         }
     }

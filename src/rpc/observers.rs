@@ -100,7 +100,7 @@ impl Observers {
     }
 
     /// `call` has the name that was declared, and `given` any that it had at run time.
-    pub(super) fn tell<'a>(
+    pub(super) fn notify<'a>(
         &self,
         config: &Config,
         mut call: EndedCall<'a>,

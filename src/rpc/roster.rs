@@ -20,6 +20,7 @@ use super::now;
 use crate::breaker::{Breaker, Class, Reservation, Trip};
 use crate::connection::{Cause, Connection, Side};
 use crate::failure::{Code, Failure};
+use crate::role::Role;
 use crate::util::lock;
 
 /// So few connections without a HELLO are more likely real callers in mid-handshake than a flood.
@@ -43,7 +44,7 @@ pub(super) trait Member: Send + Sync {
     fn idle(&self) -> Option<Idle>;
 
     /// Closes it, unless that would interrupt a call.
-    fn evict(&self) -> Option<Parting>;
+    fn evict(&self) -> Option<AfterEviction>;
 }
 
 #[derive(Clone, Copy)]
@@ -55,7 +56,7 @@ pub(super) struct Idle {
 
 /// What an evicted connection has left to do.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Parting {
+pub(super) enum AfterEviction {
     Nothing,
     /// One try at writing its GOODBYE.
     Goodbye,
@@ -75,21 +76,23 @@ impl Idle {
         Some(Self {
             since,
             has_had_calls,
-            may_hold_replies: !S::DIALS && has_had_calls && is_recent,
+            may_hold_replies: !S::IS_CALLER && has_had_calls && is_recent,
         })
     }
 }
 
 /// What [`Member::evict`] does to either end of a connection.
-pub(super) fn evict_if_idle<S: Side>(connection: &mut Connection<S>) -> Option<Parting> {
-    let parting = match Idle::of(connection)? {
-        Idle { may_hold_replies: false, .. } if connection.closed().is_some() => Parting::Nothing,
-        _ if S::DIALS => Parting::Goodbye,
-        Idle { may_hold_replies, .. } => Parting::Lingers { may_hold_replies },
+pub(super) fn evict_if_idle<S: Side>(connection: &mut Connection<S>) -> Option<AfterEviction> {
+    let after_eviction = match Idle::of(connection)? {
+        Idle { may_hold_replies: false, .. } if connection.closed().is_some() => {
+            AfterEviction::Nothing
+        }
+        _ if S::IS_CALLER => AfterEviction::Goodbye,
+        Idle { may_hold_replies, .. } => AfterEviction::Lingers { may_hold_replies },
     };
     let message = "the node closed an idle connection to make room";
     connection.close(Cause::Evicted.with(Failure::temporary(Code::DRAINING, message)));
-    Some(parting)
+    Some(after_eviction)
 }
 
 #[derive(Default)]
@@ -99,7 +102,7 @@ pub(super) struct Roster(Mutex<Seats>);
 #[derive(Default)]
 struct Seats {
     last_id: u64,
-    all: BTreeMap<u64, Entry>,
+    all: BTreeMap<u64, Occupant>,
     /// Accepted connections that have not said HELLO, and when they came.
     newcomers: BTreeMap<u64, Instant>,
     lingering: BTreeMap<u64, Lingerer>,
@@ -110,12 +113,19 @@ struct Lingerer {
     may_hold_replies: bool,
 }
 
-struct Entry {
+struct Occupant {
     _charge: Reservation,
     task: Option<AbortHandle>,
     member: Option<Weak<dyn Member>>,
     /// Fails when the connection's [`Seat`] has been dropped, and its socket with it.
     gone: oneshot::Receiver<()>,
+}
+
+/// What an eviction is meant to free. A connection that lingers frees its memory, but not its socket.
+#[derive(Clone, Copy, PartialEq)]
+enum Resource {
+    Memory,
+    Socket,
 }
 
 /// How much it may hurt to close a connection.
@@ -143,9 +153,9 @@ impl Roster {
             if budget.room(Class::Connection) >= bytes {
                 break;
             }
-            let has_made_way = self.evict(Urgency::Low, false).await;
+            let has_made_way = self.evict(Urgency::Low, Resource::Memory).await;
             if budget.room(Class::LastConnection) >= bytes
-                || !(has_made_way || self.evict(Urgency::High, false).await)
+                || !(has_made_way || self.evict(Urgency::High, Resource::Memory).await)
             {
                 break;
             }
@@ -155,7 +165,7 @@ impl Roster {
         let mut seats = lock(&self.0);
         seats.last_id += 1;
         let id = seats.last_id;
-        seats.all.insert(id, Entry { _charge: charge, task: None, member: None, gone });
+        seats.all.insert(id, Occupant { _charge: charge, task: None, member: None, gone });
         drop(seats);
         Ok(Seat { roster: self, id, _present: present })
     }
@@ -163,18 +173,20 @@ impl Roster {
     /// Closes a connection for its file descriptor, and returns whether there was one to close.
     /// Linux reports a lack of them right after the last was taken, when nobody may be waiting.
     pub(super) async fn free_a_socket(&self) -> bool {
-        self.evict(Urgency::Medium, true).await
+        self.evict(Urgency::Medium, Resource::Socket).await
     }
 
-    async fn evict(&self, urgency: Urgency, needs_socket: bool) -> bool {
-        let Some((Entry { _charge: charge, task, gone, .. }, parting)) = self.choose(urgency)
+    async fn evict(&self, urgency: Urgency, wanted: Resource) -> bool {
+        let Some((Occupant { _charge: charge, task, gone, .. }, after_eviction)) =
+            self.close_least_needed(urgency)
         else {
             return false;
         };
-        if parting == Parting::Nothing {
+        if after_eviction == AfterEviction::Nothing {
             task.iter().for_each(AbortHandle::abort);
         }
-        let may_stay = matches!(parting, Parting::Lingers { .. }) && !needs_socket;
+        let may_stay =
+            matches!(after_eviction, AfterEviction::Lingers { .. }) && wanted == Resource::Memory;
         if !may_stay && timeout(GRACE, gone).await.is_err() {
             task.inspect(AbortHandle::abort);
             tokio::task::yield_now().await;
@@ -184,7 +196,7 @@ impl Roster {
     }
 
     /// Closes the connection that matters least.
-    fn choose(&self, urgency: Urgency) -> Option<(Entry, Parting)> {
+    fn close_least_needed(&self, urgency: Urgency) -> Option<(Occupant, AfterEviction)> {
         let now = now();
         let age = |since: Instant| now.saturating_duration_since(since);
         let mut seats = lock(&self.0);
@@ -193,7 +205,8 @@ impl Roster {
         }
         let (may_be_flood, may_linger) =
             (seats.newcomers.len() >= FEW_NEWCOMERS, seats.may_linger());
-        let members = seats.all.iter().filter_map(|(&id, entry)| Some((id, entry.member.clone()?)));
+        let members =
+            seats.all.iter().filter_map(|(&id, occupant)| Some((id, occupant.member.clone()?)));
         let (members, latest) = (Vec::from_iter(members), seats.last_id);
         drop(seats);
 
@@ -210,8 +223,8 @@ impl Roster {
             .collect();
         idle.sort_unstable_by_key(|&(idle, id, _)| (costs_replies(idle), idle.since, id));
         let closed = idle.into_iter().find_map(|(_, id, member)| {
-            let parting = member.upgrade()?.evict()?;
-            Some((lock(&self.0).unseat(id, parting)?, parting))
+            let after_eviction = member.upgrade()?.evict()?;
+            Some((lock(&self.0).unseat(id, after_eviction)?, after_eviction))
         });
         let takes_newcomer = urgency == Urgency::High || (may_be_flood && urgency != Urgency::Low);
         closed.or_else(|| takes_newcomer.then(|| lock(&self.0).evict_newcomer())?)
@@ -224,21 +237,21 @@ impl Seats {
         self.lingering.values().filter(|lingerer| lingerer.may_hold_replies).count() < MAX_LINGERING
     }
 
-    fn unseat(&mut self, id: u64, parting: Parting) -> Option<Entry> {
-        let entry = self.all.remove(&id)?;
-        if let Parting::Lingers { may_hold_replies } = parting {
-            self.lingering.insert(id, Lingerer { task: entry.task.clone(), may_hold_replies });
+    fn unseat(&mut self, id: u64, after_eviction: AfterEviction) -> Option<Occupant> {
+        let occupant = self.all.remove(&id)?;
+        if let AfterEviction::Lingers { may_hold_replies } = after_eviction {
+            self.lingering.insert(id, Lingerer { task: occupant.task.clone(), may_hold_replies });
         }
         if self.lingering.len() > MAX_LINGERING {
             let cheapest = self.lingering.iter().min_by_key(|(_, other)| other.may_hold_replies);
             let cut_short = cheapest.map(|(&id, _)| id).and_then(|id| self.lingering.remove(&id));
             cut_short.and_then(|lingerer| lingerer.task).inspect(AbortHandle::abort);
         }
-        Some(entry)
+        Some(occupant)
     }
 
-    fn evict_newcomer(&mut self) -> Option<(Entry, Parting)> {
-        Some((self.all.remove(&self.newcomers.pop_first()?.0)?, Parting::Nothing))
+    fn evict_newcomer(&mut self) -> Option<(Occupant, AfterEviction)> {
+        Some((self.all.remove(&self.newcomers.pop_first()?.0)?, AfterEviction::Nothing))
     }
 }
 
@@ -252,13 +265,13 @@ pub(super) struct Seat {
 impl Seat {
     /// Has `spawn` start the connection's task, which owns the seat from then on. Until it is
     /// [established](Seat::establish), an accepted connection may be stopped to make way.
-    pub(super) fn spawn(self, is_accepted: bool, spawn: impl FnOnce(Self) -> AbortHandle) {
+    pub(super) fn spawn(self, role: Role, spawn: impl FnOnce(Self) -> AbortHandle) {
         let (roster, id) = (self.roster.clone(), self.id);
         let task = spawn(self);
         let seats = &mut *lock(&roster.0);
-        if let Some(entry) = seats.all.get_mut(&id) {
-            entry.task = Some(task);
-            if is_accepted && entry.member.is_none() {
+        if let Some(occupant) = seats.all.get_mut(&id) {
+            occupant.task = Some(task);
+            if role == Role::Listener && occupant.member.is_none() {
                 seats.newcomers.insert(id, now());
             }
         }
@@ -268,8 +281,8 @@ impl Seat {
     pub(super) fn establish(&self, member: Weak<dyn Member>) {
         let seats = &mut *lock(&self.roster.0);
         seats.newcomers.remove(&self.id);
-        if let Some(entry) = seats.all.get_mut(&self.id) {
-            entry.member = Some(member);
+        if let Some(occupant) = seats.all.get_mut(&self.id) {
+            occupant.member = Some(member);
         }
     }
 }
@@ -279,8 +292,8 @@ impl Drop for Seat {
         let mut seats = lock(&self.roster.0);
         seats.newcomers.remove(&self.id);
         seats.lingering.remove(&self.id);
-        let entry = seats.all.remove(&self.id);
+        let occupant = seats.all.remove(&self.id);
         drop(seats);
-        drop(entry);
+        drop(occupant);
     }
 }

@@ -10,10 +10,10 @@ use tokio::task::yield_now;
 use super::driver::register;
 use super::now;
 use crate::breaker::Trip;
-use crate::connection::{Cause, Connection, Key, MESSAGE_BYTES, Side};
+use crate::connection::{Cause, Connection, Key, MESSAGE_BYTES, SendStatus, Side};
 use crate::failure::Failure;
 use crate::frame::Kind;
-use crate::send_budget::{Account, Clock, Order, Room, TICK, Terms, Want};
+use crate::send_budget::{Account, Clock, Command, Need, Room, SendTerms, TICK, WantedClaim};
 use crate::wire::Payload;
 
 /// A reply or a failure of up to this length is paid for by its call, and needs no room.
@@ -22,11 +22,20 @@ pub(super) const FREE_ANSWER_BYTES: usize = 512;
 /// After a chunk of this length, its producer lets others run.
 const LARGE_CHUNK_BYTES: usize = 32 << 10;
 
-/// Which call is meant, and on what terms it sends.
+/// How a wait to send has ended.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Sendable {
+    /// What was waited for has happened, and the call was still open.
+    Open,
+    /// The call can send no more, because it has ended or its receiver has declined the rest.
+    Stopped,
+}
+
+/// Identifies a sending call, and carries the terms on which the send budget treats it.
 #[derive(Clone, Copy)]
-pub(super) struct Sending {
+pub(super) struct SendingCall {
     pub key: Key,
-    pub terms: Terms,
+    pub terms: SendTerms,
 }
 
 /// A chunk or a reply that has been made, and is not yet with the connection.
@@ -55,7 +64,7 @@ impl Encoded {
 
     fn set_blocked(&mut self, key: Key, is_blocked: bool) {
         match (&self.room, mem::replace(&mut self.is_blocked, is_blocked), is_blocked) {
-            (Some(room), false, true) => room.block(key.0, true),
+            (Some(room), false, true) => room.block(key.0, Need::Written),
             (Some(room), true, false) => room.unblock(),
             _ => {}
         }
@@ -68,33 +77,36 @@ impl Encoded {
 
 /// What is kept, under the connection's lock, for the one who makes a call's messages.
 #[derive(Default)]
-pub(super) struct Producer {
+pub(super) struct SendState {
     /// Who waits for the call's own queue or credit.
     waker: Option<Waker>,
     /// The room for the call's next message.
     pub claim: Option<Room>,
 }
 
-impl Producer {
+impl SendState {
     /// Claims the room in `want`, if anything is there, and waits for the call's claim. Gives
-    /// `false` if the call can send no more, and fails if it has not started and may not wait.
+    /// `Stopped` if the call can send no more, and fails if it has not started and may not wait.
     ///
-    /// While this is pending, the budget must [keep time](keep_time).
+    /// While this is pending, the budget must [keep time](run_budget_clock).
     pub(super) fn poll_claim<S: Side>(
         &mut self,
         (connection, account): (&Connection<S>, &Account),
         waker: &Waker,
         key: Key,
-        want: &mut Option<Want>,
-    ) -> Poll<Result<bool, Trip>> {
-        if connection.has_room(key).is_none() {
-            return Poll::Ready(Ok(false));
+        want: &mut Option<WantedClaim>,
+    ) -> Poll<Result<Sendable, Trip>> {
+        if connection.send_status(key) == SendStatus::Closed {
+            return Poll::Ready(Ok(Sendable::Stopped));
         }
         if let Some(want) = want.take() {
             let has_credit = has_credit(connection, key, want.bytes);
             self.claim = Some(account.claim(self.claim.take(), want, has_credit)?);
         }
-        self.claim.as_ref().map_or(Poll::Ready(()), |claim| claim.poll(waker)).map(|()| Ok(true))
+        self.claim
+            .as_ref()
+            .map_or(Poll::Ready(()), |claim| claim.poll(waker))
+            .map(|()| Ok(Sendable::Open))
     }
 
     pub(super) fn release_claim(&mut self) {
@@ -102,26 +114,30 @@ impl Producer {
     }
 
     /// Once the call's own queue and credit allow, sends what is in `message`, if anything. Gives
-    /// `false` if the call can send no more, as when a hard send budget has no room for the message.
+    /// `Stopped` if the call can send no more, as when a hard send budget has no room for the message.
     #[inline]
     pub(super) fn poll_send<S: Side>(
         &mut self,
         (connection, account): (&mut Connection<S>, &Account),
         waker: &Waker,
-        Sending { key, terms }: Sending,
+        SendingCall { key, terms }: SendingCall,
         message: &mut Option<Encoded>,
-    ) -> Poll<bool> {
-        let Some(may_send) = connection.has_room(key) else { return Poll::Ready(false) };
+    ) -> Poll<Sendable> {
+        let may_send = match connection.send_status(key) {
+            SendStatus::Ready => true,
+            SendStatus::Blocked => false,
+            SendStatus::Closed => return Poll::Ready(Sendable::Stopped),
+        };
         if let Some(message) = message {
             let claim = self.claim.take();
             if message.lacks_room() {
                 match account.hold(claim, terms, message.cost()) {
                     Ok(room) => message.room = Some(room),
                     Err(trip) => {
-                        let what = if S::DIALS { "a chunk of" } else { "an answer to" };
+                        let what = if S::IS_CALLER { "a chunk of" } else { "an answer to" };
                         let what = format_args!("{what} {:?}", terms.action);
                         connection.interrupt(key, &Failure::tripped(what, &trip));
-                        return Poll::Ready(false);
+                        return Poll::Ready(Sendable::Stopped);
                     }
                 }
             }
@@ -134,7 +150,7 @@ impl Producer {
         if let Some(Encoded { kind, payload, room, .. }) = message.take() {
             connection.send(now(), key, kind, payload, room);
         }
-        Poll::Ready(true)
+        Poll::Ready(Sendable::Open)
     }
 
     pub(super) fn wake_on_change(&mut self, waker: &Waker) {
@@ -147,7 +163,7 @@ impl Producer {
         connection: &Connection<S>,
         key: Key,
     ) -> Option<Waker> {
-        self.claim.take_if(|_| connection.has_room(key).is_none());
+        self.claim.take_if(|_| connection.send_status(key) == SendStatus::Closed);
         if let Some(claim) = &self.claim {
             claim.note_credit(|bytes| has_credit(connection, key, bytes));
         }
@@ -156,32 +172,32 @@ impl Producer {
 }
 
 /// Does what the send budget has ordered, if its reason still holds.
-pub(super) fn obey<S: Side>(connection: &mut Connection<S>, order: &Order) {
+pub(super) fn handle_command<S: Side>(connection: &mut Connection<S>, command: &Command) {
     let failure =
         |what: &str, trip| Failure::tripped("what waits for room", trip).with_context(what);
-    match order {
-        &Order::Ping(token) => connection.ping(token),
-        Order::DropAnswer { call, trip } if connection.waits_for_credit(Key(*call)) => {
-            let what = match S::DIALS {
+    match command {
+        &Command::Ping(token) => connection.ping(token),
+        Command::DropAnswer { call, trip } if connection.waits_for_credit(Key(*call)) => {
+            let what = match S::IS_CALLER {
                 true => "this node dropped a chunk that was not being read",
                 false => "the node dropped an answer that was not being read",
             };
             connection.interrupt(Key(*call), &failure(what, trip));
         }
-        Order::Close(trip) if connection.peer_state().has_stopped_reading => {
-            let what = match S::DIALS {
+        Command::Close(trip) if connection.peer_reading().has_stopped_reading => {
+            let what = match S::IS_CALLER {
                 true => "this node closed a connection whose chunks were not being read",
                 false => "the node closed a connection whose answers were not being read",
             };
             connection.close(Cause::Evicted.with(failure(what, trip)));
         }
-        Order::DropAnswer { .. } | Order::Close(_) => {}
+        Command::DropAnswer { .. } | Command::Close(_) => {}
     }
 }
 
 /// Runs the send budget's clock, unless it is running. A producer that has a thread of its own
 /// borrows the connection's `runtime`.
-pub(super) fn keep_time(account: &Account, runtime: &Handle) {
+pub(super) fn run_budget_clock(account: &Account, runtime: &Handle) {
     if let Some(clock) = account.clock() {
         Handle::try_current().as_ref().unwrap_or(runtime).spawn(run_clock(clock));
     }

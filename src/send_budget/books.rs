@@ -4,24 +4,31 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
 use slab::Slab;
 
 use super::marks::{Marks, SMALL_ANSWER_BYTES};
-use super::{Estimate, NameId, Owner, PeerReading, Terms, Want};
+use super::{AccountOwner, Estimate, NameId, PeerReading, SendTerms, WantedClaim};
 use crate::breaker::{Admission, Breaker, BudgetStats, Class, Priority, Reservation, Trip};
+use crate::role::Role;
 
 /// No message is longer, so a larger claim counts as this.
 const MAX_CLAIM_BYTES: usize = 1 << 31;
 
 /// Names a holding. Lower tickets came first.
-pub(super) type Ticket = u64;
+pub(super) type HoldingId = u64;
 
-/// Time, in [ticks](super::TICK). It passes only while someone waits.
+/// The step of the budget's clock. Room that receiving frees in a shared budget is found this late.
+pub(crate) const TICK: Duration = Duration::from_millis(50);
+
+/// Time, counted in steps of [`TICK`]. It passes only while a claim waits.
 pub(super) type Tick = u64;
 
+pub(super) const SECOND: Tick = (1000 / TICK.as_millis()) as Tick;
+
 /// A priority's number. Unlike [`Priority`] itself, it can be part of a key.
-pub(super) type Lane = usize;
+pub(super) type PriorityIndex = usize;
 
 /// Room is shared out among flows: the calls of one action on one connection, with or without credit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,13 +37,13 @@ pub(super) struct FlowId {
     pub has_credit: bool,
     pub action: &'static str,
     pub name: NameId,
-    pub priority: Lane,
+    pub priority: PriorityIndex,
 }
 
 #[derive(Default)]
 pub(super) struct Flow {
     pub held_bytes: usize,
-    pub waiting: BTreeSet<Ticket>,
+    pub waiting: BTreeSet<HoldingId>,
     pub wanted_bytes: usize,
     pub last_served: Tick,
 }
@@ -46,12 +53,21 @@ pub(super) struct Holding {
     pub bytes: usize,
     pub stage: Stage,
     pub since: Tick,
-    /// It has stood still for so long that it no longer keeps others waiting.
-    pub is_written_off: bool,
-    /// Requests leave it no room in a hard budget. One such at a time goes uncharged.
-    pub goes_alone: bool,
+    pub counting: Counting,
     estimate: Option<Arc<Estimate>>,
     wakers: Vec<Waker>,
+}
+
+/// Whether a holding's bytes count against the marks.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Counting {
+    Counted,
+    /// It has stood still for so long that it may no longer keep others waiting. It counts again
+    /// once it moves.
+    WrittenOff,
+    /// Requests leave it no room in a hard budget, so it is let through without a charge. Only one
+    /// holding at a time may be, which bounds the excess.
+    Uncharged,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -61,17 +77,25 @@ pub(super) enum Stage {
     },
     Claimed,
     Queued,
-    /// Until the NEED has gone out, the wait is not the reader's doing.
+    /// The answer waits for the credit of `call`.
     Blocked {
         call: u64,
-        has_asked: bool,
+        need: Need,
     },
 }
 
+/// How far the NEED for a blocked answer has got. Until it is written, the wait is not the reader's
+/// doing, so the answer does not count as standing still.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Need {
+    Queued,
+    Written,
+}
+
 pub(super) struct AccountBooks {
-    pub owner: Weak<dyn Owner>,
+    pub owner: Weak<dyn AccountOwner>,
     pub peer: PeerReading,
-    pub is_caller: bool,
+    pub role: Role,
     /// When credit last came for anything that was blocked.
     pub last_credit: Tick,
     /// Each priority has its own, so that none waits for what another has queued.
@@ -82,8 +106,9 @@ pub(super) struct AccountBooks {
 #[derive(Clone, Copy, Default)]
 struct SendQueue {
     queued_bytes: usize,
-    /// The claims that were granted in one tick, and which that was.
-    fresh: (Tick, usize),
+    /// The bytes of the claims that were granted in `fresh_tick`.
+    fresh_bytes: usize,
+    fresh_tick: Tick,
 }
 
 pub(super) struct Books {
@@ -92,10 +117,10 @@ pub(super) struct Books {
     /// What a hard budget has reserved, which is `held_bytes` between calls.
     charge: Option<Reservation>,
     pub accounts: Slab<AccountBooks>,
-    pub holdings: BTreeMap<Ticket, Holding>,
+    pub holdings: BTreeMap<HoldingId, Holding>,
     pub flows: BTreeMap<FlowId, Flow>,
     /// The flows in which someone waits: by what they hold above their floor, and then by their first waiter.
-    pub line: BTreeSet<(usize, Ticket, FlowId)>,
+    pub line: BTreeSet<(usize, HoldingId, FlowId)>,
     /// By weight, and without what is written off.
     pub held_bytes: usize,
     pub held_without_credit: usize,
@@ -104,9 +129,9 @@ pub(super) struct Books {
     peak_bytes: usize,
     pub trips: u64,
     pub waiters: usize,
-    pub going_alone: usize,
+    pub uncharged_holdings: usize,
     unstarted_bytes: usize,
-    last_ticket: Ticket,
+    last_holding_id: HoldingId,
     pub now: Tick,
     pub has_clock: bool,
     pub woken: Vec<Waker>,
@@ -114,7 +139,18 @@ pub(super) struct Books {
 
 impl Holding {
     pub(super) fn enter(&mut self, stage: Stage, has_credit: bool) {
-        (self.stage, self.flow.has_credit, self.is_written_off) = (stage, has_credit, false);
+        (self.stage, self.flow.has_credit) = (stage, has_credit);
+        if self.is_written_off() {
+            self.counting = Counting::Counted;
+        }
+    }
+
+    pub(super) fn is_written_off(&self) -> bool {
+        self.counting == Counting::WrittenOff
+    }
+
+    fn is_uncharged(&self) -> bool {
+        self.counting == Counting::Uncharged
     }
 
     pub(super) fn is_waiting(&self) -> bool {
@@ -123,7 +159,7 @@ impl Holding {
 
     /// Whether it counts against the marks.
     pub(super) fn is_held(&self) -> bool {
-        !self.is_waiting() && !self.is_written_off && !self.goes_alone
+        !self.is_waiting() && self.counting == Counting::Counted
     }
 
     /// What a claim that waits needs by now.
@@ -149,9 +185,9 @@ impl Books {
             peak_bytes: 0,
             trips: 0,
             waiters: 0,
-            going_alone: 0,
+            uncharged_holdings: 0,
             unstarted_bytes: 0,
-            last_ticket: 0,
+            last_holding_id: 0,
             now: 0,
             has_clock: false,
             woken: Vec::new(),
@@ -162,43 +198,48 @@ impl Books {
         self.charge.is_some()
     }
 
-    pub(super) fn open_account(&mut self, owner: Weak<dyn Owner>, is_caller: bool) -> usize {
+    pub(super) fn open_account(&mut self, owner: Weak<dyn AccountOwner>, role: Role) -> usize {
         let (peer, last_credit, queues, unstarted_bytes) = Default::default();
         self.accounts.insert(AccountBooks {
             owner,
             peer,
-            is_caller,
+            role,
             last_credit,
             queues,
             unstarted_bytes,
         })
     }
 
-    pub(super) fn next_ticket(&mut self) -> Ticket {
-        self.last_ticket += 1;
-        self.last_ticket
+    pub(super) fn next_holding_id(&mut self) -> HoldingId {
+        self.last_holding_id += 1;
+        self.last_holding_id
     }
 
-    pub(super) fn claim(&mut self, ticket: Ticket, flow: FlowId, want: Want) -> Result<(), Trip> {
-        let Want { bytes, unstarted_bytes, estimate, .. } = want;
+    pub(super) fn claim(
+        &mut self,
+        holding_id: HoldingId,
+        flow: FlowId,
+        want: WantedClaim,
+    ) -> Result<(), Trip> {
+        let WantedClaim { bytes, unstarted_bytes, estimate, .. } = want;
         let bytes = bytes.min(MAX_CLAIM_BYTES);
-        let is_enough = |held: &Holding| held.bytes >= bytes && !held.is_written_off;
-        if self.holdings.get(&ticket).is_some_and(is_enough)
+        let is_enough = |held: &Holding| held.bytes >= bytes && !held.is_written_off();
+        if self.holdings.get(&holding_id).is_some_and(is_enough)
             || (bytes == 0 && !self.is_capped(flow))
         {
             return Ok(());
         }
         if self.line.is_empty()
-            && !self.holdings.contains_key(&ticket)
+            && !self.holdings.contains_key(&holding_id)
             && self.pay_for_claim(flow, bytes)
         {
-            self.put(ticket, flow, bytes, Stage::Claimed, false);
+            self.put(holding_id, flow, bytes, Stage::Claimed, Counting::Counted);
             return Ok(());
         }
-        self.put(ticket, flow, bytes, Stage::Waiting { unstarted_bytes }, false);
-        self.holdings.entry(ticket).and_modify(|holding| holding.estimate = estimate);
+        self.put(holding_id, flow, bytes, Stage::Waiting { unstarted_bytes }, Counting::Counted);
+        self.holdings.entry(holding_id).and_modify(|holding| holding.estimate = estimate);
         self.serve();
-        if unstarted_bytes > 0 && self.is_hard() && self.holdings[&ticket].is_waiting() {
+        if unstarted_bytes > 0 && self.is_hard() && self.holdings[&holding_id].is_waiting() {
             self.check_unstarted(flow.account, unstarted_bytes).inspect_err(|_| self.trips += 1)?;
         }
         Ok(())
@@ -206,14 +247,14 @@ impl Books {
 
     pub(super) fn hold(
         &mut self,
-        ticket: Ticket,
+        holding_id: HoldingId,
         flow: FlowId,
         bytes: usize,
-        Terms { admission, request_bytes, .. }: Terms,
+        SendTerms { admission, request_bytes, .. }: SendTerms,
     ) -> Result<(), Trip> {
-        let was_let_through = self.holdings.get(&ticket).is_some_and(|claim| claim.goes_alone);
-        let mut goes_alone = false;
-        let claim = self.holdings.get(&ticket).filter(|claim| claim.is_held());
+        let was_let_through = self.holdings.get(&holding_id).is_some_and(Holding::is_uncharged);
+        let mut counting = Counting::Counted;
+        let claim = self.holdings.get(&holding_id).filter(|claim| claim.is_held());
         let claimed = claim.map_or(0, |claim| self.marks.weight(claim.bytes));
         let more = self.marks.weight(bytes).saturating_sub(claimed);
         if let Some(charge) = self.charge.as_mut().filter(|_| more > 0) {
@@ -223,31 +264,34 @@ impl Books {
                 _ => (self.marks.for_large_answer(), Class::Crowded),
             };
             let room = mark.saturating_sub(self.held_bytes);
-            let is_second_outside =
-                self.marks.is_too_large(bytes) && self.going_alone > usize::from(was_let_through);
+            let is_second_outside = self.marks.is_too_large(bytes)
+                && self.uncharged_holdings > usize::from(was_let_through);
             let is_paid = more <= room
                 && !is_second_outside
                 && (charge.grow_if_room(class, more)
                     || (admission == Admission::Urgent
                         && charge.grow_if_room(Class::Urgent, more)));
-            goes_alone = !is_paid;
-            let may_go_alone = was_let_through
-                || (self.going_alone == 0
+            if !is_paid {
+                counting = Counting::Uncharged;
+            }
+            let may_be_uncharged = was_let_through
+                || (self.uncharged_holdings == 0
                     && self.marks.is_nearly_idle(self.held_bytes - claimed)
                     && self.marks.is_crowded_out(bytes, request_bytes));
-            if goes_alone && !may_go_alone {
+            if !is_paid && !may_be_uncharged {
                 let room = room.min(charge.budget().room(class)).min(more - 1);
                 self.trips += 1;
                 return Err(self.trip(bytes, room + claimed));
             }
         }
-        self.put(ticket, flow, bytes, Stage::Queued, goes_alone);
+        self.put(holding_id, flow, bytes, Stage::Queued, counting);
         self.serve();
         Ok(())
     }
 
-    pub(super) fn poll(&mut self, ticket: Ticket, waker: &Waker) -> Poll<()> {
-        let Some(holding) = self.holdings.get_mut(&ticket).filter(|held| held.is_waiting()) else {
+    pub(super) fn poll(&mut self, holding_id: HoldingId, waker: &Waker) -> Poll<()> {
+        let Some(holding) = self.holdings.get_mut(&holding_id).filter(|held| held.is_waiting())
+        else {
             return Poll::Ready(());
         };
         if !holding.wakers.iter().any(|known| known.will_wake(waker)) {
@@ -256,27 +300,27 @@ impl Books {
         Poll::Pending
     }
 
-    pub(super) fn release(&mut self, ticket: Ticket) {
-        if let Some(mut holding) = self.holdings.remove(&ticket) {
-            self.count(ticket, &holding, Sign::Minus);
+    pub(super) fn release(&mut self, holding_id: HoldingId) {
+        if let Some(mut holding) = self.holdings.remove(&holding_id) {
+            self.count(holding_id, &holding, Sign::Minus);
             self.woken.append(&mut holding.wakers);
-            self.settle(holding.flow);
+            self.release_unused(holding.flow);
             self.serve();
         }
     }
 
-    pub(super) fn change(&mut self, ticket: Ticket, change: impl FnOnce(&mut Holding)) {
-        let Some(mut holding) = self.holdings.remove(&ticket) else { return };
-        self.count(ticket, &holding, Sign::Minus);
+    pub(super) fn change(&mut self, holding_id: HoldingId, change: impl FnOnce(&mut Holding)) {
+        let Some(mut holding) = self.holdings.remove(&holding_id) else { return };
+        self.count(holding_id, &holding, Sign::Minus);
         let (flow, stage) = (holding.flow, holding.stage);
         change(&mut holding);
         if holding.stage != stage {
             holding.since = self.now;
             self.woken.append(&mut holding.wakers);
         }
-        self.count(ticket, &holding, Sign::Plus);
-        self.holdings.insert(ticket, holding);
-        self.settle(flow);
+        self.count(holding_id, &holding, Sign::Plus);
+        self.holdings.insert(holding_id, holding);
+        self.release_unused(flow);
     }
 
     /// Has a hard budget reserve for a claim that is about to be granted.
@@ -288,9 +332,10 @@ impl Books {
     /// Whether a flow's priority has all that it may queued on its connection, or about to be.
     /// Older claims do not count, since their handlers may wait for each other, or for ever.
     pub(super) fn is_capped(&self, flow: FlowId) -> bool {
-        let SendQueue { queued_bytes, fresh: (tick, fresh_bytes) } =
+        let SendQueue { queued_bytes, fresh_bytes, fresh_tick } =
             self.accounts[flow.account].queues[flow.priority];
-        queued_bytes + if tick == self.now { fresh_bytes } else { 0 } >= self.marks.connection_bytes
+        queued_bytes + if fresh_tick == self.now { fresh_bytes } else { 0 }
+            >= self.marks.connection_bytes
     }
 
     pub(super) fn wake_all(&mut self) {
@@ -329,29 +374,27 @@ impl Books {
     }
 
     /// Makes a holding, or gives one that exists these values.
-    fn put(&mut self, ticket: Ticket, flow: FlowId, bytes: usize, stage: Stage, goes_alone: bool) {
-        if self.holdings.contains_key(&ticket) {
-            return self.change(ticket, |holding| {
-                (holding.bytes, holding.goes_alone) = (bytes, goes_alone);
+    fn put(
+        &mut self,
+        holding_id: HoldingId,
+        flow: FlowId,
+        bytes: usize,
+        stage: Stage,
+        counting: Counting,
+    ) {
+        if self.holdings.contains_key(&holding_id) {
+            return self.change(holding_id, |holding| {
+                (holding.bytes, holding.counting) = (bytes, counting);
                 holding.enter(stage, flow.has_credit);
             });
         }
         let (since, wakers) = (self.now, Vec::new());
-        let holding = Holding {
-            flow,
-            bytes,
-            stage,
-            since,
-            is_written_off: false,
-            goes_alone,
-            estimate: None,
-            wakers,
-        };
-        self.count(ticket, &holding, Sign::Plus);
-        self.holdings.insert(ticket, holding);
+        let holding = Holding { flow, bytes, stage, since, counting, estimate: None, wakers };
+        self.count(holding_id, &holding, Sign::Plus);
+        self.holdings.insert(holding_id, holding);
     }
 
-    fn count(&mut self, ticket: Ticket, holding: &Holding, sign: Sign) {
+    fn count(&mut self, holding_id: HoldingId, holding: &Holding, sign: Sign) {
         let (id, weight) = (holding.flow, self.marks.weight(holding.bytes));
         let (account, flow) = (&mut self.accounts[id.account], self.flows.entry(id).or_default());
         if let Some(&first) = flow.waiting.first() {
@@ -362,8 +405,8 @@ impl Books {
         match holding.stage {
             Stage::Waiting { unstarted_bytes } => {
                 match sign {
-                    Sign::Plus => flow.waiting.insert(ticket),
-                    Sign::Minus => flow.waiting.remove(&ticket),
+                    Sign::Plus => flow.waiting.insert(holding_id),
+                    Sign::Minus => flow.waiting.remove(&holding_id),
                 };
                 sign.apply(&mut flow.wanted_bytes, weight);
                 sign.apply(&mut self.waiters, 1);
@@ -371,15 +414,15 @@ impl Books {
                 sign.apply(&mut self.unstarted_bytes, unstarted_bytes);
             }
             Stage::Claimed if holding.since == self.now => {
-                if queue.fresh.0 != self.now {
-                    queue.fresh = (self.now, 0);
+                if queue.fresh_tick != self.now {
+                    (queue.fresh_tick, queue.fresh_bytes) = (self.now, 0);
                 }
-                sign.apply(&mut queue.fresh.1, on_connection);
+                sign.apply(&mut queue.fresh_bytes, on_connection);
             }
             Stage::Queued => sign.apply(&mut queue.queued_bytes, on_connection),
             Stage::Claimed | Stage::Blocked { .. } => {}
         }
-        sign.apply(&mut self.going_alone, usize::from(holding.goes_alone));
+        sign.apply(&mut self.uncharged_holdings, usize::from(holding.is_uncharged()));
         if holding.is_held() {
             sign.apply(&mut flow.held_bytes, weight);
             sign.apply(&mut self.held_bytes, weight);
@@ -395,7 +438,7 @@ impl Books {
     }
 
     /// Lets go of what a change has left without a use.
-    fn settle(&mut self, flow: FlowId) {
+    fn release_unused(&mut self, flow: FlowId) {
         if self.flows.get(&flow).is_some_and(|flow| flow.held_bytes == 0 && flow.waiting.is_empty())
         {
             self.flows.remove(&flow);

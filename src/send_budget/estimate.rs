@@ -4,6 +4,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::SMALL_ANSWER_BYTES;
 
+/// Each shorter answer lowers the estimate by this part, so that one long answer is soon forgotten.
+const PARTS_FORGOTTEN: usize = 8;
+
 /// The longest of the latest answers, or what the action declares if that is more.
 #[derive(Debug)]
 pub(crate) struct Estimate {
@@ -39,7 +42,7 @@ impl Estimate {
     pub(crate) fn learn(&self, bytes: usize) {
         let known = self.learned.load(Relaxed);
         if bytes != known && bytes.max(known) > self.negligible {
-            self.learned.store(bytes.max(known - known / 8), Relaxed);
+            self.learned.store(bytes.max(known - known / PARTS_FORGOTTEN), Relaxed);
         }
     }
 }

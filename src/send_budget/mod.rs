@@ -14,24 +14,26 @@
 //! ```
 //!
 //! [`marks`] has the sizes, [`books`] the counters, [`turns`] the order among those who wait, and
-//! [`valve`] what happens when nothing moves.
+//! [`stalls`] what happens when nothing moves.
 
 mod books;
 mod estimate;
 mod marks;
+mod stalls;
 mod turns;
-mod valve;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, Weak};
 use std::task::{Poll, Waker};
 
-use self::books::{Books, FlowId, Holding, Lane, Stage, Ticket};
+use self::books::{Books, FlowId, Holding, HoldingId, PriorityIndex, Stage};
+pub(crate) use self::books::{Need, TICK};
 pub(crate) use self::estimate::Estimate;
 use self::marks::Marks;
 pub(crate) use self::marks::SMALL_ANSWER_BYTES;
-pub(crate) use self::valve::{Order, TICK};
+pub(crate) use self::stalls::Command;
 use crate::breaker::{Admission, Breaker, BudgetStats, Priority, Trip};
+use crate::role::Role;
 use crate::util::lock;
 
 /// A node's send budget. Clones are handles to the same.
@@ -45,8 +47,8 @@ impl SendBudget {
         Self(Arc::new(Mutex::new(Books::new(marks, receive, hard))))
     }
 
-    pub(crate) fn open_account(&self, owner: Weak<dyn Owner>, is_caller: bool) -> Account {
-        let id = self.with_books(|books| books.open_account(owner, is_caller));
+    pub(crate) fn open_account(&self, owner: Weak<dyn AccountOwner>, role: Role) -> Account {
+        let id = self.with_books(|books| books.open_account(owner, role));
         Account(Arc::new(AccountHandle { budget: self.clone(), id }))
     }
 
@@ -72,21 +74,21 @@ impl fmt::Debug for SendBudget {
 }
 
 /// A connection, as the budget sees it when it must take room back.
-pub(crate) trait Owner: Send + Sync {
-    fn obey(&self, order: Order);
+pub(crate) trait AccountOwner: Send + Sync {
+    fn handle_command(&self, command: Command);
 }
 
 /// What a connection says of its peer.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct PeerReading {
     pub(crate) has_stopped_reading: bool,
-    /// The token of the latest [`Order::Ping`] that it has answered.
+    /// The token of the latest [`Command::Ping`] that it has answered.
     pub(crate) answered_ping: u64,
 }
 
 /// What a claim is for.
 #[derive(Debug)]
-pub(crate) struct Want {
+pub(crate) struct WantedClaim {
     pub action: &'static str,
     pub name: NameId,
     pub priority: Priority,
@@ -97,12 +99,15 @@ pub(crate) struct Want {
     pub estimate: Option<Arc<Estimate>>,
 }
 
-/// Tells apart the names that a server has kept under one prefix. It is 0 for every other call.
+/// Tells apart the names that a server has kept under one prefix.
 pub(crate) type NameId = u32;
+
+/// The [`NameId`] of every call whose name is not kept under a prefix.
+pub(crate) const NO_NAME: NameId = 0;
 
 /// On what terms a call answers.
 #[derive(Clone, Copy)]
-pub(crate) struct Terms {
+pub(crate) struct SendTerms {
     pub action: &'static str,
     pub name: NameId,
     pub admission: Admission,
@@ -111,11 +116,11 @@ pub(crate) struct Terms {
     pub request_bytes: usize,
 }
 
-impl Terms {
+impl SendTerms {
     /// A claim of a call that has started.
-    pub(crate) fn want(self, bytes: usize) -> Want {
+    pub(crate) fn want(self, bytes: usize) -> WantedClaim {
         let Self { action, name, priority, .. } = self;
-        Want { action, name, priority, bytes, unstarted_bytes: 0, estimate: None }
+        WantedClaim { action, name, priority, bytes, unstarted_bytes: 0, estimate: None }
     }
 }
 
@@ -136,7 +141,7 @@ impl Account {
     pub(crate) fn claim(
         &self,
         earlier: Option<Room>,
-        want: Want,
+        want: WantedClaim,
         has_credit: bool,
     ) -> Result<Room, Trip> {
         let room = earlier.unwrap_or_else(|| self.new_room());
@@ -144,10 +149,10 @@ impl Account {
             account: self.0.id,
             action: want.action,
             name: want.name,
-            priority: want.priority as Lane,
+            priority: want.priority as PriorityIndex,
             has_credit,
         };
-        self.with_books(|books| books.claim(room.ticket, flow, want))?;
+        self.with_books(|books| books.claim(room.holding_id, flow, want))?;
         Ok(room)
     }
 
@@ -155,7 +160,7 @@ impl Account {
     pub(crate) fn hold(
         &self,
         claim: Option<Room>,
-        terms: Terms,
+        terms: SendTerms,
         bytes: usize,
     ) -> Result<Room, Trip> {
         let room = claim.unwrap_or_else(|| self.new_room());
@@ -163,10 +168,10 @@ impl Account {
             account: self.0.id,
             action: terms.action,
             name: terms.name,
-            priority: terms.priority as Lane,
+            priority: terms.priority as PriorityIndex,
             has_credit: true,
         };
-        self.with_books(|books| books.hold(room.ticket, flow, bytes, terms))?;
+        self.with_books(|books| books.hold(room.holding_id, flow, bytes, terms))?;
         Ok(room)
     }
 
@@ -181,7 +186,7 @@ impl Account {
     }
 
     fn new_room(&self) -> Room {
-        Room { account: self.clone(), ticket: self.with_books(Books::next_ticket) }
+        Room { account: self.clone(), holding_id: self.with_books(Books::next_holding_id) }
     }
 
     fn with_books<T>(&self, work: impl FnOnce(&mut Books) -> T) -> T {
@@ -198,13 +203,13 @@ impl Drop for AccountHandle {
 /// Room for one answer, or a place in the line for it. It is given back on drop.
 pub struct Room {
     account: Account,
-    ticket: Ticket,
+    holding_id: HoldingId,
 }
 
 impl Room {
     /// Ready once the claim has been granted.
     pub(crate) fn poll(&self, waker: &Waker) -> Poll<()> {
-        self.account.with_books(|books| books.poll(self.ticket, waker))
+        self.account.with_books(|books| books.poll(self.holding_id, waker))
     }
 
     /// Moves a claim among those that have credit, if `covers` says so of its length.
@@ -212,9 +217,9 @@ impl Room {
         self.change(|holding| holding.flow.has_credit = covers(holding.bytes));
     }
 
-    /// The answer must wait for the credit of this call, which may have been asked for by now.
-    pub(crate) fn block(&self, call: u64, has_asked: bool) {
-        self.change(|holding| holding.enter(Stage::Blocked { call, has_asked }, false));
+    /// Records that the answer must wait for the credit of `call`.
+    pub(crate) fn block(&self, call: u64, need: Need) {
+        self.change(|holding| holding.enter(Stage::Blocked { call, need }, false));
     }
 
     pub(crate) fn unblock(&self) {
@@ -224,7 +229,7 @@ impl Room {
 
     fn change(&self, change: impl FnOnce(&mut Holding)) {
         self.account.with_books(|books| {
-            books.change(self.ticket, change);
+            books.change(self.holding_id, change);
             books.serve();
         });
     }
@@ -232,13 +237,13 @@ impl Room {
 
 impl Drop for Room {
     fn drop(&mut self) {
-        self.account.with_books(|books| books.release(self.ticket));
+        self.account.with_books(|books| books.release(self.holding_id));
     }
 }
 
 impl fmt::Debug for Room {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Room").field(&self.ticket).finish()
+        f.debug_tuple("Room").field(&self.holding_id).finish()
     }
 }
 
@@ -251,15 +256,15 @@ pub(crate) struct Clock {
 impl Clock {
     /// Call this after each [`TICK`], holding no lock, until it returns `false`.
     pub(crate) fn tick(&mut self) -> bool {
-        let orders = self.budget.with_books(|books| {
-            let orders = books.tick();
+        let commands = self.budget.with_books(|books| {
+            let commands = books.tick();
             books.has_clock = books.waiters > 0;
             self.has_finished = !books.has_clock;
-            orders
+            commands
         });
-        for (owner, order) in orders {
+        for (owner, command) in commands {
             if let Some(owner) = owner.upgrade() {
-                owner.obey(order);
+                owner.handle_command(command);
             }
         }
         !self.has_finished

@@ -3,9 +3,8 @@
 //! Within a flow, the oldest claim goes first. Among flows, the one that holds least does. One that
 //! does not fit holds up those behind it, or small claims would overtake a large one for ever.
 
-use super::books::{Books, FlowId, Holding, Stage, Tick, Ticket};
+use super::books::{Books, FlowId, Holding, HoldingId, SECOND, Stage, Tick};
 use super::marks::SMALL_ANSWER_BYTES;
-use super::valve::SECOND;
 
 /// A floor passes those that do not fit, unless it is large and one of them has waited this long.
 pub(super) const LONG_WAIT: Tick = 10 * SECOND;
@@ -36,23 +35,23 @@ impl HoldUp {
 impl Books {
     /// Grants claims until none can go.
     pub(super) fn serve(&mut self) {
-        while let Some((ticket, flow, bytes)) = self.next_in_line() {
+        while let Some((holding_id, flow, bytes)) = self.next_in_line() {
             if !self.pay(bytes) {
                 // What the node receives has filled the budget. The clock tries again.
                 return;
             }
-            self.grant(ticket, flow, |claim| claim.bytes = bytes);
+            self.grant(holding_id, flow, |claim| claim.bytes = bytes);
         }
     }
 
     pub(super) fn grant(
         &mut self,
-        ticket: Ticket,
+        holding_id: HoldingId,
         flow: FlowId,
         adjust: impl FnOnce(&mut Holding),
     ) {
         self.flows.entry(flow).or_default().last_served = self.now;
-        self.change(ticket, |holding| {
+        self.change(holding_id, |holding| {
             holding.stage = Stage::Claimed;
             adjust(holding);
         });
@@ -82,7 +81,7 @@ impl Books {
             && exceeds(self.held_without_credit, marks.without_credit(is_floor))
         {
             Some(Obstacle::WithoutCredit)
-        } else if self.going_alone > 0 && marks.is_too_large(bytes) {
+        } else if self.uncharged_holdings > 0 && marks.is_too_large(bytes) {
             // Only one answer at a time is outside the budget.
             Some(Obstacle::Budget)
         } else {
@@ -91,14 +90,14 @@ impl Books {
     }
 
     /// For how long a flow has had a waiter and has not been served.
-    pub(super) fn has_waited(&self, flow: FlowId, first: Ticket) -> Tick {
+    pub(super) fn has_waited(&self, flow: FlowId, first: HoldingId) -> Tick {
         self.now - self.holdings[&first].since.max(self.flows[&flow].last_served)
     }
 
-    fn next_in_line(&self) -> Option<(Ticket, FlowId, usize)> {
+    fn next_in_line(&self) -> Option<(HoldingId, FlowId, usize)> {
         let (mut all, mut without_credit) = (HoldUp::default(), HoldUp::default());
-        for &(above_floor, ticket, flow) in &self.line {
-            let (is_floor, bytes) = (above_floor == 0, self.holdings[&ticket].wanted_bytes());
+        for &(above_floor, holding_id, flow) in &self.line {
+            let (is_floor, bytes) = (above_floor == 0, self.holdings[&holding_id].wanted_bytes());
             if all.others && !is_floor {
                 break;
             }
@@ -108,13 +107,13 @@ impl Books {
                 continue;
             }
             let hold_up = match self.obstacle(flow, bytes) {
-                None => return Some((ticket, flow, bytes)),
+                None => return Some((holding_id, flow, bytes)),
                 Some(Obstacle::Connection) => continue,
                 Some(Obstacle::WithoutCredit) => &mut without_credit,
                 Some(Obstacle::Budget) => &mut all,
             };
             hold_up.others = true;
-            hold_up.floors |= self.has_waited(flow, ticket) >= LONG_WAIT;
+            hold_up.floors |= self.has_waited(flow, holding_id) >= LONG_WAIT;
         }
         None
     }

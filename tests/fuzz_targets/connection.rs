@@ -7,8 +7,8 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use shardwire::breaker::Breaker;
 use shardwire::frame::{Flags, FrameCodec, Kind, PREAMBLE};
 use shardwire::internals::{
-    ActionTerms, Actions, Admission, CallOptions, Compressor, Connection, Key, Received, Request,
-    Side, Sizing, StreamOptions, UploadOptions,
+    ActionTerms, Actions, Admission, CallOptions, Compressor, Connection, HandlerStart, Key,
+    Received, Request, SendStatus, Side, Sizing, StreamOptions, UploadOptions,
 };
 use shardwire::{Code, Compression, Config, Failure, Priority};
 use tokio_util::codec::Decoder;
@@ -60,8 +60,8 @@ fn listener(config: Config, budget: &Breaker, choices: &mut Choices<'_>) {
     let mut handlers = Vec::new();
     while !choices.0.is_empty() {
         let call = Key(1 + choices.below(8) as u64);
-        let is_running =
-            handlers.iter().any(|(id, _)| *id == call) && peer.end.has_room(call) == Some(true);
+        let is_running = handlers.iter().any(|(id, _)| *id == call)
+            && peer.end.send_status(call) == SendStatus::Ready;
         match choices.below(12) {
             action @ 0..2 if is_running => {
                 let body = Bytes::from(vec![0; choices.number() as usize % 40_000]);
@@ -145,14 +145,16 @@ fn caller(config: Config, budget: &Breaker, choices: &mut Choices<'_>) {
                 Received::Pending => kept.clear(),
             },
             (5, Some(_)) => peer.end.cancel(open.remove(call)),
-            (6, Some(key)) if peer.end.has_started(key) == Some(true) => match choices.number() {
-                0 => peer.end.end_stream(key),
-                length if peer.end.has_room(key) == Some(true) => {
-                    let body = Bytes::from(vec![0; length as usize % 40_000]);
-                    peer.end.send(peer.now, key, Kind::Chunk, body.into(), None);
+            (6, Some(key)) if peer.end.handler_start(key) == HandlerStart::Confirmed => {
+                match choices.number() {
+                    0 => peer.end.end_stream(key),
+                    length if peer.end.send_status(key) == SendStatus::Ready => {
+                        let body = Bytes::from(vec![0; length as usize % 40_000]);
+                        peer.end.send(peer.now, key, Kind::Chunk, body.into(), None);
+                    }
+                    _ => {}
                 }
-                _ => {}
-            },
+            }
             _ => peer.step(1 + call as u64, choices),
         }
     }

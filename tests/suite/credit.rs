@@ -1,7 +1,7 @@
 //! The credit rules, frame by frame.
 
 use shardwire::frame::{Flags, Kind};
-use shardwire::internals::{Key, Received};
+use shardwire::internals::{Key, Received, SendStatus};
 use shardwire::{Code, Config, Failure};
 
 use crate::support::script::{Script, data, offset, request};
@@ -18,7 +18,7 @@ fn a_sender_without_credit_asks_once_and_waits() {
     assert_eq!(script.sent(), [data(Kind::Chunk, 1, 1000), offset(Kind::Need, 1, 1512)]);
 
     script.send([offset(Kind::Ack, 1, 1511)]);
-    assert_eq!((script.sent(), script.end.has_room(Key(1))), (vec![], Some(false)));
+    assert_eq!((script.sent(), script.end.send_status(Key(1))), (vec![], SendStatus::Blocked));
     script.send([offset(Kind::Ack, 1, 1512)]);
     assert_eq!(script.sent(), [data(Kind::Reply, 1, 0)]);
     script.assert_nothing_reserved();
@@ -48,8 +48,8 @@ fn a_sender_does_not_wait_for_credit_forever() {
     script.sent();
     script.advance(3);
     assert_eq!(
-        (script.sent_kinds(), script.end.has_room(Key(1))),
-        (vec![(Kind::Failure, 1)], None)
+        (script.sent_kinds(), script.end.send_status(Key(1))),
+        (vec![(Kind::Failure, 1)], SendStatus::Closed)
     );
     script.assert_nothing_reserved();
 }

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use shardwire::frame::{Flags, Frame, Kind};
-use shardwire::internals::{AnswererEvent, Key, Received};
+use shardwire::internals::{Key, ListenerEvent, Received};
 use shardwire::{Code, Config};
 
 use crate::support::script::{Script, data, goodbye, hello, hello_with, offset, opening, request};
@@ -235,7 +235,7 @@ fn a_listener_counts_the_timeout_from_the_arrival_of_the_request() {
     script.advance(1);
     assert!(script.end.take_events().is_empty());
     script.advance(1);
-    assert!(matches!(script.end.take_events()[..], [AnswererEvent::Failed(Key(1), _)]));
+    assert!(matches!(script.end.take_events()[..], [ListenerEvent::Failed(Key(1), _)]));
     assert!(script.sent_kinds().contains(&(Kind::Failure, 1)));
     script.assert_nothing_reserved();
 }

@@ -1,7 +1,9 @@
 //! What a caller sends under credit, frame by frame.
 
 use shardwire::frame::{Flags, Frame, Kind};
-use shardwire::internals::{Answerer, CallOptions, Caller, Key, Received, UploadOptions};
+use shardwire::internals::{
+    CallOptions, Caller, HandlerStart, Key, Listener, Received, SendStatus, UploadOptions,
+};
 use shardwire::{Bytes, Code, Config};
 
 use crate::support::script::*;
@@ -13,12 +15,12 @@ fn end(call: u64) -> Frame {
     Frame::new(Kind::End, call, Bytes::new())
 }
 
-fn listener() -> Script<Answerer> {
+fn listener() -> Script<Listener> {
     Script::listener_with(Config::default(), hello_offering(0))
 }
 
 /// A listener whose handler of call 1 has started.
-fn started(head: Head) -> Script<Answerer> {
+fn started(head: Head) -> Script<Listener> {
     let mut script = listener();
     script.send([head.request(1, &[])]);
     assert_eq!((script.requests().len(), script.sent()), (1, vec![]));
@@ -27,7 +29,7 @@ fn started(head: Head) -> Script<Answerer> {
     script
 }
 
-fn grant(script: &mut Script<Answerer>, call: u64) {
+fn grant(script: &mut Script<Listener>, call: u64) {
     let Received::Wants(bytes) = script.end.read(|| script.now, Key(call)) else {
         panic!("it wants nothing")
     };
@@ -75,9 +77,9 @@ fn a_listener_reads_chunks_under_its_credit_and_then_the_end() {
 #[test]
 fn a_caller_asks_once_and_its_end_waits_behind_the_blocked_chunk() {
     let (mut script, key) = uploading();
-    assert_eq!(script.end.has_started(key), Some(false));
+    assert_eq!(script.end.handler_start(key), HandlerStart::Awaited);
     script.send([offset(Kind::Ack, 1, 0)]);
-    assert_eq!(script.end.has_started(key), Some(true));
+    assert_eq!(script.end.handler_start(key), HandlerStart::Confirmed);
     script.end.send(script.now, key, Kind::Chunk, bytes(100).into(), None);
     script.end.end_stream(key);
     assert_eq!(script.sent(), [offset(Kind::Need, 1, 356)]);
@@ -176,7 +178,7 @@ fn a_reply_that_waits_for_credit_stops_the_caller_in_the_middle_of_a_chunk() {
     script.end.send(script.now, key, Kind::Chunk, bytes(900 * KIB).into(), None);
     script.next_batch().unwrap();
     script.send([end(1), offset(Kind::Ack, 1, 2 << 20)]);
-    assert_eq!((script.end.has_room(key), script.sent()), (None, vec![]));
+    assert_eq!((script.end.send_status(key), script.sent()), (SendStatus::Closed, vec![]));
     script.send([data(Kind::Reply, 1, 5)]);
     assert!(matches!(script.end.read(|| script.now, key), Received::Reply(_)));
     script.assert_nothing_reserved();
@@ -225,7 +227,7 @@ fn a_listener_that_pauses_its_reading_to_answer_is_not_held_to_have_stopped() {
     script.advance(2);
     script.send([data(Kind::Reply, 1, 0)]);
     script.advance(2);
-    assert_eq!(script.end.peer_state(), Default::default());
+    assert_eq!(script.end.peer_reading(), Default::default());
     script.advance(2);
-    assert_ne!(script.end.peer_state(), Default::default());
+    assert_ne!(script.end.peer_reading(), Default::default());
 }

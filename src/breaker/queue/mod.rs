@@ -16,11 +16,11 @@ use std::time::{Duration, Instant};
 
 use self::collectors::Collectors;
 pub(crate) use self::policy::Purpose;
-use self::policy::{Policy, Standing, Verdict};
-pub(super) use self::tickets::Ticket;
+use self::policy::{Policy, Verdict, WaiterStatus};
+pub(super) use self::tickets::QueueTicket;
 use self::tickets::Tickets;
-use super::class::Pool;
-use super::ledger::{AccountId, Ledger, Raised, Sums};
+use super::class::Category;
+use super::ledger::{AccountId, Ledger, RaisedMark, SubtreeSums};
 use super::{Class, Priority, Trip};
 use crate::util::after;
 
@@ -32,7 +32,7 @@ const URGENT_WAITERS_TRIED: usize = 64;
 
 /// What a stream or a request waits for.
 #[derive(Clone, Copy)]
-pub(super) struct Want {
+pub(super) struct WantedRoom {
     pub account: AccountId,
     pub bytes: usize,
     /// What its call holds already, and cannot do without.
@@ -41,25 +41,25 @@ pub(super) struct Want {
     pub priority: Priority,
     pub purpose: Purpose,
     /// For a collector, the account that holds what it keeps.
-    pub keeps: Option<AccountId>,
+    pub tally: Option<AccountId>,
 }
 
 pub(super) struct Queue {
     policy: Policy,
     tickets: Tickets,
-    entries: BTreeMap<Ticket, Entry>,
+    entries: BTreeMap<QueueTicket, QueuedWaiter>,
     /// The entries whose consumers are, as far as anyone knows, still waiting.
-    line: BTreeSet<Ticket>,
+    line: BTreeSet<QueueTicket>,
     /// Those of them that are urgent.
-    urgent: BTreeSet<Ticket>,
-    offers: BTreeSet<(Instant, Ticket)>,
+    urgent: BTreeSet<QueueTicket>,
+    offers: BTreeSet<(Instant, QueueTicket)>,
     /// How many of the line wait at or below each account.
-    waiters: Sums,
+    waiters: SubtreeSums,
     /// The accounts in which a waiter has first claim on the room that comes free.
     held_up: BTreeSet<AccountId>,
     collectors: Collectors,
     /// What the calls of waiting requests hold, which only running would free.
-    heads: Sums,
+    held_by_requests: SubtreeSums,
     last_trip: Option<Instant>,
     pub timers: Timers,
 }
@@ -78,18 +78,24 @@ impl Timers {
     }
 }
 
-struct Entry {
-    want: Want,
+struct QueuedWaiter {
+    want: WantedRoom,
     /// The budget whose waiters it takes turns with.
     contest: AccountId,
-    place: Place,
+    state: WaiterState,
     waker: Option<Waker>,
     waiting_since: Instant,
-    /// The most room that a request has seen in this wait, and when.
-    most_room: Option<(usize, Instant)>,
+    /// For a request, the most room that it has seen in this wait.
+    most_room: Option<RoomSeen>,
     /// When an earlier waiter was served, if this entry and those behind it have yet to learn it.
     restart: Option<Instant>,
     missed_offers: u32,
+}
+
+#[derive(Clone, Copy)]
+struct RoomSeen {
+    bytes: usize,
+    at: Instant,
 }
 
 /// ```text
@@ -100,9 +106,9 @@ struct Entry {
 ///     └─ polled late ─ Expired ─▶ (tripped)  Absent
 /// ```
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+enum WaiterState {
     InLine,
-    Offered { until: Instant, pool: Pool },
+    Offered { until: Instant, category: Category },
     Expired { at: Instant },
     Absent,
 }
@@ -116,10 +122,10 @@ impl Queue {
             line: BTreeSet::new(),
             urgent: BTreeSet::new(),
             offers: BTreeSet::new(),
-            waiters: Sums::default(),
+            waiters: SubtreeSums::default(),
             held_up: BTreeSet::new(),
             collectors: Collectors::default(),
-            heads: Sums::default(),
+            held_by_requests: SubtreeSums::default(),
             last_trip: None,
             timers: Timers::default(),
         }
@@ -129,7 +135,7 @@ impl Queue {
         self.policy.wait
     }
 
-    pub(super) fn waiters(&self) -> &Sums {
+    pub(super) fn waiters(&self) -> &SubtreeSums {
         &self.waiters
     }
 
@@ -139,11 +145,11 @@ impl Queue {
     }
 
     /// Takes the bytes at once if they fit and nobody is in line.
-    pub(super) fn try_skip(&self, ledger: &mut Ledger, want: Want) -> bool {
+    pub(super) fn try_skip(&self, ledger: &mut Ledger, want: WantedRoom) -> bool {
         let free = self.line.is_empty() && lacking(ledger, want).is_none();
         if free {
             note_mark(ledger, want, None);
-            ledger.add(want.account, Pool::Received, want.bytes);
+            ledger.add(want.account, Category::Received, want.bytes);
         }
         free
     }
@@ -153,22 +159,23 @@ impl Queue {
         &mut self,
         ledger: &mut Ledger,
         now: Instant,
-        want: Want,
-    ) -> Result<Ticket, Trip> {
-        let kept_bytes = want.keeps.map_or(want.held_bytes, |account| ledger[account].used());
-        if let Some(account) = want.keeps {
+        want: WantedRoom,
+    ) -> Result<QueueTicket, Trip> {
+        let kept_bytes = want.tally.map_or(want.held_bytes, |account| ledger[account].used());
+        if let Some(account) = want.tally {
             self.collectors.add_waiter(ledger, account);
         }
         let room_at_best = |id: AccountId| {
-            let (class, beside) = match want.keeps {
+            let (class, beside) = match want.tally {
                 Some(_) => (want.class, self.collectors.kept_at(id)),
                 None if want.purpose == Purpose::Chunk => (want.class, 0),
                 // Twice, which leaves the first in line some room for whatever else there is.
-                None => (Class::Unfinished, want.held_bytes + 2 * self.heads.at(id)),
+                None => (Class::Unfinished, want.held_bytes + 2 * self.held_by_requests.at(id)),
             };
             (id, class, ledger[id].room_when_idle(class).saturating_sub(beside))
         };
-        let hopeless = ledger.path(want.account).map(room_at_best).find(|at| at.2 < want.bytes);
+        let hopeless =
+            ledger.path(want.account).map(room_at_best).find(|&(.., room)| room < want.bytes);
         if let Some((id, class, room)) = hopeless {
             self.remove_collector(ledger, want);
             self.last_trip = Some(now);
@@ -179,15 +186,15 @@ impl Queue {
             }
             return Err(trip);
         }
-        self.heads.add(ledger, want.account, want.held_bytes);
+        self.held_by_requests.add(ledger, want.account, want.held_bytes);
         let contest = lacking(ledger, want)
             .or_else(|| ledger.path(want.account).find(|&id| self.tickets.is_contested(id)))
             .unwrap_or(want.account);
         let ticket = self.tickets.issue(contest, want.priority);
-        let entry = Entry {
+        let entry = QueuedWaiter {
             want,
             contest,
-            place: Place::Absent,
+            state: WaiterState::Absent,
             waker: None,
             waiting_since: now,
             most_room: None,
@@ -204,13 +211,13 @@ impl Queue {
         &mut self,
         ledger: &mut Ledger,
         now: Instant,
-        ticket: Ticket,
+        ticket: QueueTicket,
         waker: &Waker,
         wake: &mut Vec<Waker>,
-    ) -> Poll<Result<Pool, Trip>> {
-        let Entry { want, place, .. } = self.entries[&ticket];
-        match place {
-            Place::Expired { at } if self.policy.was_awaited(now, at) => {
+    ) -> Poll<Result<Category, Trip>> {
+        let QueuedWaiter { want, state, .. } = self.entries[&ticket];
+        match state {
+            WaiterState::Expired { at } if self.policy.was_awaited(now, at) => {
                 if let Some(id) = lacking(ledger, want) {
                     self.leave(ledger, ticket, wake);
                     self.last_trip = Some(now);
@@ -219,15 +226,17 @@ impl Queue {
                 self.enter_line(ledger, now, ticket, wake);
             }
             // Nobody was waiting when the wait ran out, so it starts anew.
-            Place::Expired { .. } | Place::Absent => self.enter_line(ledger, now, ticket, wake),
-            Place::InLine | Place::Offered { .. } => {}
+            WaiterState::Expired { .. } | WaiterState::Absent => {
+                self.enter_line(ledger, now, ticket, wake)
+            }
+            WaiterState::InLine | WaiterState::Offered { .. } => {}
         }
         let entry = self.entry(ticket);
-        if let Place::Offered { until, pool } = entry.place {
-            entry.place = Place::Absent;
+        if let WaiterState::Offered { until, category } = entry.state {
+            entry.state = WaiterState::Absent;
             self.offers.remove(&(until, ticket));
             self.leave(ledger, ticket, wake);
-            return Poll::Ready(Ok(pool));
+            return Poll::Ready(Ok(category));
         }
         if !entry.waker.as_ref().is_some_and(|known| known.will_wake(waker)) {
             wake.extend(entry.waker.replace(waker.clone()));
@@ -235,12 +244,17 @@ impl Queue {
         Poll::Pending
     }
 
-    pub(super) fn leave(&mut self, ledger: &mut Ledger, ticket: Ticket, wake: &mut Vec<Waker>) {
-        self.set_place(ledger, ticket, Place::Absent, wake);
+    pub(super) fn leave(
+        &mut self,
+        ledger: &mut Ledger,
+        ticket: QueueTicket,
+        wake: &mut Vec<Waker>,
+    ) {
+        self.set_state(ledger, ticket, WaiterState::Absent, wake);
         if let Some(entry) = self.entries.remove(&ticket) {
             self.tickets.retire(entry.contest, entry.want.priority);
             self.remove_collector(ledger, entry.want);
-            self.heads.subtract(ledger, entry.want.account, entry.want.held_bytes);
+            self.held_by_requests.subtract(ledger, entry.want.account, entry.want.held_bytes);
         }
         // An account with nobody in line has nobody to hold room for, and may be about to close.
         self.held_up.retain(|&id| self.waiters.at(id) > 0);
@@ -274,24 +288,26 @@ impl Queue {
         self.offer_the_reserve(ledger, now, wake);
         self.held_up.clear();
 
-        let (mut deadline, mut restart, mut from) = (None, None, Ticket::default());
+        let (mut deadline, mut restart, mut from) = (None, None, QueueTicket::default());
         // The accounts in which a request has first claim among requests.
         let mut requests_held_up = BTreeSet::new();
         while let Some(&ticket) = self.line.range(from..).next() {
             from = ticket.successor();
-            let standing = self.standing(ledger, now, ticket, &requests_held_up, &mut restart);
-            match self.policy.judge(now, standing) {
+            let status = self.status(ledger, now, ticket, &requests_held_up, &mut restart);
+            match self.policy.judge(now, status) {
                 Verdict::Offer { until } => {
-                    let Entry { want, contest, .. } = self.entries[&ticket];
+                    let QueuedWaiter { want, contest, .. } = self.entries[&ticket];
                     self.tickets.note_served(contest, ticket);
-                    note_mark(ledger, want, standing.earned_class);
-                    let offered = Place::Offered { until, pool: Pool::Received };
-                    self.set_place(ledger, ticket, offered, wake);
-                    if self.policy.restarts_waits(now, standing.missed_offers, self.last_trip) {
+                    note_mark(ledger, want, status.earned_class);
+                    let offered = WaiterState::Offered { until, category: Category::Received };
+                    self.set_state(ledger, ticket, offered, wake);
+                    if self.policy.restarts_waits(now, status.missed_offers, self.last_trip) {
                         restart = Some(now);
                     }
                 }
-                Verdict::Expire => self.set_place(ledger, ticket, Place::Expired { at: now }, wake),
+                Verdict::Expire => {
+                    self.set_state(ledger, ticket, WaiterState::Expired { at: now }, wake)
+                }
                 Verdict::HoldUp { budget, until } => {
                     deadline = earliest(deadline, until);
                     self.held_up.insert(budget);
@@ -316,10 +332,15 @@ impl Queue {
     fn offer_the_reserve(&mut self, ledger: &mut Ledger, now: Instant, wake: &mut Vec<Waker>) {
         let mut has_moved = false;
         for ticket in Vec::from_iter(self.urgent.iter().copied().take(URGENT_WAITERS_TRIED)) {
-            let Entry { want, missed_offers, .. } = self.entries[&ticket];
+            let QueuedWaiter { want, missed_offers, .. } = self.entries[&ticket];
             if ledger.lacking(want.account, Class::UrgentReserve, want.bytes).is_none() {
                 let until = after(now, self.policy.offer_time(missed_offers));
-                self.set_place(ledger, ticket, Place::Offered { until, pool: Pool::Urgent }, wake);
+                self.set_state(
+                    ledger,
+                    ticket,
+                    WaiterState::Offered { until, category: Category::Urgent },
+                    wake,
+                );
                 has_moved |= self.policy.restarts_waits(now, missed_offers, self.last_trip);
             }
         }
@@ -331,35 +352,36 @@ impl Queue {
     fn withdraw_missed_offers(&mut self, ledger: &mut Ledger, now: Instant, wake: &mut Vec<Waker>) {
         while let Some(&(_, ticket)) = self.offers.first().filter(|(until, _)| *until <= now) {
             self.entry(ticket).missed_offers += 1;
-            self.set_place(ledger, ticket, Place::Absent, wake);
+            self.set_state(ledger, ticket, WaiterState::Absent, wake);
         }
     }
 
     /// Looks at a waiter. `restart` is the last time that one ahead of it was served.
-    fn standing(
+    fn status(
         &mut self,
         ledger: &Ledger,
         now: Instant,
-        ticket: Ticket,
+        ticket: QueueTicket,
         requests_held_up: &BTreeSet<AccountId>,
         restart: &mut Option<Instant>,
-    ) -> Standing {
+    ) -> WaiterStatus {
         let policy = self.policy;
         let entry = self.entry(ticket);
         *restart = entry.restart.take().max(*restart);
         if let Some(restart) = restart.filter(|&restart| restart > entry.waiting_since) {
             (entry.waiting_since, entry.most_room) = (restart, None);
         }
-        let Entry { mut want, waiting_since, missed_offers, .. } = *entry;
-        let Want { account, purpose, .. } = want;
+        let QueuedWaiter { mut want, waiting_since, missed_offers, .. } = *entry;
+        let WantedRoom { account, purpose, .. } = want;
         let (mut still_since, mut earned_class) = (waiting_since, None);
         if purpose != Purpose::Chunk {
             let room = ledger.room(account, Class::Essential);
-            let most_room = entry.most_room.get_or_insert((room, waiting_since));
-            if room > most_room.0 + want.bytes / PARTS_OF_PROGRESS {
-                *most_room = (room, now);
+            let most_room =
+                entry.most_room.get_or_insert(RoomSeen { bytes: room, at: waiting_since });
+            if room > most_room.bytes + want.bytes / PARTS_OF_PROGRESS {
+                *most_room = RoomSeen { bytes: room, at: now };
             }
-            still_since = most_room.1;
+            still_since = most_room.at;
             earned_class = policy.raised_class(now, want.class, still_since);
             let raised = ledger[account].raised.filter(|raised| room + want.bytes >= raised.room);
             let classes = [earned_class, raised.map(|raised| raised.class)].into_iter().flatten();
@@ -370,7 +392,7 @@ impl Queue {
         let is_held_up = self.is_held_up(ledger, account)
             || (purpose != Purpose::Chunk
                 && ledger.path(account).any(|id| requests_held_up.contains(&id)));
-        Standing {
+        WaiterStatus {
             purpose,
             lacking: lacking(ledger, want),
             is_held_up,
@@ -385,75 +407,75 @@ impl Queue {
         &mut self,
         ledger: &mut Ledger,
         now: Instant,
-        ticket: Ticket,
+        ticket: QueueTicket,
         wake: &mut Vec<Waker>,
     ) {
         let entry = self.entry(ticket);
         (entry.waiting_since, entry.most_room) = (now, None);
-        self.set_place(ledger, ticket, Place::InLine, wake);
+        self.set_state(ledger, ticket, WaiterState::InLine, wake);
         self.serve(ledger, now, wake);
         self.timers.wake(wake);
     }
 
     /// Moves an entry, and keeps the line, the offers and the ledger in step with it.
-    fn set_place(
+    fn set_state(
         &mut self,
         ledger: &mut Ledger,
-        ticket: Ticket,
-        place: Place,
+        ticket: QueueTicket,
+        state: WaiterState,
         wake: &mut Vec<Waker>,
     ) {
         let entry = self.entry(ticket);
         wake.extend(entry.waker.take());
         let (want, restart) = (entry.want, entry.restart.take());
-        match mem::replace(&mut entry.place, place) {
-            Place::InLine => {
+        match mem::replace(&mut entry.state, state) {
+            WaiterState::InLine => {
                 self.line.remove(&ticket);
                 self.urgent.remove(&ticket);
                 self.pass_restart(ticket, restart);
                 self.waiters.subtract(ledger, want.account, 1);
             }
-            Place::Offered { until, pool } => {
+            WaiterState::Offered { until, category } => {
                 self.offers.remove(&(until, ticket));
-                ledger.remove(want.account, pool, want.bytes);
+                ledger.remove(want.account, category, want.bytes);
             }
-            Place::Expired { .. } | Place::Absent => {}
+            WaiterState::Expired { .. } | WaiterState::Absent => {}
         }
-        match place {
-            Place::InLine => {
+        match state {
+            WaiterState::InLine => {
                 self.line.insert(ticket);
                 self.urgent.extend((want.priority == Priority::Urgent).then_some(ticket));
                 self.waiters.add(ledger, want.account, 1);
             }
-            Place::Offered { until, pool } => {
+            WaiterState::Offered { until, category } => {
                 self.offers.insert((until, ticket));
-                ledger.add(want.account, pool, want.bytes);
+                ledger.add(want.account, category, want.bytes);
             }
-            Place::Expired { .. } | Place::Absent => {}
+            WaiterState::Expired { .. } | WaiterState::Absent => {}
         }
     }
 
-    fn pass_restart(&mut self, from: Ticket, restart: Option<Instant>) {
+    fn pass_restart(&mut self, from: QueueTicket, restart: Option<Instant>) {
         if let Some(&next) = self.line.range(from..).next() {
             let entry = self.entry(next);
             entry.restart = entry.restart.max(restart);
         }
     }
 
-    fn remove_collector(&mut self, ledger: &Ledger, want: Want) {
-        if let Some(keeps) = want.keeps {
-            self.collectors.remove_waiter(ledger, keeps);
+    fn remove_collector(&mut self, ledger: &Ledger, want: WantedRoom) {
+        if let Some(tally) = want.tally {
+            self.collectors.remove_waiter(ledger, tally);
         }
     }
 
-    fn entry(&mut self, ticket: Ticket) -> &mut Entry {
+    fn entry(&mut self, ticket: QueueTicket) -> &mut QueuedWaiter {
         self.entries.get_mut(&ticket).expect("a ticket has an entry until its waiter leaves")
     }
 }
 
 /// A request is about to get its room. If that took a raised mark, those after it need not stand
 /// still again to find that what is in the way does not move.
-fn note_mark(ledger: &mut Ledger, want: Want, earned_class: Option<Class>) {
+fn note_mark(ledger: &mut Ledger, want: WantedRoom, earned_class: Option<Class>) {
     if want.purpose == Purpose::Chunk {
         return;
     }
@@ -461,11 +483,11 @@ fn note_mark(ledger: &mut Ledger, want: Want, earned_class: Option<Class>) {
         ledger.set_raised(want.account, None);
     } else if let Some(class) = earned_class {
         let room = ledger.room(want.account, Class::Essential);
-        ledger.set_raised(want.account, Some(Raised { class, room }));
+        ledger.set_raised(want.account, Some(RaisedMark { class, room }));
     }
 }
 
-fn lacking(ledger: &Ledger, want: Want) -> Option<AccountId> {
+fn lacking(ledger: &Ledger, want: WantedRoom) -> Option<AccountId> {
     ledger.lacking(want.account, want.class, want.bytes)
 }
 

@@ -7,6 +7,20 @@ use crate::breaker::ledger::AccountId;
 use crate::breaker::{Breaker, Class};
 use crate::util::after;
 
+/// A waiter that does not fit holds others up for this part of the base. A longer time would serve
+/// large messages sooner, and keep more room idle meanwhile.
+const PARTS_FOR_HOLD_UP: u32 = 10;
+
+/// For this part of the base after a trip, room that comes free is taken to be the tripped call's.
+const PARTS_FOR_TRIP_AFTERMATH: u32 = 100;
+
+/// A first offer lasts this part of the base. It is short, since the room is idle if the reader has
+/// left.
+const PARTS_FOR_FIRST_OFFER: u32 = 1000;
+
+/// Each missed offer makes the next one this many times as long.
+const OFFER_GROWTH: u32 = 4;
+
 /// After this many missed offers, an offer grows no longer.
 const MAX_OFFER_GROWTHS: u32 = 4;
 
@@ -35,7 +49,7 @@ pub(crate) enum Purpose {
 
 /// How things stand for one waiter in the line.
 #[derive(Clone, Copy)]
-pub(super) struct Standing {
+pub(super) struct WaiterStatus {
     pub purpose: Purpose,
     /// The lowest budget that has no room for it.
     pub lacking: Option<AccountId>,
@@ -69,17 +83,17 @@ impl Policy {
         Self { wait, base: wait.min(Breaker::DEFAULT_WAIT) }
     }
 
-    pub(super) fn judge(&self, now: Instant, standing: Standing) -> Verdict {
-        let expires = after(standing.waiting_since, self.wait);
-        let hold_up_ends = after(standing.still_since, self.base / 10)
-            .min(after(standing.waiting_since, self.base));
-        let request_hold_up_ends = after(standing.still_since, self.base);
-        let is_request = standing.purpose != Purpose::Chunk;
-        match standing.lacking {
-            None if !standing.is_held_up => {
-                Verdict::Offer { until: after(now, self.offer_time(standing.missed_offers)) }
+    pub(super) fn judge(&self, now: Instant, status: WaiterStatus) -> Verdict {
+        let expires = after(status.waiting_since, self.wait);
+        let hold_up_ends = after(status.still_since, self.hold_up_time())
+            .min(after(status.waiting_since, self.base));
+        let request_hold_up_ends = after(status.still_since, self.base);
+        let is_request = status.purpose != Purpose::Chunk;
+        match status.lacking {
+            None if !status.is_held_up => {
+                Verdict::Offer { until: after(now, self.offer_time(status.missed_offers)) }
             }
-            Some(_) if expires <= now && standing.purpose != Purpose::RequestWithDeadline => {
+            Some(_) if expires <= now && status.purpose != Purpose::RequestWithDeadline => {
                 Verdict::Expire
             }
             Some(budget) if now < hold_up_ends => Verdict::HoldUp { budget, until: hold_up_ends },
@@ -105,7 +119,7 @@ impl Policy {
         match now.saturating_duration_since(still_since) {
             _ if class == Class::Unfinished => None,
             still if still >= self.base => Some(Class::Unfinished),
-            still => (still >= self.base / 10).then_some(Class::Overdue),
+            still => (still >= self.hold_up_time()).then_some(Class::Overdue),
         }
     }
 
@@ -117,19 +131,28 @@ impl Policy {
         missed_offers: u32,
         last_trip: Option<Instant>,
     ) -> bool {
-        missed_offers == 0 && last_trip.is_none_or(|tripped| now > after(tripped, self.base / 100))
+        missed_offers == 0
+            && last_trip
+                .is_none_or(|tripped| now > after(tripped, self.base / PARTS_FOR_TRIP_AFTERMATH))
     }
 
     /// Whether a reader that looks in `now` was there when its wait ran out. If not, it has not
     /// been kept waiting, and its wait starts anew.
     pub(super) fn was_awaited(&self, now: Instant, expired: Instant) -> bool {
-        now <= after(expired, self.base / 10)
+        now <= after(expired, self.hold_up_time())
     }
 
     /// A reader that looks in only now and then gets four times as long with each miss.
     pub(super) fn offer_time(&self, missed_offers: u32) -> Duration {
-        let grown = self.base / 1000 * 4u32.pow(missed_offers.min(MAX_OFFER_GROWTHS));
-        grown.min(self.base / 10).max(SHORTEST_OFFER)
+        let grown = self.base / PARTS_FOR_FIRST_OFFER
+            * OFFER_GROWTH.pow(missed_offers.min(MAX_OFFER_GROWTHS));
+        grown.min(self.hold_up_time()).max(SHORTEST_OFFER)
+    }
+
+    /// How long one waiter may keep room from the others while nothing moves. It is also the longest
+    /// offer, and how late a reader may be polled and still count as having waited.
+    fn hold_up_time(&self) -> Duration {
+        self.base / PARTS_FOR_HOLD_UP
     }
 }
 
@@ -139,9 +162,9 @@ mod tests {
 
     const SECOND: Duration = Duration::from_secs(1);
 
-    fn standing(lacking: Option<AccountId>) -> (Policy, Standing, Instant) {
+    fn status(lacking: Option<AccountId>) -> (Policy, WaiterStatus, Instant) {
         let start = Instant::now();
-        let standing = Standing {
+        let status = WaiterStatus {
             purpose: Purpose::Chunk,
             lacking,
             is_held_up: false,
@@ -150,14 +173,14 @@ mod tests {
             earned_class: None,
             missed_offers: 0,
         };
-        (Policy::new(10 * SECOND), standing, start)
+        (Policy::new(10 * SECOND), status, start)
     }
 
     #[test]
     fn a_waiter_that_fits_is_offered_room_unless_an_earlier_one_holds_it_up() {
-        let (policy, fits, start) = standing(None);
+        let (policy, fits, start) = status(None);
         assert_eq!(policy.judge(start, fits), Verdict::Offer { until: start + SECOND / 100 });
-        let held_up = Standing { is_held_up: true, ..fits };
+        let held_up = WaiterStatus { is_held_up: true, ..fits };
         assert_eq!(
             policy.judge(start, held_up),
             Verdict::Wait { until: Some(start + 10 * SECOND) }
@@ -167,7 +190,7 @@ mod tests {
 
     #[test]
     fn a_waiter_that_does_not_fit_holds_others_up_then_waits_and_then_expires() {
-        let (policy, lacks, start) = standing(Some(7));
+        let (policy, lacks, start) = status(Some(7));
         let (holds, expires) = (start + SECOND, start + 10 * SECOND);
         assert_eq!(policy.judge(start, lacks), Verdict::HoldUp { budget: 7, until: holds });
         assert_eq!(policy.judge(holds, lacks), Verdict::Wait { until: Some(expires) });
@@ -176,13 +199,13 @@ mod tests {
 
     #[test]
     fn a_request_goes_on_holding_up_other_requests_and_outlasts_the_wait_if_it_has_a_deadline() {
-        let (policy, chunk, start) = standing(Some(7));
+        let (policy, chunk, start) = status(Some(7));
         let until = start + 10 * SECOND;
         for (purpose, at_the_end) in [
             (Purpose::Request, Verdict::Expire),
             (Purpose::RequestWithDeadline, Verdict::Wait { until: Some(until + 10 * SECOND) }),
         ] {
-            let request = Standing { purpose, ..chunk };
+            let request = WaiterStatus { purpose, ..chunk };
             let verdict = policy.judge(start + SECOND, request);
             assert_eq!(verdict, Verdict::HoldUpRequests { budget: 7, until });
             assert_eq!(policy.judge(until, request), at_the_end);
@@ -197,7 +220,7 @@ mod tests {
 
     #[test]
     fn only_a_first_offer_of_room_that_no_trip_made_restarts_the_waits_behind_it() {
-        let (policy, _, start) = standing(None);
+        let (policy, _, start) = status(None);
         assert!(policy.restarts_waits(start, 0, None));
         assert!(!policy.restarts_waits(start, 1, None));
         assert!(!policy.restarts_waits(start + SECOND / 10, 0, Some(start)));
@@ -206,7 +229,7 @@ mod tests {
 
     #[test]
     fn a_reader_that_comes_back_late_was_not_kept_waiting() {
-        let (policy, _, expired) = standing(None);
+        let (policy, _, expired) = status(None);
         assert!(policy.was_awaited(expired + SECOND, expired));
         assert!(!policy.was_awaited(expired + 2 * SECOND, expired));
     }

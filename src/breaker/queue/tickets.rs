@@ -12,13 +12,13 @@ use crate::breaker::ledger::AccountId;
 
 /// A place in the queue. Lower tickets go first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::breaker) struct Ticket {
+pub(in crate::breaker) struct QueueTicket {
     rank: u64,
     /// Tells tickets of one rank apart.
     serial: u64,
 }
 
-impl Ticket {
+impl QueueTicket {
     /// The lowest ticket that could come after this one.
     pub(super) fn successor(self) -> Self {
         Self { serial: self.serial + 1, ..self }
@@ -44,7 +44,7 @@ impl Tickets {
         self.contests.contains_key(&budget)
     }
 
-    pub(super) fn issue(&mut self, budget: AccountId, priority: Priority) -> Ticket {
+    pub(super) fn issue(&mut self, budget: AccountId, priority: Priority) -> QueueTicket {
         let new = || Contest { served_rank: self.highest_rank, ..Contest::default() };
         let (contest, own) = (self.contests.entry(budget).or_insert_with(new), priority as usize);
         let has_rivals = contest.waiters.iter().sum::<usize>() > contest.waiters[own];
@@ -57,10 +57,10 @@ impl Tickets {
         contest.waiters[own] += 1;
         contest.last_ranks[own] = rank;
         (self.highest_rank, self.last_serial) = (self.highest_rank.max(rank), self.last_serial + 1);
-        Ticket { rank, serial: self.last_serial }
+        QueueTicket { rank, serial: self.last_serial }
     }
 
-    pub(super) fn note_served(&mut self, budget: AccountId, ticket: Ticket) {
+    pub(super) fn note_served(&mut self, budget: AccountId, ticket: QueueTicket) {
         if let Some(contest) = self.contests.get_mut(&budget) {
             contest.served_rank = contest.served_rank.max(ticket.rank);
         }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::PRIORITIES;
 use crate::breaker::Priority;
-use crate::connection::{Config, Terms};
+use crate::connection::{Config, ConnectionTerms};
 
 /// A batch is closed once it has this much, so a frame that comes later waits for little.
 const MAX_BATCH_BYTES: usize = 192 << 10;
@@ -26,6 +26,12 @@ const FEW_FRAMES: usize = 4;
 
 /// An unfinished message is sent this many times as quickly as its receiver demands.
 const ARRIVAL_MARGIN: f64 = 1.5;
+
+/// Long messages get at least this share of the link, since its pace is only an estimate.
+const LEAST_SHARE_OF_LONG: f64 = 1.0 / 8.0;
+
+/// Less waiting than this counts as none, so that a quick link returns to the cheap path.
+const NEGLIGIBLE_SECONDS: f64 = 1e-6;
 
 /// However slow the link, other calls must move too.
 const MOST_SHARE_OF_LONG: f64 = 7.0 / 8.0;
@@ -54,7 +60,7 @@ pub(crate) struct Limits {
 }
 
 impl Limits {
-    pub(crate) fn new(config: &Config, terms: &Terms, pace: &Pace) -> Self {
+    pub(crate) fn new(config: &Config, terms: &ConnectionTerms, pace: &Pace) -> Self {
         let rate = pace.bytes_per_second();
         let demanded = config.min_arrival_bytes as f64 / config.arrival_period.as_secs_f64();
         let arrival_share = ARRIVAL_MARGIN * demanded / rate;
@@ -109,7 +115,8 @@ impl Limits {
     /// The least that long messages get of a priority's `part` of the link. The pace is only an
     /// estimate, hence the floor.
     pub(super) fn least_share_of_long(&self, unfinished: usize, part: f64) -> f64 {
-        (unfinished as f64 * self.arrival_share / part).clamp(1.0 / 8.0, MOST_SHARE_OF_LONG)
+        (unfinished as f64 * self.arrival_share / part)
+            .clamp(LEAST_SHARE_OF_LONG, MOST_SHARE_OF_LONG)
     }
 }
 
@@ -132,7 +139,7 @@ impl Pace {
         let (bytes, seconds) = (bytes as f64, waited.as_secs_f64());
         let kept = (-(bytes + saved_bytes as f64) / PACE_BYTES - seconds).exp();
         (self.bytes, self.seconds) = (self.bytes * kept + bytes, self.seconds * kept + seconds);
-        if self.seconds < 1e-6 {
+        if self.seconds < NEGLIGIBLE_SECONDS {
             self.seconds = 0.0;
         }
         true

@@ -12,7 +12,7 @@
 use std::collections::VecDeque;
 
 use super::limits::Length;
-use super::{Limits, PRIORITIES, Ticket, Waiting};
+use super::{Limits, PRIORITIES, TurnTicket, Waiting};
 use crate::breaker::Priority;
 use crate::connection::{IdMap, Key};
 
@@ -24,9 +24,9 @@ pub(super) struct LongMessages([OfPriority; PRIORITIES]);
 #[derive(Debug, Default)]
 struct OfPriority {
     /// Those that have a place, in the order of their turns.
-    placed: VecDeque<(Ticket, Waiting)>,
+    placed: VecDeque<(TurnTicket, Waiting)>,
     /// For each length.
-    queues: [IdMap<Ticket, Waiting>; LENGTHS.len()],
+    queues: [IdMap<TurnTicket, Waiting>; LENGTHS.len()],
 }
 
 impl LongMessages {
@@ -45,17 +45,17 @@ impl LongMessages {
         self.0[priority as usize].placed.len()
     }
 
-    pub(super) fn queue(&mut self, ticket: Ticket, waiting: Waiting, limits: &Limits) {
+    pub(super) fn queue(&mut self, ticket: TurnTicket, waiting: Waiting, limits: &Limits) {
         let queues = &mut self.0[waiting.priority as usize].queues;
         queues[limits.length_of(waiting.bytes) as usize].insert(ticket, waiting);
     }
 
     /// A message that has just had a turn keeps its place.
-    pub(super) fn resume(&mut self, ticket: Ticket, waiting: Waiting) {
+    pub(super) fn resume(&mut self, ticket: TurnTicket, waiting: Waiting) {
         self.0[waiting.priority as usize].placed.push_back((ticket, waiting));
     }
 
-    pub(super) fn remove(&mut self, priority: Priority, ticket: Ticket) {
+    pub(super) fn remove(&mut self, priority: Priority, ticket: TurnTicket) {
         let OfPriority { placed, queues } = &mut self.0[priority as usize];
         if queues.iter_mut().all(|queue| queue.remove(ticket).is_none()) {
             placed.retain(|(placed, _)| *placed != ticket);
@@ -80,7 +80,11 @@ impl LongMessages {
         (!Priority::ALL.into_iter().any(goes_first)).then_some(length)
     }
 
-    fn oldest_that_fits(&self, priority: Priority, limits: &Limits) -> Option<(Ticket, Length)> {
+    fn oldest_that_fits(
+        &self,
+        priority: Priority,
+        limits: &Limits,
+    ) -> Option<(TurnTicket, Length)> {
         let own = self.unfinished(priority);
         if priority == Priority::Bulk && own >= limits.places.div_ceil(2) {
             return None;

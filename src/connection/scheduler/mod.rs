@@ -37,9 +37,9 @@ const PRIORITIES: usize = Priority::ALL.len();
 
 /// A call's place among those that wait for a turn. Lower tickets came first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Ticket(u64);
+pub(super) struct TurnTicket(u64);
 
-impl Id for Ticket {
+impl Id for TurnTicket {
     fn number(self) -> u64 {
         self.0
     }
@@ -73,7 +73,7 @@ pub(super) struct Scheduler {
 /// The lines of one priority. Its long messages are kept with all others, whose places they share.
 #[derive(Debug, Default)]
 struct Lines {
-    single_frames: [IdMap<Ticket, Waiting>; LONG],
+    single_frames: [IdMap<TurnTicket, Waiting>; LONG],
     /// How many calls are in them all, the line of long messages included.
     calls: usize,
     shares: Shares<LINES>,
@@ -82,9 +82,9 @@ struct Lines {
 impl Scheduler {
     /// Puts a call at the back of the line for its `next` message.
     #[inline]
-    pub(super) fn push(&mut self, key: Key, priority: Priority, next: &Outgoing) -> Ticket {
+    pub(super) fn push(&mut self, key: Key, priority: Priority, next: &Outgoing) -> TurnTicket {
         self.last_ticket += 1;
-        let ticket = Ticket(self.last_ticket);
+        let ticket = TurnTicket(self.last_ticket);
         let waiting =
             Waiting { key, priority, bytes: next.whole_bytes, ends_its_call: next.is_last };
         let lines = &mut self.lines[priority as usize];
@@ -104,7 +104,7 @@ impl Scheduler {
         ticket
     }
 
-    pub(super) fn remove(&mut self, priority: Priority, ticket: Ticket) {
+    pub(super) fn remove(&mut self, priority: Priority, ticket: TurnTicket) {
         let Lines { single_frames, calls, .. } = &mut self.lines[priority as usize];
         *calls -= 1;
         if let Some(small) = single_frames[SMALL].remove(ticket) {

@@ -10,8 +10,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::TryStreamExt;
 
-use super::exchange::{Exchange, Opening};
-use super::plan::Plan;
+use super::exchange::{Exchange, KeptRequest};
+use super::plan::CallPlan;
 use super::{Collected, DuplexSender, Remote, Streaming, Upload};
 use crate::breaker::{Admission, Breaker, Charged, Reservation, Tally};
 use crate::connection::{
@@ -29,7 +29,7 @@ use crate::wire::Encode;
 /// itself only if it [never ran](Failure::never_ran) because its connection was going away.
 #[must_use = "a call is not sent until it is awaited"]
 pub struct Call<A, Request> {
-    plan: Plan,
+    plan: CallPlan,
     timeout: Option<Duration>,
     /// Present if the call has a window of its own.
     window_bytes: Option<usize>,
@@ -99,7 +99,7 @@ impl<A, Request> Call<A, Request> {
     /// The call then fails at once when a message cannot fit beside that, instead of waiting for
     /// room that will not come. [`Call::collect`] does this by itself.
     pub fn keeping(mut self, kept: &Tally) -> Self {
-        self.plan.options.keeps = Some(kept.budget().clone());
+        self.plan.options.tally = Some(kept.budget().clone());
         self
     }
 
@@ -130,8 +130,13 @@ impl<A, Request> Call<A, Request> {
             upload: action.is_upload.then(UploadOptions::default),
             ..CallOptions::new(action.name, config.budget.clone())
         };
-        let plan =
-            Plan { remote, options, credit_is_optional: false, fails_fast: false, is_hedge: false };
+        let plan = CallPlan {
+            remote,
+            options,
+            credit_is_optional: false,
+            fails_fast: false,
+            is_hedge: false,
+        };
         Self {
             plan,
             timeout: None,
@@ -150,7 +155,7 @@ impl<A, Request> Call<A, Request> {
     }
 
     /// For a call with chunks in either direction, which has no deadline unless it sets one.
-    fn into_exchange(self, is_stream: bool) -> (Box<Exchange>, Opening)
+    fn into_exchange(self, is_stream: bool) -> (Box<Exchange>, KeptRequest)
     where
         Request: Message,
     {
@@ -162,7 +167,7 @@ impl<A, Request> Call<A, Request> {
         plan.options.deadline = timeout.map(|timeout| after(now(), timeout));
         plan.options.stream =
             is_stream.then_some(StreamOptions { window_bytes, chunk_bytes, sizing });
-        (Box::new(Exchange::new(plan)), Opening { body: Box::new(request), first_chunk })
+        (Box::new(Exchange::new(plan)), KeptRequest { body: Box::new(request), first_chunk })
     }
 }
 
@@ -246,10 +251,10 @@ impl<Request: Message, Chunk: Message, Reply: Message> IntoFuture
     type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send>>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let (mut exchange, opening) = self.into_exchange(true);
+        let (mut exchange, kept_request) = self.into_exchange(true);
         Box::pin(async move {
-            poll_fn(|cx| exchange.poll_open(cx, opening.request())).await?;
-            Ok(Streaming::new(exchange, Some(opening)))
+            poll_fn(|cx| exchange.poll_open(cx, kept_request.request())).await?;
+            Ok(Streaming::new(exchange, Some(kept_request)))
         })
     }
 }
@@ -276,10 +281,10 @@ impl<Request: Message, Chunk: Message, Reply: Message> IntoFuture
     type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send>>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let (mut exchange, opening) = self.into_exchange(false);
+        let (mut exchange, kept_request) = self.into_exchange(false);
         Box::pin(async move {
-            let (sink, opening) = DuplexSender::open(&mut exchange, opening).await?;
-            Ok(Upload::new(sink, exchange, opening))
+            let (sink, kept_request) = DuplexSender::open(&mut exchange, kept_request).await?;
+            Ok(Upload::new(sink, exchange, kept_request))
         })
     }
 }
@@ -330,10 +335,10 @@ impl<Request: Message, Sent: Message, Answer: Message, Reply: Message> IntoFutur
     type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send>>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let (mut exchange, opening) = self.into_exchange(true);
+        let (mut exchange, kept_request) = self.into_exchange(true);
         Box::pin(async move {
-            let (sink, opening) = DuplexSender::open(&mut exchange, opening).await?;
-            Ok((sink, Streaming::new(exchange, opening)))
+            let (sink, kept_request) = DuplexSender::open(&mut exchange, kept_request).await?;
+            Ok((sink, Streaming::new(exchange, kept_request)))
         })
     }
 }

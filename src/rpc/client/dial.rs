@@ -10,10 +10,11 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 use tracing::Instrument;
 
-use super::outbound::{Outbound, Owner};
+use super::connection::{CallerConnection, ConnectionHandle};
 use super::{Shared, client_closed, expiry, socket};
 use crate::connection::Config;
 use crate::failure::{Code, Failure};
+use crate::role::Role;
 use crate::rpc::connection_bytes;
 use crate::rpc::driver::{self, Endpoint};
 use crate::rpc::io::{Io, is_out_of_descriptors, lost, tune};
@@ -76,7 +77,7 @@ pub(super) async fn connect(
     shared: &Arc<Shared>,
     address: &str,
     changed: &Arc<Notify>,
-) -> Result<Arc<Owner>, Failure> {
+) -> Result<Arc<ConnectionHandle>, Failure> {
     let patience = shared.config.connect_timeout;
     shared.counters.connections_total.add(1);
     #[cfg(feature = "metrics")]
@@ -98,7 +99,7 @@ async fn handshake(
     shared: &Arc<Shared>,
     address: &str,
     changed: &Arc<Notify>,
-) -> Result<Arc<Owner>, Failure> {
+) -> Result<Arc<ConnectionHandle>, Failure> {
     if lock(&shared.connections).is_none() {
         return Err(client_closed());
     }
@@ -107,36 +108,37 @@ async fn handshake(
     let seat = seat.map_err(|trip| Failure::tripped("a connection", &trip))?;
     let io = shared.dialer.open(address, &shared.config).await?;
 
-    let outbound = Outbound::new(shared.config.clone(), shared.counters.clone(), changed.clone());
+    let connection =
+        CallerConnection::new(shared.config.clone(), shared.counters.clone(), changed.clone());
     let key =
-        lock(&shared.connections).as_mut().ok_or_else(client_closed)?.insert(outbound.clone());
+        lock(&shared.connections).as_mut().ok_or_else(client_closed)?.insert(connection.clone());
     shared.counters.connections.add(1);
     let span = tracing::debug_span!(parent: None, "connection", to = address);
-    seat.establish(Arc::downgrade(&outbound) as _);
-    seat.spawn(false, |seat| {
-        let running =
-            Running { shared: shared.clone(), outbound: outbound.clone(), key, _seat: seat };
-        shared.drivers.spawn(running.run(io).instrument(span)).abort_handle()
+    seat.establish(Arc::downgrade(&connection) as _);
+    seat.spawn(Role::Caller, |seat| {
+        let task =
+            CallerTask { shared: shared.clone(), connection: connection.clone(), key, _seat: seat };
+        shared.drivers.spawn(task.run(io).instrument(span)).abort_handle()
     });
-    Owner::after_handshake(outbound, address).await
+    ConnectionHandle::after_handshake(connection, address).await
 }
 
 /// A connection's task. If its runtime shuts down, the calls learn of it.
-struct Running {
+struct CallerTask {
     shared: Arc<Shared>,
-    outbound: Arc<Outbound>,
+    connection: Arc<CallerConnection>,
     key: usize,
     _seat: Seat,
 }
 
-impl Running {
+impl CallerTask {
     async fn run(self, io: Box<dyn Io>) {
-        let (outbound, config) = (&*self.outbound, &self.shared.config);
+        let (connection, config) = (&*self.connection, &self.shared.config);
         let expiry = match expiry::is_wanted(config) {
-            true => Either::Left(Box::pin(expiry::watch(outbound, config))),
+            true => Either::Left(Box::pin(expiry::watch(connection, config))),
             false => Either::Right(pending()),
         };
-        let driving = pin!(driver::run(outbound, io));
+        let driving = pin!(driver::run(connection, io));
         let reason = select(driving, expiry).await.factor_first().0.failure;
         match reason.code() {
             Code::CORRUPT | Code::PROTOCOL => tracing::warn!(%reason, "connection closed"),
@@ -145,9 +147,10 @@ impl Running {
     }
 }
 
-impl Drop for Running {
+impl Drop for CallerTask {
     fn drop(&mut self) {
-        self.outbound.drive(None, |connection| connection.handle_lost(lost("its task has ended")));
+        self.connection
+            .drive(None, |connection| connection.handle_lost(lost("its task has ended")));
         if let Some(connections) = &mut *lock(&self.shared.connections) {
             connections.remove(self.key);
         }

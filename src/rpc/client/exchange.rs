@@ -18,28 +18,29 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
+use super::connection::ConnectionHandle;
 use super::hooks::Observation;
-use super::outbound::Owner;
-use super::plan::Plan;
-use super::watchdog::Guard;
+use super::plan::CallPlan;
+use super::watchdog::LazyWatchdog;
 use crate::breaker::Charged;
 use crate::breaker::waiter::{Purpose, Waiter};
 use crate::connection::{CallOptions, Key, MESSAGE_BYTES, Received, Request};
 use crate::failure::{Code, Failure};
 use crate::rpc::driver::Endpoint;
 use crate::rpc::receiving::RoomWait;
+use crate::rpc::sending::Sendable;
 use crate::wire::{Decode, Encode, Reader, Versions};
 
 /// How often a request that never ran, because its connection went away, is sent on a new one.
 const MAX_RESENDS: u8 = 2;
 
 /// A request that is kept, so that it can be sent again.
-pub(super) struct Opening {
+pub(super) struct KeptRequest {
     pub body: Box<dyn Encode + Send + Sync>,
     pub first_chunk: Option<Box<dyn Encode + Send + Sync>>,
 }
 
-impl Opening {
+impl KeptRequest {
     pub(super) fn request(&self) -> Request<'_> {
         Request {
             body: &*self.body,
@@ -54,7 +55,7 @@ pub(super) enum Answer {
 }
 
 pub(super) struct Exchange {
-    pub plan: Plan,
+    pub plan: CallPlan,
     stage: Stage,
     resends: u8,
     /// Those of the last attempt.
@@ -66,23 +67,23 @@ pub(super) struct Exchange {
 enum Stage {
     New,
     Unsent,
-    Dialling(BoxFuture<'static, Result<Arc<Owner>, Failure>>),
-    Open(Attempt),
+    Dialling(BoxFuture<'static, Result<Arc<ConnectionHandle>, Failure>>),
+    Open(OpenCall),
     Ended,
 }
 
 /// The call on one connection.
-struct Attempt {
-    owner: Arc<Owner>,
+struct OpenCall {
+    handle: Arc<ConnectionHandle>,
     key: Key,
     room_wait: RoomWait,
-    guard: Guard,
+    watchdog: LazyWatchdog,
     is_stream: bool,
     has_ended: bool,
 }
 
 impl Exchange {
-    pub(super) fn new(plan: Plan) -> Self {
+    pub(super) fn new(plan: CallPlan) -> Self {
         Self { plan, stage: Stage::New, resends: 0, versions: Versions::ANY, observation: None }
     }
 
@@ -113,12 +114,12 @@ impl Exchange {
             if let Some(request) = request {
                 ready!(self.poll_open(cx, request))?;
             }
-            let Stage::Open(attempt) = &mut self.stage else {
+            let Stage::Open(open_call) = &mut self.stage else {
                 return Poll::Ready(Err(has_ended()));
             };
-            match ready!(attempt.poll_answer(cx, &self.plan)) {
+            match ready!(open_call.poll_answer(cx, &self.plan)) {
                 Ok(answer) => return Poll::Ready(Ok(self.note_answer(answer))),
-                Err(failure) if request.is_some() => self.end_attempt(failure)?,
+                Err(failure) if request.is_some() => self.end_open_call(failure)?,
                 Err(failure) => return Poll::Ready(Err(self.note_failure(failure))),
             }
         }
@@ -130,22 +131,24 @@ impl Exchange {
         &mut self,
         cx: &mut Context<'_>,
         request: Request<'_>,
-    ) -> Poll<Result<(Arc<Owner>, Key), Failure>> {
+    ) -> Poll<Result<(Arc<ConnectionHandle>, Key), Failure>> {
         loop {
             ready!(self.poll_open(cx, request))?;
-            let Stage::Open(attempt) = &mut self.stage else {
+            let Stage::Open(open_call) = &mut self.stage else {
                 return Poll::Ready(Err(has_ended()));
             };
             if !self.plan.options.sends_chunks() {
-                return Poll::Ready(Ok((attempt.owner.clone(), attempt.key)));
+                return Poll::Ready(Ok((open_call.handle.clone(), open_call.key)));
             }
-            match attempt.owner.outbound.poll_started(attempt.key, cx.waker()) {
-                Poll::Pending => ready!(attempt.poll_watchdog(cx, &self.plan)),
-                Poll::Ready(true) => return Poll::Ready(Ok((attempt.owner.clone(), attempt.key))),
-                Poll::Ready(false) => {
+            match open_call.handle.connection.poll_started(open_call.key, cx.waker()) {
+                Poll::Pending => ready!(open_call.poll_watchdog(cx, &self.plan)),
+                Poll::Ready(Sendable::Open) => {
+                    return Poll::Ready(Ok((open_call.handle.clone(), open_call.key)));
+                }
+                Poll::Ready(Sendable::Stopped) => {
                     // A listener sends no chunk before its first ACK. Any that it did are dropped.
-                    if let Err(failure) = ready!(attempt.poll_answer(cx, &self.plan)) {
-                        self.end_attempt(failure)?;
+                    if let Err(failure) = ready!(open_call.poll_answer(cx, &self.plan)) {
+                        self.end_open_call(failure)?;
                     }
                 }
             }
@@ -170,12 +173,12 @@ impl Exchange {
     }
 
     pub(super) fn is_waiting_for_room(&self) -> bool {
-        matches!(&self.stage, Stage::Open(attempt) if attempt.room_wait.is_waiting())
+        matches!(&self.stage, Stage::Open(open_call) if open_call.room_wait.is_waiting())
     }
 
     pub(super) fn window_bytes(&self) -> Option<usize> {
-        let Stage::Open(attempt) = &self.stage else { return None };
-        attempt.owner.outbound.window_bytes(attempt.key)
+        let Stage::Open(open_call) = &self.stage else { return None };
+        open_call.handle.connection.window_bytes(open_call.key)
     }
 
     /// Where the call's sink adds the lengths of its chunks, if anyone observes them.
@@ -184,7 +187,7 @@ impl Exchange {
     }
 
     pub(super) fn decode<T: Decode>(&mut self, bytes: &Bytes) -> Result<Charged<T>, Failure> {
-        let Plan { remote, options, .. } = &self.plan;
+        let CallPlan { remote, options, .. } = &self.plan;
         Reader::new(bytes, self.versions, Some(&options.budget))
             .received(
                 remote.client.config().max_depth,
@@ -212,27 +215,29 @@ impl Exchange {
             }
             self.plan.finish()?;
         }
-        let owner = match &mut self.stage {
+        let handle = match &mut self.stage {
             Stage::Dialling(dialling) => ready!(dialling.poll_unpin(cx))?,
             _ => match self.plan.remote.current() {
-                Some(owner) => owner,
+                Some(handle) => handle,
                 None => {
                     self.stage = Stage::Dialling(self.plan.dial()?);
                     return Poll::Ready(Ok(()));
                 }
             },
         };
-        (self.stage, self.versions) = (Stage::Ended, owner.versions);
-        let sent = self.plan.send(&owner, request);
+        (self.stage, self.versions) = (Stage::Ended, handle.versions);
+        let sent = self.plan.send(&handle, request);
         if let Some(observation) = &mut self.observation {
-            observation.peer = Some(owner.peer.clone());
+            observation.peer = Some(handle.peer.clone());
             observation.sent_bytes.store(sent.as_ref().map_or(0, |sent| sent.1 as u64), Relaxed);
         }
         match sent {
-            Ok((key, _)) => self.stage = Stage::Open(Attempt::new(owner, key, &self.plan.options)),
+            Ok((key, _)) => {
+                self.stage = Stage::Open(OpenCall::new(handle, key, &self.plan.options))
+            }
             Err(failure) => self
-                .resend_or_fail(&owner, failure)
-                .inspect_err(|_| owner.outbound.counters().calls_refused(1))?,
+                .resend_or_fail(&handle, failure)
+                .inspect_err(|_| handle.connection.counters().calls_refused(1))?,
         }
         Poll::Ready(Ok(()))
     }
@@ -254,18 +259,22 @@ impl Exchange {
         failure
     }
 
-    fn end_attempt(&mut self, failure: Failure) -> Result<(), Failure> {
+    fn end_open_call(&mut self, failure: Failure) -> Result<(), Failure> {
         let ended = match mem::replace(&mut self.stage, Stage::Ended) {
-            Stage::Open(attempt) => self.resend_or_fail(&attempt.owner, failure),
+            Stage::Open(open_call) => self.resend_or_fail(&open_call.handle, failure),
             _ => Err(failure),
         };
         ended.map_err(|failure| self.note_failure(failure))
     }
 
     /// The one place that decides whether a request goes out again.
-    fn resend_or_fail(&mut self, owner: &Owner, failure: Failure) -> Result<(), Failure> {
+    fn resend_or_fail(
+        &mut self,
+        handle: &ConnectionHandle,
+        failure: Failure,
+    ) -> Result<(), Failure> {
         let is_going_away =
-            failure.never_ran() && failure.is_temporary() && owner.outbound.is_going_away();
+            failure.never_ran() && failure.is_temporary() && handle.connection.is_going_away();
         if !is_going_away || self.resends == MAX_RESENDS {
             return Err(failure);
         }
@@ -279,33 +288,38 @@ impl Drop for Exchange {
     fn drop(&mut self) {
         let Some(mut observation) = self.observation.take() else { return };
         // A sender that has met the call's failure has no reason to read it too.
-        if let (Stage::Open(attempt), None) = (&self.stage, &observation.outcome) {
-            let failure = attempt.owner.outbound.update(|it| it.failure(attempt.key).cloned());
+        if let (Stage::Open(open_call), None) = (&self.stage, &observation.outcome) {
+            let failure =
+                open_call.handle.connection.update(|it| it.failure(open_call.key).cloned());
             observation.outcome = failure.map(Err);
         }
         self.stage = Stage::Ended;
-        observation.tell(&self.plan.remote, &self.plan.options);
+        observation.notify(&self.plan.remote, &self.plan.options);
     }
 }
 
-impl Attempt {
-    fn new(owner: Arc<Owner>, key: Key, options: &CallOptions) -> Self {
+impl OpenCall {
+    fn new(handle: Arc<ConnectionHandle>, key: Key, options: &CallOptions) -> Self {
         let is_stream = options.stream.is_some() || options.upload.is_some();
-        owner.outbound.counters().call_began(is_stream);
+        handle.connection.counters().call_began(is_stream);
         Self {
-            owner,
+            handle,
             key,
             room_wait: RoomWait::default(),
-            guard: Guard::default(),
+            watchdog: LazyWatchdog::default(),
             is_stream,
             has_ended: false,
         }
     }
 
-    fn poll_answer(&mut self, cx: &mut Context<'_>, plan: &Plan) -> Poll<Result<Answer, Failure>> {
+    fn poll_answer(
+        &mut self,
+        cx: &mut Context<'_>,
+        plan: &CallPlan,
+    ) -> Poll<Result<Answer, Failure>> {
         let options = &plan.options;
         let ended = loop {
-            match self.owner.outbound.read(self.key, cx.waker()) {
+            match self.handle.connection.read(self.key, cx.waker()) {
                 Received::Pending => ready!(self.poll_watchdog(cx, plan)),
                 Received::Chunk(chunk) => return Poll::Ready(Ok(Answer::Chunk(chunk))),
                 Received::Reply(reply) => break Ok(Answer::Reply(reply)),
@@ -319,7 +333,7 @@ impl Attempt {
                     Poll::Pending => ready!(self.poll_watchdog(cx, plan)),
                     Poll::Ready(Ok(())) => {}
                     Poll::Ready(Err(failure)) => {
-                        self.owner.outbound.cancel(self.key);
+                        self.handle.connection.cancel(self.key);
                         break Err(failure);
                     }
                 },
@@ -329,16 +343,16 @@ impl Attempt {
         self.has_ended = true;
         if let Err(failure) = &ended {
             tracing::debug!(action = &*options.action, %failure, "call failed");
-            self.owner.outbound.counters().call_failed(failure.never_ran());
+            self.handle.connection.counters().call_failed(failure.never_ran());
         }
         Poll::Ready(ended)
     }
 
     /// Ready if it has ended the call.
-    fn poll_watchdog(&mut self, cx: &mut Context<'_>, plan: &Plan) -> Poll<()> {
-        let Plan { remote, options, .. } = plan;
-        let call = (&*self.owner.outbound, self.key);
-        self.guard.poll(cx, call, remote.client.config(), (&options.action, options.deadline))
+    fn poll_watchdog(&mut self, cx: &mut Context<'_>, plan: &CallPlan) -> Poll<()> {
+        let CallPlan { remote, options, .. } = plan;
+        let call = (&*self.handle.connection, self.key);
+        self.watchdog.poll(cx, call, remote.client.config(), (&options.action, options.deadline))
     }
 
     /// Queues for room for the message that the sender is blocked on, and grants it as credit.
@@ -350,25 +364,25 @@ impl Attempt {
     ) -> Poll<Result<(), Failure>> {
         let begin = || {
             let waiter = Waiter::new(&options.budget, bytes, options.priority, Purpose::Chunk);
-            waiter.keeping(options.keeps.as_ref())
+            waiter.keeping(options.tally.as_ref())
         };
-        let reserved = self.room_wait.poll(cx, &self.owner.outbound.runtime, begin);
+        let reserved = self.room_wait.poll(cx, &self.handle.connection.runtime, begin);
         let room = ready!(reserved).map_err(|trip| {
-            let what = if options.keeps.is_some() { "keeping all of" } else { "a message of" };
+            let what = if options.tally.is_some() { "keeping all of" } else { "a message of" };
             Failure::tripped(format_args!("{what} {:?}", options.action), &trip)
         })?;
-        self.owner.outbound.update(|connection| connection.grant(self.key, room));
+        self.handle.connection.update(|connection| connection.grant(self.key, room));
         Poll::Ready(Ok(()))
     }
 }
 
-impl Drop for Attempt {
+impl Drop for OpenCall {
     fn drop(&mut self) {
-        let outbound = &self.owner.outbound;
-        outbound.counters().call_ended(self.is_stream);
+        let connection = &self.handle.connection;
+        connection.counters().call_ended(self.is_stream);
         if !self.has_ended {
-            outbound.counters().calls_cancelled_total.add(1);
-            outbound.cancel(self.key);
+            connection.counters().calls_cancelled_total.add(1);
+            connection.cancel(self.key);
         }
     }
 }

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use futures_util::future::{join, pending};
 use tokio::time::sleep;
 
-use super::outbound::Outbound;
-use crate::connection::{Config, Standing};
+use super::connection::CallerConnection;
+use crate::connection::{Config, ConnectionStatus};
 
 /// How often a connection is looked at within its `max_idle`. Looking costs calls nothing, as
 /// noting the time of each would.
@@ -17,25 +17,25 @@ pub(super) fn is_wanted(config: &Config) -> bool {
 }
 
 /// Never ends: the connection's driver does, once its calls have.
-pub(super) async fn watch<Never>(outbound: &Outbound, config: &Config) -> Never {
+pub(super) async fn watch<Never>(connection: &CallerConnection, config: &Config) -> Never {
     let when_old = async {
         sleep(config.max_connection_age).await;
-        while outbound.standing() == Standing::Greeting {
+        while connection.status() == ConnectionStatus::Greeting {
             sleep(config.max_connection_age).await;
         }
-        outbound.expire();
+        connection.expire();
     };
-    join(when_old, retire_when_idle(outbound, config.max_idle)).await;
+    join(when_old, retire_when_idle(connection, config.max_idle)).await;
     pending().await
 }
 
-async fn retire_when_idle(outbound: &Outbound, max_idle: Duration) {
+async fn retire_when_idle(connection: &CallerConnection, max_idle: Duration) {
     let (mut seen, mut same_looks): (Option<Instant>, _) = (None, 0);
     while same_looks < LOOKS {
         sleep(max_idle / LOOKS).await;
-        let idle_since = outbound.update(|it| it.idle_since().filter(|_| it.is_usable()));
+        let idle_since = connection.update(|it| it.idle_since().filter(|_| it.is_usable()));
         same_looks = if idle_since.is_some() && idle_since == seen { same_looks + 1 } else { 0 };
         seen = idle_since;
     }
-    outbound.expire();
+    connection.expire();
 }

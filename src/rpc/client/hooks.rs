@@ -76,7 +76,7 @@ impl Observation {
         Self { began: now(), peer, sent_bytes, received_bytes, outcome }
     }
 
-    pub(super) fn tell(self, remote: &Remote, options: &CallOptions) {
+    pub(super) fn notify(self, remote: &Remote, options: &CallOptions) {
         let dropped = || Err(Failure::permanent(Code::CANCELLED, "the call was dropped"));
         let outcome = self.outcome.unwrap_or_else(dropped);
         let ended = EndedCall {
@@ -93,6 +93,6 @@ impl Observation {
         let ActionName { given, is_vouched_for, .. } = &options.action;
         let given =
             given.as_deref().map(|name| GivenName { name, is_vouched_for: *is_vouched_for });
-        shared.observers.tell(&shared.config, ended, given);
+        shared.observers.notify(&shared.config, ended, given);
     }
 }

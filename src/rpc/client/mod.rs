@@ -1,11 +1,11 @@
 //! The client: a pool of connections by address, and the calls that are made on them.
 
 mod call;
+mod connection;
 mod dial;
 mod exchange;
 mod expiry;
 mod hooks;
-mod outbound;
 mod plan;
 mod remote;
 mod sink;
@@ -26,10 +26,10 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use self::call::Call;
+use self::connection::CallerConnection;
 use self::dial::Dialer;
 use self::hooks::Interceptor;
 pub use self::hooks::OutgoingCall;
-use self::outbound::Outbound;
 pub use self::remote::{FailedDial, Remote};
 pub use self::sink::DuplexSender;
 pub use self::slot::RemoteState;
@@ -52,9 +52,9 @@ use crate::util::lock;
 /// callers that need it, and again with back-off after a failure. Connections close when the last
 /// clone and the last call are dropped, or on [`Client::close`].
 #[derive(Clone)]
-pub struct Client(Arc<Pool>);
+pub struct Client(Arc<ConnectionPool>);
 
-struct Pool {
+struct ConnectionPool {
     shared: Arc<Shared>,
     slots: Mutex<HashMap<Arc<str>, Arc<Slot>>>,
 }
@@ -69,7 +69,7 @@ struct Shared {
     sampler: metrics::Sampler,
     counters: Arc<Counters>,
     /// `None` once the client is closed.
-    connections: Mutex<Option<Slab<Arc<Outbound>>>>,
+    connections: Mutex<Option<Slab<Arc<CallerConnection>>>>,
     drivers: TaskTracker,
     closing: CancellationToken,
     owed: TaskTracker,
@@ -251,7 +251,7 @@ impl ClientBuilder {
             closing: CancellationToken::new(),
             owed: TaskTracker::new(),
         });
-        Ok(Client(Arc::new(Pool { shared, slots: Mutex::default() })))
+        Ok(Client(Arc::new(ConnectionPool { shared, slots: Mutex::default() })))
     }
 }
 

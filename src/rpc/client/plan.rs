@@ -6,15 +6,15 @@ use futures_util::future::BoxFuture;
 use tokio::time::timeout_at;
 
 use super::Remote;
+use super::connection::ConnectionHandle;
 use super::hooks::OutgoingCall;
-use super::outbound::Owner;
 use crate::breaker::{Admission, Breaker, Priority};
 use crate::connection::{CallOptions, Key, Request, Sizing, StreamOptions, timed_out};
 use crate::failure::{Code, Failure};
 use crate::rpc::now;
 use crate::wire::Version;
 
-pub(super) struct Plan {
+pub(super) struct CallPlan {
     pub remote: Remote,
     pub options: CallOptions,
     /// Whether to do without credit where the peer has none.
@@ -23,7 +23,7 @@ pub(super) struct Plan {
     pub is_hedge: bool,
 }
 
-impl Plan {
+impl CallPlan {
     /// Settles the options, once for a call. An error means that it is never sent.
     pub(super) fn finish(&mut self) -> Result<(), Failure> {
         let Self { remote, options, .. } = self;
@@ -40,7 +40,7 @@ impl Plan {
         }
         options.waits_for_room |= options.priority == Priority::Bulk;
         let is_foreign = |budget: &Breaker| !budget.is_within(&shared.config.budget);
-        if is_foreign(&options.budget) || options.keeps.as_ref().is_some_and(is_foreign) {
+        if is_foreign(&options.budget) || options.tally.as_ref().is_some_and(is_foreign) {
             let message = "a call's budget and tally must be its client's, or children of that";
             return Err(Failure::permanent(Code::INVALID_REQUEST, message).with_never_ran(true));
         }
@@ -49,7 +49,9 @@ impl Plan {
         intercepted.map_err(|refusal| refusal.with_never_ran(true))
     }
 
-    pub(super) fn dial(&self) -> Result<BoxFuture<'static, Result<Arc<Owner>, Failure>>, Failure> {
+    pub(super) fn dial(
+        &self,
+    ) -> Result<BoxFuture<'static, Result<Arc<ConnectionHandle>, Failure>>, Failure> {
         if self.fails_fast {
             self.remote.check_not_down()?;
         }
@@ -67,24 +69,24 @@ impl Plan {
     /// Returns the call's key, and the length of its request's body.
     pub(super) fn send(
         &mut self,
-        owner: &Owner,
+        handle: &ConnectionHandle,
         request: Request<'_>,
     ) -> Result<(Key, usize), Failure> {
-        if self.credit_is_optional && owner.versions.transport() < Version::STREAMS {
+        if self.credit_is_optional && handle.versions.transport() < Version::STREAMS {
             self.options.stream = None;
         }
-        self.options.check_version(owner.versions.transport()).map_err(|failure| {
-            let (node, address) = (owner.peer.node(), self.remote.address());
+        self.options.check_version(handle.versions.transport()).map_err(|failure| {
+            let (node, address) = (handle.peer.node(), self.remote.address());
             failure.with_context(format_args!("node {node:?} on {address}"))
         })?;
         let now = now();
         if let Some(StreamOptions { sizing: Sizing::Automatic { learned_bytes }, .. }) =
             &mut self.options.stream
         {
-            *learned_bytes = owner.outbound.learned_window_bytes(now);
+            *learned_bytes = handle.connection.learned_window_bytes(now);
         }
-        let prepared = self.options.prepare(now, owner.versions, request)?;
+        let prepared = self.options.prepare(now, handle.versions, request)?;
         let body_bytes = prepared.body_bytes();
-        Ok((owner.outbound.open(now, prepared)?, body_bytes))
+        Ok((handle.connection.open(now, prepared)?, body_bytes))
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::outbound::Owner;
+use super::connection::ConnectionHandle;
 use super::slot::{RemoteState, Slot};
 use super::{Call, Client};
 use crate::failure::Failure;
@@ -83,7 +83,7 @@ impl Remote {
 
     /// What the client knows of the node now. Nothing dials it but a call or [`Remote::connect`].
     pub fn state(&self) -> RemoteState {
-        self.slot.peer_state()
+        self.slot.remote_state()
     }
 
     /// Waits until the [state](Remote::state) is another than `known`, and gives that. One that
@@ -114,13 +114,13 @@ impl Remote {
     ///
     /// The first measure is the handshake's. Reading one that is a second old has a new one taken.
     pub fn round_trip(&self) -> Option<Duration> {
-        Some(self.current()?.outbound.update(|connection| connection.round_trip(now())))
+        Some(self.current()?.connection.update(|connection| connection.round_trip(now())))
     }
 
     /// How many of this client's calls the node has yet to end. Those that wait for a dial do not count.
     pub fn calls_in_flight(&self) -> usize {
         let connections = self.slot.connections();
-        connections.iter().map(|owner| owner.outbound.update(|it| it.open_calls())).sum()
+        connections.iter().map(|handle| handle.connection.update(|it| it.open_calls())).sum()
     }
 
     /// The address, as it was given.
@@ -130,7 +130,7 @@ impl Remote {
 
     /// The versions of the connection that is open now, if there is one.
     pub fn versions(&self) -> Option<Versions> {
-        self.current().map(|owner| owner.versions)
+        self.current().map(|handle| handle.versions)
     }
 
     /// Whether the last dial failed so recently that a call would first wait out the back-off.
@@ -150,11 +150,11 @@ impl Remote {
         Self { client, slot }
     }
 
-    pub(super) fn current(&self) -> Option<Arc<Owner>> {
+    pub(super) fn current(&self) -> Option<Arc<ConnectionHandle>> {
         self.slot.current()
     }
 
-    pub(super) async fn dial(&self) -> Result<Arc<Owner>, Failure> {
+    pub(super) async fn dial(&self) -> Result<Arc<ConnectionHandle>, Failure> {
         self.slot.dial(&self.client.0.shared).await
     }
 

@@ -16,16 +16,16 @@ use futures_util::{Stream, TryStreamExt};
 use tokio::io::AsyncRead;
 
 use super::Client;
-use super::exchange::{Exchange, Opening};
-use super::outbound::{Outbound, Owner};
-use super::watchdog::Guard;
+use super::connection::{CallerConnection, ConnectionHandle};
+use super::exchange::{Exchange, KeptRequest};
+use super::watchdog::LazyWatchdog;
 use crate::connection::MESSAGE_BYTES;
 use crate::failure::{Code, Failure};
 use crate::frame::Kind;
 use crate::rpc::Message;
 use crate::rpc::byte_streams::read_chunk;
-use crate::rpc::sending::{Encoded, Sending, pause_after};
-use crate::send_budget::{Estimate, Terms};
+use crate::rpc::sending::{Encoded, Sendable, SendingCall, pause_after};
+use crate::send_budget::{Estimate, NO_NAME, SendTerms};
 use crate::wire;
 
 /// Where the caller of a [`DuplexAction`](crate::DuplexAction) sends its chunks.
@@ -38,10 +38,10 @@ use crate::wire;
 #[must_use = "dropping it before it is ended cancels the call"]
 pub struct DuplexSender<Chunk> {
     client: Client,
-    owner: Arc<Owner>,
-    call: Sending,
+    handle: Arc<ConnectionHandle>,
+    call: SendingCall,
     deadline: Option<Instant>,
-    guard: Guard,
+    watchdog: LazyWatchdog,
     /// How long this stream's chunks are.
     estimate: Estimate,
     /// Present if the call is observed.
@@ -86,57 +86,58 @@ impl<Chunk: Message> DuplexSender<Chunk> {
     /// The length to cut a run of bytes to: [`Config::chunk_bytes`](crate::Config::chunk_bytes), or
     /// the longest message that the node takes.
     pub fn chunk_bytes(&self) -> usize {
-        self.client.config().chunk_bytes.min(self.owner.max_message_bytes)
+        self.client.config().chunk_bytes.min(self.handle.max_message_bytes)
     }
 
     /// Says that there are no more chunks. Those that were sent still arrive, and the call goes on.
     pub fn end(self) {
         let key = self.call.key;
-        self.owner.outbound.drop_sender(key, |connection| connection.end_stream(key));
+        self.handle.connection.drop_sender(key, |connection| connection.end_stream(key));
     }
 
-    /// Returns the `opening` too, if the call may yet have to be sent again.
+    /// Returns the `kept_request` too, if the call may yet have to be sent again.
     pub(super) async fn open(
         exchange: &mut Exchange,
-        opening: Opening,
-    ) -> Result<(Self, Option<Opening>), Failure> {
-        let (owner, key) = poll_fn(|cx| exchange.poll_started(cx, opening.request())).await?;
+        kept_request: KeptRequest,
+    ) -> Result<(Self, Option<KeptRequest>), Failure> {
+        let (handle, key) = poll_fn(|cx| exchange.poll_started(cx, kept_request.request())).await?;
         let options = &exchange.plan.options;
-        let terms = Terms {
+        let terms = SendTerms {
             action: options.action.declared,
-            name: 0,
+            name: NO_NAME,
             admission: options.admission,
             priority: options.priority,
             request_bytes: 0,
         };
         let sink = Self {
             client: exchange.plan.remote.client.clone(),
-            owner,
-            call: Sending { key, terms },
+            handle,
+            call: SendingCall { key, terms },
             deadline: options.deadline,
-            guard: Guard::default(),
+            watchdog: LazyWatchdog::default(),
             estimate: Estimate::new(0, true),
             sent_bytes: exchange.sent_bytes(),
             chunk: PhantomData,
         };
-        Ok((sink, (!options.sends_chunks()).then_some(opening)))
+        Ok((sink, (!options.sends_chunks()).then_some(kept_request)))
     }
 
     /// Returns whether the handler still took chunks.
     async fn try_send(&mut self, chunk: Chunk) -> Result<bool, Failure> {
-        let payload = wire::to_payload(&chunk, self.owner.versions)?;
+        let payload = wire::to_payload(&chunk, self.handle.versions)?;
         drop(chunk);
         let (call, bytes) = (self.call, payload.len());
         let chunk = Encoded::new(Kind::Chunk, payload);
         let (cost, mut chunk) = (chunk.cost(), Some(chunk));
         self.estimate.learn(cost);
-        let has_room =
-            |outbound: &Outbound, waker: &Waker| outbound.poll_send(waker, call, &mut None);
+        let has_room = |connection: &CallerConnection, waker: &Waker| {
+            connection.poll_send(waker, call, &mut None)
+        };
         // Unlike a handler's answer, this one need never find the budget full: its length is known.
         let is_sent = self.while_open(has_room).await?
             && self.claim(cost).await?
             && self
-                .while_open(|outbound, waker| outbound.poll_send(waker, call, &mut chunk))
+                .while_open(|connection, waker| connection.poll_send(waker, call, &mut chunk))
                 .await?;
         if let Some(sent_bytes) = self.sent_bytes.as_ref().filter(|_| is_sent) {
             sent_bytes.fetch_add(bytes as u64, Relaxed);
@@ -157,8 +158,9 @@ impl<Chunk: Message> DuplexSender<Chunk> {
     ) -> Result<bool, Failure> {
         let key = self.call.key;
         let next = {
-            let stopped = self
-                .while_open(|outbound, waker| outbound.poll_stopped(waker, key).map(|()| false));
+            let stopped = self.while_open(|connection, waker| {
+                connection.poll_stopped(waker, key).map(|()| Sendable::Stopped)
+            });
             match select(pin!(next), pin!(stopped)).await {
                 Either::Left((next, _)) => next,
                 Either::Right((stopped, _)) => return stopped,
@@ -170,7 +172,7 @@ impl<Chunk: Message> DuplexSender<Chunk> {
             Err(failure) => {
                 // It may be that of another call, which says nothing of whether this one ran.
                 let failure = failure.with_never_ran(false);
-                self.owner.outbound.update(|connection| connection.interrupt(key, &failure));
+                self.handle.connection.update(|connection| connection.interrupt(key, &failure));
                 Err(failure)
             }
         }
@@ -178,27 +180,32 @@ impl<Chunk: Message> DuplexSender<Chunk> {
 
     async fn claim(&mut self, bytes: usize) -> Result<bool, Failure> {
         let (key, mut want) = (self.call.key, Some(self.call.terms.want(bytes)));
-        self.while_open(|outbound, waker| outbound.poll_claim(waker, key, &mut want)).await
+        self.while_open(|connection, waker| connection.poll_claim(waker, key, &mut want)).await
     }
 
     /// Waits for `poll`, which says whether the call still takes chunks. Fails if the call has.
     async fn while_open(
         &mut self,
-        mut poll: impl FnMut(&Outbound, &Waker) -> Poll<bool>,
+        mut poll: impl FnMut(&CallerConnection, &Waker) -> Poll<Sendable>,
     ) -> Result<bool, Failure> {
-        let (outbound, Sending { key, terms }) = (&*self.owner.outbound, self.call);
-        let is_open = poll_fn(|cx| {
-            if let Poll::Ready(is_open) = poll(outbound, cx.waker()) {
-                return Poll::Ready(is_open);
+        let (connection, SendingCall { key, terms }) = (&*self.handle.connection, self.call);
+        let sendable = poll_fn(|cx| {
+            if let Poll::Ready(sendable) = poll(connection, cx.waker()) {
+                return Poll::Ready(sendable);
             }
             let config = self.client.config();
-            ready!(self.guard.poll(cx, (outbound, key), config, (terms.action, self.deadline)));
-            Poll::Ready(false)
+            ready!(self.watchdog.poll(
+                cx,
+                (connection, key),
+                config,
+                (terms.action, self.deadline)
+            ));
+            Poll::Ready(Sendable::Stopped)
         });
-        if is_open.await {
+        if sendable.await == Sendable::Open {
             return Ok(true);
         }
-        outbound.sender_failure(key).map_or(Ok(false), Err)
+        connection.sender_failure(key).map_or(Ok(false), Err)
     }
 }
 
@@ -226,8 +233,8 @@ impl DuplexSender<Bytes> {
 
 impl<Chunk> Drop for DuplexSender<Chunk> {
     fn drop(&mut self) {
-        let Sending { key, terms } = self.call;
-        self.owner.outbound.drop_sender(key, |connection| {
+        let SendingCall { key, terms } = self.call;
+        self.handle.connection.drop_sender(key, |connection| {
             let action = terms.action;
             let message = format_args!("the stream of {action:?} was dropped before it was ended");
             connection.interrupt(key, &Failure::permanent(Code::CANCELLED, message));

@@ -11,9 +11,9 @@ use tokio::runtime;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use super::outbound::Owner;
+use super::connection::ConnectionHandle;
 use super::{Shared, dial};
-use crate::connection::{Config, Standing};
+use crate::connection::{Config, ConnectionStatus};
 use crate::failure::{Code, Failure};
 use crate::rpc::io::lost;
 use crate::rpc::{current_runtime, now};
@@ -24,7 +24,7 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 /// For this long after a failed dial, the pool remembers an address that nobody holds.
 const REMEMBERED: Duration = Duration::from_secs(600);
 
-type Dialled = Result<Arc<Owner>, Failure>;
+type Dialled = Result<Arc<ConnectionHandle>, Failure>;
 
 /// A dial that is under way. Those who wait for it are woken in a fixed order, which tokio's
 /// channels do not promise, and a simulation needs.
@@ -55,9 +55,9 @@ pub(super) struct Slot {
 
 #[derive(Default)]
 struct State {
-    current: Option<Arc<Owner>>,
+    current: Option<Arc<ConnectionHandle>>,
     /// That connection, and earlier ones that calls keep open.
-    connections: Vec<Weak<Owner>>,
+    connections: Vec<Weak<ConnectionHandle>>,
     /// One for each runtime that waits, since any other may stand still.
     dials: Vec<Dial>,
     backoff: Option<ExponentialBackoff>,
@@ -77,12 +77,12 @@ struct Dial {
 }
 
 /// Held by a dial's task.
-struct Running {
+struct DialGuard {
     token: Option<Arc<()>>,
     watchers: Arc<Notify>,
 }
 
-impl Drop for Running {
+impl Drop for DialGuard {
     fn drop(&mut self) {
         self.token = None;
         self.watchers.notify_waiters();
@@ -94,11 +94,11 @@ impl Slot {
         Self { address, changed: Arc::default(), state: Mutex::default() }
     }
 
-    pub(super) fn current(&self) -> Option<Arc<Owner>> {
+    pub(super) fn current(&self) -> Option<Arc<ConnectionHandle>> {
         lock(&self.state).usable()
     }
 
-    pub(super) fn connections(&self) -> Vec<Arc<Owner>> {
+    pub(super) fn connections(&self) -> Vec<Arc<ConnectionHandle>> {
         lock(&self.state).connections.iter().filter_map(Weak::upgrade).collect()
     }
 
@@ -116,17 +116,19 @@ impl Slot {
         lock(&self.state).next_dial.is_some_and(|due| now() < due)
     }
 
-    pub(super) fn peer_state(&self) -> RemoteState {
-        let is_draining = |owner: &Arc<Owner>| owner.outbound.standing() == Standing::Draining;
+    pub(super) fn remote_state(&self) -> RemoteState {
+        let is_draining = |handle: &Arc<ConnectionHandle>| {
+            handle.connection.status() == ConnectionStatus::Draining
+        };
         let has_draining = self.connections().iter().any(is_draining);
         let state = lock(&self.state);
-        match state.current.as_ref().map(|owner| owner.outbound.standing()) {
-            Some(Standing::Open) => RemoteState::Connected,
-            Some(Standing::Draining) => RemoteState::Draining,
+        match state.current.as_ref().map(|handle| handle.connection.status()) {
+            Some(ConnectionStatus::Open) => RemoteState::Connected,
+            Some(ConnectionStatus::Draining) => RemoteState::Draining,
             _ if has_draining => RemoteState::Draining,
             _ if state.failed.is_some() => RemoteState::Down,
             _ if state.running_dials().next().is_some() => RemoteState::Connecting,
-            Some(Standing::Lost) => RemoteState::Down,
+            Some(ConnectionStatus::Lost) => RemoteState::Down,
             _ => RemoteState::Idle,
         }
     }
@@ -147,8 +149,8 @@ impl Slot {
         shared: &Arc<Shared>,
     ) -> impl Future<Output = Dialled> + use<> {
         let mut state = lock(&self.state);
-        if let Some(owner) = state.usable() {
-            return Either::Left(ready(Ok(owner)));
+        if let Some(handle) = state.usable() {
+            return Either::Left(ready(Ok(handle)));
         }
         // A dial that has ended without taking itself out has panicked, or lost its runtime.
         state.dials.retain(|dial| dial.is_running.strong_count() > 0);
@@ -171,8 +173,8 @@ impl Slot {
             state.disconnected.cancel();
             mem::take(&mut *state)
         };
-        for owner in forgotten.connections.iter().filter_map(Weak::upgrade) {
-            owner.outbound.disconnect(self.was_disconnected());
+        for handle in forgotten.connections.iter().filter_map(Weak::upgrade) {
+            handle.connection.disconnect(self.was_disconnected());
         }
         self.changed.notify_waiters();
     }
@@ -182,9 +184,9 @@ impl Slot {
         let runtime = current_runtime();
         let token = Arc::new(());
         let is_running = Arc::downgrade(&token);
-        let running = Running { token: Some(token), watchers: self.changed.clone() };
+        let guard = DialGuard { token: Some(token), watchers: self.changed.clone() };
         let task = tokio::spawn(async move {
-            let _running = running;
+            let _guard = guard;
             let dialling = async {
                 let next_dial = lock(&self.state).next_dial;
                 if let Some(due) = next_dial {
@@ -213,8 +215,8 @@ impl Slot {
 }
 
 impl State {
-    fn usable(&self) -> Option<Arc<Owner>> {
-        self.current.as_ref().filter(|owner| owner.outbound.is_usable()).cloned()
+    fn usable(&self) -> Option<Arc<ConnectionHandle>> {
+        self.current.as_ref().filter(|handle| handle.connection.is_usable()).cloned()
     }
 
     fn running_dials(&self) -> impl Iterator<Item = &Dial> {
@@ -224,7 +226,7 @@ impl State {
     fn take_dialled(&mut self, dialled: &Dialled, config: &Config) {
         let backoff = self.backoff.take();
         self.current = dialled.as_ref().ok().cloned().or(self.usable());
-        self.connections.retain(|owner| owner.strong_count() > 0);
+        self.connections.retain(|handle| handle.strong_count() > 0);
         self.connections.extend(dialled.iter().map(Arc::downgrade));
         (self.next_dial, self.failed) = (None, None);
         if self.current.is_none() {

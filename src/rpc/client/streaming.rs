@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use tokio::io::AsyncBufRead;
 
-use super::exchange::{Answer, Exchange, Opening};
+use super::exchange::{Answer, Exchange, KeptRequest};
 use crate::breaker::Charged;
 use crate::failure::Failure;
 use crate::rpc::Message;
@@ -28,7 +28,7 @@ pub struct Streaming<Chunk, Reply = ()> {
 
 enum State<Reply> {
     /// The request is kept until an answer shows that it will not be sent again.
-    Open(Box<Exchange>, Option<Opening>),
+    Open(Box<Exchange>, Option<KeptRequest>),
     Ended(Result<Charged<Reply>, Failure>),
 }
 
@@ -60,9 +60,9 @@ impl<Chunk: Message, Reply: Message> Streaming<Chunk, Reply> {
         exchange.window_bytes().unwrap_or(0)
     }
 
-    /// With its `opening`, the call can still be sent again.
-    pub(super) fn new(exchange: Box<Exchange>, opening: Option<Opening>) -> Self {
-        Self { state: State::Open(exchange, opening), chunk: PhantomData }
+    /// With its `kept_request`, the call can still be sent again.
+    pub(super) fn new(exchange: Box<Exchange>, kept_request: Option<KeptRequest>) -> Self {
+        Self { state: State::Open(exchange, kept_request), chunk: PhantomData }
     }
 
     /// The reader has met a failure of its own, and is about to drop the stream for it.
@@ -79,7 +79,7 @@ impl<Chunk: Message, Reply: Message> Streaming<Chunk, Reply> {
         cx: &mut Context<'_>,
     ) -> Poll<Result<Option<Charged<Chunk>>, Failure>> {
         let State::Open(exchange, request) = &mut self.state else { return Poll::Ready(Ok(None)) };
-        let answer = ready!(exchange.poll_answer(cx, request.as_ref().map(Opening::request)))?;
+        let answer = ready!(exchange.poll_answer(cx, request.as_ref().map(KeptRequest::request)))?;
         *request = None;
         Poll::Ready(match answer {
             Answer::Chunk(chunk) => exchange.decode(&chunk).map(Some),

@@ -9,7 +9,7 @@ use futures_util::Stream;
 use tokio::io::AsyncRead;
 
 use super::DuplexSender;
-use super::exchange::{Exchange, Opening};
+use super::exchange::{Exchange, KeptRequest};
 use crate::breaker::Charged;
 use crate::failure::Failure;
 use crate::rpc::Message;
@@ -34,7 +34,7 @@ pub struct Upload<Chunk, Reply = ()> {
     // Dropped first, so that the call counts as cancelled and not as failed.
     exchange: Box<Exchange>,
     sink: DuplexSender<Chunk>,
-    opening: Option<Opening>,
+    kept_request: Option<KeptRequest>,
     reply: PhantomData<fn() -> Reply>,
 }
 
@@ -64,17 +64,17 @@ impl<Chunk: Message, Reply: Message> Upload<Chunk, Reply> {
     /// # Errors
     /// If the call failed, even if sending has given that failure already.
     pub async fn finish(self) -> Result<Charged<Reply>, Failure> {
-        let Self { mut exchange, sink, opening, .. } = self;
+        let Self { mut exchange, sink, kept_request, .. } = self;
         sink.end();
-        poll_fn(|cx| exchange.poll_reply(cx, opening.as_ref().map(Opening::request))).await
+        poll_fn(|cx| exchange.poll_reply(cx, kept_request.as_ref().map(KeptRequest::request))).await
     }
 
     pub(super) fn new(
         sink: DuplexSender<Chunk>,
         exchange: Box<Exchange>,
-        opening: Option<Opening>,
+        kept_request: Option<KeptRequest>,
     ) -> Self {
-        Self { exchange, sink, opening, reply: PhantomData }
+        Self { exchange, sink, kept_request, reply: PhantomData }
     }
 }
 

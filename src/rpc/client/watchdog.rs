@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use tokio::runtime;
 use tokio::time::{Sleep, sleep_until};
 
-use super::outbound::Outbound;
+use super::connection::{CallerConnection, DriverActivity};
 use crate::connection::{Config, Key, timed_out};
 use crate::rpc::io::lost;
 use crate::rpc::{current_runtime, now};
@@ -22,31 +22,31 @@ const PATIENCE: Duration = Duration::from_millis(500);
 
 /// Has a watchdog for as long as its call is polled on another runtime than its connection's.
 #[derive(Default)]
-pub(super) struct Guard(Option<Box<Watchdog>>);
+pub(super) struct LazyWatchdog(Option<Box<Watchdog>>);
 
-impl Guard {
+impl LazyWatchdog {
     /// Ready if it has ended the call.
     pub(super) fn poll(
         &mut self,
         cx: &mut Context<'_>,
-        (outbound, key): (&Outbound, Key),
+        (connection, key): (&CallerConnection, Key),
         config: &Config,
         (action, deadline): (&str, Option<Instant>),
     ) -> Poll<()> {
         // A call may move from one runtime to another.
-        let Some(here) = current_runtime().filter(|&here| here != outbound.runtime.id()) else {
+        let Some(here) = current_runtime().filter(|&here| here != connection.runtime.id()) else {
             return Poll::Pending;
         };
         self.0.take_if(|watchdog| watchdog.runtime != here);
         let watchdog = self.0.get_or_insert_with(|| Box::new(Watchdog::new(here)));
-        let failure = match ready!(watchdog.poll(cx, (outbound, key), config, deadline)) {
+        let failure = match ready!(watchdog.poll(cx, (connection, key), config, deadline)) {
             Alarm::DeadlinePassed => timed_out(action),
             Alarm::Dormant => {
-                outbound.retire();
+                connection.retire();
                 lost("the runtime that dialled it is not running; keep that runtime going")
             }
         };
-        outbound.update(|connection| connection.interrupt(key, &failure));
+        connection.update(|connection| connection.interrupt(key, &failure));
         Poll::Ready(())
     }
 }
@@ -76,14 +76,14 @@ impl Watchdog {
     fn poll(
         &mut self,
         cx: &mut Context<'_>,
-        (outbound, key): (&Outbound, Key),
+        (connection, key): (&CallerConnection, Key),
         config: &Config,
         deadline: Option<Instant>,
     ) -> Poll<Alarm> {
         loop {
             ready!(self.timer.as_mut().poll(cx));
             let now = now();
-            let (turns, neglected_since) = outbound.progress(now, key);
+            let DriverActivity { turns, neglected_since } = connection.driver_activity(now, key);
             if turns != self.turns {
                 (self.turns, self.still_since) = (turns, now);
             }

@@ -12,9 +12,7 @@ use super::context::was_cancelled;
 use super::route::Route;
 use super::setup::Setup;
 use super::shared::Shared;
-use super::{
-    CallContext, ChunkReceiver, ChunkSender, HEALTH, Health, IncomingCall, Server, StatefulBuilder,
-};
+use super::{CallContext, ChunkReceiver, ChunkSender, HEALTH, Health, IncomingCall, Server};
 use crate::breaker::{Breaker, Priority};
 use crate::connection::{Config, ConfigError};
 use crate::failure::Failure;
@@ -158,11 +156,6 @@ impl ServerBuilder {
         let signature = Signature::of::<Request, Reply>().with_caller_chunk::<Sent>();
         let signature = signature.with_handler_chunk::<Answer>();
         self.route(Route::new((action.declaration(), signature), estimate, handler))
-    }
-
-    /// Goes on with handlers that take a clone of `state` as their first argument.
-    pub fn with_state<S: Clone + Send + Sync + 'static>(self, state: S) -> StatefulBuilder<S> {
-        StatefulBuilder { builder: self, state }
     }
 
     /// Shows `interceptor` every call before its request is decoded: those of built-in actions, of

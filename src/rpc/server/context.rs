@@ -16,14 +16,14 @@ use futures_util::{Stream, StreamExt};
 use tokio::io::AsyncRead;
 
 use super::cancellation::{Cancellable, Cancellation};
-use super::details::Details;
-use super::inbound::Inbound;
+use super::connection::ListenerConnection;
+use super::extras::CallExtras;
 use crate::breaker::{Breaker, Charged, Reservation};
 use crate::connection::{MESSAGE_BYTES, timed_out};
 use crate::failure::{Code, Failure};
 use crate::frame::{Kind, Name, UploadTerms};
 use crate::rpc::byte_streams::read_chunk;
-use crate::rpc::sending::{Encoded, Sending, pause_after};
+use crate::rpc::sending::{Encoded, Sendable, SendingCall, pause_after};
 use crate::rpc::{Message, Peer, now};
 use crate::send_budget::{Estimate, SMALL_ANSWER_BYTES};
 use crate::util::lock;
@@ -44,8 +44,8 @@ const DEADLINE_JITTER: Duration = Duration::from_millis(10);
 pub struct CallContext(pub(super) Arc<CallState>);
 
 pub(super) struct CallState {
-    pub inbound: Arc<Inbound>,
-    pub sending: Sending,
+    pub connection: Arc<ListenerConnection>,
+    pub sending: SendingCall,
     pub headers: Charged<Vec<(Name, Bytes)>>,
     pub deadline: Option<Instant>,
     /// The largest chunk that the caller wants, if it gave credit.
@@ -54,7 +54,7 @@ pub(super) struct CallState {
     pub upload: Option<Box<UploadState>>,
     pub cancellation: Cancellation,
     pub charge: Mutex<Reservation>,
-    pub details: Option<Box<Details>>,
+    pub extras: Option<Box<CallExtras>>,
 }
 
 pub(super) struct UploadState {
@@ -73,23 +73,23 @@ impl CallState {
     /// That of the call's name under a prefix, and else its action's.
     #[inline]
     pub(super) fn estimate<'a>(&'a self, of_action: &'a Arc<Estimate>) -> &'a Arc<Estimate> {
-        let named = self.details.as_ref().and_then(|details| details.estimate.as_ref());
+        let named = self.extras.as_ref().and_then(|extras| extras.estimate.as_ref());
         named.map_or(of_action, |named| &named.value)
     }
 
     #[inline]
     pub(super) fn note_sent(&self, bytes: usize) {
-        self.details.iter().for_each(|it| _ = it.sent_bytes.fetch_add(bytes as u64, Relaxed));
+        self.extras.iter().for_each(|it| _ = it.sent_bytes.fetch_add(bytes as u64, Relaxed));
     }
 
     pub(super) fn note_received(&self, bytes: usize) {
-        self.details.iter().for_each(|it| _ = it.received_bytes.fetch_add(bytes as u64, Relaxed));
+        self.extras.iter().for_each(|it| _ = it.received_bytes.fetch_add(bytes as u64, Relaxed));
     }
 
     #[inline]
-    pub(super) fn settle(&self, outcome: impl FnOnce() -> Result<(), Failure>) {
-        if let Some(details) = &self.details {
-            details.settle(outcome);
+    pub(super) fn record_outcome(&self, outcome: impl FnOnce() -> Result<(), Failure>) {
+        if let Some(extras) = &self.extras {
+            extras.record_outcome(outcome);
         }
     }
 }
@@ -97,7 +97,7 @@ impl CallState {
 impl CallContext {
     /// The caller, with the versions that the connection uses.
     pub fn peer(&self) -> &Peer {
-        self.0.inbound.peer.get().expect("a peer is admitted before its first call")
+        self.0.connection.peer.get().expect("a peer is admitted before its first call")
     }
 
     /// The name or the [prefix](crate::Action::prefix) that the action was declared with. An
@@ -109,7 +109,7 @@ impl CallContext {
     /// The name that the caller gave. Under a prefix it may be any text of any length: check it
     /// before you keep it, and escape it to print it.
     pub fn name(&self) -> &str {
-        let given = self.0.details.as_ref().and_then(|details| details.name.as_ref());
+        let given = self.0.extras.as_ref().and_then(|extras| extras.name.as_ref());
         given.map_or(self.action(), Name::as_str)
     }
 
@@ -118,14 +118,14 @@ impl CallContext {
     ///
     /// A successful reply does this by itself. Call it in a stream that may never reply.
     pub fn vouch_for_name(&self) {
-        if let Some(details) = &self.0.details {
-            details.keep_name(&self.0.inbound.config);
+        if let Some(extras) = &self.0.extras {
+            extras.keep_name(&self.0.connection.config);
         }
     }
 
     /// The value of this type that an interceptor has [inserted](crate::IncomingCall::insert_extension).
     pub fn extension<T: 'static>(&self) -> Option<&T> {
-        self.0.details.as_ref()?.values.get()?.get()
+        self.0.extras.as_ref()?.extensions.get()?.get()
     }
 
     /// The first header with this name, if it is text.
@@ -161,12 +161,12 @@ impl CallContext {
     /// A handler whose stream has no end of its own should then return. Its caller has been told
     /// to open no more calls on this connection. Cancel safe.
     pub async fn draining(&self) {
-        self.0.inbound.draining.cancelled().await;
+        self.0.connection.draining.cancelled().await;
     }
 
     /// Whether [`CallContext::draining`] has finished.
     pub fn is_draining(&self) -> bool {
-        self.0.inbound.draining.is_cancelled()
+        self.0.connection.draining.is_cancelled()
     }
 
     /// The budget that the call is charged to, for what the handler keeps on its behalf.
@@ -196,15 +196,18 @@ impl CallContext {
         &self,
         cx: &task::Context<'_>,
         answer: &mut Option<Encoded>,
-    ) -> Poll<bool> {
-        self.0.inbound.poll_send(cx.waker(), self.0.sending, &self.0.cancellation, answer)
+    ) -> Poll<Sendable> {
+        self.0.connection.poll_send(cx.waker(), self.0.sending, &self.0.cancellation, answer)
     }
 
     async fn claim(&self, bytes: usize) -> Result<(), Failure> {
-        let Sending { key, terms } = self.0.sending;
+        let SendingCall { key, terms } = self.0.sending;
         let mut want = Some(terms.want(bytes));
         self.while_open(|cx| {
-            self.0.inbound.poll_claim(cx.waker(), key, &mut want).map(|open| open == Ok(true))
+            self.0
+                .connection
+                .poll_claim(cx.waker(), key, &mut want)
+                .map(|claimed| claimed.unwrap_or(Sendable::Stopped))
         })
         .await
     }
@@ -216,10 +219,10 @@ impl CallContext {
     /// A context or a sender may be in a task that outlives its handler, so a wait ends with the call.
     async fn while_open(
         &self,
-        poll: impl FnMut(&mut task::Context<'_>) -> Poll<bool> + Unpin,
+        poll: impl FnMut(&mut task::Context<'_>) -> Poll<Sendable> + Unpin,
     ) -> Result<(), Failure> {
         match select(poll_fn(poll), pin!(self.cancelled())).await {
-            Either::Left((true, _)) => Ok(()),
+            Either::Left((Sendable::Open, _)) => Ok(()),
             _ => Err(was_cancelled()),
         }
     }
@@ -232,7 +235,7 @@ pub(super) fn was_cancelled() -> Failure {
 impl Cancellable for CallState {
     fn cancel(&self, failure: Option<&Failure>) {
         let is_due = |deadline| deadline <= now() + DEADLINE_JITTER;
-        self.settle(|| match failure {
+        self.record_outcome(|| match failure {
             Some(failure) => Err(failure.clone()),
             None if self.deadline.is_some_and(is_due) => Err(timed_out(self.sending.terms.action)),
             None => Err(was_cancelled()),
@@ -243,8 +246,8 @@ impl Cancellable for CallState {
 
 impl Drop for CallState {
     fn drop(&mut self) {
-        self.inbound.counters.call_ended(self.counts_as_stream());
-        self.inbound.handler_ended(self.sending.key);
+        self.connection.counters.call_ended(self.counts_as_stream());
+        self.connection.handler_ended(self.sending.key);
     }
 }
 
@@ -312,7 +315,7 @@ impl<Chunk: Message> ChunkSender<Chunk> {
     ///
     /// Otherwise the room is kept until it has held up others for a second.
     pub fn release_reserved(&mut self) {
-        self.call.0.inbound.release_claim(self.call.0.sending.key);
+        self.call.0.connection.release_claim(self.call.0.sending.key);
     }
 
     /// The largest chunk that the caller wants. A larger one passes too, if its budget has room.
@@ -341,7 +344,7 @@ impl ChunkSender<Bytes> {
     pub async fn send_reader(&mut self, reader: impl AsyncRead) -> Result<u64, Failure> {
         // The caller's wish must not decide how much is allocated.
         let chunk_bytes =
-            self.chunk_bytes().max(MIN_READ_BYTES).min(self.call.0.inbound.config.chunk_bytes);
+            self.chunk_bytes().max(MIN_READ_BYTES).min(self.call.0.connection.config.chunk_bytes);
         let (mut reader, mut total) = (pin!(reader), 0);
         loop {
             self.call.reserve_answer(chunk_bytes).await?;

@@ -14,12 +14,12 @@ use futures_util::FutureExt;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
+use super::connection::{ListenerConnection, ReadError};
 use super::context::{CallContext, CallState, UploadState, was_cancelled};
-use super::details::{Details, NamedEstimate};
+use super::extras::{CallExtras, NamedEstimate};
 use super::hooks::Hooks;
-use super::inbound::{Inbound, ReadError};
 use super::interceptor::within;
-use super::route::{Body, Route, Running};
+use super::route::{Body, HandlerFuture, Route};
 use super::setup::Setup;
 use crate::breaker::waiter::{Purpose, Waiter};
 use crate::breaker::{Admission, Breaker, Charged, Class, Priority, Reservation, Trip};
@@ -27,8 +27,8 @@ use crate::connection::Incoming;
 use crate::failure::{Code, Failure};
 use crate::frame::{Flags, Kind, RequestHead};
 use crate::rpc::receiving::RoomWait;
-use crate::rpc::sending::{Encoded, Sending};
-use crate::send_budget::{SMALL_ANSWER_BYTES, Terms, Want};
+use crate::rpc::sending::{Encoded, Sendable, SendingCall};
+use crate::send_budget::{NO_NAME, SMALL_ANSWER_BYTES, SendTerms, WantedClaim};
 use crate::util::lock;
 use crate::wire::detach;
 
@@ -38,25 +38,25 @@ const SHARED_BUFFER_BYTES: usize = 4 << 10;
 /// What a copy of a name or a value costs beyond its length.
 const COPY_BYTES: usize = 32;
 
-pub(super) struct Task {
+pub(super) struct HandlerTask {
     stage: Stage,
     pub call: CallContext,
     hooks: Option<Box<Hooks>>,
 }
 
 enum Stage {
-    New(Request),
+    New(PendingRequest),
     /// It waits for room for its request's body, and then for that.
-    AwaitingBody(Request, RoomWait),
+    AwaitingBody(PendingRequest, RoomWait),
     /// It waits for room for its answer.
-    Claiming(Request),
-    Running(Running, Arc<Route>),
+    Claiming(PendingRequest),
+    Running(HandlerFuture, Arc<Route>),
     /// The reply waits behind a chunk whose `send` was given up.
     Replying(Box<Option<Encoded>>),
     Ended,
 }
 
-struct Request {
+struct PendingRequest {
     route: Result<Arc<Route>, Failure>,
     body: Body,
     priority: Priority,
@@ -71,9 +71,13 @@ enum Outcome {
     Refused(Failure),
 }
 
-impl Task {
+impl HandlerTask {
     /// Runs none of the user's code, so the connection's lock may be held.
-    pub(super) fn new(setup: &Arc<Setup>, inbound: &Arc<Inbound>, incoming: Incoming) -> Self {
+    pub(super) fn new(
+        setup: &Arc<Setup>,
+        connection: &Arc<ListenerConnection>,
+        incoming: Incoming,
+    ) -> Self {
         let Incoming {
             call: key,
             mut head,
@@ -93,14 +97,14 @@ impl Task {
             detach_head(&mut head, &mut charge);
         }
         let hooks = Hooks::of(setup);
-        let details = (hooks.is_some() || is_prefix).then(|| {
+        let extras = (hooks.is_some() || is_prefix).then(|| {
             let name = (is_prefix || serving.is_none()).then(|| head.action.clone());
             let estimate = serving
                 .filter(|_| is_prefix)
                 .map(|route| NamedEstimate::find(&setup.estimates, &head.action, &route.estimate));
-            Box::new(Details::new(name, estimate, body.len()))
+            Box::new(CallExtras::new(name, estimate, body.len()))
         });
-        let name = details.as_ref().map_or(0, |details| details.name_id());
+        let name = extras.as_ref().map_or(NO_NAME, |extras| extras.name_id());
         let chunk_bytes = head.stream.map(|terms| terms.chunk_bytes as usize);
         let is_waiting = head.waiting_bytes.is_some();
         let upload = head.upload.map(|terms| {
@@ -108,10 +112,10 @@ impl Task {
             Box::new(UploadState { terms, first_chunk, is_declined })
         });
         let call = CallContext(Arc::new(CallState {
-            inbound: inbound.clone(),
-            sending: Sending {
+            connection: connection.clone(),
+            sending: SendingCall {
                 key,
-                terms: Terms { action, name, admission, priority, request_bytes: held_bytes },
+                terms: SendTerms { action, name, admission, priority, request_bytes: held_bytes },
             },
             headers: Charged::map(head, |head| head.headers),
             deadline,
@@ -119,11 +123,11 @@ impl Task {
             upload,
             cancellation: Default::default(),
             charge: Mutex::new(charge),
-            details,
+            extras,
         }));
-        inbound.counters.call_began(call.0.counts_as_stream());
+        connection.counters.call_began(call.0.counts_as_stream());
         let movable = buffer_charge.filter(|_| admission != Admission::Essential);
-        let request = Request {
+        let request = PendingRequest {
             route,
             body: Body { bytes: body, admission, held_bytes, own_budget: None },
             priority,
@@ -140,7 +144,7 @@ impl Task {
             action = self.call.action(),
             id = self.call.0.sending.key.0
         );
-        if matches!(&self.stage, Stage::New(Request { route: Ok(it), .. }) if it.action.runs_to_end)
+        if matches!(&self.stage, Stage::New(PendingRequest { route: Ok(it), .. }) if it.action.runs_to_end)
         {
             running_to_end.spawn(self.instrument(span));
         } else if span.is_disabled() {
@@ -223,10 +227,10 @@ impl Task {
         if route.action.is_prefix && reply.is_ok() {
             self.call.vouch_for_name();
         }
-        if let Some(details) = self.call.0.details.as_ref().filter(|_| route.action.runs_to_end)
+        if let Some(extras) = self.call.0.extras.as_ref().filter(|_| route.action.runs_to_end)
             && self.call.0.cancellation.is_set()
         {
-            details.overrule(reply.as_ref().map(drop).map_err(Failure::clone));
+            extras.replace_outcome(reply.as_ref().map(drop).map_err(Failure::clone));
         }
         Poll::Ready(Outcome::Ran(reply))
     }
@@ -259,17 +263,20 @@ impl Task {
             Stage::Claiming(request) => (request, None),
             Stage::Running(..) | Stage::Replying(_) | Stage::Ended => return Ok(()),
         };
-        let claimed = call.0.inbound.poll_claim(cx.waker(), call.0.sending.key, &mut want);
+        let claimed = call.0.connection.poll_claim(cx.waker(), call.0.sending.key, &mut want);
         match claimed.map_err(|trip| Failure::tripped("waiting for room to answer", &trip))? {
-            Poll::Ready(true) => return self.start(request),
+            Poll::Ready(Sendable::Open) => return self.start(request),
             // If the call has ended, its cancellation ends this task.
-            Poll::Ready(false) | Poll::Pending => self.stage = Stage::Claiming(request),
+            Poll::Ready(Sendable::Stopped) | Poll::Pending => self.stage = Stage::Claiming(request),
         }
         Ok(())
     }
 
     /// The steps before a handler runs. An error means that it never does.
-    fn start(&mut self, Request { route, mut body, .. }: Request) -> Result<(), Failure> {
+    fn start(
+        &mut self,
+        PendingRequest { route, mut body, .. }: PendingRequest,
+    ) -> Result<(), Failure> {
         let route = route?;
         if let Some(upload) = &self.call.0.upload
             && let Some(bytes) = upload.terms.first_chunk_bytes
@@ -284,30 +291,37 @@ impl Task {
 
     /// Tells a caller that is still sending that nobody will read its chunks.
     fn decline_chunks(&self) {
-        let CallState { inbound, sending, .. } = &*self.call.0;
-        inbound.update(|connection| connection.decline_chunks(sending.key));
+        let CallState { connection, sending, .. } = &*self.call.0;
+        connection.update(|connection| connection.decline_chunks(sending.key));
     }
 
     fn fail(&self, failure: Failure, flags: Flags) {
         tracing::debug!(%failure, "call failed");
-        self.call
-            .0
-            .settle(|| Err(failure.clone().with_never_ran(flags.contains(Flags::NEVER_RAN))));
-        self.call.0.inbound.fail(self.call.0.sending, failure, flags);
+        self.call.0.record_outcome(|| {
+            Err(failure.clone().with_never_ran(flags.contains(Flags::NEVER_RAN)))
+        });
+        self.call.0.connection.fail(self.call.0.sending, failure, flags);
     }
 }
 
-impl Request {
+impl PendingRequest {
     /// The room to claim before the handler starts, if any.
     #[inline]
-    fn want(&self, call: &CallContext) -> Option<Want> {
+    fn want(&self, call: &CallContext) -> Option<WantedClaim> {
         let route =
             self.route.as_ref().ok().filter(|_| self.body.admission != Admission::Essential)?;
         let (action, unstarted_bytes) = (route.action.name, self.body.held_bytes);
         let estimate = call.0.estimate(&route.estimate);
         let (bytes, estimate) = (estimate.get()?, Some(estimate.clone()));
         let name = call.0.sending.terms.name;
-        Some(Want { action, name, priority: self.priority, bytes, unstarted_bytes, estimate })
+        Some(WantedClaim {
+            action,
+            name,
+            priority: self.priority,
+            bytes,
+            unstarted_bytes,
+            estimate,
+        })
     }
 
     fn poll_body(
@@ -316,13 +330,13 @@ impl Request {
         call: &CallContext,
         room_wait: &mut RoomWait,
     ) -> Poll<Result<(), Failure>> {
-        let CallState { inbound, sending, deadline, .. } = &*call.0;
-        let budget = self.body.own_budget.as_ref().unwrap_or(&inbound.config.budget);
+        let CallState { connection, sending, deadline, .. } = &*call.0;
+        let budget = self.body.own_budget.as_ref().unwrap_or(&connection.config.budget);
         let purpose = deadline.map_or(Purpose::Request, |_| Purpose::RequestWithDeadline);
         let begin = |bytes| {
             Waiter::new(budget, bytes, self.priority, purpose).beside(self.body.held_bytes - bytes)
         };
-        self.body.bytes = match ready!(inbound.poll_read(cx, sending.key, room_wait, begin)) {
+        self.body.bytes = match ready!(connection.poll_read(cx, sending.key, room_wait, begin)) {
             Ok(Some(body)) => body,
             Err(ReadError::NoRoom(trip)) => return Poll::Ready(Err(no_room(trip))),
             Ok(None) | Err(ReadError::CallEnded) => return Poll::Ready(Err(was_cancelled())),
@@ -343,7 +357,7 @@ impl Request {
     }
 }
 
-impl Future for Task {
+impl Future for HandlerTask {
     type Output = ();
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<()> {
@@ -358,11 +372,11 @@ impl Future for Task {
     }
 }
 
-impl Drop for Task {
+impl Drop for HandlerTask {
     fn drop(&mut self) {
         if let Some(hooks) = &self.hooks {
             self.stage = Stage::Ended;
-            hooks.tell_end(&self.call);
+            hooks.notify_observers(&self.call);
         }
     }
 }
@@ -383,8 +397,8 @@ fn detach_head(head: &mut RequestHead, charge: &mut Reservation) {
 #[inline]
 fn poll_reply(cx: &task::Context<'_>, call: &CallContext, reply: &mut Option<Encoded>) -> Poll<()> {
     let bytes = reply.as_ref().map_or(0, Encoded::len);
-    if ready!(call.poll_send(cx, reply)) {
-        call.0.settle(|| {
+    if ready!(call.poll_send(cx, reply)) == Sendable::Open {
+        call.0.record_outcome(|| {
             call.0.note_sent(bytes);
             Ok(())
         });
@@ -398,7 +412,7 @@ fn charge_to(
     buffer_charge: &Mutex<Reservation>,
     budget: &Breaker,
 ) -> Result<(), Failure> {
-    if !budget.is_within(&call.0.inbound.config.budget) {
+    if !budget.is_within(&call.0.connection.config.budget) {
         let message = "charge_to chose a budget that is not the server's or a child of it";
         return Err(Failure::permanent(Code::INTERNAL, message));
     }

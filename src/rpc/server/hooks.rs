@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use tracing::Span;
 
+use super::connection::ListenerConnection;
 use super::context::{CallContext, was_cancelled};
-use super::inbound::Inbound;
 use super::interceptor::{intercept, within};
 use super::setup::Setup;
 use crate::connection::Refused;
@@ -42,32 +42,36 @@ impl Hooks {
         })
     }
 
-    pub(super) fn tell_end(&self, call: &CallContext) {
+    pub(super) fn notify_observers(&self, call: &CallContext) {
         let observers = &self.setup.observers;
-        let Some(details) = call.0.details.as_ref().filter(|_| !observers.is_empty()) else {
+        let Some(extras) = call.0.extras.as_ref().filter(|_| !observers.is_empty()) else {
             return;
         };
-        let outcome = details.take_outcome().unwrap_or_else(|| Err(was_cancelled()));
+        let outcome = extras.take_outcome().unwrap_or_else(|| Err(was_cancelled()));
         let ended = EndedCall {
             action: call.action(),
             address: call.peer().address(),
             peer: Some(call.peer()),
             outcome: outcome.as_ref().copied(),
-            duration: now().saturating_duration_since(details.began),
-            sent_bytes: details.sent_bytes.load(Relaxed),
-            received_bytes: details.received_bytes.load(Relaxed),
+            duration: now().saturating_duration_since(extras.began),
+            sent_bytes: extras.sent_bytes.load(Relaxed),
+            received_bytes: extras.received_bytes.load(Relaxed),
             context: Some(call),
         };
-        let is_vouched_for = details.is_vouched_for.load(Relaxed);
+        let is_vouched_for = extras.is_vouched_for.load(Relaxed);
         let given =
-            details.name.as_ref().map(|name| GivenName { name: name.as_str(), is_vouched_for });
-        within(&self.spans, || observers.tell(&call.0.inbound.config, ended, given));
+            extras.name.as_ref().map(|name| GivenName { name: name.as_str(), is_vouched_for });
+        within(&self.spans, || observers.notify(&call.0.connection.config, ended, given));
     }
 }
 
 /// For the calls that their connection has refused, and that so never had a task.
-pub(super) fn tell_refusals(setup: &Setup, inbound: &Inbound, refusals: &[Refused]) {
-    let Some(peer) = inbound.peer.get() else { return };
+pub(super) fn notify_observers_of_refusals(
+    setup: &Setup,
+    connection: &ListenerConnection,
+    refusals: &[Refused],
+) {
+    let Some(peer) = connection.peer.get() else { return };
     for Refused { action, failure, .. } in refusals {
         let ended = EndedCall {
             action,
@@ -79,6 +83,6 @@ pub(super) fn tell_refusals(setup: &Setup, inbound: &Inbound, refusals: &[Refuse
             received_bytes: 0,
             context: None,
         };
-        setup.observers.tell(&inbound.config, ended, None);
+        setup.observers.notify(&connection.config, ended, None);
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tracing::Span;
 
 use super::context::CallContext;
-use super::details::Values;
+use super::extras::Extensions;
 use crate::failure::Failure;
 use crate::rpc::Peer;
 
@@ -17,7 +17,7 @@ pub(super) type Interceptor =
 /// has it.
 pub struct IncomingCall<'a> {
     call: &'a CallContext,
-    values: Values,
+    extensions: Extensions,
     spans: &'a mut Vec<Span>,
 }
 
@@ -55,12 +55,12 @@ impl<'a> IncomingCall<'a> {
     /// Adds a value that the handler [gets](CallContext::extension) by its type, in place of any of the
     /// same type. The budget does not count it.
     pub fn insert_extension<T: Send + Sync + 'static>(&mut self, value: T) {
-        self.values.insert(value);
+        self.extensions.insert(value);
     }
 
     /// The value of this type that an interceptor has inserted so far.
     pub fn extension<T: 'static>(&self) -> Option<&T> {
-        self.values.get()
+        self.extensions.get()
     }
 
     /// Runs later interceptors, the handler and the observers within `span`.
@@ -81,13 +81,13 @@ pub(super) fn intercept(
     call: &CallContext,
     spans: &mut Vec<Span>,
 ) -> Result<(), Failure> {
-    let mut incoming = IncomingCall { call, values: Values::default(), spans };
+    let mut incoming = IncomingCall { call, extensions: Extensions::default(), spans };
     for interceptor in interceptors {
         let earlier = incoming.spans.clone();
         within(&earlier, || interceptor(&mut incoming))?;
     }
-    if let Some(details) = &call.0.details {
-        details.values.get_or_init(|| incoming.values);
+    if let Some(extras) = &call.0.extras {
+        extras.extensions.get_or_init(|| incoming.extensions);
     }
     Ok(())
 }

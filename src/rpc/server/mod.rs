@@ -2,10 +2,10 @@
 
 // Each imports only from those before it.
 mod cancellation;
-mod details;
+mod extras;
 mod health;
 
-mod inbound;
+mod connection;
 
 mod context;
 
@@ -25,9 +25,9 @@ mod warnings;
 
 mod shared;
 
-mod session;
+mod listener_task;
 
-mod listener;
+mod accept;
 
 mod builder;
 
@@ -47,13 +47,13 @@ use tokio::io::{AsyncRead, AsyncWrite, DuplexStream};
 use tokio::net::ToSocketAddrs;
 use tokio::time::{timeout, timeout_at};
 
+use self::accept::{ListeningSocket, accept_forever};
 pub use self::builder::ServerBuilder;
 pub use self::context::{CallContext, ChunkSender};
 #[cfg(feature = "schema")]
 pub use self::describe::DESCRIBE;
 pub use self::health::{HEALTH, Health};
 pub use self::interceptor::IncomingCall;
-use self::listener::{Listener, accept_forever};
 pub use self::receiver::ChunkReceiver;
 use self::shared::Shared;
 pub use self::stateful::StatefulBuilder;
@@ -85,9 +85,9 @@ impl Server {
     /// If the address cannot be bound, or the server has stopped.
     pub async fn listen(&self, address: impl ToSocketAddrs) -> io::Result<SocketAddr> {
         self.check_running()?;
-        let listener = listener::bind(address).await?;
-        let address = listener.local_addr()?;
-        self.accept_from(listener);
+        let socket = accept::bind(address).await?;
+        let address = socket.local_addr()?;
+        self.accept_from(socket);
         Ok(address)
     }
 
@@ -118,7 +118,7 @@ impl Server {
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         address: impl Into<String>,
     ) {
-        session::start(&self.0, Box::new(stream), address.into()).await;
+        listener_task::start(&self.0, Box::new(stream), address.into()).await;
     }
 
     /// An in-memory connection to this server, for [`ClientBuilder::dialer`](crate::ClientBuilder::dialer).
@@ -200,12 +200,12 @@ impl Server {
         self.0.setup.running_to_end.close();
     }
 
-    fn accept_from(&self, listener: impl Listener) {
+    fn accept_from(&self, socket: impl ListeningSocket) {
         let shared = self.0.clone();
         #[cfg(feature = "metrics")]
         shared.sampler.keep_running();
         self.0.tasks.spawn(async move {
-            let accepting = pin!(accept_forever(&shared, listener));
+            let accepting = pin!(accept_forever(&shared, socket));
             shared.stopping.run_until_cancelled(accepting).await;
         });
     }

@@ -10,8 +10,8 @@ use bytes::Bytes;
 use futures_util::Stream;
 use tokio::io::AsyncBufRead;
 
+use super::connection::ReadError;
 use super::context::{CallContext, CallState, UploadState, was_cancelled};
-use super::inbound::ReadError;
 use crate::breaker::waiter::{Purpose, Waiter};
 use crate::breaker::{Breaker, Charged};
 use crate::connection::MESSAGE_BYTES;
@@ -53,7 +53,7 @@ impl<Chunk: Message> ChunkReceiver<Chunk> {
             State::Ended
         } else {
             let key = call.0.sending.key;
-            call.0.inbound.update(|connection| connection.open_intake(now(), key, &budget));
+            call.0.connection.update(|connection| connection.open_intake(now(), key, &budget));
             State::Open(RoomWait::default())
         };
         Self { call, budget, first_chunk, state, chunk: PhantomData }
@@ -65,7 +65,7 @@ impl<Chunk: Message> ChunkReceiver<Chunk> {
         };
         let (call, priority) = (&self.call.0, self.call.0.sending.terms.priority);
         let begin = |bytes| Waiter::new(&self.budget, bytes, priority, Purpose::Chunk);
-        let read = ready!(call.inbound.poll_read(cx, call.sending.key, room_wait, begin));
+        let read = ready!(call.connection.poll_read(cx, call.sending.key, room_wait, begin));
         match &read {
             Ok(Some(chunk)) => call.note_received(chunk.len()),
             Ok(None) => self.state = State::Ended,
@@ -82,16 +82,16 @@ impl<Chunk: Message> ChunkReceiver<Chunk> {
 
     /// A handler that overlooks the error must not be able to reply as if all had come.
     fn fail_call(&self, failure: Failure) -> Failure {
-        let CallState { inbound, sending, .. } = &*self.call.0;
-        inbound.update(|connection| connection.interrupt(sending.key, &failure));
+        let CallState { connection, sending, .. } = &*self.call.0;
+        connection.update(|connection| connection.interrupt(sending.key, &failure));
         failure
     }
 
     fn decode(&self, bytes: &Bytes) -> Result<Charged<Chunk>, Failure> {
-        let CallState { inbound, sending, .. } = &*self.call.0;
+        let CallState { connection, sending, .. } = &*self.call.0;
         let decoded = Reader::new(bytes, self.call.peer().versions(), Some(&self.budget))
             .received(
-                inbound.config.max_depth,
+                connection.config.max_depth,
                 sending.terms.admission,
                 bytes.len() + MESSAGE_BYTES,
             )

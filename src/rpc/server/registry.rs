@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use tokio::task::AbortHandle;
 
-use super::inbound::Inbound;
+use super::connection::ListenerConnection;
 use crate::connection::Connection;
 use crate::util::lock;
 
@@ -15,25 +15,25 @@ pub(super) struct Registry(Mutex<Connections>);
 #[derive(Default)]
 struct Connections {
     last_id: u64,
-    entries: BTreeMap<u64, Entry>,
+    entries: BTreeMap<u64, RegisteredConnection>,
     is_closed: bool,
 }
 
-struct Entry {
-    inbound: Arc<Inbound>,
+struct RegisteredConnection {
+    connection: Arc<ListenerConnection>,
     task: Option<AbortHandle>,
 }
 
 impl Registry {
     /// Returns the connection's id, unless the server has stopped.
-    pub(super) fn insert(&self, inbound: Arc<Inbound>) -> Option<u64> {
+    pub(super) fn insert(&self, connection: Arc<ListenerConnection>) -> Option<u64> {
         let mut all = lock(&self.0);
         if all.is_closed {
             return None;
         }
         all.last_id += 1;
         let id = all.last_id;
-        all.entries.insert(id, Entry { inbound, task: None });
+        all.entries.insert(id, RegisteredConnection { connection, task: None });
         Some(id)
     }
 
@@ -51,16 +51,16 @@ impl Registry {
     }
 
     pub(super) fn drain_all(&self) {
-        let mut inbounds = Vec::new();
-        self.close(|entry| inbounds.push(entry.inbound.clone()));
-        inbounds.iter().for_each(|inbound| inbound.update(Connection::drain));
+        let mut connections = Vec::new();
+        self.close(|entry| connections.push(entry.connection.clone()));
+        connections.iter().for_each(|connection| connection.update(Connection::drain));
     }
 
     pub(super) fn abort_all(&self) {
         self.close(|entry| entry.task.iter().for_each(AbortHandle::abort));
     }
 
-    fn close(&self, visit: impl FnMut(&Entry)) {
+    fn close(&self, visit: impl FnMut(&RegisteredConnection)) {
         let mut all = lock(&self.0);
         all.is_closed = true;
         all.entries.values().for_each(visit);

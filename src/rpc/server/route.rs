@@ -24,9 +24,9 @@ const FREE_FUTURE_BYTES: usize = 256;
 const QUOTED_CHARS: usize = 255;
 
 /// A handler that has started, and the encoding of its reply.
-pub(super) type Running = BoxFuture<'static, Result<Payload, Failure>>;
+pub(super) type HandlerFuture = BoxFuture<'static, Result<Payload, Failure>>;
 
-type Start = Box<dyn Fn(&CallContext, &Body) -> Result<Running, Failure> + Send + Sync>;
+type Start = Box<dyn Fn(&CallContext, &Body) -> Result<HandlerFuture, Failure> + Send + Sync>;
 
 /// Sorted by the length of the name, which is quicker to compare, and then by the name.
 #[derive(Default)]
@@ -123,22 +123,22 @@ impl Route {
             let encode = move |reply: Result<Reply, Failure>| encode_reply(&reply?, versions);
             // Allocated first, so that the future is made in its place and not copied there.
             let running = Box::write(Box::new_uninit(), handler(request, call.clone()).map(encode));
-            Ok(Box::into_pin(running) as Running)
+            Ok(Box::into_pin(running) as HandlerFuture)
         };
         Self { action, signature, estimate, start: Box::new(start) }
     }
 
     /// Decodes the request and calls the handler. An error means that the handler never ran.
-    pub(super) fn start(&self, call: &CallContext, body: &Body) -> Result<Running, Failure> {
+    pub(super) fn start(&self, call: &CallContext, body: &Body) -> Result<HandlerFuture, Failure> {
         (self.start)(call, body)
     }
 }
 
 /// What decoding builds stays charged until the handler has ended.
 fn decode_request<Request: Message>(call: &CallContext, body: &Body) -> Result<Request, Failure> {
-    let budget = body.own_budget.as_ref().unwrap_or(&call.0.inbound.config.budget);
+    let budget = body.own_budget.as_ref().unwrap_or(&call.0.connection.config.budget);
     let decoded = Reader::new(&body.bytes, call.peer().versions(), Some(budget))
-        .received(call.0.inbound.config.max_depth, body.admission, body.held_bytes)
+        .received(call.0.connection.config.max_depth, body.admission, body.held_bytes)
         .finish::<Request>();
     let undecodable =
         |error| Failure::undecodable(format_args!("the request for {:?}", call.action()), &error);

@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use tokio_util::task::TaskTracker;
 
 use super::context::CallContext;
-use super::details::Estimates;
+use super::extras::Estimates;
 use super::interceptor::Interceptor;
 use super::route::Routes;
 use crate::breaker::Breaker;

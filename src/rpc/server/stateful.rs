@@ -23,8 +23,15 @@ use crate::rpc::{Action, DuplexAction, Message, StreamAction, UploadAction};
 /// ```
 #[must_use]
 pub struct StatefulBuilder<S> {
-    pub(super) builder: ServerBuilder,
-    pub(super) state: S,
+    builder: ServerBuilder,
+    state: S,
+}
+
+impl ServerBuilder {
+    /// Goes on with handlers that take a clone of `state` as their first argument.
+    pub fn with_state<S: Clone + Send + Sync + 'static>(self, state: S) -> StatefulBuilder<S> {
+        StatefulBuilder { builder: self, state }
+    }
 }
 
 impl<S: Clone + Send + Sync + 'static> StatefulBuilder<S> {

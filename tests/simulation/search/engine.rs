@@ -117,7 +117,7 @@ impl Planned {
         let mut result = ShardResult::new(request, Total::exact(matches.len() as u64));
         let mut counts = BTreeMap::new();
         matches.iter().for_each(|&(_, &key)| *counts.entry(key).or_default() += 1);
-        assert!(self.snapshot_of(&request).is_none_or(|&own| own == query.search));
+        assert!(self.snapshot_of(request).is_none_or(|&own| own == query.search));
         for list in 0..request.lists() {
             result.select_list(list);
             for &(doc, &key) in &matches {

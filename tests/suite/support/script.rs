@@ -7,7 +7,8 @@ use bytes::{Buf, Bytes, BytesMut};
 use shardwire::breaker::Breaker;
 use shardwire::frame::{Frame, FrameCodec, Kind};
 use shardwire::internals::{
-    Answerer, CallOptions, Caller, Connection, Incoming, Key, Request, Side, Sizing, StreamOptions,
+    CallOptions, Caller, Connection, Incoming, Key, Listener, Request, SendStatus, Side, Sizing,
+    StreamOptions,
 };
 use shardwire::wire::{self, AppVersion, Encode, Version, Versions};
 use shardwire::{Code, Config, Failure};
@@ -145,7 +146,7 @@ impl<S: Side> Script<S> {
     }
 }
 
-impl Script<Answerer> {
+impl Script<Listener> {
     pub fn listening(config: Config) -> Self {
         Self::new(config, |config, now| Connection::listen(config, Arc::new(NoActions), now))
     }
@@ -167,7 +168,7 @@ impl Script<Answerer> {
     }
 
     pub fn answer(&mut self, call: u64, kind: Kind, length: usize) {
-        assert_eq!(self.end.has_room(Key(call)), Some(true));
+        assert_eq!(self.end.send_status(Key(call)), SendStatus::Ready);
         self.end.send(self.now, Key(call), kind, super::bytes(length).into(), None);
     }
 }

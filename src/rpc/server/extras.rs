@@ -11,24 +11,24 @@ use crate::failure::Failure;
 use crate::frame::Name;
 use crate::rpc::now;
 use crate::rpc::served_names::ServedNames;
-use crate::send_budget::{Estimate, NameId};
+use crate::send_budget::{Estimate, NO_NAME, NameId};
 use crate::util::lock;
 
-pub(super) struct Details {
+pub(super) struct CallExtras {
     /// The name that the caller gave, unless an action has exactly that.
     pub name: Option<Name>,
     pub is_vouched_for: AtomicBool,
     /// Present under a prefix.
     pub estimate: Option<NamedEstimate>,
     /// Set once all interceptors have run.
-    pub values: OnceLock<Values>,
+    pub extensions: OnceLock<Extensions>,
     pub began: Instant,
     pub sent_bytes: AtomicU64,
     pub received_bytes: AtomicU64,
     outcome: Mutex<Option<Result<(), Failure>>>,
 }
 
-impl Details {
+impl CallExtras {
     pub(super) fn new(
         name: Option<Name>,
         estimate: Option<NamedEstimate>,
@@ -38,7 +38,7 @@ impl Details {
             name,
             is_vouched_for: AtomicBool::new(false),
             estimate,
-            values: OnceLock::new(),
+            extensions: OnceLock::new(),
             began: now(),
             sent_bytes: AtomicU64::new(0),
             received_bytes: AtomicU64::new(body_bytes as u64),
@@ -49,7 +49,10 @@ impl Details {
     /// Each kept name has flows of its own in the send budget. Two with one checksum share them.
     pub(super) fn name_id(&self) -> NameId {
         let is_kept = self.estimate.as_ref().is_some_and(|it| it.belongs_in.is_none());
-        self.name.as_ref().filter(|_| is_kept).map_or(0, |name| crc32fast::hash(name.as_bytes()))
+        self.name
+            .as_ref()
+            .filter(|_| is_kept)
+            .map_or(NO_NAME, |name| crc32fast::hash(name.as_bytes()))
     }
 
     /// The name is a real one, so later calls of it go by what this one learns.
@@ -63,11 +66,11 @@ impl Details {
     }
 
     /// The first outcome counts, since that is the one that the caller gets.
-    pub(super) fn settle(&self, outcome: impl FnOnce() -> Result<(), Failure>) {
+    pub(super) fn record_outcome(&self, outcome: impl FnOnce() -> Result<(), Failure>) {
         lock(&self.outcome).get_or_insert_with(outcome);
     }
 
-    pub(super) fn overrule(&self, outcome: Result<(), Failure>) {
+    pub(super) fn replace_outcome(&self, outcome: Result<(), Failure>) {
         *lock(&self.outcome) = Some(outcome);
     }
 
@@ -100,9 +103,9 @@ impl NamedEstimate {
 
 /// There are only ever a few, so a list is quicker than a map.
 #[derive(Default)]
-pub(super) struct Values(Vec<Box<dyn Any + Send + Sync>>);
+pub(super) struct Extensions(Vec<Box<dyn Any + Send + Sync>>);
 
-impl Values {
+impl Extensions {
     pub(super) fn insert<T: Send + Sync + 'static>(&mut self, value: T) {
         self.0.retain(|other| !other.is::<T>());
         self.0.push(Box::new(value));

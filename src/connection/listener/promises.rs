@@ -14,38 +14,38 @@ const PARTS_OF_BUDGET: usize = 4;
 
 /// A call's place among those that are held back.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Place(u64);
+pub(super) struct HeldBackTicket(u64);
 
 #[derive(Debug, Default)]
-pub(super) struct Promises([Gate; Priority::ALL.len()]);
+pub(super) struct Promises([PriorityPromises; Priority::ALL.len()]);
 
 #[derive(Debug, Default)]
-pub(super) struct Gate {
+pub(super) struct PriorityPromises {
     promised_bytes: usize,
     /// While it is shut, what `promised_bytes` must fall to.
     opens_at: Option<usize>,
-    held_back: BTreeMap<Place, Key>,
-    last_place: Place,
+    held_back: BTreeMap<HeldBackTicket, Key>,
+    last_ticket: HeldBackTicket,
 }
 
 impl Promises {
-    pub(super) fn of(&mut self, priority: Priority) -> &mut Gate {
+    pub(super) fn of(&mut self, priority: Priority) -> &mut PriorityPromises {
         &mut self.0[priority as usize]
     }
 }
 
-impl Gate {
-    /// Whether a call that wants room is held back. It keeps a `place` that it has already.
-    pub(super) fn holds_back(&mut self, key: Key, place: &mut Option<Place>) -> bool {
-        if self.opens_at.is_some() && !place.is_some_and(|at| self.held_back.contains_key(&at)) {
-            self.last_place.0 += 1;
-            self.held_back.insert(*place.insert(self.last_place), key);
+impl PriorityPromises {
+    /// Whether a call that wants room is held back. It keeps a `ticket` that it has already.
+    pub(super) fn holds_back(&mut self, key: Key, ticket: &mut Option<HeldBackTicket>) -> bool {
+        if self.opens_at.is_some() && !ticket.is_some_and(|at| self.held_back.contains_key(&at)) {
+            self.last_ticket.0 += 1;
+            self.held_back.insert(*ticket.insert(self.last_ticket), key);
         }
         self.opens_at.is_some()
     }
 
-    pub(super) fn leave(&mut self, place: Place) {
-        self.held_back.remove(&place);
+    pub(super) fn leave(&mut self, ticket: HeldBackTicket) {
+        self.held_back.remove(&ticket);
     }
 
     pub(super) fn promise(&mut self, bytes: usize, budget_bytes: usize) {
@@ -57,7 +57,7 @@ impl Gate {
     }
 
     /// A promised message has come, or never will. Returns the calls that may go on, oldest first.
-    pub(super) fn settle(&mut self, bytes: usize) -> impl Iterator<Item = Key> + use<> {
+    pub(super) fn release(&mut self, bytes: usize) -> impl Iterator<Item = Key> + use<> {
         self.promised_bytes -= bytes;
         let opens = self.opens_at.take_if(|opens_at| self.promised_bytes <= *opens_at).is_some();
         if opens { mem::take(&mut self.held_back) } else { BTreeMap::new() }.into_values()

@@ -12,11 +12,11 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
-use super::promises::Place;
-use super::{Answerer, AnswererEvent};
+use super::promises::HeldBackTicket;
+use super::{Listener, ListenerEvent};
 use crate::breaker::{Breaker, Class, Priority, Reservation, Trip};
-use crate::connection::deframer::Buffer;
-use crate::connection::link::Link;
+use crate::connection::buffer::Buffer;
+use crate::connection::common::CommonState;
 use crate::connection::receive_half::ReceiveHalf;
 use crate::connection::window::Window;
 use crate::connection::{
@@ -35,7 +35,7 @@ pub(super) struct Intake {
     stage: Stage,
     receiving: ReceiveHalf,
     promise: Option<Promise>,
-    held_back: Option<Place>,
+    held_back: Option<HeldBackTicket>,
     _charge: Reservation,
 }
 
@@ -103,28 +103,29 @@ impl Intake {
     }
 
     /// A promised message is overdue. Returns whether the link has been too busy to blame the caller.
-    pub(super) fn renew_promise(&mut self, link: &Link, now: Instant) -> bool {
+    pub(super) fn renew_promise(&mut self, common: &CommonState, now: Instant) -> bool {
         let Some(promise) = self.promise.as_mut().filter(|promise| !promise.has_begun) else {
             return true;
         };
-        let carried = link.carried_bytes - promise.carried_bytes;
+        let carried = common.carried_bytes - promise.carried_bytes;
         (promise.due, promise.carried_bytes) =
-            (after(now, link.config.write_timeout), link.carried_bytes);
-        let was_busy = carried >= link.config.min_arrival_bytes as u64 || !link.writing.is_idle();
+            (after(now, common.config.write_timeout), common.carried_bytes);
+        let was_busy =
+            carried >= common.config.min_arrival_bytes as u64 || !common.writing.is_idle();
         was_busy && now < promise.ends
     }
 }
 
-impl Connection<Answerer> {
+impl Connection<Listener> {
     /// Tells the caller that its handler has started, and gives its chunks their first credit.
     pub fn open_intake(&mut self, now: Instant, key: Key, budget: &Breaker) {
         let intake = self.side.calls.get_mut(key).and_then(|call| call.intake.as_mut());
         let Some(intake) = intake.filter(|intake| intake.stage == Stage::Shut) else { return };
         let Some(window) = intake.receiving.window() else { return };
-        let Config { window_bytes, chunk_bytes, .. } = *self.link.config;
-        let sizing = self.link.config.sizing(self.link.learned_window.bytes(now));
+        let Config { window_bytes, chunk_bytes, .. } = *self.common.config;
+        let sizing = self.common.config.sizing(self.common.learned_window.bytes(now));
         window.open(budget, StreamOptions { window_bytes, chunk_bytes, sizing }, chunk_bytes);
-        self.link.control.push_ack(CallId(key.0), window.granted());
+        self.common.control.push_ack(CallId(key.0), window.granted());
         intake.stage = Stage::Open;
     }
 
@@ -132,13 +133,15 @@ impl Connection<Answerer> {
     pub fn read(&mut self, now: impl FnOnce() -> Instant, key: Key) -> Received {
         let Some(call) = self.side.calls.get_mut(key) else { return Received::after_the_end() };
         let Some(intake) = &mut call.intake else { return Received::after_the_end() };
-        let gate = self.side.promises.of(call.sending.priority);
-        if intake.receiving.is_starved() && gate.holds_back(key, &mut intake.held_back) {
+        let promises = self.side.promises.of(call.sending.priority);
+        if intake.receiving.is_stalled_on_credit()
+            && promises.holds_back(key, &mut intake.held_back)
+        {
             return Received::Pending;
         }
-        let (received, ack) = intake.receiving.read(&mut self.link, now);
+        let (received, ack) = intake.receiving.read(&mut self.common, now);
         if let Some(offset) = ack {
-            self.link.control.push_ack(CallId(key.0), offset);
+            self.common.control.push_ack(CallId(key.0), offset);
         }
         match (intake.stage, &received) {
             (Stage::Body { has_chunks: true }, Received::Chunk(_)) => intake.stage = Stage::Shut,
@@ -150,29 +153,29 @@ impl Connection<Answerer> {
 
     /// Hands over what [`Received::Wants`] asked for.
     pub fn grant(&mut self, now: Instant, key: Key, whole_message: Reservation) {
-        let (link, cost) = (&mut self.link, whole_message.bytes());
+        let (common, cost) = (&mut self.common, whole_message.bytes());
         let Some(call) = self.side.calls.get_mut(key) else { return };
         let Some(intake) = &mut call.intake else { return };
         let Some(offset) = intake.receiving.grant(whole_message) else { return };
-        link.control.push_ack(CallId(key.0), offset);
+        common.control.push_ack(CallId(key.0), offset);
         intake.promise = Some(Promise {
             cost,
             has_begun: false,
-            due: after(now, link.config.write_timeout),
-            carried_bytes: link.carried_bytes,
-            ends: after(now, link.config.credit_timeout.max(link.config.call_timeout)),
+            due: after(now, common.config.write_timeout),
+            carried_bytes: common.carried_bytes,
+            ends: after(now, common.config.credit_timeout.max(common.config.call_timeout)),
         });
-        self.side.promises.of(call.sending.priority).promise(cost, link.config.budget.limit());
-        call.set_timer(link, key);
+        self.side.promises.of(call.sending.priority).promise(cost, common.config.budget.limit());
+        call.set_timer(common, key);
     }
 
     /// Drops what the caller has sent, and tells it to send no more. The call goes on.
     pub fn decline_chunks(&mut self, key: Key) {
-        self.side.decline_chunks(&mut self.link, key);
+        self.side.decline_chunks(&mut self.common, key);
     }
 }
 
-impl Answerer {
+impl Listener {
     pub(super) fn admit_chunk(&mut self, header: Header) -> Result<Option<Reservation>, Failure> {
         let Some(intake) = self.intake_for(header)? else { return Ok(None) };
         let cost = header.message_bytes().saturating_add(MESSAGE_BYTES);
@@ -183,17 +186,17 @@ impl Answerer {
         intake.receiving.admit(header)
     }
 
-    pub(super) fn take_chunk(&mut self, link: &mut Link, key: Key, buffer: Buffer) {
+    pub(super) fn take_chunk(&mut self, common: &mut CommonState, key: Key, buffer: Buffer) {
         let intake = self.calls.get_mut(key).and_then(|call| call.intake.as_mut());
         if intake.is_some_and(|intake| intake.receiving.push_chunk(Bytes::from_owner(buffer))) {
-            self.events.push(AnswererEvent::Readable(key));
+            self.events.push(ListenerEvent::Readable(key));
         }
-        self.settle_promise(link, key);
+        self.end_promise(common, key);
     }
 
     pub(super) fn take_need(
         &mut self,
-        link: &mut Link,
+        common: &mut CommonState,
         header: Header,
         offset: u64,
     ) -> Result<(), Failure> {
@@ -203,47 +206,48 @@ impl Answerer {
             return Err(violation("it sent NEED before the message that it had room for"));
         }
         let key = Key(header.call);
-        match check_length("a chunk", bytes, link.config.max_message_bytes) {
-            Ok(()) => self.events.push(AnswererEvent::Readable(key)),
-            Err(refusal) => self.interrupt(link, key, &refusal),
+        match check_length("a chunk", bytes, common.config.max_message_bytes) {
+            Ok(()) => self.events.push(ListenerEvent::Readable(key)),
+            Err(refusal) => self.interrupt(common, key, &refusal),
         }
         Ok(())
     }
 
-    pub(super) fn take_end(&mut self, link: &Link, header: Header) -> Result<(), Failure> {
+    pub(super) fn take_end(&mut self, common: &CommonState, header: Header) -> Result<(), Failure> {
         let Some(intake) = self.intake_for(header)? else { return Ok(()) };
         let has_need = intake.receiving.window().is_some_and(|window| window.has_need());
-        if has_need || intake.promise.is_some() || link.deframer.is_receiving(CallId(header.call)) {
+        if has_need || intake.promise.is_some() || common.deframer.is_receiving(CallId(header.call))
+        {
             return Err(violation("it ended its stream without a chunk that it had announced"));
         }
         intake.stage = Stage::Ended;
         intake.receiving.end(Ok(Bytes::new()));
-        self.events.push(AnswererEvent::Readable(Key(header.call)));
+        self.events.push(ListenerEvent::Readable(Key(header.call)));
         Ok(())
     }
 
-    pub(super) fn decline_chunks(&mut self, link: &mut Link, key: Key) {
+    pub(super) fn decline_chunks(&mut self, common: &mut CommonState, key: Key) {
         let intake = self.calls.get(key).and_then(|call| call.intake.as_ref());
         if intake.is_some_and(|intake| intake.stage == Stage::Open) {
-            link.control.push(Kind::End, Flags::NONE, CallId(key.0), &[]);
+            common.control.push(Kind::End, Flags::NONE, CallId(key.0), &[]);
         }
-        self.stop_intake(link, key);
+        self.stop_intake(common, key);
     }
 
     /// Frees all that the caller has sent or may send, and skips what is on its way.
-    pub(super) fn stop_intake(&mut self, link: &mut Link, key: Key) {
+    pub(super) fn stop_intake(&mut self, common: &mut CommonState, key: Key) {
         let Some(call) = self.calls.get_mut(key) else { return };
         let Some(intake) = call.intake.as_mut().filter(|intake| !intake.is_stopped()) else {
             return;
         };
         intake.stage = Stage::Stopped;
         intake.receiving.abandon();
-        link.deframer.discard(CallId(key.0));
-        if let Some(place) = intake.held_back.take() {
-            self.promises.of(call.sending.priority).leave(place);
+        common.deframer.discard(CallId(key.0));
+        if let Some(ticket) = intake.held_back.take() {
+            self.promises.of(call.sending.priority).leave(ticket);
         }
-        self.events.push(AnswererEvent::Readable(key));
-        self.settle_promise(link, key);
+        self.events.push(ListenerEvent::Readable(key));
+        self.end_promise(common, key);
     }
 
     /// The intake that a CHUNK, NEED or END is for, unless that frame has crossed with its end.
@@ -261,15 +265,15 @@ impl Answerer {
         intake.filter(is_due).map(|intake| Some(&mut **intake)).ok_or_else(unexpected)
     }
 
-    fn settle_promise(&mut self, link: &mut Link, key: Key) {
+    fn end_promise(&mut self, common: &mut CommonState, key: Key) {
         let Some(call) = self.calls.get_mut(key) else { return };
         let Some(promise) = call.intake.as_mut().and_then(|intake| intake.promise.take()) else {
             return;
         };
-        let may_go_on = self.promises.of(call.sending.priority).settle(promise.cost);
-        self.events.extend(may_go_on.map(AnswererEvent::Readable));
+        let may_go_on = self.promises.of(call.sending.priority).release(promise.cost);
+        self.events.extend(may_go_on.map(ListenerEvent::Readable));
         if call.sending.is_open() {
-            call.set_timer(link, key);
+            call.set_timer(common, key);
         }
     }
 }

@@ -15,30 +15,25 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Weak;
-use std::time::Duration;
 
-use super::Owner;
-use super::books::{Books, FlowId, Holding, Stage, Tick, Ticket};
+use super::AccountOwner;
+use super::books::{Books, Counting, FlowId, Holding, HoldingId, Need, SECOND, Stage, Tick};
 use super::marks::SMALL_ANSWER_BYTES;
 use super::turns::{LONG_WAIT, Obstacle};
 use crate::breaker::Trip;
-
-/// The step of the budget's clock. Room that receiving frees in a shared budget is found this late.
-pub(crate) const TICK: Duration = Duration::from_millis(50);
-
-pub(super) const SECOND: Tick = 20;
+use crate::role::Role;
 
 /// The valve looks at every holding, so it does that less often than each tick.
-const VALVE_TICKS: Tick = SECOND / 4;
+const STALL_CHECK_TICKS: Tick = SECOND / 4;
 
 /// How long after a NEED the PING goes out, which is how long its reader has to grant the credit.
-const PING_AFTER: Tick = SECOND - VALVE_TICKS;
+const PING_AFTER: Tick = SECOND - STALL_CHECK_TICKS;
 
 /// After this long, no PONG is waited for.
 const LONGEST_ROUND_TRIP: Tick = 10 * SECOND;
 
 /// What the budget has a connection do.
-pub(crate) enum Order {
+pub(crate) enum Command {
     /// Send a PING with this token.
     Ping(u64),
     /// Fail the call, if its answer still waits for credit.
@@ -47,24 +42,25 @@ pub(crate) enum Order {
     Close(Trip),
 }
 
-type Addressed = (Weak<dyn Owner>, Order);
+type AddressedCommand = (Weak<dyn AccountOwner>, Command);
 
 impl Books {
-    pub(super) fn tick(&mut self) -> Vec<Addressed> {
+    pub(super) fn tick(&mut self) -> Vec<AddressedCommand> {
         self.now += 1;
         self.serve();
-        if !self.now.is_multiple_of(VALVE_TICKS) {
+        if !self.now.is_multiple_of(STALL_CHECK_TICKS) {
             return Vec::new();
         }
-        let wanted_bytes = self.stuck().map(|(_, flow)| self.flows[&flow].wanted_bytes).sum();
-        let mut orders = if wanted_bytes > 0 { self.make_way(wanted_bytes) } else { Vec::new() };
-        orders.extend(self.pings());
+        let wanted_bytes =
+            self.stalled_flows().map(|(_, flow)| self.flows[&flow].wanted_bytes).sum();
+        let mut commands = if wanted_bytes > 0 { self.make_way(wanted_bytes) } else { Vec::new() };
+        commands.extend(self.pings());
         self.restore_floors();
         self.serve();
         if self.marks.is_nearly_idle(self.held_bytes) {
             self.let_one_through();
         }
-        orders
+        commands
     }
 
     /// A flow that holds a claim has no floor, so an idle stream could keep its flow waiting for as
@@ -81,52 +77,55 @@ impl Books {
                 && self.staleness(holding) == Some(Stale::Claim)
         };
         let idle = self.holdings.iter().filter(|(_, holding)| is_in_the_way(holding));
-        for ticket in Vec::from_iter(idle.map(|(&ticket, _)| ticket)) {
-            self.write_off(ticket);
+        for holding_id in Vec::from_iter(idle.map(|(&holding_id, _)| holding_id)) {
+            self.write_off(holding_id);
         }
     }
 
     /// Requests have filled a shared budget, and only by running do they leave it. A handler that
     /// has asked for room relies on it, so it waits until it can go alone.
     fn let_one_through(&mut self) {
-        let goes_alone = self.going_alone == 0;
+        let is_only_uncharged = self.uncharged_holdings == 0;
         let has_started =
-            |ticket| self.holdings[&ticket].stage == Stage::Waiting { unstarted_bytes: 0 };
-        let first = self.stuck().find(|&(ticket, _)| goes_alone || !has_started(ticket));
-        if let Some((ticket, flow)) = first {
-            self.grant(ticket, flow, |claim| {
-                (claim.goes_alone, claim.is_written_off) = (goes_alone, !goes_alone)
+            |holding_id| self.holdings[&holding_id].stage == Stage::Waiting { unstarted_bytes: 0 };
+        let first = self
+            .stalled_flows()
+            .find(|&(holding_id, _)| is_only_uncharged || !has_started(holding_id));
+        if let Some((holding_id, flow)) = first {
+            self.grant(holding_id, flow, |claim| {
+                claim.counting =
+                    if is_only_uncharged { Counting::Uncharged } else { Counting::WrittenOff };
             });
         }
     }
 
-    fn write_off(&mut self, ticket: Ticket) {
-        self.change(ticket, |holding| (holding.is_written_off, holding.goes_alone) = (true, false));
+    fn write_off(&mut self, holding_id: HoldingId) {
+        self.change(holding_id, |holding| holding.counting = Counting::WrittenOff);
     }
 
     /// For the connections that have an answer which is about to count as standing still.
-    fn pings(&self) -> Vec<Addressed> {
+    fn pings(&self) -> Vec<AddressedCommand> {
         let is_doubtful = |holding: &&Holding| {
-            matches!(holding.stage, Stage::Blocked { has_asked: true, .. })
-                && !holding.is_written_off
+            matches!(holding.stage, Stage::Blocked { need: Need::Written, .. })
+                && !holding.is_written_off()
                 && self.now >= holding.since + PING_AFTER
-                && !self.has_had_its_chance(holding)
+                && !self.could_have_credit_by_now(holding)
         };
         let doubtful = self.holdings.values().filter(is_doubtful);
         let accounts: BTreeSet<_> = doubtful.map(|holding| holding.flow.account).collect();
-        let ping = |account: usize| (self.accounts[account].owner.clone(), Order::Ping(self.now));
+        let ping = |account: usize| (self.accounts[account].owner.clone(), Command::Ping(self.now));
         accounts.into_iter().map(ping).collect()
     }
 
     /// Whether the credit that an answer has asked for could have come by now.
-    fn has_had_its_chance(&self, holding: &Holding) -> bool {
+    fn could_have_credit_by_now(&self, holding: &Holding) -> bool {
         let answered_ping = self.accounts[holding.flow.account].peer.answered_ping;
         answered_ping >= holding.since + PING_AFTER
             || self.now >= holding.since + LONGEST_ROUND_TRIP
     }
 
     /// The flows that have waited a second for something other than their own connection.
-    fn stuck(&self) -> impl Iterator<Item = (Ticket, FlowId)> {
+    fn stalled_flows(&self) -> impl Iterator<Item = (HoldingId, FlowId)> {
         self.line.iter().map(|&(_, first, flow)| (first, flow)).filter(|&(first, flow)| {
             self.has_waited(flow, first) >= SECOND
                 && self.obstacle(flow, self.holdings[&first].wanted_bytes())
@@ -134,54 +133,58 @@ impl Books {
         })
     }
 
-    fn make_way(&mut self, mut wanted_bytes: usize) -> Vec<Addressed> {
+    fn make_way(&mut self, mut wanted_bytes: usize) -> Vec<AddressedCommand> {
         let mut stale: Vec<_> = (self.holdings.iter())
-            .filter_map(|(&ticket, holding)| {
-                Some((self.staleness(holding)?, holding.since, ticket))
+            .filter_map(|(&holding_id, holding)| {
+                Some((self.staleness(holding)?, holding.since, holding_id))
             })
             .collect();
-        let weight = |books: &Self, ticket| books.marks.weight(books.holdings[&ticket].bytes);
-        let stale_bytes: usize = stale.iter().map(|&(.., ticket)| weight(self, ticket)).sum();
+        let weight =
+            |books: &Self, holding_id| books.marks.weight(books.holdings[&holding_id].bytes);
+        let stale_bytes: usize =
+            stale.iter().map(|&(.., holding_id)| weight(self, holding_id)).sum();
         if stale_bytes < self.held_bytes / 2 {
             // Most of it moves, however slowly, so room will come.
             return Vec::new();
         }
         stale.sort_unstable();
 
-        let (trip, mut orders, mut closed) = (self.trip(wanted_bytes, 0), vec![], BTreeSet::new());
-        for (.., ticket) in stale {
-            let Holding { flow, stage, .. } = self.holdings[&ticket];
+        let (trip, mut commands, mut closed) =
+            (self.trip(wanted_bytes, 0), vec![], BTreeSet::new());
+        for (.., holding_id) in stale {
+            let Holding { flow, stage, .. } = self.holdings[&holding_id];
             let owner = self.accounts[flow.account].owner.clone();
-            wanted_bytes = wanted_bytes.saturating_sub(weight(self, ticket));
+            wanted_bytes = wanted_bytes.saturating_sub(weight(self, holding_id));
             match stage {
                 Stage::Blocked { call, .. } if self.is_hard() => {
-                    orders.push((owner, Order::DropAnswer { call, trip: trip.clone() }));
+                    commands.push((owner, Command::DropAnswer { call, trip: trip.clone() }));
                 }
                 Stage::Queued if self.is_hard() => {
-                    let order = (owner, Order::Close(trip.clone()));
-                    orders.extend(closed.insert(flow.account).then_some(order));
+                    let command = (owner, Command::Close(trip.clone()));
+                    commands.extend(closed.insert(flow.account).then_some(command));
                 }
-                _ => self.write_off(ticket),
+                _ => self.write_off(holding_id),
             }
             if wanted_bytes == 0 {
                 break;
             }
         }
-        self.trips += orders.len() as u64;
-        orders
+        self.trips += commands.len() as u64;
+        commands
     }
 
     fn staleness(&self, holding: &Holding) -> Option<Stale> {
         let (age, account) = (self.now - holding.since, &self.accounts[holding.flow.account]);
         // A caller's chunks wait their turn on the listener, and nothing could send them again.
         let takes_turns = self.is_hard()
-            && account.is_caller
+            && account.role == Role::Caller
             && self.now < holding.since.max(account.last_credit) + LONG_WAIT;
-        let credit_is_overdue = age >= SECOND && self.has_had_its_chance(holding) && !takes_turns;
+        let credit_is_overdue =
+            age >= SECOND && self.could_have_credit_by_now(holding) && !takes_turns;
         match holding.stage {
-            _ if holding.is_written_off => None,
+            _ if holding.is_written_off() => None,
             Stage::Claimed if age >= SECOND => Some(Stale::Claim),
-            Stage::Blocked { has_asked: true, .. } if credit_is_overdue => {
+            Stage::Blocked { need: Need::Written, .. } if credit_is_overdue => {
                 Some(Stale::WithoutCredit)
             }
             Stage::Queued | Stage::Blocked { .. } if account.peer.has_stopped_reading => {

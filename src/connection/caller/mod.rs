@@ -1,5 +1,7 @@
 //! The side that dialled: it opens calls, grants credit, and holds answers until they are read.
 
+mod call;
+
 use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,32 +9,27 @@ use std::time::{Duration, Instant};
 use byteorder::{BigEndian, ByteOrder};
 use bytes::Bytes;
 
-use super::compression::Wish;
-use super::deframer::Buffer;
+pub use self::call::PreparedCall;
+use self::call::Stage;
+pub(super) use self::call::{CALLER_BYTES, CallerCall};
+use super::buffer::Buffer;
+use super::common::{CommonState, Phase};
 use super::framer::Outgoing;
-use super::link::{Link, Phase};
-use super::receive_half::{ReceiveHalf, Received};
+use super::receive_half::Received;
 use super::send_half::SendHalf;
-use super::timers::CallClock;
-use super::window::Window;
 use super::{
-    ActionName, CallId, CallOptions, Close, Config, Connection, IdMap, Key, MESSAGE_BYTES,
-    PreparedCall, Side, Standing, Transmit, check_length, control_body, handshake, violation,
+    CallId, Close, Config, Connection, ConnectionStatus, IdMap, Key, Side, Transmit, check_length,
+    control_body, handshake, violation,
 };
-use crate::breaker::{Admission, Breaker, Class, Reservation};
+use crate::breaker::Reservation;
 use crate::failure::{Code, Failure};
 use crate::frame::{Flags, Goodbye, Header, Kind};
-
-/// What an open call costs its caller.
-pub const CALLER_BYTES: usize = 1536;
-
-/// How much of a failure's text [`CALLER_BYTES`] pays for: enough for a refusal with its numbers.
-const FREE_FAILURE_BYTES: usize = 512;
+use crate::role::Role;
 
 #[derive(Debug, Default)]
 pub struct Caller {
     /// Until the reader has had the call's end.
-    calls: IdMap<Key, Box<Call>>,
+    calls: IdMap<Key, Box<CallerCall>>,
     /// The calls that the peer knows of and that have not ended.
     on_the_wire: IdMap<CallId, Key>,
     last_key: Key,
@@ -46,57 +43,37 @@ pub struct Caller {
     has_cut_calls: bool,
 }
 
-#[derive(Debug)]
-pub(super) struct Call {
-    sending: SendHalf,
-    receiving: ReceiveHalf,
-    stage: Stage,
-    sends_chunks: bool,
-    id: Option<CallId>,
-    action: ActionName,
-    admission: Admission,
-    clock: CallClock,
-    charge: Reservation,
-    keeps: Option<Breaker>,
-}
-
-/// How far a call is with what it sends under the listener's credit.
-///
-/// ```text
-///                an ACK covers it             it is in a batch               an ACK, or END
-///    AwaitsRoom ─────────────────▶ SendsBody ─────────────────▶ AwaitsStart ───────────────▶ Started
-/// ```
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Stage {
-    /// It sends nothing but a whole REQUEST.
-    WithoutCredit,
-    AwaitsRoom,
-    SendsBody,
-    AwaitsStart,
-    Started,
+/// What a caller that sends chunks knows of its handler's start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HandlerStart {
+    Awaited,
+    /// The listener has sent the ACK or the END that only a started handler causes.
+    Confirmed,
+    /// The call ended before any such frame came.
+    EndedFirst,
 }
 
 impl Connection<Caller> {
     pub fn dial(config: Arc<Config>, now: Instant) -> Self {
         let mut connection = Self::new(config, now, Caller::default());
-        let hello = handshake::greeting(&connection.link.config);
-        connection.link.control.say(Kind::Hello, &hello);
+        let hello = handshake::greeting(&connection.common.config);
+        connection.common.control.push_hello_or_goodbye(Kind::Hello, &hello);
         connection
     }
 
     /// Whether new calls can be opened.
     pub fn is_usable(&self) -> bool {
-        matches!(self.link.phase, Phase::Open) && self.side.draining.is_none()
+        matches!(self.common.phase, Phase::Open) && self.side.draining.is_none()
     }
 
     #[inline]
-    pub fn standing(&self) -> Standing {
-        match (&self.link.phase, &self.side.draining) {
-            (Phase::Greeting { .. }, _) => Standing::Greeting,
-            (Phase::Open, None) => Standing::Open,
-            (Phase::Open, Some(reason)) if reason.is_remote() => Standing::Draining,
-            (Phase::Closed(close), _) if !self.was_closed_in_order(close) => Standing::Lost,
-            _ => Standing::Retired,
+    pub fn status(&self) -> ConnectionStatus {
+        match (&self.common.phase, &self.side.draining) {
+            (Phase::Greeting { .. }, _) => ConnectionStatus::Greeting,
+            (Phase::Open, None) => ConnectionStatus::Open,
+            (Phase::Open, Some(reason)) if reason.is_remote() => ConnectionStatus::Draining,
+            (Phase::Closed(close), _) if !self.was_closed_in_order(close) => ConnectionStatus::Lost,
+            _ => ConnectionStatus::Retired,
         }
     }
 
@@ -113,18 +90,18 @@ impl Connection<Caller> {
 
     /// The latest measure. If that is old, a PING goes out for the next.
     pub fn round_trip(&mut self, now: Instant) -> Duration {
-        if self.link.round_trip.is_stale(now) && self.is_usable() {
-            self.link.probe(now);
+        if self.common.round_trip.is_stale(now) && self.is_usable() {
+            self.common.probe(now);
         }
-        self.link.round_trip.get(now)
+        self.common.round_trip.get(now)
     }
 
     /// Queues a request. On an error, it never ran.
     pub fn open(&mut self, now: Instant, prepared: PreparedCall) -> Result<Key, Failure> {
         let PreparedCall { mut call, request, waiting, .. } = prepared;
         let is_late = call.clock.deadline.is_some_and(|deadline| deadline <= now);
-        let (link, side) = (&mut self.link, &mut self.side);
-        match (&link.phase, &side.draining) {
+        let (common, side) = (&mut self.common, &mut self.side);
+        match (&common.phase, &side.draining) {
             (Phase::Closed(close), _) => Err(close.failure.clone()),
             (_, Some(reason)) => Err(reason.clone()),
             _ if is_late => Err(timed_out(&call.action)),
@@ -132,7 +109,7 @@ impl Connection<Caller> {
                 let what = format_args!("the request for {:?}", call.action);
                 let bytes =
                     request.whole_bytes + waiting.as_ref().map_or(0, |body| body.whole_bytes);
-                check_length(what, bytes, link.peer_max_message_bytes())
+                check_length(what, bytes, common.peer_max_message_bytes())
             }
         }
         .map_err(|failure| failure.with_never_ran(true))?;
@@ -140,15 +117,15 @@ impl Connection<Caller> {
         side.last_key.0 += 1;
         side.open += 1;
         let key = side.last_key;
-        link.prepare_for(call.sending.compression);
-        call.sending.send(&mut link.scheduler, key, request);
+        common.prepare_for(call.sending.compression);
+        call.sending.send(&mut common.scheduler, key, request);
         if call.sending.is_open() {
             call.sending.limit_to(0);
             call.stage = if waiting.is_some() { Stage::AwaitsRoom } else { Stage::AwaitsStart };
             waiting.into_iter().for_each(|body| call.sending.block(*body));
-            call.clock.note_blocked(&link.config, now, call.waits_for_credit());
+            call.clock.note_blocked(&common.config, now, call.waits_for_credit());
         }
-        call.clock.set(&mut link.timers, key, None);
+        call.clock.set(&mut common.timers, key, None);
         side.calls.insert(key, call);
         Ok(key)
     }
@@ -157,9 +134,9 @@ impl Connection<Caller> {
     /// The clock is read only for a chunk.
     pub fn read(&mut self, now: impl FnOnce() -> Instant, key: Key) -> Received {
         let Some(call) = self.side.calls.get_mut(key) else { return Received::after_the_end() };
-        let (received, ack) = call.receiving.read(&mut self.link, now);
+        let (received, ack) = call.receiving.read(&mut self.common, now);
         if let (Some(id), Some(offset)) = (call.id, ack) {
-            self.link.control.push_ack(id, offset);
+            self.common.control.push_ack(id, offset);
         }
         if matches!(received, Received::Reply(_) | Received::Failed(_)) {
             self.side.calls.remove(key);
@@ -176,29 +153,30 @@ impl Connection<Caller> {
     pub fn grant(&mut self, key: Key, whole_message: Reservation) {
         let Some(call) = self.side.calls.get_mut(key) else { return };
         if let (Some(id), Some(offset)) = (call.id, call.receiving.grant(whole_message)) {
-            self.link.control.push_ack(id, offset);
+            self.common.control.push_ack(id, offset);
         }
     }
 
     /// Forgets a call, and stops the work behind it.
     pub fn cancel(&mut self, key: Key) {
-        self.side.detach(&mut self.link, key, EndedBy::Caller);
+        self.side.detach(&mut self.common, key, EndedBy::Caller);
         self.side.calls.remove(key);
     }
 
     /// Ends the caller's stream behind its chunks. The answers go on.
     pub fn end_stream(&mut self, key: Key) {
         if let Some(call) = self.side.calls.get_mut(key) {
-            call.sending.end_stream(&mut self.link.scheduler, key);
+            call.sending.end_stream(&mut self.common.scheduler, key);
         }
     }
 
-    /// Whether the listener has started the handler of a call that sends chunks. `None` means that
-    /// the call has ended without word of that.
-    pub fn has_started(&self, key: Key) -> Option<bool> {
-        let call = self.side.calls.get(key)?;
-        let has_started = call.stage == Stage::Started;
-        (has_started || call.receiving.is_open()).then_some(has_started)
+    /// Whether the listener has started the handler of a call that sends chunks.
+    pub fn handler_start(&self, key: Key) -> HandlerStart {
+        match self.side.calls.get(key) {
+            Some(call) if call.stage == Stage::Started => HandlerStart::Confirmed,
+            Some(call) if call.receiving.is_open() => HandlerStart::Awaited,
+            _ => HandlerStart::EndedFirst,
+        }
     }
 
     /// The failure that has ended a call, until that is read.
@@ -245,15 +223,21 @@ enum EndedBy {
 
 impl Caller {
     /// The call that a frame is for, unless it has ended.
-    fn find(&mut self, header: Header) -> Result<Option<(Key, &mut Call)>, Failure> {
+    fn find(&mut self, header: Header) -> Result<Option<(Key, &mut CallerCall)>, Failure> {
         let id = CallId(header.call);
         let Some(&key) = self.on_the_wire.get(id) else { return self.is_open(id).map(|_| None) };
         Ok(self.calls.get_mut(key).map(|call| (key, &mut **call)))
     }
 
     /// Ends a call, unless it has ended.
-    fn end(&mut self, link: &mut Link, key: Key, end: Result<Bytes, Failure>, by: EndedBy) {
-        if let Some(call) = self.detach(link, key, by) {
+    fn end(
+        &mut self,
+        common: &mut CommonState,
+        key: Key,
+        end: Result<Bytes, Failure>,
+        by: EndedBy,
+    ) {
+        if let Some(call) = self.detach(common, key, by) {
             let end = end.map_err(|failure| call.keep_failure(failure));
             call.receiving.end(end);
             self.ready.push(key);
@@ -261,27 +245,32 @@ impl Caller {
     }
 
     /// Takes a call off the wire and returns it, unless it has ended.
-    fn detach(&mut self, link: &mut Link, key: Key, by: EndedBy) -> Option<&mut Call> {
+    fn detach(
+        &mut self,
+        common: &mut CommonState,
+        key: Key,
+        by: EndedBy,
+    ) -> Option<&mut CallerCall> {
         let call = self.calls.get_mut(key).filter(|call| call.receiving.is_open())?;
         self.open -= 1;
         self.writable.extend(call.sends_chunks.then_some(key));
-        call.clock.stop(&mut link.timers, key);
-        call.sending.abandon(&mut link.scheduler);
+        call.clock.stop(&mut common.timers, key);
+        call.sending.abandon(&mut common.scheduler);
         if let Some(id) = call.id {
             self.on_the_wire.remove(id);
-            link.deframer.discard(id);
-            link.control.forget_ack(id);
+            common.deframer.discard(id);
+            common.control.forget_ack(id);
             if by == EndedBy::Caller {
-                link.control.push(Kind::Cancel, Flags::NONE, id, &[]);
+                common.control.push(Kind::Cancel, Flags::NONE, id, &[]);
             }
         }
         Some(call)
     }
 
     /// Takes an ACK or an END, which are about what the caller sends.
-    fn steer_sending(
+    fn handle_ack_or_end(
         &mut self,
-        link: &mut Link,
+        common: &mut CommonState,
         now: Instant,
         header: Header,
         body: &[u8],
@@ -295,16 +284,16 @@ impl Caller {
                     "it sent {kind} for a call that sends no chunks"
                 )));
             }
-            (Kind::End, _) => call.sending.abandon(&mut link.scheduler),
+            (Kind::End, _) => call.sending.abandon(&mut common.scheduler),
             _ if !call.sending.is_open() => {}
-            _ => call.sending.acknowledge(&mut link.scheduler, key, BigEndian::read_u64(body))?,
+            _ => call.sending.acknowledge(&mut common.scheduler, key, BigEndian::read_u64(body))?,
         }
         call.stage = match stage {
             Stage::AwaitsRoom if call.sending.is_blocked() => Stage::AwaitsRoom,
             Stage::AwaitsRoom | Stage::SendsBody => Stage::SendsBody,
             _ => Stage::Started,
         };
-        call.keep_time(link, now, key);
+        call.update_timer(common, now, key);
         if call.sends_chunks {
             let has_just_started = call.stage == Stage::Started && stage != Stage::Started;
             self.ready.extend(has_just_started.then_some(key));
@@ -316,98 +305,37 @@ impl Caller {
     /// Fails the calls that `affected` picks by their id.
     fn fail_all(
         &mut self,
-        link: &mut Link,
+        common: &mut CommonState,
         reason: &Failure,
         affected: impl Fn(Option<CallId>) -> bool,
     ) {
         let calls = self.calls.iter().filter(|(_, call)| affected(call.id));
         for key in calls.map(|(key, _)| key).collect::<Vec<_>>() {
-            self.end(link, key, Err(reason.clone()), EndedBy::Listener);
+            self.end(common, key, Err(reason.clone()), EndedBy::Listener);
         }
-    }
-}
-
-impl Call {
-    pub(super) fn new(options: &CallOptions, window: Option<Window>, charge: Reservation) -> Self {
-        let (mut sending, mut clock) = (SendHalf::new(options.priority), CallClock::default());
-        sending.compression = Wish::new(options.compression, options.action.as_bytes());
-        clock.deadline = options.deadline;
-        Self {
-            sending,
-            receiving: ReceiveHalf::new(window),
-            stage: Stage::WithoutCredit,
-            sends_chunks: options.sends_chunks(),
-            id: None,
-            action: options.action.clone(),
-            admission: options.admission,
-            clock,
-            charge,
-            keeps: options.keeps.clone(),
-        }
-    }
-
-    /// Whether it waits for credit, with nothing but the credit timeout to end that.
-    fn waits_for_credit(&self) -> bool {
-        match self.stage {
-            Stage::WithoutCredit | Stage::SendsBody | Stage::AwaitsStart => false,
-            Stage::AwaitsRoom => self.clock.deadline.is_none(),
-            Stage::Started => self.sending.is_blocked(),
-        }
-    }
-
-    fn keep_time(&mut self, link: &mut Link, now: Instant, key: Key) {
-        if self.clock.note_blocked(&link.config, now, self.waits_for_credit()) {
-            self.clock.set(&mut link.timers, key, None);
-        }
-    }
-
-    /// Pays for a failure's text, or cuts it down to what the call has paid for.
-    fn keep_failure(&mut self, mut failure: Failure) -> Failure {
-        let beyond = failure.text_bytes().saturating_sub(FREE_FAILURE_BYTES);
-        if beyond > 0 && self.charge.grow(Class::Essential, beyond, 0).is_err() {
-            failure.abridge(FREE_FAILURE_BYTES);
-        }
-        let never_ran = failure.never_ran()
-            || self.id.is_none()
-            || matches!(self.stage, Stage::AwaitsRoom | Stage::SendsBody);
-        failure.with_never_ran(never_ran)
-    }
-
-    fn admit_whole(&self, header: Header, arrived: bool) -> Result<Reservation, Failure> {
-        let class = self.admission.class_of_message(header.message_bytes(), arrived);
-        let cost = header.message_bytes().saturating_add(MESSAGE_BYTES);
-        let held = self.keeps.as_ref().map_or(0, Breaker::used).max(self.charge.bytes());
-        let charge = self.charge.budget().reserve(class, cost, held);
-        charge
-            .map_err(|trip| Failure::tripped(format_args!("the reply to {:?}", self.action), &trip))
-    }
-
-    fn check_length(&self, link: &Link, bytes: usize) -> Result<(), Failure> {
-        let what = format_args!("an answer to {:?}", self.action);
-        check_length(what, bytes, link.config.max_message_bytes)
     }
 }
 
 impl Side for Caller {
-    const DIALS: bool = true;
+    const ROLE: Role = Role::Caller;
 
     fn admit(
         &mut self,
-        link: &mut Link,
+        common: &mut CommonState,
         header: Header,
         arrived: bool,
     ) -> Result<Option<Reservation>, Failure> {
         let Some((key, call)) = self.find(header)? else { return Ok(None) };
         let credit = call.receiving.admit(header)?;
         let admitted = call
-            .check_length(link, header.message_bytes())
+            .check_length(common, header.message_bytes())
             .and_then(|()| credit.map_or_else(|| call.admit_whole(header, arrived), Ok));
-        Ok(admitted.map_err(|refusal| self.end(link, key, Err(refusal), EndedBy::Caller)).ok())
+        Ok(admitted.map_err(|refusal| self.end(common, key, Err(refusal), EndedBy::Caller)).ok())
     }
 
-    fn message(
+    fn handle_message(
         &mut self,
-        link: &mut Link,
+        common: &mut CommonState,
         _: Instant,
         header: Header,
         body: Buffer,
@@ -415,32 +343,32 @@ impl Side for Caller {
         let body = Bytes::from_owner(body);
         let Some((key, call)) = self.find(header)? else { return Ok(()) };
         if header.kind == Kind::Reply {
-            self.end(link, key, Ok(body), EndedBy::Listener);
+            self.end(common, key, Ok(body), EndedBy::Listener);
         } else if call.receiving.push_chunk(body) {
             self.ready.push(key);
         }
         Ok(())
     }
 
-    fn control(
+    fn handle_control(
         &mut self,
-        link: &mut Link,
+        common: &mut CommonState,
         now: Instant,
         header: Header,
         body: &[u8],
     ) -> Result<(), Failure> {
         if matches!(header.kind, Kind::Ack | Kind::End) {
-            return self.steer_sending(link, now, header, body);
+            return self.handle_ack_or_end(common, now, header, body);
         }
         let Some((key, call)) = self.find(header)? else { return Ok(()) };
         if header.kind == Kind::Failure {
             let failure: Failure = control_body(header, body)?;
             let never_ran = header.flags.contains(Flags::NEVER_RAN);
-            self.end(link, key, Err(failure.with_never_ran(never_ran)), EndedBy::Listener);
+            self.end(common, key, Err(failure.with_never_ran(never_ran)), EndedBy::Listener);
         } else if let Some(length) = call.receiving.note_need(BigEndian::read_u64(body))? {
-            match call.check_length(link, length) {
+            match call.check_length(common, length) {
                 Ok(()) => self.ready.push(key),
-                Err(refusal) => self.end(link, key, Err(refusal), EndedBy::Caller),
+                Err(refusal) => self.end(common, key, Err(refusal), EndedBy::Caller),
             }
         }
         Ok(())
@@ -450,15 +378,15 @@ impl Side for Caller {
         self.calls.get(key).map(|call| &call.sending)
     }
 
-    fn send(&mut self, link: &mut Link, now: Instant, key: Key, message: Outgoing) {
+    fn send(&mut self, common: &mut CommonState, now: Instant, key: Key, message: Outgoing) {
         if let Some(call) = self.calls.get_mut(key).filter(|call| call.sending.is_open()) {
-            call.sending.send(&mut link.scheduler, key, message);
-            call.keep_time(link, now, key);
+            call.sending.send(&mut common.scheduler, key, message);
+            call.update_timer(common, now, key);
         }
     }
 
-    fn interrupt(&mut self, link: &mut Link, key: Key, failure: &Failure) {
-        self.end(link, key, Err(failure.clone()), EndedBy::Caller);
+    fn interrupt(&mut self, common: &mut CommonState, key: Key, failure: &Failure) {
+        self.end(common, key, Err(failure.clone()), EndedBy::Caller);
     }
 
     fn is_open(&self, id: CallId) -> Result<bool, Failure> {
@@ -468,14 +396,14 @@ impl Side for Caller {
         Ok(self.on_the_wire.get(id).is_some())
     }
 
-    fn goodbye(&mut self, link: &mut Link, goodbye: &Goodbye) -> bool {
+    fn handle_goodbye(&mut self, common: &mut CommonState, goodbye: &Goodbye) -> bool {
         let never_ran = goodbye.reason.clone().with_never_ran(true);
-        self.fail_all(link, &never_ran, |id| id.is_none_or(|id| id.0 > goodbye.last_call));
+        self.fail_all(common, &never_ran, |id| id.is_none_or(|id| id.0 > goodbye.last_call));
         self.draining = Some(goodbye.reason.clone());
-        goodbye.reason.code() == Code::DRAINING && matches!(link.phase, Phase::Open)
+        goodbye.reason.code() == Code::DRAINING && matches!(common.phase, Phase::Open)
     }
 
-    fn expired(&mut self, link: &mut Link, now: Instant, key: Key) {
+    fn handle_call_timeout(&mut self, common: &mut CommonState, now: Instant, key: Key) {
         let Some(call) = self.calls.get(key) else { return };
         let action = &call.action;
         let failure = if call.stage == Stage::AwaitsRoom {
@@ -490,20 +418,20 @@ impl Side for Caller {
             let message = format_args!(
                 "{action:?} got no credit for {:?}; check that its handler reads its chunks, or \
                  raise credit_timeout",
-                link.config.credit_timeout
+                common.config.credit_timeout
             );
             Failure::temporary(Code::TIMED_OUT, message)
         };
-        self.end(link, key, Err(failure), EndedBy::Caller);
+        self.end(common, key, Err(failure), EndedBy::Caller);
     }
 
-    fn closed(&mut self, link: &mut Link, reason: &Failure) -> CallId {
+    fn handle_close(&mut self, common: &mut CommonState, reason: &Failure) -> CallId {
         self.has_cut_calls = self.open > 0;
-        self.fail_all(link, reason, |_| true);
-        CallId(0)
+        self.fail_all(common, reason, |_| true);
+        CallId::NONE
     }
 
-    fn write_frame(&mut self, link: &mut Link, key: Key, batch: &mut Transmit) {
+    fn write_frame(&mut self, common: &mut CommonState, key: Key, batch: &mut Transmit) {
         let call = self.calls.get_mut(key).expect("a call leaves the scheduler when it is dropped");
         let id = *call.id.get_or_insert_with(|| {
             self.last_id.0 += 1;
@@ -511,7 +439,7 @@ impl Side for Caller {
             self.last_id
         });
         let had_room = call.sending.has_room();
-        call.sending.write_frame(&mut link.scheduler, (key, id), batch);
+        call.sending.write_frame(&mut common.scheduler, (key, id), batch);
         if call.stage == Stage::SendsBody && !call.sending.has_queued() {
             call.stage = Stage::AwaitsStart;
         }

@@ -14,20 +14,22 @@ use super::cancellation::{Cancellable, Cancellation};
 use crate::breaker::Trip;
 use crate::breaker::waiter::Waiter;
 use crate::connection::{
-    Actions, Answerer, AnswererEvent, Config, Connection, IdMap, Incoming, Key, Received,
+    Actions, Config, Connection, IdMap, Incoming, Key, Listener, ListenerEvent, Received,
+    SendStatus,
 };
 use crate::failure::Failure;
 use crate::frame::{Flags, Kind};
+use crate::role::Role;
 use crate::rpc::driver::register;
 use crate::rpc::receiving::RoomWait;
-use crate::rpc::roster::{Idle, Member, Parting, evict_if_idle};
-use crate::rpc::sending::{self, Encoded, FREE_ANSWER_BYTES, Producer, Sending};
+use crate::rpc::roster::{AfterEviction, Idle, Member, evict_if_idle};
+use crate::rpc::sending::{self, Encoded, FREE_ANSWER_BYTES, SendState, Sendable, SendingCall};
 use crate::rpc::stats::Counters;
 use crate::rpc::{Peer, now};
-use crate::send_budget::{Account, Order, Owner, PeerReading, Want};
+use crate::send_budget::{Account, AccountOwner, Command, PeerReading, WantedClaim};
 use crate::util::lock;
 
-pub(super) struct Inbound {
+pub(super) struct ListenerConnection {
     pub config: Arc<Config>,
     pub counters: Arc<Counters>,
     /// Set once the peer is admitted, which is before any call.
@@ -43,7 +45,7 @@ pub(super) struct Inbound {
 }
 
 struct State {
-    connection: Connection<Answerer>,
+    connection: Connection<Listener>,
     handlers: IdMap<Key, Handler>,
     driver: Option<Waker>,
     /// What the send budget was last told of the peer.
@@ -52,7 +54,7 @@ struct State {
 
 struct Handler {
     call: Weak<dyn Cancellable>,
-    producer: Producer,
+    send_state: SendState,
     /// Who waits for the caller's next message.
     reader: Option<Waker>,
 }
@@ -62,7 +64,7 @@ pub(super) enum ReadError {
     CallEnded,
 }
 
-impl Inbound {
+impl ListenerConnection {
     pub(super) fn new(
         config: Arc<Config>,
         counters: Arc<Counters>,
@@ -77,7 +79,7 @@ impl Inbound {
             peer: PeerReading::default(),
         };
         Arc::new_cyclic(|this: &Weak<Self>| Self {
-            account: config.shared_send_budget().open_account(this.clone(), false),
+            account: config.shared_send_budget().open_account(this.clone(), Role::Listener),
             config,
             counters,
             peer: OnceLock::new(),
@@ -91,12 +93,12 @@ impl Inbound {
 
     /// Runs the driver's `work` under the lock. For each request that it brings, `prepare` makes the
     /// call, still under the lock, so that no cancellation can pass it by.
-    pub(super) fn drive<T, Call>(
+    pub(super) fn drive<T, Task>(
         &self,
         driver: Option<&Waker>,
-        work: impl FnOnce(&mut Connection<Answerer>) -> T,
-        mut prepare: impl FnMut(Incoming) -> (Weak<dyn Cancellable>, Call),
-    ) -> (T, Vec<Call>) {
+        work: impl FnOnce(&mut Connection<Listener>) -> T,
+        mut prepare: impl FnMut(Incoming) -> (Weak<dyn Cancellable>, Task),
+    ) -> (T, Vec<Task>) {
         let mut state = self.lock();
         register(&mut state.driver, driver);
         let result = work(&mut state.connection);
@@ -111,7 +113,7 @@ impl Inbound {
                 let (call, prepared) = prepare(incoming);
                 state
                     .handlers
-                    .insert(key, Handler { call, producer: Producer::default(), reader: None });
+                    .insert(key, Handler { call, send_state: SendState::default(), reader: None });
                 calls.push(prepared);
             }
         }
@@ -120,49 +122,51 @@ impl Inbound {
     }
 
     /// Runs anyone else's `work` under the lock, and wakes the driver if that gave it some.
-    pub(super) fn update<T>(&self, work: impl FnOnce(&mut Connection<Answerer>) -> T) -> T {
+    pub(super) fn update<T>(&self, work: impl FnOnce(&mut Connection<Listener>) -> T) -> T {
         self.update_state(|state| work(&mut state.connection))
     }
 
-    /// See [`Producer::poll_claim`].
+    /// See [`SendState::poll_claim`].
     pub(super) fn poll_claim(
         &self,
         waker: &Waker,
         key: Key,
-        want: &mut Option<Want>,
-    ) -> Poll<Result<bool, Trip>> {
+        want: &mut Option<WantedClaim>,
+    ) -> Poll<Result<Sendable, Trip>> {
         let claimed = self.update_state(|State { connection, handlers, .. }| {
-            let Some(handler) = handlers.get_mut(key) else { return Poll::Ready(Ok(false)) };
-            handler.producer.poll_claim((connection, &self.account), waker, key, want)
+            let Some(handler) = handlers.get_mut(key) else {
+                return Poll::Ready(Ok(Sendable::Stopped));
+            };
+            handler.send_state.poll_claim((connection, &self.account), waker, key, want)
         });
         if claimed.is_pending() {
-            sending::keep_time(&self.account, &self.runtime);
+            sending::run_budget_clock(&self.account, &self.runtime);
         }
         claimed
     }
 
     pub(super) fn release_claim(&self, key: Key) {
         self.update_state(|State { handlers, .. }| {
-            handlers.get_mut(key).map(|handler| handler.producer.release_claim())
+            handlers.get_mut(key).map(|handler| handler.send_state.release_claim())
         });
     }
 
-    /// See [`Producer::poll_send`].
+    /// See [`SendState::poll_send`].
     pub(super) fn poll_send(
         &self,
         waker: &Waker,
-        call: Sending,
+        call: SendingCall,
         cancellation: &Cancellation,
         answer: &mut Option<Encoded>,
-    ) -> Poll<bool> {
+    ) -> Poll<Sendable> {
         let is_reply = matches!(answer, Some(Encoded { kind: Kind::Reply, .. }));
         self.update_state(|State { connection, handlers, .. }| {
             // Checked under the lock, so that a late chunk never takes the place of the reply's waker.
             let is_wanted = is_reply || !cancellation.is_set();
             let Some(handler) = handlers.get_mut(call.key).filter(|_| is_wanted) else {
-                return Poll::Ready(false);
+                return Poll::Ready(Sendable::Stopped);
             };
-            handler.producer.poll_send((connection, &self.account), waker, call, answer)
+            handler.send_state.poll_send((connection, &self.account), waker, call, answer)
         })
     }
 
@@ -203,11 +207,11 @@ impl Inbound {
     }
 
     /// Ends a call with a failure. One that a hard send budget has no room for is cut short.
-    pub(super) fn fail(&self, call: Sending, mut failure: Failure, flags: Flags) {
+    pub(super) fn fail(&self, call: SendingCall, mut failure: Failure, flags: Flags) {
         self.update_state(|State { connection, handlers, .. }| {
             let claim =
-                handlers.get_mut(call.key).and_then(|handler| handler.producer.claim.take());
-            if connection.has_room(call.key).is_none() {
+                handlers.get_mut(call.key).and_then(|handler| handler.send_state.claim.take());
+            if connection.send_status(call.key) == SendStatus::Closed {
                 return;
             }
             let bytes = failure.sent_bytes();
@@ -262,7 +266,7 @@ impl Inbound {
 
     /// Releases the lock, and only then tells the handlers what has happened under it.
     fn unlock(&self, mut state: MutexGuard<'_, State>) {
-        let peer = state.connection.peer_state();
+        let peer = state.connection.peer_reading();
         if peer != mem::replace(&mut state.peer, peer) {
             self.account.set_peer(peer);
         }
@@ -273,26 +277,26 @@ impl Inbound {
         let State { connection, handlers, .. } = &mut *state;
         for event in connection.take_events() {
             let (key, end) = match event {
-                AnswererEvent::Readable(key) => {
+                ListenerEvent::Readable(key) => {
                     wakers.extend(handlers.get_mut(key).and_then(|handler| handler.reader.take()));
                     continue;
                 }
-                AnswererEvent::Room(key) => {
+                ListenerEvent::Room(key) => {
                     let handler = handlers.get_mut(key);
-                    wakers.extend(handler.and_then(|it| it.producer.update(connection, key)));
+                    wakers.extend(handler.and_then(|it| it.send_state.update(connection, key)));
                     continue;
                 }
-                AnswererEvent::Cancelled(key) => {
+                ListenerEvent::Cancelled(key) => {
                     self.counters.calls_cancelled_total.add(1);
                     (key, None)
                 }
-                AnswererEvent::Failed(key, failure) => {
+                ListenerEvent::Failed(key, failure) => {
                     self.counters.calls_failed_total.add(1);
                     (key, Some(failure))
                 }
             };
             let Some(handler) = handlers.get_mut(key) else { continue };
-            wakers.extend(handler.producer.update(connection, key));
+            wakers.extend(handler.send_state.update(connection, key));
             wakers.extend(handler.reader.take());
             cancelled.extend(handler.call.upgrade().map(|call| (call, end)));
         }
@@ -305,19 +309,19 @@ impl Inbound {
     }
 }
 
-impl Member for Inbound {
+impl Member for ListenerConnection {
     fn idle(&self) -> Option<Idle> {
         self.update(|connection| Idle::of(connection))
     }
 
-    fn evict(&self) -> Option<Parting> {
+    fn evict(&self) -> Option<AfterEviction> {
         self.update(evict_if_idle)
     }
 }
 
-impl Owner for Inbound {
-    fn obey(&self, order: Order) {
-        self.update(|connection| sending::obey(connection, &order));
+impl AccountOwner for ListenerConnection {
+    fn handle_command(&self, command: Command) {
+        self.update(|connection| sending::handle_command(connection, &command));
     }
 }
 

@@ -5,12 +5,13 @@ use std::task::Waker;
 
 use tracing::Instrument;
 
-use super::handler::Task;
-use super::hooks::tell_refusals;
-use super::inbound::Inbound;
+use super::connection::ListenerConnection;
+use super::handler::HandlerTask;
+use super::hooks::notify_observers_of_refusals;
 use super::shared::Shared;
-use crate::connection::{Answerer, Cause, Close, Connection};
+use crate::connection::{Cause, Close, Connection, Listener};
 use crate::failure::{Code, Failure};
+use crate::role::Role;
 use crate::rpc::driver::{self, Endpoint};
 use crate::rpc::io::{Io, lost, tune};
 use crate::rpc::roster::{Roster, Seat};
@@ -32,31 +33,35 @@ pub(super) async fn start(shared: &Arc<Shared>, io: Box<dyn Io>, address: String
         }
     };
     let span = tracing::debug_span!(parent: None, "connection", from = address);
-    let inbound =
-        Inbound::new(config.clone(), counters.clone(), setup.clone(), shared.draining.clone());
-    let Some(id) = shared.registry.insert(inbound.clone()) else { return };
+    let connection = ListenerConnection::new(
+        config.clone(),
+        counters.clone(),
+        setup.clone(),
+        shared.draining.clone(),
+    );
+    let Some(id) = shared.registry.insert(connection.clone()) else { return };
     counters.connections.add(1);
     counters.connections_total.add(1);
-    seat.spawn(true, |seat| {
-        let session = Session {
+    seat.spawn(Role::Listener, |seat| {
+        let task = ListenerTask {
             server: shared.clone(),
-            inbound,
+            connection,
             id,
             seat,
             address,
             #[cfg(feature = "tls")]
             certificates: Vec::new(),
         };
-        let task = shared.tasks.spawn(session.run(io).instrument(span)).abort_handle();
+        let task = shared.tasks.spawn(task.run(io).instrument(span)).abort_handle();
         shared.registry.set_task(id, task.clone());
         task
     });
 }
 
 /// A connection's task. However it ends, the handlers are cancelled and the charge is freed.
-struct Session {
+struct ListenerTask {
     server: Arc<Shared>,
-    inbound: Arc<Inbound>,
+    connection: Arc<ListenerConnection>,
     id: u64,
     seat: Seat,
     address: String,
@@ -64,7 +69,7 @@ struct Session {
     certificates: Vec<crate::rpc::tls::CertificateDer<'static>>,
 }
 
-impl Session {
+impl ListenerTask {
     async fn run(mut self, io: Box<dyn Io>) {
         let Close { cause, failure } = match self.secure(io).await {
             Ok(io) => driver::run(&self, io).await,
@@ -112,25 +117,25 @@ impl Session {
         let verdict: Result<(), Failure> =
             self.server.setup.admit.as_ref().map_or(Ok(()), |admit| admit(&peer));
         if let Err(refusal) = verdict {
-            return self.inbound.update(|connection| connection.close(refusal));
+            return self.connection.update(|connection| connection.close(refusal));
         }
         tracing::debug!(node = ?peer.node(), versions = %peer.versions(), "connected");
-        self.inbound.peer.get_or_init(|| peer);
-        self.seat.establish(Arc::downgrade(&self.inbound) as _);
-        self.inbound.update(Connection::accept);
+        self.connection.peer.get_or_init(|| peer);
+        self.seat.establish(Arc::downgrade(&self.connection) as _);
+        self.connection.update(Connection::accept);
     }
 }
 
-impl Endpoint for Session {
-    type Side = Answerer;
+impl Endpoint for ListenerTask {
+    type Side = Listener;
 
     fn drive<T>(
         &self,
         driver: Option<&Waker>,
-        work: impl FnOnce(&mut Connection<Answerer>) -> T,
+        work: impl FnOnce(&mut Connection<Listener>) -> T,
     ) -> T {
         let mut refusals = Vec::new();
-        let work = |connection: &mut Connection<Answerer>| {
+        let work = |connection: &mut Connection<Listener>| {
             let result = work(connection);
             if !self.server.setup.observers.is_empty() {
                 refusals = connection.take_observed_refusals();
@@ -138,14 +143,14 @@ impl Endpoint for Session {
             let terms = connection.terms().filter(|_| connection.awaits_accept());
             (result, terms.map(|terms| (terms.peer_node.clone(), terms.versions)))
         };
-        let ((result, hello), tasks) = self.inbound.drive(driver, work, |incoming| {
-            let task = Task::new(&self.server.setup, &self.inbound, incoming);
+        let ((result, hello), tasks) = self.connection.drive(driver, work, |incoming| {
+            let task = HandlerTask::new(&self.server.setup, &self.connection, incoming);
             (Arc::downgrade(&task.call.0) as _, task)
         });
         // Those that were cancelled meanwhile know it by now, as every later call must see.
         tasks.into_iter().for_each(|task| task.spawn(&self.server.setup.running_to_end));
         if !refusals.is_empty() {
-            tell_refusals(&self.server.setup, &self.inbound, &refusals);
+            notify_observers_of_refusals(&self.server.setup, &self.connection, &refusals);
         }
         if let Some((node, versions)) = hello {
             self.greet(Peer::new(self.address.clone(), node, versions));
@@ -154,14 +159,14 @@ impl Endpoint for Session {
     }
 
     fn counters(&self) -> &Counters {
-        &self.inbound.counters
+        &self.connection.counters
     }
 }
 
-impl Drop for Session {
+impl Drop for ListenerTask {
     fn drop(&mut self) {
-        self.inbound.update(|connection| connection.handle_lost(lost("its task has ended")));
-        if self.inbound.peer.get().is_none() {
+        self.connection.update(|connection| connection.handle_lost(lost("its task has ended")));
+        if self.connection.peer.get().is_none() {
             self.server.counters.handshakes_failed_total.add(1);
         }
         self.server.counters.connections.decrement();

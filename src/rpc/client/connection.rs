@@ -11,19 +11,23 @@ use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
 use super::client_closed;
-use crate::connection::handshake::Terms;
-use crate::connection::{Caller, Config, Connection, IdMap, Key, PreparedCall, Received, Standing};
+use crate::connection::handshake::ConnectionTerms;
+use crate::connection::{
+    Caller, Config, Connection, ConnectionStatus, HandlerStart, IdMap, Key, PreparedCall, Received,
+    SendStatus,
+};
 use crate::failure::{Code, Failure};
+use crate::role::Role;
 use crate::rpc::driver::{Endpoint, register};
-use crate::rpc::roster::{Idle, Member, Parting, evict_if_idle};
-use crate::rpc::sending::{self, Encoded, Producer, Sending};
+use crate::rpc::roster::{AfterEviction, Idle, Member, evict_if_idle};
+use crate::rpc::sending::{self, Encoded, SendState, Sendable, SendingCall};
 use crate::rpc::stats::Counters;
 use crate::rpc::{Peer, now};
-use crate::send_budget::{self, Account, Order, PeerReading, Want};
+use crate::send_budget::{self, Account, Command, PeerReading, WantedClaim};
 use crate::util::lock;
 use crate::wire::Versions;
 
-pub(super) struct Outbound {
+pub(super) struct CallerConnection {
     state: Mutex<State>,
     counters: Arc<Counters>,
     /// Where its task runs.
@@ -52,24 +56,32 @@ struct State {
     /// Whether the application has closed it, and so wants no request of it sent again.
     was_disconnected: bool,
     /// What the watchers last heard of.
-    standing: Standing,
+    status: ConnectionStatus,
 }
 
 #[derive(Default)]
 struct Sender {
-    producer: Producer,
+    send_state: SendState,
     /// What ended the call. It is kept here too, since the call's reader takes it away.
     failure: Option<Failure>,
 }
 
+pub(super) struct DriverActivity {
+    /// How many turns the driver has had.
+    pub turns: u64,
+    /// Present if the driver was woken for the call's request and has not begun it. It is the time
+    /// at which any call first saw that.
+    pub neglected_since: Option<Instant>,
+}
+
 /// Who takes the lock. The driver need not be woken for the work that it makes itself.
 #[derive(PartialEq)]
-enum User {
+enum LockHolder {
     Driver,
     Call,
 }
 
-impl Outbound {
+impl CallerConnection {
     pub(super) fn new(
         config: Arc<Config>,
         counters: Arc<Counters>,
@@ -87,14 +99,14 @@ impl Outbound {
             neglected_since: None,
             is_retired: false,
             was_disconnected: false,
-            standing: Standing::Greeting,
+            status: ConnectionStatus::Greeting,
         };
         Arc::new_cyclic(|this: &Weak<Self>| Self {
             state: Mutex::new(state),
             counters,
             runtime: Handle::current(),
             watchers,
-            account: config.shared_send_budget().open_account(this.clone(), true),
+            account: config.shared_send_budget().open_account(this.clone(), Role::Caller),
         })
     }
 
@@ -108,17 +120,17 @@ impl Outbound {
         !self.is_usable() && !lock(&self.state).was_disconnected
     }
 
-    pub(super) fn standing(&self) -> Standing {
+    pub(super) fn status(&self) -> ConnectionStatus {
         let state = lock(&self.state);
-        if state.is_retired { Standing::Retired } else { state.connection.standing() }
+        if state.is_retired { ConnectionStatus::Retired } else { state.connection.status() }
     }
 
-    /// How many turns the driver has had. If it owes one to this request, which it has not begun,
-    /// also since when it has owed any request one.
-    pub(super) fn progress(&self, now: Instant, key: Key) -> (u64, Option<Instant>) {
+    /// Reports whether the driver is running, for the watchdog of the call `key`.
+    pub(super) fn driver_activity(&self, now: Instant, key: Key) -> DriverActivity {
         let mut state = lock(&self.state);
         let is_neglected = state.driver.is_none() && state.connection.is_unsent(key);
-        (state.turns, is_neglected.then(|| *state.neglected_since.get_or_insert(now)))
+        let neglected_since = is_neglected.then(|| *state.neglected_since.get_or_insert(now));
+        DriverActivity { turns: state.turns, neglected_since }
     }
 
     /// Has later calls dial anew. Those that are open go on, if the task ever does.
@@ -135,7 +147,7 @@ impl Outbound {
 
     /// Like [`Endpoint::drive`], for everyone but the driver.
     pub(super) fn update<T>(&self, work: impl FnOnce(&mut Connection<Caller>) -> T) -> T {
-        self.with_state(User::Call, |state| work(&mut state.connection))
+        self.with_state(LockHolder::Call, |state| work(&mut state.connection))
     }
 
     pub(super) fn learned_window_bytes(&self, now: Instant) -> usize {
@@ -147,13 +159,13 @@ impl Outbound {
     }
 
     pub(super) fn open(&self, now: Instant, call: PreparedCall) -> Result<Key, Failure> {
-        self.with_state(User::Call, |state| {
+        self.with_state(LockHolder::Call, |state| {
             state.connection.open(now, call).inspect(|&key| state.readers.insert(key, None))
         })
     }
 
     pub(super) fn read(&self, key: Key, waker: &Waker) -> Received {
-        self.with_state(User::Call, |state| {
+        self.with_state(LockHolder::Call, |state| {
             let received = state.connection.read(now, key);
             match received {
                 Received::Chunk(_) => {}
@@ -169,62 +181,69 @@ impl Outbound {
     }
 
     /// Waits until the listener has started a call that sends chunks, and then makes its sender.
-    /// Gives `false` if the call has ended without that.
-    pub(super) fn poll_started(&self, key: Key, waker: &Waker) -> Poll<bool> {
-        self.with_state(User::Call, |State { connection, readers, senders, .. }| {
-            match connection.has_started(key) {
-                Some(false) => {
+    /// Gives `Stopped` if the call has ended without that.
+    pub(super) fn poll_started(&self, key: Key, waker: &Waker) -> Poll<Sendable> {
+        self.with_state(LockHolder::Call, |State { connection, readers, senders, .. }| {
+            match connection.handler_start(key) {
+                HandlerStart::Awaited => {
                     readers
                         .get_mut(key)
                         .into_iter()
                         .for_each(|reader| register(reader, Some(waker)));
                     Poll::Pending
                 }
-                None if connection.failure(key).is_some() => Poll::Ready(false),
-                Some(true) | None => {
+                HandlerStart::EndedFirst if connection.failure(key).is_some() => {
+                    Poll::Ready(Sendable::Stopped)
+                }
+                HandlerStart::Confirmed | HandlerStart::EndedFirst => {
                     let failure = connection.failure(key).cloned();
                     senders.insert(key, Sender { failure, ..Sender::default() });
-                    Poll::Ready(true)
+                    Poll::Ready(Sendable::Open)
                 }
             }
         })
     }
 
-    /// See [`Producer::poll_claim`].
+    /// See [`SendState::poll_claim`].
     pub(super) fn poll_claim(
         &self,
         waker: &Waker,
         key: Key,
-        want: &mut Option<Want>,
-    ) -> Poll<bool> {
-        let claimed = self.with_state(User::Call, |State { connection, senders, .. }| {
-            let Some(sender) = senders.get_mut(&key) else { return Poll::Ready(Ok(false)) };
-            sender.producer.poll_claim((connection, &self.account), waker, key, want)
+        want: &mut Option<WantedClaim>,
+    ) -> Poll<Sendable> {
+        let claimed = self.with_state(LockHolder::Call, |State { connection, senders, .. }| {
+            let Some(sender) = senders.get_mut(&key) else {
+                return Poll::Ready(Ok(Sendable::Stopped));
+            };
+            sender.send_state.poll_claim((connection, &self.account), waker, key, want)
         });
         if claimed.is_pending() {
-            sending::keep_time(&self.account, &self.runtime);
+            sending::run_budget_clock(&self.account, &self.runtime);
         }
-        claimed.map(|is_open| is_open == Ok(true))
+        claimed.map(|claimed| claimed.unwrap_or(Sendable::Stopped))
     }
 
-    /// See [`Producer::poll_send`].
+    /// See [`SendState::poll_send`].
     pub(super) fn poll_send(
         &self,
         waker: &Waker,
-        call: Sending,
+        call: SendingCall,
         chunk: &mut Option<Encoded>,
-    ) -> Poll<bool> {
-        self.with_state(User::Call, |State { connection, senders, .. }| {
-            let Some(sender) = senders.get_mut(&call.key) else { return Poll::Ready(false) };
-            sender.producer.poll_send((connection, &self.account), waker, call, chunk)
+    ) -> Poll<Sendable> {
+        self.with_state(LockHolder::Call, |State { connection, senders, .. }| {
+            let Some(sender) = senders.get_mut(&call.key) else {
+                return Poll::Ready(Sendable::Stopped);
+            };
+            sender.send_state.poll_send((connection, &self.account), waker, call, chunk)
         })
     }
 
     pub(super) fn poll_stopped(&self, waker: &Waker, key: Key) -> Poll<()> {
         let State { connection, senders, .. } = &mut *lock(&self.state);
-        let sender = senders.get_mut(&key).filter(|_| connection.has_room(key).is_some());
+        let sender =
+            senders.get_mut(&key).filter(|_| connection.send_status(key) != SendStatus::Closed);
         let Some(sender) = sender else { return Poll::Ready(()) };
-        sender.producer.wake_on_change(waker);
+        sender.send_state.wake_on_change(waker);
         Poll::Pending
     }
 
@@ -233,19 +252,19 @@ impl Outbound {
         lock(&self.state).senders.get(&key)?.failure.clone()
     }
 
-    /// Forgets a call's sender. If the call still takes chunks, `settle` must end its stream or it.
-    pub(super) fn drop_sender(&self, key: Key, settle: impl FnOnce(&mut Connection<Caller>)) {
-        self.with_state(User::Call, |State { connection, senders, .. }| {
+    /// Forgets a call's sender. If the call still takes chunks, `end_call` must end its stream or it.
+    pub(super) fn drop_sender(&self, key: Key, end_call: impl FnOnce(&mut Connection<Caller>)) {
+        self.with_state(LockHolder::Call, |State { connection, senders, .. }| {
             let sender = senders.remove(&key);
-            if sender.is_some() && connection.has_room(key).is_some() {
-                settle(connection);
+            if sender.is_some() && connection.send_status(key) != SendStatus::Closed {
+                end_call(connection);
             }
             sender
         });
     }
 
     pub(super) fn cancel(&self, key: Key) {
-        self.with_state(User::Call, |state| {
+        self.with_state(LockHolder::Call, |state| {
             if let Some(sender) = state.senders.get_mut(&key) {
                 let cancelled =
                     Failure::permanent(Code::CANCELLED, "the call's reader has ended it");
@@ -261,31 +280,32 @@ impl Outbound {
     }
 
     pub(super) fn disconnect(&self, reason: Failure) {
-        self.with_state(User::Call, |state| {
+        self.with_state(LockHolder::Call, |state| {
             state.was_disconnected = true;
             state.connection.close(reason);
         });
     }
 
-    fn with_state<T>(&self, user: User, work: impl FnOnce(&mut State) -> T) -> T {
+    fn with_state<T>(&self, holder: LockHolder, work: impl FnOnce(&mut State) -> T) -> T {
         let mut guard = lock(&self.state);
         let state = &mut *guard;
         let result = work(state);
         let readers = state.connection.has_ready().then(|| state.take_readers());
         let senders = state.connection.has_writable().then(|| state.take_senders());
         let mut has_changed = false;
-        if user == User::Driver {
-            let standing = state.connection.standing();
-            has_changed = standing != mem::replace(&mut state.standing, standing);
+        if holder == LockHolder::Driver {
+            let status = state.connection.status();
+            has_changed = status != mem::replace(&mut state.status, status);
             self.counters.waited_for_credit(state.connection.take_credit_waits());
-            let peer = state.connection.peer_state();
+            let peer = state.connection.peer_reading();
             if peer != mem::replace(&mut state.peer, peer) {
                 self.account.set_peer(peer);
             }
         }
         let connection = &state.connection;
         let awaits_hello = state.awaits_hello.take_if(|_| greeting(connection).is_ready());
-        let driver = state.driver.take_if(|_| user == User::Call && connection.has_output());
+        let driver =
+            state.driver.take_if(|_| holder == LockHolder::Call && connection.has_output());
         drop(guard);
         if let Some(readers) = readers {
             readers.into_iter().for_each(Waker::wake);
@@ -320,29 +340,29 @@ impl State {
         let update = |key| {
             let sender = senders.get_mut(&key)?;
             sender.failure = sender.failure.take().or_else(|| connection.failure(key).cloned());
-            sender.producer.update(connection, key)
+            sender.send_state.update(connection, key)
         };
         writable.into_iter().filter_map(update).collect()
     }
 }
 
-impl send_budget::Owner for Outbound {
-    fn obey(&self, order: Order) {
-        self.update(|connection| sending::obey(connection, &order));
+impl send_budget::AccountOwner for CallerConnection {
+    fn handle_command(&self, command: Command) {
+        self.update(|connection| sending::handle_command(connection, &command));
     }
 }
 
-impl Member for Outbound {
+impl Member for CallerConnection {
     fn idle(&self) -> Option<Idle> {
         Idle::of(&lock(&self.state).connection)
     }
 
-    fn evict(&self) -> Option<Parting> {
+    fn evict(&self) -> Option<AfterEviction> {
         self.update(evict_if_idle)
     }
 }
 
-impl Endpoint for Outbound {
+impl Endpoint for CallerConnection {
     type Side = Caller;
 
     fn drive<T>(
@@ -350,7 +370,7 @@ impl Endpoint for Outbound {
         driver: Option<&Waker>,
         work: impl FnOnce(&mut Connection<Caller>) -> T,
     ) -> T {
-        self.with_state(User::Driver, |state| {
+        self.with_state(LockHolder::Driver, |state| {
             (state.turns, state.neglected_since) = (state.turns + 1, None);
             register(&mut state.driver, driver);
             work(&mut state.connection)
@@ -362,7 +382,7 @@ impl Endpoint for Outbound {
     }
 }
 
-fn greeting(connection: &Connection<Caller>) -> Poll<Result<&Terms, Failure>> {
+fn greeting(connection: &Connection<Caller>) -> Poll<Result<&ConnectionTerms, Failure>> {
     match (connection.terms(), connection.closed()) {
         (Some(terms), _) => Poll::Ready(Ok(terms)),
         (_, Some(close)) => Poll::Ready(Err(close.failure.clone())),
@@ -371,41 +391,41 @@ fn greeting(connection: &Connection<Caller>) -> Poll<Result<&Terms, Failure>> {
 }
 
 /// Keeps a connection open. The pool holds it while it is the current one, and so does each call.
-pub(super) struct Owner {
-    pub outbound: Arc<Outbound>,
+pub(super) struct ConnectionHandle {
+    pub connection: Arc<CallerConnection>,
     pub versions: Versions,
     pub peer: Arc<Peer>,
     /// The longest message that the peer accepts.
     pub max_message_bytes: usize,
 }
 
-impl Owner {
+impl ConnectionHandle {
     pub(super) async fn after_handshake(
-        outbound: Arc<Outbound>,
+        connection: Arc<CallerConnection>,
         address: &str,
     ) -> Result<Arc<Self>, Failure> {
         let peer = |node, versions| Arc::new(Peer::new(address.to_owned(), node, versions));
         // Made first, so that a handshake that is given up closes its connection.
-        let mut owner = Self {
-            outbound,
+        let mut handle = Self {
+            connection,
             versions: Versions::ANY,
             peer: peer(String::new(), Versions::ANY),
             max_message_bytes: 0,
         };
         let terms = poll_fn(|cx| {
-            let mut state = lock(&owner.outbound.state);
+            let mut state = lock(&handle.connection.state);
             register(&mut state.awaits_hello, Some(cx.waker()));
-            greeting(&state.connection).map_ok(Terms::clone)
+            greeting(&state.connection).map_ok(ConnectionTerms::clone)
         })
         .await?;
-        (owner.versions, owner.peer) = (terms.versions, peer(terms.peer_node, terms.versions));
-        owner.max_message_bytes = terms.max_message_bytes;
-        Ok(Arc::new(owner))
+        (handle.versions, handle.peer) = (terms.versions, peer(terms.peer_node, terms.versions));
+        handle.max_message_bytes = terms.max_message_bytes;
+        Ok(Arc::new(handle))
     }
 }
 
-impl Drop for Owner {
+impl Drop for ConnectionHandle {
     fn drop(&mut self) {
-        self.outbound.close();
+        self.connection.close();
     }
 }

@@ -7,17 +7,17 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::compression::{Offer, Wish};
+use super::compression::{AvailableCodecs, CallCompression};
 use super::control::Control;
 use super::deframer::Deframer;
+use super::learned_window::LearnedWindow;
 use super::liveness::Liveness;
 use super::refusals::Refusals;
-use super::round_trip::{Answer, Moment, RoundTrip};
+use super::round_trip::{Moment, PeerResponse, RoundTrip};
 use super::scheduler::{Limits, Pace, Scheduler};
 use super::timers::Timers;
-use super::window_size::LearnedWindow;
 use super::writing::Writing;
-use super::{ANSWER_BYTES, Close, Config, Terms};
+use super::{ANSWER_BYTES, Close, Config, ConnectionTerms};
 use crate::breaker::Class;
 use crate::failure::{Code, Failure};
 use crate::frame::MAX_PART_BYTES;
@@ -43,10 +43,10 @@ pub(super) enum Phase {
 }
 
 #[derive(Debug)]
-pub struct Link {
+pub struct CommonState {
     pub(super) config: Arc<Config>,
     pub(super) phase: Phase,
-    pub(super) terms: Option<Terms>,
+    pub(super) terms: Option<ConnectionTerms>,
     pub(super) deframer: Deframer,
     pub(super) control: Control,
     pub(super) refusals: Refusals,
@@ -63,14 +63,14 @@ pub struct Link {
     pub(super) answered_ping: u64,
     /// All that was read and written.
     pub(super) carried_bytes: u64,
-    pub(super) offer: Offer,
+    pub(super) codecs: AvailableCodecs,
     /// What compression has taken off the batch that is being written.
     pub(super) saved_bytes: usize,
     pace: Pace,
     is_reading: bool,
 }
 
-impl Link {
+impl CommonState {
     pub(super) fn new(config: Arc<Config>, now: Instant, phase: Phase) -> Self {
         Self {
             config,
@@ -89,22 +89,22 @@ impl Link {
             last_used: None,
             answered_ping: 0,
             carried_bytes: 0,
-            offer: Offer::default(),
+            codecs: AvailableCodecs::default(),
             saved_bytes: 0,
             pace: Pace::default(),
             is_reading: true,
         }
     }
 
-    pub(super) fn set_terms(&mut self, terms: Terms) {
+    pub(super) fn set_terms(&mut self, terms: ConnectionTerms) {
         self.terms = Some(terms);
         self.adjust_to_pace();
     }
 
     /// Frames become short enough to be compressed, if a call wants that and they are not.
     #[inline]
-    pub(super) fn prepare_for(&mut self, wish: Wish) {
-        let terms = self.terms.as_mut().filter(|terms| !wish.is_off() && terms.codecs.0 != 0);
+    pub(super) fn prepare_for(&mut self, wanted: CallCompression) {
+        let terms = self.terms.as_mut().filter(|terms| !wanted.is_off() && terms.codecs.0 != 0);
         if let Some(terms) = terms.filter(|terms| terms.max_frame_bytes > MAX_PART_BYTES) {
             terms.max_frame_bytes = MAX_PART_BYTES;
             self.adjust_to_pace();
@@ -114,7 +114,7 @@ impl Link {
     fn adjust_to_pace(&mut self) {
         if let Some(terms) = &self.terms {
             self.scheduler.limits = Limits::new(&self.config, terms, &self.pace);
-            self.offer = Offer::new(terms.codecs, self.pace.bytes_per_second());
+            self.codecs = AvailableCodecs::new(terms.codecs, self.pace.bytes_per_second());
         }
     }
 
@@ -169,7 +169,7 @@ impl Link {
             || (answers > MAX_BLOCKED_ANSWERS && answers * ANSWER_BYTES + bytes > allowed())
     }
 
-    /// When to call [`Link::check_timeouts`], once the connection is open.
+    /// When to call [`CommonState::check_timeouts`], once the connection is open.
     pub(super) fn deadline(&self) -> Option<Instant> {
         let writing = self.writing.deadline(&self.config);
         if !self.is_reading {
@@ -215,7 +215,7 @@ impl Link {
         self.round_trip.asked(Moment { time: now, carried_bytes: self.carried_bytes });
     }
 
-    pub(super) fn answered(&mut self, now: Instant, answer: Answer) {
+    pub(super) fn answered(&mut self, now: Instant, answer: PeerResponse) {
         self.round_trip.answered(Moment { time: now, carried_bytes: self.carried_bytes }, answer);
     }
 

@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::intake::{INTAKE_BYTES, Intake};
-use super::{Answerer, Call};
+use super::{Listener, ListenerCall};
 use crate::breaker::{Admission, Charged, Class, Priority, Reservation, Trip};
-use crate::connection::compression::{Compression, Wish};
-use crate::connection::deframer::Buffer;
-use crate::connection::link::Link;
+use crate::connection::buffer::Buffer;
+use crate::connection::common::CommonState;
+use crate::connection::compression::{CallCompression, Compression};
 use crate::connection::send_half::SendHalf;
 use crate::connection::timers::CallClock;
 use crate::connection::{ANSWER_BYTES, CallId, Key, MESSAGE_BYTES, check_length, violation};
@@ -35,6 +35,9 @@ const CALL_BYTES: usize = ANSWER_BYTES + HANDLER_BYTES;
 
 /// Urgent calls may exceed `max_calls` by this part of it.
 const PARTS_OF_MAX_CALLS: usize = 8;
+
+/// The name that observers get for a call whose action is unknown, or has not been read.
+const UNKNOWN_ACTION: &str = "";
 
 /// What a listener must know of its actions to admit their calls. This runs under its lock.
 pub trait Actions: fmt::Debug + Send + Sync {
@@ -90,10 +93,10 @@ pub struct Incoming {
     pub held_bytes: usize,
 }
 
-impl Answerer {
+impl Listener {
     pub(super) fn admit_request(
         &mut self,
-        link: &mut Link,
+        common: &mut CommonState,
         header: Header,
         arrived: bool,
     ) -> Result<Option<Reservation>, Failure> {
@@ -106,9 +109,9 @@ impl Answerer {
             // GOODBYE has told the caller that this one never runs.
             return Ok(None);
         }
-        match self.try_admit(link, header, arrived) {
+        match self.try_admit(common, header, arrived) {
             Ok(mut whole) => {
-                let call = Call {
+                let call = ListenerCall {
                     has_started: false,
                     intake: None,
                     sending: SendHalf::default(),
@@ -119,21 +122,22 @@ impl Answerer {
                 self.open += 1;
                 Ok(Some(whole))
             }
-            Err(refusal) => self.refuse(link, (id, ""), &refusal).map(|()| None),
+            Err(refusal) => self.refuse(common, (id, UNKNOWN_ACTION), &refusal).map(|()| None),
         }
     }
 
     pub(super) fn take_request(
         &mut self,
-        link: &mut Link,
+        common: &mut CommonState,
         now: Instant,
         header: Header,
         buffer: Buffer,
     ) -> Result<(), Failure> {
-        let action = if self.actions.is_observed() { self.name_of(buffer.as_ref()) } else { "" };
-        self.start(link, now, header, buffer).or_else(|refusal| {
-            self.abandon(link, Key(header.call));
-            self.refuse(link, (CallId(header.call), action), &refusal)
+        let action =
+            if self.actions.is_observed() { self.name_of(buffer.as_ref()) } else { UNKNOWN_ACTION };
+        self.start(common, now, header, buffer).or_else(|refusal| {
+            self.abandon(common, Key(header.call));
+            self.refuse(common, (CallId(header.call), action), &refusal)
         })
     }
 
@@ -149,12 +153,12 @@ impl Answerer {
 
     fn name_of(&self, mut request: &[u8]) -> &'static str {
         let terms = take_bytes(&mut request).ok().and_then(|name| self.actions.terms_of(name));
-        terms.map_or("", |terms| terms.name)
+        terms.map_or(UNKNOWN_ACTION, |terms| terms.name)
     }
 
     fn refuse(
         &mut self,
-        link: &mut Link,
+        common: &mut CommonState,
         (id, action): (CallId, &'static str),
         refusal: &Failure,
     ) -> Result<(), Failure> {
@@ -166,18 +170,18 @@ impl Answerer {
             let failure = alike.map_or_else(first, |alike| alike.failure.clone());
             self.observed_refusals.push(Refused { id, action, failure });
         }
-        link.refusals.push(&link.config.budget, id, refusal)
+        common.refusals.push(&common.config.budget, id, refusal)
     }
 
     fn try_admit(
         &self,
-        link: &Link,
+        common: &CommonState,
         header: Header,
         arrived: bool,
     ) -> Result<Reservation, Failure> {
-        let (config, bytes, claimed) = (&link.config, header.message_bytes(), claim_of(header));
+        let (config, bytes, claimed) = (&common.config, header.message_bytes(), claim_of(header));
         check_length("the request", bytes, config.max_message_bytes)?;
-        self.check_capacity(link, claimed, self.open)?;
+        self.check_capacity(common, claimed, self.open)?;
         let class = self.unless_crowded(claimed.class_of_message(bytes, arrived));
         config.budget.reserve(class, bytes + MESSAGE_BYTES + CALL_BYTES, 0).map_err(no_room)
     }
@@ -195,11 +199,11 @@ impl Answerer {
     /// Whether the connection takes a call, beside `open` others.
     fn check_capacity(
         &self,
-        link: &Link,
+        common: &CommonState,
         admission: Admission,
         open: usize,
     ) -> Result<(), Failure> {
-        let max_calls = link.config.max_calls;
+        let max_calls = common.config.max_calls;
         let most = match admission {
             Admission::Ordinary => max_calls,
             Admission::Urgent => max_calls.saturating_add(max_calls.div_ceil(PARTS_OF_MAX_CALLS)),
@@ -213,7 +217,7 @@ impl Answerer {
             );
             return Err(Failure::temporary(Code::OVER_BUDGET, message));
         }
-        if link.writing.peer_has_stopped() {
+        if common.writing.peer_has_stopped() {
             let message = "the caller is not reading its answers; retry when it has caught up";
             return Err(Failure::temporary(Code::OVER_BUDGET, message));
         }
@@ -223,7 +227,8 @@ impl Answerer {
     /// The terms for a request, by the name with which it begins. One that has no handler keeps
     /// what it has claimed, since it is about to be refused.
     fn terms_of(&self, claimed: Admission, mut request: &[u8]) -> ActionTerms {
-        let unchanged = ActionTerms { name: "", admission: claimed, priority: Priority::Normal };
+        let unchanged =
+            ActionTerms { name: UNKNOWN_ACTION, admission: claimed, priority: Priority::Normal };
         if claimed == Admission::Ordinary && !self.actions.has_priorities() {
             return unchanged;
         }
@@ -240,13 +245,13 @@ impl Answerer {
     /// Has a call fit as it would have had to, had its caller not claimed better terms.
     fn readmit(
         &mut self,
-        link: &Link,
+        common: &CommonState,
         key: Key,
         admission: Admission,
         buffer_charge: &Mutex<Reservation>,
     ) -> Result<(), Failure> {
-        self.check_capacity(link, admission, self.open - 1)?;
-        let (budget, class) = (&link.config.budget, self.unless_crowded(admission.class()));
+        self.check_capacity(common, admission, self.open - 1)?;
+        let (budget, class) = (&common.config.budget, self.unless_crowded(admission.class()));
         lock(buffer_charge).move_to(budget, class, CALL_BYTES).map_err(no_room)?;
         let Some(call) = self.calls.get_mut(key) else { return Ok(()) };
         call.charge.move_to(budget, class, 0).map_err(no_room)
@@ -255,7 +260,7 @@ impl Answerer {
     /// Reads the head of a request that has arrived, and settles the call's terms.
     fn start(
         &mut self,
-        link: &mut Link,
+        common: &mut CommonState,
         now: Instant,
         header: Header,
         buffer: Buffer,
@@ -268,10 +273,10 @@ impl Answerer {
             false => (Bytes::from_owner(buffer), None),
         };
         if let Some(buffer_charge) = buffer_charge.as_ref().filter(|_| is_demoted) {
-            self.readmit(link, key, admission, buffer_charge)?;
+            self.readmit(common, key, admission, buffer_charge)?;
         }
-        let (config, mut held_bytes) = (&link.config, bytes.len() + MESSAGE_BYTES + CALL_BYTES);
-        let (head, body) = Reader::new(&bytes, link.versions(), Some(&config.budget))
+        let (config, mut held_bytes) = (&common.config, bytes.len() + MESSAGE_BYTES + CALL_BYTES);
+        let (head, body) = Reader::new(&bytes, common.versions(), Some(&config.budget))
             .received(config.max_depth, admission, held_bytes)
             .split::<RequestHead>()
             .map_err(|error| Failure::undecodable("the request's head", &error))?;
@@ -290,7 +295,7 @@ impl Answerer {
         }
         let (head_admission, admission) = (admission, admission.for_message(waiting_bytes));
         if admission != head_admission {
-            self.check_capacity(link, admission, self.open - 1)?;
+            self.check_capacity(common, admission, self.open - 1)?;
         }
 
         let Some(call) = self.calls.get_mut(key) else { return Ok(()) };
@@ -299,10 +304,10 @@ impl Answerer {
         call.has_started = true;
         call.sending.priority = priority;
         let compression = Compression::from_number(head.compression);
-        call.sending.compression = Wish::new(compression, head.action.as_bytes());
-        link.prepare_for(call.sending.compression);
+        call.sending.compression = CallCompression::new(compression, head.action.as_bytes());
+        common.prepare_for(call.sending.compression);
         call.clock.deadline = head.timeout_ms.map(|ms| after(now, Duration::from_millis(ms)));
-        call.set_timer(link, key);
+        call.set_timer(common, key);
         if let Some(terms) = head.stream {
             call.sending.limit_to(terms.credit);
         }
