@@ -3,7 +3,8 @@
 /// The longest request or reply that can be essential.
 const MAX_ESSENTIAL_BYTES: usize = 4096;
 
-/// A message of up to this size is not refused for the bad luck of straddling two reads.
+/// An unfinished message of up to this size is admitted as if it had arrived, so that it is not
+/// refused merely because it straddles two reads.
 const TINY_BYTES: usize = 1024;
 
 /// Up to this size an unfinished message has a mark of its own, so that peers that stall in the
@@ -116,7 +117,8 @@ pub(crate) enum Class {
     Urgent,
     /// A connection for which nothing else can make way. It may carry an essential call.
     LastConnection,
-    /// What lets a full node empty again.
+    /// A small call that frees memory or reports on it. It may use the whole budget, or a full node
+    /// could never be emptied.
     Essential,
 }
 
@@ -141,7 +143,8 @@ impl Category {
 pub(super) struct Usage {
     pub total: usize,
     by_category: [usize; Category::COUNT],
-    /// Each reservation in [`Category::Connections`] is one.
+    /// How many connections there are. Each has exactly one reservation in
+    /// [`Category::Connections`].
     connections: usize,
 }
 

@@ -24,8 +24,9 @@ pub(super) struct Account {
     pub raised: Option<RaisedMark>,
 }
 
-/// A mark above the streams' that waiting requests have come to need. It holds while the account
-/// has about the `room` that it had then, so that they do not pile up under it.
+/// A mark above that of streams, which a waiting request has earned because no room came free.
+/// Later requests may use it at once, but only while the account has about the `room` that it had
+/// then. Otherwise they would fill the budget up to the higher mark.
 #[derive(Clone, Copy)]
 pub(super) struct RaisedMark {
     pub class: Class,

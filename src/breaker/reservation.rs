@@ -30,12 +30,14 @@ impl Reservation {
         Self::adopt(budget.clone(), Category::Received, 0)
     }
 
-    /// An empty one that will be counted with this kind of traffic, whatever is merged into it.
+    /// An empty reservation in the category of `class`. Whatever is merged into it moves to that
+    /// category.
     pub(crate) fn empty_for(budget: &Breaker, class: Class) -> Self {
         Self::adopt(budget.clone(), class.category(), 0)
     }
 
-    /// An empty one for answers on their way out, which do not count against the streams' marks.
+    /// An empty reservation for answers on their way out, which do not count against the streams'
+    /// marks.
     pub(crate) fn for_sending(budget: &Breaker) -> Self {
         Self::adopt(budget.clone(), Category::Sending, 0)
     }
@@ -57,7 +59,8 @@ impl Reservation {
         Ok(())
     }
 
-    /// Adds `bytes` if that keeps within the marks of `class`. Doing without is no trip.
+    /// Adds `bytes` if that keeps within the marks of `class`, and returns whether it did. A
+    /// refusal does not count as a trip, since the caller can do without.
     pub(crate) fn grow_if_room(&mut self, class: Class, bytes: usize) -> bool {
         let (mut tree, id) = (self.budget.tree(), self.budget.0.id);
         let has_room = tree.ledger.lacking(id, class, bytes).is_none();

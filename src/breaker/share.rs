@@ -33,7 +33,7 @@ pub struct Share {
     bytes: usize,
     /// The part of `bytes` that is from beyond the allowance.
     borrowed_bytes: usize,
-    /// What it would have if it were alone.
+    /// The size that the share would have if no other were out.
     most_bytes: usize,
 }
 
@@ -93,7 +93,8 @@ impl Share {
         (self.bytes, self.borrowed_bytes) = (self.bytes + more, self.borrowed_bytes + more);
     }
 
-    /// Adds the least that `more` gives at any level, for its shares, its remaining and its whole bytes.
+    /// Grows the share by the least that `more` allows at any level of the tree. `more` gets that
+    /// level's number of shares, the bytes that remain of its allowance, and the whole allowance.
     fn add(&mut self, allowances: &mut Allowances, more: impl Fn(usize, usize, usize) -> usize) {
         let at_each_level = self.budget.path().map(|level| {
             let (allowance, whole) = (&allowances.0[&level.0.id], level.limit() / 4);

@@ -9,7 +9,7 @@ pub(crate) use super::queue::{Purpose, RuntimeId};
 use super::queue::{QueueTicket, WantedRoom};
 use super::{Breaker, Class, Priority, Reservation, Tree, Trip};
 
-/// A wish for one whole message. Dropping it gives up its place.
+/// A wait for room for one whole message. Dropping it gives up its place in the queue.
 #[derive(Debug)]
 pub(crate) struct Waiter {
     budget: Breaker,
@@ -45,7 +45,8 @@ impl Waiter {
         self
     }
 
-    /// A collector passes the budget, of the same tree, that holds what it `tally`.
+    /// Marks the waiter as a collector's. `tally` is the budget, of the same tree, that holds what
+    /// the collector has kept so far.
     pub(crate) fn keeping(mut self, tally: Option<&Breaker>) -> Self {
         debug_assert!(tally.is_none_or(|tally| tally.shares_tree_with(&self.budget)));
         self.tally = tally.cloned();
@@ -61,7 +62,8 @@ impl Waiter {
         {
             return Poll::Ready(Ok(room));
         }
-        // Such a request would seldom fit below the streams' mark, or never.
+        // A request of over half the budget would seldom fit below the streams' mark, or never, so
+        // it starts with a higher one.
         let is_huge_request = purpose != Purpose::Chunk && bytes > self.budget.limit() / 2;
         let class = if is_huge_request { Class::Unfinished } else { Class::Stream };
         let tally = self.tally.as_ref().map(|tally| tally.0.id);
@@ -105,7 +107,7 @@ impl Drop for Waiter {
     }
 }
 
-/// The duty to serve one tree's queue for as long as anyone is in line.
+/// The timer of one tree's queue. Whoever holds it must poll it for as long as anyone is in line.
 #[derive(Debug)]
 pub(crate) struct QueueTimer {
     budget: Breaker,
@@ -114,7 +116,8 @@ pub(crate) struct QueueTimer {
 }
 
 impl QueueTimer {
-    /// Serves the queue. Call again at the returned time or when woken; `None` ends the duty.
+    /// Serves the queue. Call it again at the returned time, or when woken. `None` means that
+    /// nobody is in line, and the timer is no longer needed.
     pub(crate) fn poll(&mut self, now: Instant, waker: &Waker) -> Option<Instant> {
         with_tree(&self.budget, |Tree { ledger, queue, .. }, wake| {
             let deadline = queue.serve(ledger, now, wake);

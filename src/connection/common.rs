@@ -34,7 +34,8 @@ pub(super) const PROBE_TOKEN: u64 = 0;
 
 #[derive(Debug)]
 pub(super) enum Phase {
-    /// Until both HELLOs are out. A listener that has terms waits to be told to accept.
+    /// The HELLOs have not both been sent. A listener that has agreed on terms stays here until it
+    /// is told to accept.
     Greeting {
         due: Instant,
     },
@@ -61,7 +62,7 @@ pub struct CommonState {
     pub(super) last_used: Option<Instant>,
     /// The highest token that a PONG has had.
     pub(super) answered_ping: u64,
-    /// All that was read and written.
+    /// How many bytes have been read and written in all.
     pub(super) carried_bytes: u64,
     pub(super) codecs: AvailableCodecs,
     /// What compression has taken off the batch that is being written.
@@ -101,7 +102,7 @@ impl CommonState {
         self.adjust_to_pace();
     }
 
-    /// Frames become short enough to be compressed, if a call wants that and they are not.
+    /// Lowers the frame limit to what a compressed frame may hold, once any call wants compression.
     #[inline]
     pub(super) fn prepare_for(&mut self, wanted: CallCompression) {
         let terms = self.terms.as_mut().filter(|terms| !wanted.is_off() && terms.codecs.0 != 0);

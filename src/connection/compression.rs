@@ -67,7 +67,7 @@ impl Compression {
     }
 }
 
-/// What a call wants of compression.
+/// The compression that a call has asked for.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct CallCompression {
     compression: Compression,
@@ -86,7 +86,7 @@ impl CallCompression {
     }
 }
 
-/// What a connection can offer to its calls for now.
+/// The codecs that a connection's calls can use at the link's present pace.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct AvailableCodecs {
     agreed: Codecs,

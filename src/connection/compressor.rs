@@ -11,18 +11,20 @@ use crate::breaker::{Breaker, Class, Reservation};
 use crate::frame::{Codec, FrameError, HEADER_BYTES, Header, Kind};
 use crate::wire::Payload;
 
-/// For so many actions, and as many calls, it is remembered apart whether their data shrinks.
+/// How many actions, and how many calls, have a back-off of their own. Beyond that, they share one.
 const LANES: usize = 16;
 
-/// After so many misses in a row, one frame in 64 is tried.
+/// The back-off stops growing after this many frames in a row have not shrunk. One frame in 64 is
+/// then tried.
 const MOST_MISSES: u8 = 7;
 
 /// Compresses a connection's batches, and remembers where that was of no use.
 #[derive(Debug, Default)]
 pub struct Compressor {
-    /// For the first frames of requests and replies.
+    /// The back-offs for the first frames of requests and replies, by their action's lane.
     by_action: [Backoff; LANES],
-    /// For all others. A call takes over the lane of an earlier one, and starts afresh.
+    /// The back-offs for all other frames, each with the id of its call. A call that takes over the
+    /// lane of an earlier one starts afresh.
     by_call: [(u64, Backoff); LANES],
 }
 
@@ -33,7 +35,8 @@ struct Backoff {
 }
 
 impl Backoff {
-    /// One miss alone costs nothing, so that data which alternates is never passed over.
+    /// Records whether a frame has shrunk. A single miss skips no frame, so that data which
+    /// alternates is never passed over.
     fn note(&mut self, has_shrunk: bool) {
         self.misses = if has_shrunk { 0 } else { MOST_MISSES.min(self.misses + 1) };
         self.frames_to_skip = (1 << self.misses.saturating_sub(1)) - 1;
@@ -129,7 +132,7 @@ impl Deflated {
     pub fn inflate(self) -> Inflated {
         let Self { header, codec, mut buffer, budget } = self;
         // The message has been admitted, so even a full budget must not stop it. The work is then
-        // outside the budget, but it never waits, so there is one such at most for each thread.
+        // not charged. It never waits, so each thread has at most one such piece of work.
         let mut charge = Reservation::empty(&budget);
         charge.grow_if_room(Class::Call, header.length as usize + codec.decompressor_bytes());
         let message = &mut buffer.bytes;

@@ -16,7 +16,8 @@ pub(super) struct Control {
     ping: Option<u64>,
     pong: Option<u64>,
     preamble_sent: bool,
-    /// What ended calls have left to pay for their last frames.
+    /// The charges of calls that have ended, which pay for their last frames until those are
+    /// written.
     charge: Option<Reservation>,
 }
 

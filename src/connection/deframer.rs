@@ -17,7 +17,8 @@ use crate::failure::Failure;
 use crate::frame::{Codec, FrameError, HEADER_BYTES, Header, Kind, PREAMBLE, check_preamble};
 use crate::util::after;
 
-/// From this many bytes on, a read of their own costs less than a copy.
+/// A body with at least this much to come is read straight into its buffer, since a read of its own
+/// then costs less than a copy.
 const LEND_BYTES: usize = 8 << 10;
 
 /// TLS fills a buffer in many small reads. A larger one could use up the turn that tokio gives a
@@ -80,7 +81,8 @@ impl Lent {
         self.buffer.bytes.len() - self.start
     }
 
-    /// Room for the rest of the frame and for the header after it, which saves a read.
+    /// The space to read into. It covers the rest of the frame and the next header, which saves a
+    /// read.
     pub fn space(&mut self) -> impl BufMut {
         let end = self.start + self.body_bytes.min(MAX_READ_BYTES) + HEADER_BYTES;
         let room = end - self.buffer.bytes.len();

@@ -10,7 +10,8 @@ use crate::frame::{Codec, Flags, Header, Kind};
 use crate::send_budget::Room;
 use crate::wire::Payload;
 
-/// Less than this saves too little to be worth a codec's start.
+/// A frame with fewer bytes than this is not compressed, since starting a codec would cost more
+/// than it saves.
 const MIN_COMPRESSED_BYTES: usize = 1024;
 
 /// What a call sends: a message, or a NEED, END or FAILURE that must stay behind the call's messages.

@@ -17,7 +17,7 @@ pub struct ConnectionTerms {
     pub max_frame_bytes: usize,
     pub max_message_bytes: usize,
     pub max_unfinished: usize,
-    /// Those that both sides have.
+    /// The codecs that both sides have.
     pub(crate) codecs: Codecs,
 }
 

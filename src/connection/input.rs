@@ -12,7 +12,7 @@ use super::{CallId, Cause, Close, Connection, Notice, Side, control_body, handsh
 use crate::failure::Failure;
 use crate::frame::{Codec, Codecs, Goodbye, HEADER_BYTES, Header, Kind, compressed};
 
-/// What came of some input.
+/// What [`Connection::handle_frames`] has done with its input.
 #[derive(Debug, Default)]
 pub struct InputOutcome {
     /// How many messages it completed or refused.
@@ -22,7 +22,8 @@ pub struct InputOutcome {
 }
 
 impl<S: Side> Connection<S> {
-    /// So many bytes have been read, and are about to be [handled](Connection::handle_frames).
+    /// Records that `bytes` have been read, and are about to be
+    /// [handled](Connection::handle_frames).
     pub fn handle_read(&mut self, now: Instant, bytes: usize) {
         if bytes > 0 {
             self.common.heard(now, bytes);
@@ -103,7 +104,8 @@ impl<S: Side> Connection<S> {
         }
     }
 
-    /// A listener may stop reading for as long as it has answers to send.
+    /// Restarts a caller's write timeout when an answer comes. A listener may stop reading for as
+    /// long as it has answers to send, so a blocked write is no fault of its own meanwhile.
     fn note_answer(&mut self, now: Instant) {
         if S::IS_CALLER {
             self.common.writing.restart_clock(&self.common.config, now);

@@ -86,7 +86,8 @@ const ANSWER_BYTES: usize = 1024;
 /// What a connection costs: its task, its state, and one control frame in each direction.
 pub const CONNECTION_BYTES: usize = 8 << 10;
 
-/// What one end knows about calls. An `Err` closes the connection.
+/// The part of a connection that differs between the caller and the listener: its calls. An `Err`
+/// from any method closes the connection.
 pub trait Side {
     const ROLE: Role;
     const IS_CALLER: bool = matches!(Self::ROLE, Role::Caller);
@@ -100,7 +101,8 @@ pub trait Side {
         arrived: bool,
     ) -> Result<Option<Reservation>, Failure>;
 
-    /// The message that was last refused begins with these bytes. No checksum has vouched for them.
+    /// Shows the first bytes of the message that was just refused, so that observers can be told
+    /// its action. No checksum has vouched for them.
     fn note_refused(&mut self, _header: Header, _start: &[u8]) {}
 
     fn handle_message(
@@ -111,7 +113,7 @@ pub trait Side {
         body: Buffer,
     ) -> Result<(), Failure>;
 
-    /// A FAILURE, CANCEL, ACK, NEED or END.
+    /// Handles a FAILURE, CANCEL, ACK, NEED or END.
     fn handle_control(
         &mut self,
         common: &mut CommonState,
@@ -183,7 +185,8 @@ impl<S: Side> Connection<S> {
         self.common.has_output() || self.is_drained()
     }
 
-    /// Since when closing would have interrupted nothing, if it would not now.
+    /// Since when the connection has had no call and nothing to write. It is `None` while it has
+    /// either.
     pub fn idle_since(&self) -> Option<Instant> {
         let is_idle = !self.has_calls() && self.common.writing.is_idle();
         is_idle.then(|| self.last_used().unwrap_or(self.common.began))

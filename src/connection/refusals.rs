@@ -18,10 +18,12 @@ use crate::frame::{Flags, HEADER_BYTES, Header, Kind};
 /// What a run costs beyond its failure. A queue may be twice as large as its contents.
 const RUN_BYTES: usize = 2 * size_of::<Run>();
 
-/// So many bytes of frames in a batch are part of the connection's fixed cost.
+/// This many bytes of refusals in a batch need no reservation. They are part of the connection's
+/// fixed cost.
 const FREE_FRAME_BYTES: usize = 1024;
 
-/// So many runs that the budget cannot pay for are too. A caller whose ids have no gaps needs one.
+/// This many runs that the budget cannot pay for are part of the fixed cost too. A caller whose ids
+/// have no gaps needs only one.
 const MAX_UNPAID_RUNS: usize = 32;
 
 /// A listener whose write is blocked stops reading at this many runs, or bytes of frames.
@@ -31,7 +33,7 @@ const BACKED_UP_BYTES: usize = 16 << 10;
 #[derive(Debug, Default)]
 pub(super) struct Refusals {
     runs: VecDeque<Run>,
-    /// What they will take on the wire.
+    /// How many bytes all the runs will take on the wire.
     frame_bytes: usize,
     unpaid_runs: usize,
     /// The one failure of all unpaid runs.
@@ -91,7 +93,7 @@ impl Refusals {
     pub(super) fn write(&mut self, budget: &Breaker, most_bytes: usize, batch: &mut Transmit) {
         let mut bytes = self.frame_bytes.min(most_bytes);
         let mut charge = Reservation::empty(budget);
-        // Half of what is left, so that essential calls still find room.
+        // Take no more than half of what is left, so that essential calls still find room.
         bytes = bytes.min(FREE_FRAME_BYTES.max(budget.room(Class::Essential) / 2));
         if bytes > FREE_FRAME_BYTES && !charge.grow_if_room(Class::Essential, bytes) {
             bytes = FREE_FRAME_BYTES;

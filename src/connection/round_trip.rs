@@ -13,7 +13,7 @@ const UNQUEUED_BYTES: u64 = 32 << 10;
 
 #[derive(Debug)]
 pub(super) struct RoundTrip {
-    /// The oldest question that has no answer yet.
+    /// When the oldest HELLO or PING was sent that has no response yet.
     asked: Option<Moment>,
     latest: Duration,
     measured: Instant,
@@ -36,12 +36,13 @@ pub(super) enum PeerResponse {
     Hello,
     /// The PONG for a probe.
     Pong,
-    /// Something that the peer may have sent before it had the question.
+    /// A frame that the peer may have sent before it had this side's, and which so says nothing of
+    /// the shortest round trip.
     Other,
 }
 
 impl RoundTrip {
-    /// The first question is the HELLO.
+    /// The first measure runs from now until the peer's HELLO.
     pub(super) fn new(now: Instant) -> Self {
         Self {
             asked: Some(Moment { time: now, carried_bytes: 0 }),
@@ -84,7 +85,7 @@ impl RoundTrip {
         self.asked.is_none() && now.saturating_duration_since(self.measured) >= STALE_AFTER
     }
 
-    /// A question that has been open for longer than the latest took counts in its place.
+    /// The latest measure, or the time for which a response has been awaited, if that is longer.
     pub(super) fn get(&self, now: Instant) -> Duration {
         let open = self.asked.map(|asked| now.saturating_duration_since(asked.time));
         self.latest.max(open.unwrap_or_default())

@@ -10,7 +10,8 @@ use crate::util::after;
 pub(super) struct Timers {
     /// Calls with the same timeout are due in the order of their keys, and need no tree.
     in_order: IdMap<Key, Instant>,
-    /// The last that was put among those.
+    /// The last timer that was put into `in_order`. Only a later key with a later time may follow
+    /// it.
     latest: Option<(Key, Instant)>,
     others: BTreeSet<(Instant, Key)>,
 }

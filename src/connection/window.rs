@@ -30,7 +30,8 @@ pub(super) struct Window {
     granted: u64,
     /// The furthest that the sender has sent, or has asked to.
     shown: u64,
-    /// These two back `granted - received`, except while the stream queues.
+    /// This and `unused` together reserve `granted - received`, except while the stream queues.
+    /// First credit is kept apart, because the budget has a mark for it.
     unused_first: Option<Reservation>,
     unused: Reservation,
     /// The offset that a blocked sender waits for.
@@ -163,9 +164,11 @@ impl Window {
         (bytes > self.window_bytes).then_some(bytes)
     }
 
-    /// What a window has grown by gets less of the budget, so that other streams keep their usual one.
-    /// Nor does a stream hold more than twice what it leaves free of that, so that equally quick ones
-    /// come to equal parts, and one that pauses has not taken it all.
+    /// Grants credit ahead of the reader, and returns whether it has.
+    ///
+    /// The part by which a window has grown has a lower mark, so that other streams keep their
+    /// usual window. A stream also holds no more than twice what it leaves free below that mark.
+    /// Equally quick streams then come to equal parts, and one that pauses has not taken it all.
     fn read_ahead(&mut self) -> bool {
         let has_grown = self.grown_bytes().is_some_and(|bytes| {
             let room = self.unused.budget().room(Class::GrownReadAhead);

@@ -271,9 +271,10 @@ impl<E: Endpoint> Driver<'_, E> {
         Ok(())
     }
 
-    /// A peer that has closed may have sent answers first, and said why. A write can fail before the
-    /// runtime knows that there is anything to read, so a caller reads on to the end. A listener
-    /// could not answer more requests, and looks only once.
+    /// Reads what is left after a write has failed, since a peer that has closed may have sent
+    /// answers first, and said why. A write can fail before the runtime knows that there is
+    /// anything to read, so a caller reads on to the end. A listener could not answer more
+    /// requests, and looks only once.
     async fn read_remaining_input(&mut self) {
         let mut turn = |cx: &mut Context<'_>| {
             self.messages = 0;
@@ -290,7 +291,8 @@ impl<E: Endpoint> Driver<'_, E> {
         }
     }
 
-    /// Ends the connection. Returns that there is no more to do.
+    /// Ends the connection after an I/O error. It always returns `false`, which tells
+    /// [`Driver::read_turn`]'s caller that there is no more to read.
     fn fail(&mut self, error: &io::Error) -> bool {
         self.is_broken = true;
         self.endpoint.drive(None, |connection| {

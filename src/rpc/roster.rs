@@ -23,7 +23,8 @@ use crate::failure::{Code, Failure};
 use crate::role::Role;
 use crate::util::lock;
 
-/// So few connections without a HELLO are more likely real callers in mid-handshake than a flood.
+/// Fewer connections without a HELLO than this are more likely real callers in mid-handshake than a
+/// flood.
 const FEW_NEWCOMERS: usize = 8;
 
 /// A connection that was made or used this lately is probably about to be used.
@@ -40,7 +41,7 @@ const MAX_EVICTIONS: usize = 16;
 
 /// A connection that has finished its handshake.
 pub(super) trait Member: Send + Sync {
-    /// How it stands, if it has no call.
+    /// Describes the connection if it is idle, and returns `None` while it has a call.
     fn idle(&self) -> Option<Idle>;
 
     /// Closes it, unless that would interrupt a call.
@@ -58,7 +59,7 @@ pub(super) struct Idle {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum AfterEviction {
     Nothing,
-    /// One try at writing its GOODBYE.
+    /// It tries once to write its GOODBYE.
     Goodbye,
     /// It stays open, or a request that crosses its GOODBYE would reset it. Its socket may also
     /// hold replies, which closing it would lose.
@@ -128,7 +129,7 @@ enum Resource {
     Socket,
 }
 
-/// How much it may hurt to close a connection.
+/// How badly room is needed, which decides the connections that may be closed for it.
 #[derive(Clone, Copy, PartialEq)]
 enum Urgency {
     /// One that has yet to make its first call stays for a second.

@@ -75,7 +75,7 @@ impl Encoded {
     }
 }
 
-/// What is kept, under the connection's lock, for the one who makes a call's messages.
+/// The state of a call's sender. It is kept under the connection's lock.
 #[derive(Default)]
 pub(super) struct SendState {
     /// Who waits for the call's own queue or credit.
@@ -171,7 +171,7 @@ impl SendState {
     }
 }
 
-/// Does what the send budget has ordered, if its reason still holds.
+/// Carries out a command of the send budget, if its reason still holds.
 pub(super) fn handle_command<S: Side>(connection: &mut Connection<S>, command: &Command) {
     let failure =
         |what: &str, trip| Failure::tripped("what waits for room", trip).with_context(what);

@@ -5,7 +5,8 @@ use std::sync::{PoisonError, RwLock};
 
 use crate::connection::{Config, MAX_NAME_BYTES};
 
-/// Each has a value. A name is added only once it has been served, and there is a limit even to that.
+/// A value for each name. A name is added only once it has been served, and only up to a limit, so
+/// that a stranger cannot fill the map.
 pub(super) struct ServedNames<T>(RwLock<HashMap<Box<[u8]>, T>>);
 
 impl<T: Clone> ServedNames<T> {

@@ -16,7 +16,7 @@ use crate::role::Role;
 /// No message is longer, so a larger claim counts as this.
 const MAX_CLAIM_BYTES: usize = 1 << 31;
 
-/// Names a holding. Lower tickets came first.
+/// Identifies a holding. Ids rise, so a lower one came first.
 pub(super) type HoldingId = u64;
 
 /// The step of the budget's clock. Room that receiving frees in a shared budget is found this late.
@@ -121,10 +121,11 @@ pub(super) struct Books {
     pub flows: BTreeMap<FlowId, Flow>,
     /// The flows in which someone waits: by what they hold above their floor, and then by their first waiter.
     pub line: BTreeSet<(usize, HoldingId, FlowId)>,
-    /// By weight, and without what is written off.
+    /// The sum of the [weights](Marks::weight) of all counted holdings. This is what the marks
+    /// limit.
     pub held_bytes: usize,
     pub held_without_credit: usize,
-    /// By length, for the stats.
+    /// The sum of the real lengths, including answers that do not count. Only the stats use it.
     used_bytes: usize,
     peak_bytes: usize,
     pub trips: u64,
@@ -329,8 +330,9 @@ impl Books {
         self.charge.as_mut().is_none_or(|charge| charge.grow_if_room(Class::Crowded, weight))
     }
 
-    /// Whether a flow's priority has all that it may queued on its connection, or about to be.
-    /// Older claims do not count, since their handlers may wait for each other, or for ever.
+    /// Whether the connection has reached its cap for the flow's priority. Queued answers count,
+    /// and so do the claims of this tick. Older claims do not, since their handlers may wait for
+    /// each other, or for ever.
     pub(super) fn is_capped(&self, flow: FlowId) -> bool {
         let SendQueue { queued_bytes, fresh_bytes, fresh_tick } =
             self.accounts[flow.account].queues[flow.priority];

@@ -27,8 +27,8 @@ impl Estimate {
         Self { learned: AtomicUsize::new(0), ..*self }
     }
 
-    /// The room to claim, if any. An action whose answers are large only now and then claims zero,
-    /// which still waits while its connection has all that it may queued.
+    /// The room to claim, if any. An action whose answers are large only now and then claims zero
+    /// bytes, so that it still waits while its connection is at its cap.
     #[inline]
     pub(crate) fn get(&self) -> Option<usize> {
         let learned = self.learned.load(Relaxed);

@@ -17,7 +17,8 @@ pub(crate) const SMALL_ANSWER_BYTES: usize = 4096;
 pub(super) struct Marks {
     pub ceiling: usize,
     planned: usize,
-    /// The most that one answer counts for. A longer one could never fit, and goes alone.
+    /// The most that one answer counts for. A longer one could never fit, so the rest of it is
+    /// outside the budget.
     largest: usize,
     pub connection_bytes: usize,
     /// The limit of a budget that also receives.

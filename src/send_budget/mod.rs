@@ -86,7 +86,7 @@ pub struct PeerReading {
     pub(crate) answered_ping: u64,
 }
 
-/// What a claim is for.
+/// A request for room for an answer that has yet to be made.
 #[derive(Debug)]
 pub(crate) struct WantedClaim {
     pub action: &'static str,
@@ -247,7 +247,7 @@ impl fmt::Debug for Room {
     }
 }
 
-/// The duty to tell the budget that time passes, for as long as anyone waits.
+/// The budget's clock. Whoever holds it must call [`Clock::tick`] for as long as any claim waits.
 pub(crate) struct Clock {
     budget: SendBudget,
     has_finished: bool,

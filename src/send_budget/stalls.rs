@@ -23,7 +23,7 @@ use super::turns::{LONG_WAIT, Obstacle};
 use crate::breaker::Trip;
 use crate::role::Role;
 
-/// The valve looks at every holding, so it does that less often than each tick.
+/// The check for stalls visits every holding, so it runs only once in this many ticks.
 const STALL_CHECK_TICKS: Tick = SECOND / 4;
 
 /// How long after a NEED the PING goes out, which is how long its reader has to grant the credit.
@@ -82,8 +82,11 @@ impl Books {
         }
     }
 
-    /// Requests have filled a shared budget, and only by running do they leave it. A handler that
-    /// has asked for room relies on it, so it waits until it can go alone.
+    /// Grants one stalled claim beyond the budget. Requests have filled a budget that both
+    /// directions share, and they leave it only by running. If another holding is uncharged
+    /// already, only a call that has not started is let through, and its claim is written off. A
+    /// handler that has asked for room relies on having it, so it waits until it can be the
+    /// uncharged one.
     fn let_one_through(&mut self) {
         let is_only_uncharged = self.uncharged_holdings == 0;
         let has_started =
@@ -103,7 +106,7 @@ impl Books {
         self.change(holding_id, |holding| holding.counting = Counting::WrittenOff);
     }
 
-    /// For the connections that have an answer which is about to count as standing still.
+    /// The PINGs for the connections that have an answer which is about to count as standing still.
     fn pings(&self) -> Vec<AddressedCommand> {
         let is_doubtful = |holding: &&Holding| {
             matches!(holding.stage, Stage::Blocked { need: Need::Written, .. })
@@ -195,7 +198,8 @@ impl Books {
     }
 }
 
-/// In the order in which they give way, which is by the harm that it does.
+/// Why a holding counts as standing still. The variants are in the order in which they give way,
+/// from the least harm to the most.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Stale {
     Claim,

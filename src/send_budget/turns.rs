@@ -12,9 +12,9 @@ pub(super) const LONG_WAIT: Tick = 10 * SECOND;
 /// What keeps a claim waiting.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Obstacle {
-    /// Its own connection has all that it may queued. That is nobody else's concern.
+    /// Its own connection has reached its cap. Claims of other connections may pass it.
     Connection,
-    /// It has no credit, and those without have all that they may.
+    /// It has no credit, and the holdings without credit have reached their mark.
     WithoutCredit,
     Budget,
 }
@@ -57,7 +57,8 @@ impl Books {
         });
     }
 
-    /// For a claim that has nobody ahead of it.
+    /// Reserves for a claim that has nobody ahead of it, if nothing is in its way. Returns whether
+    /// it has.
     pub(super) fn pay_for_claim(&mut self, flow: FlowId, bytes: usize) -> bool {
         self.obstacle(flow, bytes).is_none() && self.pay(bytes)
     }

@@ -24,10 +24,12 @@ use super::ledger::{AccountId, Ledger, RaisedMark, SubtreeSums};
 use super::{Class, Priority, Trip};
 use crate::util::after;
 
-/// Room counts as coming free for a request when it has grown by this part of what that wants.
+/// A waiting request has seen progress when its budget's room has grown by this part of what it
+/// wants.
 const PARTS_OF_PROGRESS: usize = 32;
 
-/// So many urgent waiters are tried against the reserve at a time.
+/// Each pass over the queue tries this many urgent waiters against the reserve, which bounds its
+/// cost.
 const URGENT_WAITERS_TRIED: usize = 64;
 
 /// What a stream or a request waits for.
@@ -58,7 +60,8 @@ pub(super) struct Queue {
     /// The accounts in which a waiter has first claim on the room that comes free.
     held_up: BTreeSet<AccountId>,
     collectors: Collectors,
-    /// What the calls of waiting requests hold, which only running would free.
+    /// What the calls of waiting requests hold already. They free it only by running, so a newcomer
+    /// cannot count on it.
     held_by_requests: SubtreeSums,
     last_trip: Option<Instant>,
     pub timers: Timers,
@@ -80,14 +83,16 @@ impl Timers {
 
 struct QueuedWaiter {
     want: WantedRoom,
-    /// The budget whose waiters it takes turns with.
+    /// The budget in which it competes with other waiters. See [`tickets`].
     contest: AccountId,
     state: WaiterState,
     waker: Option<Waker>,
     waiting_since: Instant,
     /// For a request, the most room that it has seen in this wait.
     most_room: Option<RoomSeen>,
-    /// When an earlier waiter was served, if this entry and those behind it have yet to learn it.
+    /// When a waiter ahead of this one was last served, which restarts the waits behind it. The
+    /// time is passed down the line only as far as [`Queue::serve`] looks, so that serving one
+    /// waiter does not cost a visit to all the others.
     restart: Option<Instant>,
     missed_offers: u32,
 }
@@ -169,7 +174,8 @@ impl Queue {
             let (class, beside) = match want.tally {
                 Some(_) => (want.class, self.collectors.kept_at(id)),
                 None if want.purpose == Purpose::Chunk => (want.class, 0),
-                // Twice, which leaves the first in line some room for whatever else there is.
+                // What waiting requests hold counts twice, so that the first in line has a margin
+                // for other traffic.
                 None => (Class::Unfinished, want.held_bytes + 2 * self.held_by_requests.at(id)),
             };
             (id, class, ledger[id].room_when_idle(class).saturating_sub(beside))
@@ -205,8 +211,8 @@ impl Queue {
         Ok(ticket)
     }
 
-    /// The consumer is here. On `Ready` the ticket is spent, and on `Ok` its bytes are counted
-    /// in that pool.
+    /// Polls a waiter on behalf of its consumer. On `Ready` the ticket is spent, and on `Ok` the
+    /// bytes have been reserved in the category that is returned.
     pub(super) fn poll(
         &mut self,
         ledger: &mut Ledger,
@@ -328,7 +334,8 @@ impl Queue {
         self.offers.first().map_or(deadline, |&(until, _)| earliest(deadline, until))
     }
 
-    /// Nobody else has a claim on the reserve, so nobody holds these up.
+    /// Offers the urgent reserve to urgent waiters. No other waiter may use it, so they need not
+    /// wait their turn in the line.
     fn offer_the_reserve(&mut self, ledger: &mut Ledger, now: Instant, wake: &mut Vec<Waker>) {
         let mut has_moved = false;
         for ticket in Vec::from_iter(self.urgent.iter().copied().take(URGENT_WAITERS_TRIED)) {
@@ -356,7 +363,8 @@ impl Queue {
         }
     }
 
-    /// Looks at a waiter. `restart` is the last time that one ahead of it was served.
+    /// Gathers what the policy needs to judge a waiter. `restart` is the last time that one ahead
+    /// of it was served.
     fn status(
         &mut self,
         ledger: &Ledger,
@@ -473,8 +481,8 @@ impl Queue {
     }
 }
 
-/// A request is about to get its room. If that took a raised mark, those after it need not stand
-/// still again to find that what is in the way does not move.
+/// Updates the raised mark for a request that is about to get its room. If the request needed a
+/// raised mark, later ones may use it at once: the room that is in their way is known not to move.
 fn note_mark(ledger: &mut Ledger, want: WantedRoom, earned_class: Option<Class>) {
     if want.purpose == Purpose::Chunk {
         return;

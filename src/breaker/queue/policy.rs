@@ -100,7 +100,8 @@ impl Policy {
             Some(budget) if is_request && now < request_hold_up_ends => {
                 Verdict::HoldUpRequests { budget, until: request_hold_up_ends }
             }
-            // Any time will do. Without one, nobody would look again when room comes free.
+            // Its own deadline ends this wait. It still needs some time here, since the queue's
+            // timer stops when it has none, and nobody would then see room come free.
             Some(_) if expires <= now => {
                 Verdict::Wait { until: Some(after(now, Breaker::DEFAULT_WAIT)) }
             }
@@ -108,8 +109,9 @@ impl Policy {
         }
     }
 
-    /// A higher mark for a request that began with `class`. Waiting must not fail one that would have
-    /// been admitted without, so the longer no room comes free, the further it may fill the budget.
+    /// The higher mark that a request of `class` has earned, if any. Waiting must not fail a
+    /// request that would have been admitted without waiting, so the longer no room comes free, the
+    /// further it may fill the budget.
     pub(super) fn raised_class(
         &self,
         now: Instant,
@@ -136,13 +138,14 @@ impl Policy {
                 .is_none_or(|tripped| now > after(tripped, self.base / PARTS_FOR_TRIP_AFTERMATH))
     }
 
-    /// Whether a reader that looks in `now` was there when its wait ran out. If not, it has not
-    /// been kept waiting, and its wait starts anew.
+    /// Whether a reader that polls at `now` was still waiting when its wait ran out. If it was not,
+    /// it has not been kept waiting, and its wait starts anew.
     pub(super) fn was_awaited(&self, now: Instant, expired: Instant) -> bool {
         now <= after(expired, self.hold_up_time())
     }
 
-    /// A reader that looks in only now and then gets four times as long with each miss.
+    /// How long room stays set aside for a waiter. It grows with each missed offer, so that a
+    /// reader that polls only now and then gets its room in the end.
     pub(super) fn offer_time(&self, missed_offers: u32) -> Duration {
         let grown = self.base / PARTS_FOR_FIRST_OFFER
             * OFFER_GROWTH.pow(missed_offers.min(MAX_OFFER_GROWTHS));

@@ -28,7 +28,7 @@ use crate::role::Role;
 
 #[derive(Debug, Default)]
 pub struct Caller {
-    /// Until the reader has had the call's end.
+    /// Each call is here until its reader has taken its reply or its failure.
     calls: IdMap<Key, Box<CallerCall>>,
     /// The calls that the peer knows of and that have not ended.
     on_the_wire: IdMap<CallId, Key>,
@@ -88,7 +88,7 @@ impl Connection<Caller> {
         self.side.open
     }
 
-    /// The latest measure. If that is old, a PING goes out for the next.
+    /// The latest measure of the round trip. If that is stale, a PING goes out to take a new one.
     pub fn round_trip(&mut self, now: Instant) -> Duration {
         if self.common.round_trip.is_stale(now) && self.is_usable() {
             self.common.probe(now);

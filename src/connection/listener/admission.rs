@@ -60,9 +60,10 @@ pub trait Actions: fmt::Debug + Send + Sync {
 #[derive(Debug)]
 pub struct Refused {
     id: CallId,
-    /// The name that the listener gives its action, or empty.
+    /// The name that the listener gives its action, or [`UNKNOWN_ACTION`].
     pub action: &'static str,
-    /// Nothing pays for this, so the calls of one read that have the same code share the first's.
+    /// No reservation pays for this, so the calls of one read that fail with the same code share
+    /// the first one's failure.
     pub failure: Arc<Failure>,
 }
 
@@ -242,7 +243,8 @@ impl Listener {
         }
     }
 
-    /// Has a call fit as it would have had to, had its caller not claimed better terms.
+    /// Admits a call again, on the terms that its action really has. Its caller has claimed better
+    /// ones, and must gain nothing by that.
     fn readmit(
         &mut self,
         common: &CommonState,
@@ -289,7 +291,8 @@ impl Listener {
         check_lengths_agree(&head, body.len())?;
         let mut intake_bytes = INTAKE_BYTES;
         if head.waiting_bytes.is_some() {
-            // A long head takes as much more of the share for waiting calls, so that fewer can wait.
+            // A long head counts against the share for waiting calls too, so that fewer such calls
+            // can wait.
             intake_bytes += (bytes.len() + head.charged_bytes()).min(config.budget.limit() / 32);
             held_bytes += head.charged_bytes() + intake_bytes + waiting_bytes + MESSAGE_BYTES;
         }
@@ -343,7 +346,7 @@ fn claim_of(header: Header) -> Admission {
     }
 }
 
-/// Holds what a head says of its body against the `body_bytes` that follow it.
+/// Checks the lengths that a head declares against the `body_bytes` that follow it.
 fn check_lengths_agree(head: &RequestHead, body_bytes: usize) -> Result<(), Failure> {
     let first_chunk_bytes = head.upload.and_then(|upload| upload.first_chunk_bytes).unwrap_or(0);
     let fault = match head.waiting_bytes {

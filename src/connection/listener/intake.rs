@@ -52,7 +52,8 @@ enum Stage {
 #[derive(Debug)]
 struct Promise {
     cost: usize,
-    /// From then on, the clock that every message has takes over.
+    /// Whether the message has begun to arrive. From then on, the deframer's arrival clock watches
+    /// it.
     has_begun: bool,
     /// By `due`, the connection must have carried something since it had `carried_bytes`.
     due: Instant,
@@ -102,7 +103,8 @@ impl Intake {
         Some(promise.due.min(promise.ends))
     }
 
-    /// A promised message is overdue. Returns whether the link has been too busy to blame the caller.
+    /// Handles a promised message that is overdue. Returns whether the promise goes on, which it
+    /// does if the link has been too busy for the caller to be blamed.
     pub(super) fn renew_promise(&mut self, common: &CommonState, now: Instant) -> bool {
         let Some(promise) = self.promise.as_mut().filter(|promise| !promise.has_begun) else {
             return true;
@@ -250,7 +252,8 @@ impl Listener {
         self.end_promise(common, key);
     }
 
-    /// The intake that a CHUNK, NEED or END is for, unless that frame has crossed with its end.
+    /// The intake that a CHUNK, NEED or END is for. It is `None` if the intake stopped while the
+    /// frame was on its way.
     fn intake_for(&mut self, header: Header) -> Result<Option<&mut Intake>, Failure> {
         if !self.is_open(CallId(header.call))? {
             return Ok(None);

@@ -47,9 +47,10 @@ pub enum ListenerEvent {
 #[derive(Debug)]
 pub struct Listener {
     actions: Arc<dyn Actions>,
-    /// From the first header until the last frame is in a batch. A call's key is its id.
+    /// Each call is here from its first header until its last frame is in a batch. Its key is its
+    /// id.
     calls: IdMap<Key, Box<ListenerCall>>,
-    /// Those of them whose last message is yet to be queued.
+    /// How many of `calls` have yet to queue their last message.
     open: usize,
     /// Handlers that have not ended, cancelled ones included.
     running: usize,
@@ -57,7 +58,8 @@ pub struct Listener {
     last_started: CallId,
     draining: bool,
     requests: Vec<Incoming>,
-    /// How many of those were last taken at once. As many are expected, so that the list need not grow.
+    /// How many requests were last taken at once. The next list starts with that capacity, so that
+    /// it seldom has to grow.
     last_requests: usize,
     events: Vec<ListenerEvent>,
     /// Calls that were refused since this was last taken.
@@ -127,7 +129,8 @@ impl Connection<Listener> {
         !self.side.requests.is_empty()
     }
 
-    /// Only input brings these. Take them before the events, which may be about them.
+    /// The requests that have arrived. Only input adds to them. Take them before the events, which
+    /// may be about them.
     pub fn take_requests(&mut self) -> Vec<Incoming> {
         self.side.last_requests = self.side.requests.len();
         mem::take(&mut self.side.requests)
@@ -138,7 +141,8 @@ impl Connection<Listener> {
         mem::take(&mut self.side.refused)
     }
 
-    /// Those calls, if the listener [is observed](Actions::is_observed). Only input brings these.
+    /// The calls that were refused, if the listener [is observed](Actions::is_observed). Only input
+    /// adds to them.
     pub fn take_observed_refusals(&mut self) -> Vec<Refused> {
         mem::take(&mut self.side.observed_refusals)
     }
@@ -348,7 +352,7 @@ impl Side for Listener {
             "the node made room for a message, but it did not come; check the link".to_owned()
         };
         let failure = Failure::temporary(Code::TIMED_OUT, message);
-        // Ahead of all messages, and so at once for one that is unfinished.
+        // The FAILURE goes ahead of all messages, so that it also ends one that is unfinished.
         let body = encode_control(&failure).into_bytes();
         common.control.push(Kind::Failure, Flags::NONE, CallId(key.0), &body);
         self.events.push(ListenerEvent::Failed(key, failure));

@@ -22,7 +22,7 @@ pub(super) struct Promises([PriorityPromises; Priority::ALL.len()]);
 #[derive(Debug, Default)]
 pub(super) struct PriorityPromises {
     promised_bytes: usize,
-    /// While it is shut, what `promised_bytes` must fall to.
+    /// Present while calls are held back. They may go on when `promised_bytes` has fallen to this.
     opens_at: Option<usize>,
     held_back: BTreeMap<HeldBackTicket, Key>,
     last_ticket: HeldBackTicket,

@@ -21,7 +21,7 @@ const FRAME_SECONDS: f64 = 0.05;
 /// Below this, headers and system calls cost more than a shorter wait is worth.
 const MIN_FRAME_BYTES: usize = 8 << 10;
 
-/// A message of up to this many full frames may have a place that is kept.
+/// A message of up to this many full frames may use a place that is kept for shorter messages.
 const FEW_FRAMES: usize = 4;
 
 /// An unfinished message is sent this many times as quickly as its receiver demands.
@@ -33,7 +33,8 @@ const LEAST_SHARE_OF_LONG: f64 = 1.0 / 8.0;
 /// Less waiting than this counts as none, so that a quick link returns to the cheap path.
 const NEGLIGIBLE_SECONDS: f64 = 1e-6;
 
-/// However slow the link, other calls must move too.
+/// Long messages get at most this share of the link, since other calls must move however slow it
+/// is.
 const MOST_SHARE_OF_LONG: f64 = 7.0 / 8.0;
 
 /// The pace is judged by about this many of the last bytes, or by the last second of waiting.
@@ -42,7 +43,7 @@ const PACE_BYTES: f64 = (1 << 20) as f64;
 /// The length of a message that takes several frames.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub(super) enum Length {
-    /// It does only because frames have shrunk.
+    /// It would fit one full frame, and takes several only because frames have shrunk.
     OneFullFrame,
     FewFrames,
     ManyFrames,
@@ -65,7 +66,9 @@ impl Limits {
         let demanded = config.min_arrival_bytes as f64 / config.arrival_period.as_secs_f64();
         let arrival_share = ARRIVAL_MARGIN * demanded / rate;
         let step_bytes = ((rate * FRAME_SECONDS) as usize).max(MIN_FRAME_BYTES);
-        // Together they should need no more than half the link, but a second place is worth all of it.
+        // The unfinished messages together should need no more than half the link. A second place
+        // is allowed even if it takes all of it, since with one a short message waits for a long
+        // one.
         let places = ((0.5 / arrival_share) as usize).max(if arrival_share <= 0.5 { 2 } else { 1 });
         Self {
             frame_bytes: step_bytes.min(terms.max_frame_bytes),
@@ -112,8 +115,7 @@ impl Limits {
         array::from_fn(|at| needed[at] + rest * weights[at] / all)
     }
 
-    /// The least that long messages get of a priority's `part` of the link. The pace is only an
-    /// estimate, hence the floor.
+    /// The least share that long messages get of a priority's `part` of the link.
     pub(super) fn least_share_of_long(&self, unfinished: usize, part: f64) -> f64 {
         (unfinished as f64 * self.arrival_share / part)
             .clamp(LEAST_SHARE_OF_LONG, MOST_SHARE_OF_LONG)

@@ -25,12 +25,13 @@ pub(super) struct LongMessages([OfPriority; PRIORITIES]);
 struct OfPriority {
     /// Those that have a place, in the order of their turns.
     placed: VecDeque<(TurnTicket, Waiting)>,
-    /// For each length.
+    /// The messages that wait for a place, in one queue for each [`Length`].
     queues: [IdMap<TurnTicket, Waiting>; LENGTHS.len()],
 }
 
 impl LongMessages {
-    /// How many wait for a turn. None does, while they all lack a place and cannot have one.
+    /// How many messages of this priority wait for a turn. It is zero while none of them has a
+    /// place or could get one.
     #[inline]
     pub(super) fn ready(&self, priority: Priority, limits: &Limits) -> usize {
         let OfPriority { placed, queues } = &self.0[priority as usize];

@@ -13,11 +13,12 @@ impl<const RIVALS: usize> Default for Shares<RIVALS> {
 }
 
 impl<const RIVALS: usize> Shares<RIVALS> {
-    /// Of the rivals that have anything `waiting`, the one that is least ahead for its weight. It
-    /// is level then, and the others catch up by as much as their weights give them in that time.
+    /// Picks, of the rivals that have anything `waiting`, the one that is least ahead for its
+    /// weight. Its lead becomes zero, and those of the others shrink in proportion to their
+    /// weights.
     ///
-    /// None counts as more than `most_ahead`: a frame from before the link was known to be slow
-    /// must not cost its sender many seconds.
+    /// No lead counts as more than `most_ahead`, so that a frame from before the link was known to
+    /// be slow does not cost its sender many seconds.
     #[inline]
     pub(super) fn next(
         &mut self,

@@ -49,7 +49,7 @@ struct State {
     driver: Option<Waker>,
     /// How often the driver has been here.
     turns: u64,
-    /// When a call first saw that it owes a request a turn, which it has not had since.
+    /// When a call first saw that the driver was woken for a request and has not run since.
     neglected_since: Option<Instant>,
     /// Whether its task was found not to run. It then takes no new calls.
     is_retired: bool,
@@ -133,13 +133,14 @@ impl CallerConnection {
         DriverActivity { turns: state.turns, neglected_since }
     }
 
-    /// Has later calls dial anew. Those that are open go on, if the task ever does.
+    /// Makes later calls dial anew, because the driver does not run. Open calls go on if it ever
+    /// does.
     pub(super) fn retire(&self) {
         lock(&self.state).is_retired = true;
         self.watchers.notify_waiters();
     }
 
-    /// Has later calls dial anew, and closes when those that are open have ended.
+    /// Makes later calls dial anew, and closes the connection when its open calls have ended.
     pub(super) fn expire(&self) {
         self.update(Connection::retire);
         self.watchers.notify_waiters();
@@ -405,7 +406,7 @@ impl ConnectionHandle {
         address: &str,
     ) -> Result<Arc<Self>, Failure> {
         let peer = |node, versions| Arc::new(Peer::new(address.to_owned(), node, versions));
-        // Made first, so that a handshake that is given up closes its connection.
+        // The handle is made first, so that a handshake that is given up closes its connection.
         let mut handle = Self {
             connection,
             versions: Versions::ANY,

@@ -58,7 +58,7 @@ pub(super) struct Exchange {
     pub plan: CallPlan,
     stage: Stage,
     resends: u8,
-    /// Those of the last attempt.
+    /// The versions of the connection on which the request was last sent.
     versions: Versions,
     /// Present if the client has observers.
     observation: Option<Box<Observation>>,
@@ -348,7 +348,7 @@ impl OpenCall {
         Poll::Ready(ended)
     }
 
-    /// Ready if it has ended the call.
+    /// Is ready once the watchdog has failed the call.
     fn poll_watchdog(&mut self, cx: &mut Context<'_>, plan: &CallPlan) -> Poll<()> {
         let CallPlan { remote, options, .. } = plan;
         let call = (&*self.handle.connection, self.key);

@@ -8,8 +8,8 @@ use tokio::time::sleep;
 use super::connection::CallerConnection;
 use crate::connection::{Config, ConnectionStatus};
 
-/// How often a connection is looked at within its `max_idle`. Looking costs calls nothing, as
-/// noting the time of each would.
+/// How often a connection is checked within its `max_idle`. Checking costs its calls nothing,
+/// whereas recording the time of each call would.
 const LOOKS: u32 = 2;
 
 pub(super) fn is_wanted(config: &Config) -> bool {

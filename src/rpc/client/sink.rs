@@ -133,7 +133,8 @@ impl<Chunk: Message> DuplexSender<Chunk> {
         let has_room = |connection: &CallerConnection, waker: &Waker| {
             connection.poll_send(waker, call, &mut None)
         };
-        // Unlike a handler's answer, this one need never find the budget full: its length is known.
+        // The chunk's length is known, so it claims its room first. Unlike a handler's answer, it
+        // then never finds the budget full.
         let is_sent = self.while_open(has_room).await?
             && self.claim(cost).await?
             && self
@@ -183,7 +184,8 @@ impl<Chunk: Message> DuplexSender<Chunk> {
         self.while_open(|connection, waker| connection.poll_claim(waker, key, &mut want)).await
     }
 
-    /// Waits for `poll`, which says whether the call still takes chunks. Fails if the call has.
+    /// Waits for `poll`, and returns whether the call still takes chunks. If it has failed, this
+    /// returns its failure.
     async fn while_open(
         &mut self,
         mut poll: impl FnMut(&CallerConnection, &Waker) -> Poll<Sendable>,

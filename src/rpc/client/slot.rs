@@ -56,9 +56,10 @@ pub(super) struct Slot {
 #[derive(Default)]
 struct State {
     current: Option<Arc<ConnectionHandle>>,
-    /// That connection, and earlier ones that calls keep open.
+    /// The current connection, and earlier ones that calls keep open.
     connections: Vec<Weak<ConnectionHandle>>,
-    /// One for each runtime that waits, since any other may stand still.
+    /// The dials that are under way. Each runtime that waits has its own, since any other may stand
+    /// still.
     dials: Vec<Dial>,
     backoff: Option<ExponentialBackoff>,
     next_dial: Option<Instant>,
@@ -72,11 +73,12 @@ struct Dial {
     runtime: Option<runtime::Id>,
     result: Dialling,
     began: Instant,
-    /// Gone when its task has ended, however that did.
+    /// This is dangling once the dial's task has ended, whether it finished, panicked or lost its
+    /// runtime.
     is_running: Weak<()>,
 }
 
-/// Held by a dial's task.
+/// A dial's task holds this. Dropping it marks the dial as ended, and tells the watchers.
 struct DialGuard {
     token: Option<Arc<()>>,
     watchers: Arc<Notify>,
@@ -133,7 +135,8 @@ impl Slot {
         }
     }
 
-    /// The last dial's failure, while that is news: it is recent, or was when the next dial began.
+    /// The last dial's failure, unless it is stale. It counts if it is recent, or was when the
+    /// running dial began.
     pub(super) fn known_failure(&self, config: &Config) -> Option<Failure> {
         let state = lock(&self.state);
         let (failure, at) = state.failed.as_ref()?;

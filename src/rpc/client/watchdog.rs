@@ -20,12 +20,12 @@ use crate::util::after;
 /// How long a connection's task may leave a request unwritten, without having had a turn.
 const PATIENCE: Duration = Duration::from_millis(500);
 
-/// Has a watchdog for as long as its call is polled on another runtime than its connection's.
+/// A watchdog that is made only when its call is polled on another runtime than its connection's.
 #[derive(Default)]
 pub(super) struct LazyWatchdog(Option<Box<Watchdog>>);
 
 impl LazyWatchdog {
-    /// Ready if it has ended the call.
+    /// Is ready once the watchdog has failed the call.
     pub(super) fn poll(
         &mut self,
         cx: &mut Context<'_>,
@@ -69,7 +69,7 @@ enum Alarm {
 
 impl Watchdog {
     fn new(runtime: runtime::Id) -> Self {
-        // It looks at once, and so learns the real count.
+        // The timer fires at once, so the first poll learns the real count of turns.
         Self { runtime, timer: Box::pin(sleep_until(now().into())), turns: 0, still_since: now() }
     }
 

@@ -36,7 +36,7 @@ pub(super) struct ListenerConnection {
     pub peer: OnceLock<Peer>,
     pub draining: CancellationToken,
     account: Account,
-    /// The connection's, for a producer or a reader that has a thread of its own.
+    /// The connection's runtime, which a sender or a reader borrows if it has a thread of its own.
     runtime: Handle,
     state: Mutex<State>,
     /// Calls whose handlers ended while `state` was locked, and whether there may be any.

@@ -55,7 +55,7 @@ impl CallExtras {
             .map_or(NO_NAME, |name| crc32fast::hash(name.as_bytes()))
     }
 
-    /// The name is a real one, so later calls of it go by what this one learns.
+    /// Records that the name is a real one, so that later calls of it use this call's estimate.
     pub(super) fn keep_name(&self, config: &Config) {
         let was_known = self.is_vouched_for.swap(true, Relaxed);
         if let (Some(name), Some(estimate), false) = (&self.name, &self.estimate, was_known)
@@ -83,7 +83,7 @@ impl CallExtras {
 /// have the calls of all others wait for room.
 pub(super) struct NamedEstimate {
     pub value: Arc<Estimate>,
-    /// Present if the name is not there yet.
+    /// The map that is to keep the estimate, if the name is not in it yet.
     belongs_in: Option<Arc<Estimates>>,
 }
 

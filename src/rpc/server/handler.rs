@@ -345,7 +345,8 @@ impl PendingRequest {
         Poll::Ready(Ok(()))
     }
 
-    /// Comes before any wait, so that a tenant's waiting calls count against that tenant.
+    /// Moves the call to the budget that the application chooses. This comes before any wait, so
+    /// that a tenant's waiting calls count against that tenant.
     fn move_to_own_budget(&mut self, call: &CallContext) -> Result<(), Failure> {
         if let (Ok(_), Some((setup, buffer_charge))) = (&self.route, &self.movable)
             && let Some(budget) = setup.choose_budget.as_ref().and_then(|choose| choose(call))

@@ -16,7 +16,7 @@ use crate::failure::{Code, Failure};
 use crate::rpc::observers::GivenName;
 use crate::rpc::{EndedCall, now};
 
-/// One call's part of that, on a server that has any interceptor or observer.
+/// The hooks' state for one call. Only a server with an interceptor or an observer makes it.
 pub(super) struct Hooks {
     setup: Arc<Setup>,
     pub spans: Vec<Span>,
@@ -65,7 +65,8 @@ impl Hooks {
     }
 }
 
-/// For the calls that their connection has refused, and that so never had a task.
+/// Tells the observers of the calls that their connection has refused, and that so never had a
+/// task.
 pub(super) fn notify_observers_of_refusals(
     setup: &Setup,
     connection: &ListenerConnection,

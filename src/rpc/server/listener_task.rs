@@ -147,7 +147,8 @@ impl Endpoint for ListenerTask {
             let task = HandlerTask::new(&self.server.setup, &self.connection, incoming);
             (Arc::downgrade(&task.call.0) as _, task)
         });
-        // Those that were cancelled meanwhile know it by now, as every later call must see.
+        // The tasks are spawned only after the lock is released. By then, the calls that were
+        // cancelled in the same read have been told, which every later call must be able to see.
         tasks.into_iter().for_each(|task| task.spawn(&self.server.setup.running_to_end));
         if !refusals.is_empty() {
             notify_observers_of_refusals(&self.server.setup, &self.connection, &refusals);
