@@ -25,11 +25,13 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     while let Some(chunk) = export.try_next().await? {
         received += chunk.len();
     }
-    assert!(received == 64 * MIB && budget.peak() < 3 * MIB, "one chunk and one window");
+    assert_eq!(received, 64 * MIB);
+    assert!(budget.peak() < 3 * MIB, "one chunk and one window");
     println!("streamed {received} bytes, holding at most {}", budget.peak());
 
     let failure = node.stream(EXPORT, 64).collect().await.unwrap_err();
-    assert!(failure.code() == Code::TOO_LARGE && budget.peak() <= 8 * MIB);
+    assert_eq!(failure.code(), Code::TOO_LARGE);
+    assert!(budget.peak() < 7 * MIB, "a collector leaves room for other calls");
     println!("collected: {failure}");
     Ok(())
 }

@@ -167,7 +167,8 @@ async fn search(case: &Arc<Case>, nodes: usize, random: &mut fastrand::Rng) -> E
     let found = Expected { total, max_score: results.best_score(), hits: hits.collect() };
     drop(results);
     client.close().await;
-    assert!(data_nodes.iter().all(|node| node.open_contexts() == 0) && client.budget().used() == 0);
+    assert!(data_nodes.iter().all(|node| node.open_contexts() == 0));
+    assert_eq!(client.budget().used(), 0);
     found
 }
 

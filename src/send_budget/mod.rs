@@ -20,6 +20,8 @@ mod books;
 mod estimate;
 mod marks;
 mod stalls;
+#[cfg(test)]
+mod tests;
 mod turns;
 
 use std::fmt;

@@ -48,7 +48,8 @@ pub fn run(input: &[u8]) {
             assert!(body != valid || reply.iter().all(|&byte| byte == 0));
         }
         Received::Failed(failure) => {
-            assert!(failure.code() == Code::PROTOCOL && !must_pass, "{failure}")
+            assert_eq!(failure.code(), Code::PROTOCOL, "{failure}");
+            assert!(!must_pass, "{failure}");
         }
         // The frame has come to hold less than the whole message, and inflated to just that.
         Received::Pending => assert!(body[..4] < valid[..4]),

@@ -48,7 +48,7 @@ pub fn run(input: &[u8]) {
     } else {
         caller(config, &budget, &mut choices)
     }
-    assert!(budget.used() == 0 && budget.peak() <= budget.limit());
+    assert_eq!(budget.used(), 0, "a connection that has gone holds nothing");
 }
 
 fn listener(config: Config, budget: &Breaker, choices: &mut Choices<'_>) {

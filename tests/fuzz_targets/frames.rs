@@ -46,7 +46,8 @@ pub fn run(input: &[u8]) {
     let mut inspector = Inspector::new();
     let described = [Direction::ToListener, Direction::ToCaller]
         .map(|direction| inspector.feed(direction, &stream).len());
-    assert!(described[0] == described[1] && described[0] >= in_pieces.len());
+    assert_eq!(described[0], described[1]);
+    assert!(described[0] >= in_pieces.len());
 }
 
 fn decode(stream: &[u8], read_bytes: usize) -> (Vec<Frame>, bool) {

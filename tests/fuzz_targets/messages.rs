@@ -4,6 +4,7 @@ use bytes::Bytes;
 use shardwire::breaker::Breaker;
 use shardwire::internals::{BuiltIn, Style, built_in_messages, to_json};
 use shardwire::search::Cursor;
+use shardwire::wire::DecodeErrorKind;
 
 use super::{Choices, all_versions, valid_message};
 
@@ -15,15 +16,20 @@ pub fn run(input: &[u8]) {
     let raw = Bytes::copy_from_slice(choices.0);
     check_cursor(&raw);
     for versions in all_versions() {
-        if let Ok(again) = recode(&raw, versions, &budget) {
-            assert_eq!(again, raw);
+        match recode(&raw, versions, &budget) {
+            Ok(again) => assert_eq!(again, raw),
+            Err(error) if error.kind() == DecodeErrorKind::OverBudget => {}
+            Err(error) => {
+                let with_room = recode(&raw, versions, &Breaker::new(1 << 20));
+                assert!(with_room.is_err(), "a lack of room was reported as: {error}");
+            }
         }
         to_json(schema, &raw, versions, Style::Brief).ok();
         if let Some(valid) = valid_message(schema, versions, &mut Choices(&raw)) {
             assert_eq!(recode(&valid, versions, &Breaker::new(1 << 20)).unwrap(), valid);
             to_json(schema, &valid, versions, Style::Full).unwrap();
         }
-        assert!(budget.used() == 0 && budget.peak() <= budget.limit());
+        assert_eq!(budget.used(), 0);
     }
 }
 

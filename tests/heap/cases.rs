@@ -237,8 +237,9 @@ async fn make_load(case: &'static Case, config: Config, load: usize, address: &s
     for task in tasks {
         succeeded += usize::from(task.await.unwrap());
     }
+    assert!(succeeded > 0, "{succeeded} of {load} succeeded");
     assert!(
-        succeeded > 0 && (!["streams", "waiting requests"].contains(&name) || succeeded == load),
+        !["streams", "waiting requests"].contains(&name) || succeeded == load,
         "{succeeded} of {load} succeeded"
     );
     before

@@ -108,7 +108,8 @@ fn measure(case: &Case, scale: usize) -> (usize, usize) {
         .unwrap();
     let mut lines = BufReader::new(server.stdout.take().unwrap()).lines();
     let client = command("as-client", &lines.next().unwrap().unwrap()).output().unwrap();
-    assert!(server.wait().unwrap().success() && client.status.success(), "{} failed", case.name);
+    assert!(server.wait().unwrap().success(), "{} failed", case.name);
+    assert!(client.status.success(), "{} failed", case.name);
     let report = match case.measured {
         Measured::Client => String::from_utf8(client.stdout).unwrap(),
         _ => lines.next().unwrap().unwrap(),

@@ -47,7 +47,8 @@ async fn halving_saves_a_page_whose_slow_documents_come_last() {
     };
     let mut sink = Timed { takes: |_, items: &[Item]| items.iter().map(cost).sum(), sizes: vec![] };
     let result = Indexer::new().run(&mut Pages(1), &mut sink, &mut None).await;
-    assert!(result.is_ok() && sink.sizes.len() < 50, "{result:?}: {:?}", sink.sizes);
+    assert!(result.is_ok(), "{result:?}: {:?}", sink.sizes);
+    assert!(sink.sizes.len() < 50, "{result:?}: {:?}", sink.sizes);
 }
 
 /// A request takes 31 s whatever its size, but for a stall at the start.

@@ -131,7 +131,8 @@ async fn a_flood_of_cancelled_calls_leaves_the_connection_alive_and_handlers_bou
         assert!(link.server.stats().calls <= 101);
     }
     let refusal = link.node.call(BYTES, 0).await.unwrap_err();
-    assert!(refusal.never_ran() && refusal.message().contains("max_calls"));
+    assert!(refusal.never_ran());
+    assert!(refusal.message().contains("max_calls"));
     release.send_replace(true);
     until("the handlers have ended", || link.server.stats().calls == 0).await;
     link.node.call(BYTES, 0).await.unwrap();
@@ -162,7 +163,8 @@ async fn blocking_work_sees_the_deadline_and_stays_charged_until_it_ends() {
     let failure = link.node.call(HANG, ()).timeout(Duration::from_millis(300)).await.unwrap_err();
     assert_eq!(failure.code(), Code::TIMED_OUT);
     assert!(seen.recv().await.unwrap().unwrap() < Duration::from_millis(300));
-    assert!(link.server.stats().calls == 1 && link.server.budget().used() > idle);
+    assert_eq!(link.server.stats().calls, 1);
+    assert!(link.server.budget().used() > idle);
     finish.wait();
     link.finish().await;
 }
@@ -213,11 +215,9 @@ async fn an_unknown_code_action_or_header_concerns_that_call_alone() {
     assert_eq!((failure.code().get(), failure.is_temporary()), (999, true));
     assert_eq!(failure.to_string(), r"from the \u{1b}[31mfuture\n");
     let failure = link.node.call(Action::<(), ()>::new("novel"), ()).await.unwrap_err();
-    assert!(
-        failure.code() == Code::UNKNOWN_ACTION
-            && failure.never_ran()
-            && failure.message().contains("novel")
-    );
+    assert_eq!(failure.code(), Code::UNKNOWN_ACTION);
+    assert!(failure.never_ran());
+    assert!(failure.message().contains("novel"));
     link.node.call(BYTES, 1).header("novel", "header").await.unwrap();
     assert_eq!(link.client.stats().connections_total, 1);
     link.finish().await;
@@ -313,7 +313,8 @@ async fn a_call_that_claims_to_be_essential_counts_against_max_calls() {
     let only = tokio::spawn(link.node.call(HANG.essential(), ()).into_future());
     assert_eq!(events.recv().await, Some("started"));
     let failure = link.node.call(BYTES.essential(), 1).await.unwrap_err();
-    assert!(failure.never_ran() && failure.message().contains("max_calls"), "{failure}");
+    assert!(failure.never_ran(), "{failure}");
+    assert!(failure.message().contains("max_calls"), "{failure}");
     only.abort();
     link.finish().await;
 }
@@ -329,7 +330,9 @@ async fn a_reply_waits_behind_a_chunk_whose_send_was_given_up() {
     let stream = link.node.stream(HASTY, ());
     let whole = tokio::time::timeout(Duration::from_secs(1), stream.collect()).await;
     let whole = whole.unwrap().unwrap();
-    assert!(whole.chunks.len() == 1 && *whole.chunks[0] == bytes(2 * MIB) && *whole.reply == 7);
+    assert_eq!(whole.chunks.len(), 1);
+    assert!(*whole.chunks[0] == bytes(2 * MIB), "the chunk has changed");
+    assert_eq!(*whole.reply, 7);
     drop(whole);
     link.finish().await;
 }

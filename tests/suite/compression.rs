@@ -145,7 +145,9 @@ async fn noise_goes_as_it_is_and_does_not_keep_another_action_from_being_compres
             link.node.upload(PUT, ()).only_chunk(text(5000)).await.unwrap().finish().await.unwrap();
             compressed.push(!codecs_used(&recorder).is_empty());
         }
-        assert!(compressed.is_sorted() && !compressed[10] && compressed[64], "{compressed:?}");
+        assert!(compressed.is_sorted(), "{compressed:?}");
+        assert!(!compressed[10], "{compressed:?}");
+        assert!(compressed[64], "{compressed:?}");
         link.finish().await;
     }
 }

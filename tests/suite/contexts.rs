@@ -42,7 +42,8 @@ async fn a_search_that_is_dropped_at_any_await_leaves_no_context() {
             cluster.finish().await;
             assert!(dropped.elapsed() < Duration::from_secs(1));
             if let Some(numbers) = finished {
-                assert!(numbers == all(30) && awaits > 8, "{awaits}");
+                assert_eq!(numbers, all(30), "{awaits}");
+                assert!(awaits > 8, "{awaits}");
                 break;
             }
             awaits += 1;
@@ -174,7 +175,8 @@ async fn a_node_opens_no_more_contexts_than_its_limit() {
     let shards = [0, 1].map(|shard| Shard::new(shard, [link.node.address()]));
     let query = Numbers { documents: 9, shards: 2, ..Numbers::default() };
     let error = Search::new(&link.client, query, shards).await.unwrap_err();
-    assert!(error.is_temporary() && error.to_string().contains("max_contexts"), "{error}");
+    assert!(error.is_temporary(), "{error}");
+    assert!(error.to_string().contains("max_contexts"), "{error}");
     link.finish().await;
     assert_eq!(node.open_contexts(), 0);
 }

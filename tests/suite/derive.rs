@@ -76,7 +76,7 @@ fn what_a_version_lacks_is_neither_sent_nor_read() {
 }
 
 #[test]
-fn the_older_macro_gives_the_same_bytes() {
+fn the_message_macro_gives_the_same_bytes_as_the_derive() {
     message! {
         #[derive(Debug, PartialEq)]
         enum Numbered { 1 => Line(Ends), 0 => Point }

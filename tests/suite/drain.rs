@@ -121,7 +121,8 @@ async fn no_search_fails_while_each_node_in_turn_is_upgraded() {
     for version in [2, 3] {
         for node in &mut nodes {
             more_searches().await;
-            assert!(node.1.drain(PATIENCE).await && node.0.open_contexts() == 0);
+            assert!(node.1.drain(PATIENCE).await);
+            assert_eq!(node.0.open_contexts(), 0);
             more_searches().await;
             *node = start(&node.2, version).await;
         }

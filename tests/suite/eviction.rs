@@ -148,6 +148,7 @@ async fn a_first_call_that_crosses_an_eviction_is_sent_again() {
     sleep(Duration::from_millis(5)).await;
     let _newcomer = connect(&link.network, 1).await;
     call.await.unwrap().unwrap();
+    assert_eq!(link.client.stats().connections_total, 2, "the first one must have been evicted");
 }
 
 #[tokio::test(start_paused = true)]

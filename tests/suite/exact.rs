@@ -211,10 +211,8 @@ async fn an_old_node_and_an_engine_that_has_not_opted_in_say_so() {
             cluster.search(9).fuse(Fusion::reciprocal_rank(2)),
         ] {
             let error = search.await.unwrap_err();
-            assert!(
-                error.code() == Code::UNSUPPORTED && error.to_string().contains(words),
-                "{error}"
-            );
+            assert_eq!(error.code(), Code::UNSUPPORTED, "{error}");
+            assert!(error.to_string().contains(words), "{error}");
         }
         cluster.finish().await;
     }

@@ -54,7 +54,8 @@ fn a_second_round_that_fails_while_the_search_seems_doomed_does_not_spin() {
             done.send(outcome.map(drop).map_err(|error| error.code())).ok();
         });
     });
-    ended.recv_timeout(Duration::from_secs(60)).expect("the search never ends").unwrap_err();
+    let outcome = ended.recv_timeout(Duration::from_secs(60)).expect("the search never ends");
+    assert_eq!(outcome, Err(Code::INVALID_REQUEST));
 }
 
 #[tokio::test(start_paused = true)]
@@ -75,7 +76,8 @@ async fn searches_at_a_point_are_charged_and_counted_on_the_node() {
     }
     settle().await;
     let grown = library.nodes[0].1.budget().used().saturating_sub(before);
-    assert!(kept.len() == 1 && grown >= 1536, "{} leases are charged {grown} bytes", kept.len());
+    assert_eq!(kept.len(), 1, "{} leases are charged {grown} bytes", kept.len());
+    assert!(grown >= 1536, "{} leases are charged {grown} bytes", kept.len());
 }
 
 #[tokio::test(start_paused = true)]

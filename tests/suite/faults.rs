@@ -76,7 +76,8 @@ async fn a_silent_link_is_noticed_by_ping_and_the_next_call_dials_again() {
     directions.iter().for_each(testing::Link::stall);
     let started = Instant::now();
     let failure = link.node.call(BYTES, 1).await.unwrap_err();
-    assert!(failure.code() == Code::CONNECTION_LOST && !failure.never_ran(), "{failure:?}");
+    assert_eq!(failure.code(), Code::CONNECTION_LOST, "{failure:?}");
+    assert!(!failure.never_ran(), "{failure:?}");
     assert_eq!(started.elapsed(), Duration::from_secs(20));
     directions.iter().for_each(testing::Link::resume);
     link.node.call(BYTES, 1).await.unwrap();

@@ -84,9 +84,8 @@ async fn an_engine_that_fails_in_mid_fetch_stops_and_the_coordinator_hears_why()
             (failure.message(), failure.detail("shard")),
             ("shard 1: the disk is gone", Some("1"))
         );
-        assert!(
-            outcomes.len() > 500 && (0..).zip(outcomes).all(|(due, number)| number.unwrap() == due)
-        );
+        assert!(outcomes.len() > 500);
+        assert!((0..).zip(outcomes).all(|(due, number)| number.unwrap() == due));
         assert!(cluster.nodes[0].toy().documents_read.load(SeqCst) < 1400);
         cluster.finish().await;
     }
@@ -169,7 +168,8 @@ async fn without_a_context_another_copy_serves_the_fetch_and_reports_what_is_gon
             }
             let fetched = fetch.next().await.unwrap().unwrap();
             let source = (due != 294).then(|| cluster::source(due, &[100 * KIB]));
-            assert!(number(&fetched) == due && fetched.source_bytes() == source, "hit {due}");
+            assert_eq!(number(&fetched), due, "hit {due}");
+            assert_eq!(fetched.source_bytes(), source, "hit {due}");
         }
         drop(fetch);
         cluster.finish().await;
@@ -248,7 +248,8 @@ async fn a_fetch_that_began_in_a_crowd_gets_whole_chunks_once_the_crowd_has_gone
     drop(crowd);
     assert_eq!(read(fetch, &[KIB]).await.unwrap(), all(3000)[1..]);
     let later = chunk_sizes();
-    assert!(later.len() < 40 && later.iter().any(|&bytes| bytes > 250 * KIB), "{later:?}");
+    assert!(later.len() < 40, "{later:?}");
+    assert!(later.iter().any(|&bytes| bytes > 250 * KIB), "{later:?}");
     drop(results);
     cluster.finish().await;
 }
@@ -260,8 +261,14 @@ async fn an_engine_that_gives_no_documents_or_too_many_fails_the_fetch() {
         cluster.nodes[0].faults().gone_in_each_window = Some(given);
         let fetched = cluster.search(1).await.unwrap().fetch(vec![KIB]).collect().await;
         match fetched {
-            Ok(hits) => assert!(is_right && hits[0].source().is_none()),
-            Err(error) => assert!(!is_right && error.to_string().contains("for a window of 1")),
+            Ok(hits) => {
+                assert!(is_right);
+                assert!(hits[0].source().is_none());
+            }
+            Err(error) => {
+                assert!(!is_right, "{error}");
+                assert!(error.to_string().contains("for a window of 1"), "{error}");
+            }
         }
         cluster.finish().await;
     }

@@ -32,7 +32,8 @@ async fn two_hundred_fetches_of_one_large_hit_share_16_mib() {
         for numbers in join_all((0..200).map(|_| run(cluster.search(1), &[MIB]))).await {
             assert_eq!(numbers.unwrap(), [0]);
         }
-        assert!(cluster.client.budget().peak() <= 16 * MIB);
+        let peak = cluster.client.budget().peak();
+        assert!(peak < 14 * MIB, "the fetches must leave room for other calls: {peak}");
         cluster.finish().await;
     }
 }
@@ -93,9 +94,8 @@ async fn two_collectors_that_cannot_both_fit_do_not_hang() {
             |count| *count == 500
         )));
         if version == 3 {
-            assert!(
-                outcomes.iter().any(Result::is_ok) && started.elapsed() < Duration::from_secs(2)
-            );
+            assert!(outcomes.iter().any(Result::is_ok));
+            assert!(started.elapsed() < Duration::from_secs(2));
         }
         cluster.finish().await;
     }
@@ -122,7 +122,10 @@ async fn a_message_larger_than_the_budget_is_refused_for_good_and_the_connection
         assert_eq!(failure.detail("allowed"), Some("4194304"));
         assert!(failure.to_string().contains("needs 5.0 MiB"), "{failure}");
     }
-    assert!(request.never_ran() && request.is_remote() && !reply.never_ran() && !reply.is_remote());
+    assert!(request.never_ran());
+    assert!(request.is_remote());
+    assert!(!reply.never_ran());
+    assert!(!reply.is_remote());
     assert_eq!(*link.node.call(ECHO, bytes(MIB)).await.unwrap(), bytes(MIB));
     assert_eq!(link.client.stats().connections_total, 1);
     link.finish().await;
@@ -137,9 +140,8 @@ async fn a_message_over_its_receivers_limit_is_not_sent() {
         link.node.call(ECHO, bytes(MIB)).await.unwrap_err(),
         link.node.call(BYTES, MIB).await.unwrap_err(),
     ] {
-        assert!(
-            failure.code() == Code::TOO_LARGE && failure.message().contains("max_message_bytes")
-        );
+        assert_eq!(failure.code(), Code::TOO_LARGE);
+        assert!(failure.message().contains("max_message_bytes"));
     }
     assert!(link.client.stats().sent_bytes_total + link.server.stats().sent_bytes_total < 4096);
     link.finish().await;
@@ -197,7 +199,8 @@ async fn a_small_request_that_would_decode_to_much_more_is_refused() {
         service(with_budget(4 * MIB)).handle(COUNT, |words, _| async move { Ok(words.len()) });
     let link = Link::tcp(server, Config::default()).await;
     let failure = link.node.call(COUNT, vec![String::new(); 500_000]).await.unwrap_err();
-    assert!(failure.code() == Code::TOO_LARGE && failure.never_ran(), "{failure:?}");
+    assert_eq!(failure.code(), Code::TOO_LARGE, "{failure:?}");
+    assert!(failure.never_ran(), "{failure:?}");
     assert!(link.server.budget().peak() < MIB);
     assert_eq!(*link.node.call(COUNT, vec![String::new(); 50_000]).await.unwrap(), 50_000);
     assert!(link.server.budget().peak() > MIB, "what is decoded is charged");
@@ -228,7 +231,10 @@ async fn peers_that_stall_are_bounded_and_timed_out_while_others_are_served() {
 
 #[tokio::test(start_paused = true)]
 async fn a_peer_that_sends_and_never_reads_is_bounded_and_closed() {
-    for (action, size) in [("bytes", 200), ("bytes", MIB), ("unknown", 0)] {
+    // Calls with large replies wait to start, and may fill the budget up to a crowded connection's mark.
+    let cases =
+        [("bytes", 200, 4 * MIB), ("bytes", MIB, 15 * MIB + MIB / 2), ("unknown", 0, 4 * MIB)];
+    for (action, size, most_received) in cases {
         let server = service(with_budget(16 * MIB)).build().unwrap();
         let mut pipe = server.pipe().await.unwrap();
         pipe.write_all(&opening([hello()])).await.unwrap();
@@ -242,7 +248,10 @@ async fn a_peer_that_sends_and_never_reads_is_bounded_and_closed() {
         }
         assert_idle(&server).await;
         assert!((20..=32).contains(&started.elapsed().as_secs()), "{:?}", started.elapsed());
-        assert!(size == MIB || server.budget().peak() < 4 * MIB);
+        let peak = server.budget().peak();
+        assert!(peak < most_received, "{action} of {size}: {peak} received");
+        let unwritten = server.stats().send_budget.peak_bytes;
+        assert!(unwritten < 34 * MIB, "{action} of {size}: {unwritten} unwritten");
     }
 }
 

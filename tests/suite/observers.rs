@@ -66,7 +66,7 @@ async fn both_sides_count_the_same_bytes_for_every_kind_of_call() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn every_way_to_fail_is_heard() {
+async fn observers_at_both_ends_are_told_the_code_of_each_kind_of_failure() {
     let (server, _events) = hanging(service(Config::default().max_message_bytes(MIB)));
     let watched = Watched::new(server);
     let node = &watched.link.node;

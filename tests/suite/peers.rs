@@ -159,7 +159,8 @@ async fn a_call_can_fail_at_once_while_its_node_is_down_and_passes_when_that_is_
     let time_to_fail = async || {
         let began = Instant::now();
         let failure = link.node.call(BYTES, 1).fail_fast().await.unwrap_err();
-        assert!(failure.never_ran() && failure.is_temporary(), "{failure:?}");
+        assert!(failure.never_ran(), "{failure:?}");
+        assert!(failure.is_temporary(), "{failure:?}");
         began.elapsed().as_secs()
     };
     link.network.node("server").freeze();

@@ -39,17 +39,16 @@ async fn dials_back_off_and_ask_for_the_address_anew_each_time() {
     let link = Link::new(server, client, "node-1:7700");
     for _ in 0..10 {
         let failure = link.node.call(BYTES, 1).await.unwrap_err();
-        assert!(
-            failure.never_ran()
-                && failure.is_temporary()
-                && failure.message().contains("node-1:7700")
-        );
+        assert!(failure.never_ran());
+        assert!(failure.is_temporary());
+        assert!(failure.message().contains("node-1:7700"));
         assert!(link.node.is_backing_off());
     }
     link.node.call(BYTES, 1).await.unwrap();
     let pauses: Vec<_> =
         dials.lock().unwrap().windows(2).map(|pair| (pair[1] - pair[0]).as_millis()).collect();
-    assert!((20..=41).contains(&pauses[0]) && (500..=1001).contains(&pauses[9]), "{pauses:?}");
+    assert!((20..=41).contains(&pauses[0]), "{pauses:?}");
+    assert!((500..=1001).contains(&pauses[9]), "{pauses:?}");
     assert!(!link.node.is_backing_off());
     link.finish().await;
 }
@@ -120,11 +119,9 @@ async fn a_server_can_refuse_a_peer_at_the_handshake() {
     let link =
         Link::tcp(service(Config::default()).admit(admit), Config::default().node("old")).await;
     let failure = link.node.call(BYTES, 1).await.unwrap_err();
-    assert!(
-        failure.code() == Code::DENIED
-            && failure.never_ran()
-            && failure.message().ends_with("old is retired")
-    );
+    assert_eq!(failure.code(), Code::DENIED);
+    assert!(failure.never_ran());
+    assert!(failure.message().ends_with("old is retired"));
     link.finish().await;
 }
 

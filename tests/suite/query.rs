@@ -100,10 +100,8 @@ async fn other_copies_answer_for_a_node_that_is_down_refuses_or_fails_a_shard() 
 
         let lost: &[u32] = if fault == "fails" { &[3] } else { &[2, 3] };
         let error = cluster.search(60).await.unwrap_err();
-        assert!(
-            error.is_temporary() && error.to_string().contains("shard 3 failed on 1)"),
-            "{error}"
-        );
+        assert!(error.is_temporary(), "{error}");
+        assert!(error.to_string().contains("shard 3 failed on 1)"), "{error}");
         let partial = cluster.search(60).allow_partial(true).await.unwrap();
         assert!(
             partial
@@ -153,11 +151,8 @@ async fn a_ranking_that_outgrows_the_budget_fails_at_once_and_is_not_tried_elsew
             .allow_partial(true)
             .await
             .unwrap_err();
-        assert!(
-            matches!(error, SearchError::Coordinator { .. })
-                && error.to_string().contains("raise the budget"),
-            "{error}"
-        );
+        assert!(matches!(error, SearchError::Coordinator { .. }), "{error}");
+        assert!(error.to_string().contains("raise the budget"), "{error}");
         assert!(started.elapsed() < Duration::from_secs(2));
         assert!(cluster.nodes.iter().all(|node| node.toy().queries.load(SeqCst) == 1));
         cluster.finish().await;
@@ -201,7 +196,8 @@ async fn an_answer_that_is_wrong_is_not_merged_at_all() {
             Search::new(&liar.client, Numbers { shards: 1, ..numbers(0) }, [shard]).size(2)
         };
         let error = search(&[&liar]).await.unwrap_err();
-        assert!(error.code() == Code::BAD_MESSAGE && error.to_string().contains(words), "{error}");
+        assert_eq!(error.code(), Code::BAD_MESSAGE, "{error}");
+        assert!(error.to_string().contains(words), "{error}");
         let results = search(&[&liar, &honest]).await.unwrap();
         assert_eq!(
             (results.total(), read(results.fetch(vec![1]), &[1]).await.unwrap()),

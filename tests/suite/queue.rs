@@ -71,7 +71,8 @@ async fn a_thousand_healthy_streams_are_served_in_order_however_long_the_line() 
         held.map(|_| waited)
     });
     let waits: Vec<_> = join_all(streams).await.into_iter().collect::<Result<_, _>>().unwrap();
-    assert!(waits.is_sorted() && waits[999] > 2 * WAIT);
+    assert!(waits.is_sorted());
+    assert!(waits[999] > 2 * WAIT);
     link.finish().await;
 }
 
@@ -96,7 +97,8 @@ async fn a_wait_ends_in_a_trip_and_room_that_a_trip_made_restarts_nobodys() {
     let (first, second, third) = tokio::join!(first, late(3 * MIB), late(4 * MIB));
     let failure = first.0.unwrap_err();
     assert_eq!((failure.code(), failure.is_temporary(), first.1), (Code::OVER_BUDGET, true, WAIT));
-    assert!(second.0.is_ok() && third.0.is_err());
+    assert!(second.0.is_ok());
+    assert!(third.0.is_err());
     assert_eq!((second.1, third.1), (WAIT / 2, WAIT));
     drop((in_the_way, second));
     link.finish().await;
@@ -143,7 +145,8 @@ async fn abandoned_waiters_are_passed_over_and_can_come_back() {
     }
     drop(in_the_way);
     let (bystander, waited) = message(&link, link.client.budget(), 7 * MIB).await;
-    assert!(bystander.is_ok() && waited < WAIT / 100, "{waited:?}");
+    assert!(bystander.is_ok(), "{waited:?}");
+    assert!(waited < WAIT / 100, "{waited:?}");
     drop(bystander);
     sleep(3 * WAIT).await;
     assert!(link.client.budget().used() < MIB);
@@ -231,7 +234,8 @@ async fn a_wait_without_end_holds_others_up_no_longer_than_the_default_one() {
         took
     };
     let (large, took) = tokio::join!(message(&link, &budget, 5 * MIB), small);
-    assert!(large.0.is_ok() && took < WAIT / 9, "{took:?}");
+    assert!(large.0.is_ok(), "{took:?}");
+    assert!(took < WAIT / 9, "{took:?}");
     drop(large);
     link.finish().await;
 }

@@ -141,7 +141,8 @@ async fn a_gate_without_shards_does_not_pass() {
     let (link, gate, _) = gate(&[]);
     let started = Instant::now();
     let error = gate.wait(Duration::from_secs(60)).pass().await.unwrap_err();
-    assert!(error.to_string().contains("no shards") && started.elapsed().is_zero(), "{error}");
+    assert!(error.to_string().contains("no shards"), "{error}");
+    assert!(started.elapsed().is_zero(), "{error}");
     assert!(!shardwire::Failure::from(error).is_temporary());
     link.finish().await;
 }

@@ -93,7 +93,7 @@ async fn a_query_that_is_wrong_on_every_copy_is_tried_on_one() {
 }
 
 #[test]
-fn text_that_is_cut_says_so() {
+fn an_error_whose_text_is_cut_says_that_it_is() {
     let failure =
         Failure::permanent(Code::INTERNAL, "é".repeat(600)).with_detail("a", "x".repeat(1472));
     assert_eq!(failure.message(), "é".repeat(510) + "…");

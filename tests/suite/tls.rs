@@ -79,7 +79,8 @@ async fn join(server: ServerBuilder, client: Client) -> Link {
 async fn refusal(server: ServerBuilder, client: Client) -> Failure {
     let link = join(server, client).await;
     let failure = link.node.call(BYTES, 1).await.unwrap_err();
-    assert!(failure.never_ran() && link.server.stats().calls_total == 0);
+    assert!(failure.never_ran());
+    assert_eq!(link.server.stats().calls_total, 0);
     link.finish().await;
     failure
 }
@@ -107,10 +108,8 @@ async fn a_wrong_or_missing_certificate_is_refused_with_the_reason() {
     ];
     for (server, client) in cases {
         let failure = refusal(server, client).await;
-        assert!(
-            failure.code() == Code::DENIED && failure.message().contains("certificate"),
-            "{failure:?}"
-        );
+        assert_eq!(failure.code(), Code::DENIED, "{failure:?}");
+        assert!(failure.message().contains("certificate"), "{failure:?}");
     }
 }
 

@@ -124,7 +124,7 @@ fn a_caller_that_breaks_a_rule_of_its_stream_is_closed() {
 
 /// UPL-2, FRM-8
 #[test]
-fn the_new_frames_are_errors_for_a_plain_call_and_at_version_3() {
+fn the_frames_of_uploads_close_the_connection_in_a_plain_call_or_at_version_3() {
     for frame in [offset(Kind::Ack, 1, 5), end(1)] {
         let (mut script, _) = caller(|_| {}, 0);
         script.send([frame]);

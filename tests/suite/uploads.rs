@@ -187,7 +187,7 @@ async fn a_call_of_the_wrong_kind_or_with_a_wrong_chunk_fails_alone() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_old_node_is_named_before_anything_is_sent() {
+async fn an_upload_to_an_older_node_fails_unsent_and_names_that_node() {
     let link = Link::simulated(service(pinned(3).node("elder")), Config::default());
     link.node.connect().await.unwrap();
     let before = link.to_server().carried_bytes();

@@ -91,10 +91,8 @@ async fn a_message_that_gains_a_field_works_between_old_and_new_in_both_directio
     let mut link = Link::tcp(old_server, new()).await;
     assert_eq!(*link.node.call(NEW, New { hint: 9, ..plain.clone() }).await.unwrap(), plain);
     let failure = link.node.call(NEW, limited.clone()).await.unwrap_err();
-    assert!(
-        failure.never_ran() && failure.message().starts_with("New::limit does not exist"),
-        "{failure}"
-    );
+    assert!(failure.never_ran(), "{failure}");
+    assert!(failure.message().starts_with("New::limit does not exist"), "{failure}");
 
     // The same client, once that node is upgraded.
     link.server.drain(std::time::Duration::from_secs(30)).await;
@@ -131,9 +129,9 @@ async fn nodes_that_cannot_talk_name_both_values() {
         );
         let link = Link::tcp(service(listener), caller).await;
         let failure = link.node.call(BYTES, 1).await.unwrap_err();
-        assert!(
-            failure.code() == Code::INCOMPATIBLE && failure.never_ran() && !failure.is_temporary()
-        );
+        assert_eq!(failure.code(), Code::INCOMPATIBLE);
+        assert!(failure.never_ran());
+        assert!(!failure.is_temporary());
         link.finish().await;
         let logged = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
         assert!(
@@ -160,10 +158,8 @@ impl std::io::Write for Log {
 async fn a_stream_to_an_old_node_says_which_version_it_needs() {
     let link = Link::tcp(service(pinned(2)), Config::default()).await;
     let failure = link.node.stream(CHUNKS, vec![1]).await.unwrap_err();
-    assert!(
-        failure.code() == Code::UNSUPPORTED
-            && failure.message().contains("needs transport version 3")
-    );
+    assert_eq!(failure.code(), Code::UNSUPPORTED);
+    assert!(failure.message().contains("needs transport version 3"));
     assert_eq!(link.node.call(BYTES, 5).wait_for_room(KIB).await.unwrap().len(), 5);
     link.finish().await;
 }

@@ -7,6 +7,8 @@
 
 mod collectors;
 mod policy;
+#[cfg(test)]
+mod tests;
 mod tickets;
 
 use std::collections::{BTreeMap, BTreeSet};

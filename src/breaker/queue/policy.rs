@@ -216,6 +216,14 @@ mod tests {
     }
 
     #[test]
+    fn the_longer_a_request_sees_no_room_come_free_the_higher_its_mark() {
+        let (policy, _, start) = status(None);
+        let earned = |seconds| policy.raised_class(start + seconds * SECOND, Class::Stream, start);
+        assert_eq!([0, 1, 10].map(earned), [None, Some(Class::Overdue), Some(Class::Unfinished)]);
+        assert_eq!(policy.raised_class(start + SECOND, Class::Unfinished, start), None);
+    }
+
+    #[test]
     fn offers_grow_with_each_miss_and_end_even_if_the_wait_never_does() {
         let times = [0, 1, 2, 3, 4, 99].map(|missed| Policy::new(Duration::MAX).offer_time(missed));
         assert_eq!(times.map(|time| time.as_millis()), [10, 40, 160, 640, 1000, 1000]);

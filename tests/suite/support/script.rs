@@ -129,7 +129,8 @@ impl<S: Side> Script<S> {
     #[track_caller]
     pub fn assert_closed(&mut self, code: Code, words: &str) {
         let reason = self.end.closed().expect("the connection is open").failure.clone();
-        assert!(reason.code() == code && reason.message().contains(words), "{reason:?}");
+        assert_eq!(reason.code(), code, "{reason:?}");
+        assert!(reason.message().contains(words), "{reason:?}");
         assert_eq!(self.sent_kinds().last(), Some(&(Kind::Goodbye, 0)));
     }
 
