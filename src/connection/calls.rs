@@ -1,4 +1,4 @@
-//! What the owner of a call can do with its sending half, whichever end it is on.
+//! The methods on a call's sending half that the caller and the listener share.
 
 use std::time::Instant;
 
