@@ -5,8 +5,8 @@ use std::time::Duration;
 /// A size that has come near the time limit grows only after this many answers.
 const SLOW_ANSWERS: u32 = 8;
 
-/// Halved when a batch is too large or too slow, and a quarter more after each that is neither, so
-/// that one large document or one slow moment does not hold back the rest of the job.
+/// The size is halved when a batch is too large or too slow, and grows by a quarter after each that
+/// is neither. So one large document or one slow moment does not hold back the rest of the job.
 #[derive(Debug)]
 pub(super) struct BatchSize {
     items: usize,

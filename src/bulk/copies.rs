@@ -122,7 +122,7 @@ impl ShardCopies {
         self
     }
 
-    /// Deals the items out to the nodes, and fails those whose shard has no copy.
+    /// Groups the items by node, and fails those whose shard has no copy.
     fn split(&self, items: &[Item], outcomes: &mut [Result<(), Failure>]) -> Vec<NodePage<'_>> {
         let mut pages = BTreeMap::new();
         for (index, item) in items.iter().enumerate() {
@@ -188,7 +188,7 @@ impl PageSink for ShardCopies {
         for (NodePage { node, indexes, .. }, response) in pages.iter().zip(responses) {
             let mut note = |index: usize, failure: &Failure| {
                 let known = outcomes[index].as_ref().err();
-                if known.is_none_or(|known| gravity(failure) > gravity(known)) {
+                if known.is_none_or(|known| severity(failure) > severity(known)) {
                     outcomes[index] = Err(failure.clone().on_node(node.address()));
                 }
             };
@@ -218,8 +218,23 @@ impl Clone for Load {
     }
 }
 
-/// Where copies disagree, the failure that decides what the indexer does next is the one to keep.
-fn gravity(failure: &Failure) -> (bool, bool, bool) {
+/// Orders the failures of an item's copies. The greatest is kept, because it decides what the
+/// indexer does next. The fields compare in their order.
+#[derive(PartialEq, PartialOrd)]
+struct Severity {
+    /// The indexer sends a smaller batch at once.
+    is_too_large: bool,
+    /// The job fails.
+    is_permanent: bool,
+    /// The indexer retries with smaller batches.
+    is_timeout: bool,
+}
+
+fn severity(failure: &Failure) -> Severity {
     let code = failure.code();
-    (code == Code::TOO_LARGE, !failure.is_temporary(), code == Code::TIMED_OUT)
+    Severity {
+        is_too_large: code == Code::TOO_LARGE,
+        is_permanent: !failure.is_temporary(),
+        is_timeout: code == Code::TIMED_OUT,
+    }
 }

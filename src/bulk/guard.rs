@@ -22,11 +22,12 @@ pub(super) type CopyIds = BTreeMap<ShardId, String>;
 #[derive(Debug)]
 pub struct PageStamp {
     copies: Option<Charged<CopyIds>>,
-    place: Option<Place>,
+    page_id: Option<PageId>,
 }
 
+/// Which load a page belongs to, and its number there.
 #[derive(Clone, Copy, Debug)]
-struct Place {
+struct PageId {
     load: u64,
     page: u64,
 }
@@ -50,11 +51,11 @@ impl PageStamp {
                 Failure::permanent(Code::BAD_MESSAGE, message)
             })
         };
-        let place = match header(LOAD) {
-            Some(_) => Some(Place { load: number(LOAD)?, page: number(PAGE)? }),
+        let page_id = match header(LOAD) {
+            Some(_) => Some(PageId { load: number(LOAD)?, page: number(PAGE)? }),
             None => None,
         };
-        Ok(Self { copies: copies.transpose()?, place })
+        Ok(Self { copies: copies.transpose()?, page_id })
     }
 }
 
@@ -91,7 +92,7 @@ pub struct CopyGuard {
     copy_id: String,
     max_loads: usize,
     /// The latest page of each load. The load that wrote last is at the front.
-    latest: VecDeque<Place>,
+    latest: VecDeque<PageId>,
 }
 
 impl CopyGuard {
@@ -120,15 +121,15 @@ impl CopyGuard {
         if let Some(wanted) = wanted.filter(|wanted| **wanted != self.copy_id) {
             return Err(self.other_copy(wanted));
         }
-        let Some(place) = stamp.place else { return Ok(()) };
-        if let Some(at) = self.latest.iter().position(|latest| latest.load == place.load) {
-            if place.page < self.latest[at].page {
-                return Err(self.overtaken(place, self.latest[at]));
+        let Some(page_id) = stamp.page_id else { return Ok(()) };
+        if let Some(at) = self.latest.iter().position(|latest| latest.load == page_id.load) {
+            if page_id.page < self.latest[at].page {
+                return Err(self.overtaken(page_id, self.latest[at]));
             }
             self.latest.remove(at);
         }
         self.latest.truncate(self.max_loads.saturating_sub(1));
-        self.latest.push_front(place);
+        self.latest.push_front(page_id);
         Ok(())
     }
 
@@ -143,7 +144,7 @@ impl CopyGuard {
             .with_detail("wanted_copy", wanted)
     }
 
-    fn overtaken(&self, late: Place, latest: Place) -> Failure {
+    fn overtaken(&self, late: PageId, latest: PageId) -> Failure {
         let message = format_args!(
             "page {} came to shard {} after page {} of its load; \
              check that no other sender has the load's id",

@@ -29,6 +29,20 @@ pub struct Indexer {
     stored: Vec<Item>,
 }
 
+/// Where a job stands in its source.
+enum Position<Cursor> {
+    /// The cursor store has not been read yet. Reading it can fail, and is retried like a page.
+    NotLoaded,
+    Start,
+    After(Cursor),
+}
+
+/// How a try that did not fail has ended.
+enum Advance {
+    PageStored,
+    EndOfSource,
+}
+
 impl Default for Indexer {
     fn default() -> Self {
         Self {
@@ -79,20 +93,23 @@ impl Indexer {
         sink: &mut impl PageSink,
         cursors: &mut impl CursorStore<S::Cursor>,
     ) -> Result<Status, JobError> {
-        let _running = Running(self.progress());
+        let _guard = FailOnDrop(self.progress());
         lock(&self.progress.0).state = State::Running;
         let pauses = ExponentialBuilder::new()
             .with_min_delay(self.first_pause)
             .with_max_delay(self.longest_pause)
             .with_max_times(self.max_retries);
-        // The outer `None` is a cursor that has not been loaded yet.
-        let (mut cursor, mut backoff, mut furthest) = (None, pauses.build().enumerate(), 0);
+        let mut position = Position::NotLoaded;
+        let mut backoff = pauses.build().enumerate();
+        // The most items of the current page that any try has stored.
+        let mut furthest = 0;
         loop {
-            match self.next_page(source, sink, cursors, &mut cursor).await {
-                Ok(true) => (backoff, furthest) = (pauses.build().enumerate(), 0),
-                Ok(false) => break,
+            match self.next_page(source, sink, cursors, &mut position).await {
+                Ok(Advance::PageStored) => (backoff, furthest) = (pauses.build().enumerate(), 0),
+                Ok(Advance::EndOfSource) => break,
                 Err(error) => {
-                    // A page that goes in several batches has its retries for each place in it.
+                    // A try that stored more of the page than any before it is progress, so the
+                    // retries start anew.
                     if self.stored.len() > furthest {
                         (backoff, furthest) = (pauses.build().enumerate(), self.stored.len());
                     }
@@ -128,29 +145,33 @@ impl Indexer {
         Ok(pause)
     }
 
-    /// Returns whether there was a page.
+    /// Reads the page at `position`, stores it, and saves the cursor after it.
     async fn next_page<S: PageSource>(
         &mut self,
         source: &mut S,
         sink: &mut impl PageSink,
         cursors: &mut impl CursorStore<S::Cursor>,
-        cursor: &mut Option<Option<S::Cursor>>,
-    ) -> Result<bool, JobError> {
+        position: &mut Position<S::Cursor>,
+    ) -> Result<Advance, JobError> {
         let failed = |step| move |failure| JobError::of_page(step, failure);
-        let cursor = match cursor {
-            Some(loaded) => loaded,
-            None => cursor.insert(cursors.load().await.map_err(failed(Step::Read))?),
+        if let Position::NotLoaded = position {
+            let saved = cursors.load().await.map_err(failed(Step::Read))?;
+            *position = saved.map_or(Position::Start, Position::After);
+        }
+        let cursor = match &*position {
+            Position::After(cursor) => Some(cursor),
+            Position::NotLoaded | Position::Start => None,
         };
-        let Some(page) = source.read(cursor.as_ref()).await.map_err(failed(Step::Read))? else {
-            return Ok(false);
+        let Some(page) = source.read(cursor).await.map_err(failed(Step::Read))? else {
+            return Ok(Advance::EndOfSource);
         };
         self.write(sink, &page.items).await?;
         cursors.save(&page.end).await.map_err(failed(Step::Write))?;
-        *cursor = Some(page.end);
+        *position = Position::After(page.end);
         let mut status = lock(&self.progress.0);
         status.pages += 1;
         status.documents += page.items.len() as u64;
-        Ok(true)
+        Ok(Advance::PageStored)
     }
 
     /// Writes every item, in as few batches as the sink takes, and gives the page's verdict.
@@ -223,9 +244,9 @@ pub(super) fn miscounted(outcomes: usize, items: usize) -> Failure {
 }
 
 /// Marks a job as failed if its future is dropped.
-struct Running(Progress);
+struct FailOnDrop(Progress);
 
-impl Drop for Running {
+impl Drop for FailOnDrop {
     fn drop(&mut self) {
         let mut status = lock(&self.0.0);
         if status.state != State::Running {

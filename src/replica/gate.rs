@@ -20,6 +20,10 @@ use crate::rpc::Remote;
 /// How many shards are checked at once.
 const PARALLEL_SHARDS: usize = 256;
 
+/// The pauses between the checks of a gate that waits, which double from the first to the longest.
+const FIRST_RECHECK_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_RECHECK_PAUSE: Duration = Duration::from_millis(250);
+
 type ReadReplica =
     Box<dyn Fn(ShardId) -> BoxFuture<'static, Result<Checkpoint, Failure>> + Send + Sync>;
 
@@ -30,12 +34,19 @@ type ReadReplica =
 #[must_use]
 pub struct Gate {
     read_replica: ReadReplica,
-    shards: Vec<(ShardId, Remote, u64)>,
+    shards: Vec<GatedShard>,
     timeout: Duration,
     wait: Option<Duration>,
     recheck: Option<String>,
     headers: Vec<(String, Bytes)>,
     budget: Option<Breaker>,
+}
+
+#[derive(Debug)]
+struct GatedShard {
+    shard: ShardId,
+    primary: Remote,
+    expected_term: u64,
 }
 
 impl Gate {
@@ -57,7 +68,7 @@ impl Gate {
 
     /// Adds a shard, with its primary and the primary term that the cluster says it is in.
     pub fn shard(mut self, shard: impl Into<ShardId>, primary: Remote, expected_term: u64) -> Self {
-        self.shards.push((shard.into(), primary, expected_term));
+        self.shards.push(GatedShard { shard: shard.into(), primary, expected_term });
         self
     }
 
@@ -69,7 +80,7 @@ impl Gate {
 
     /// Has [`Gate::pass`] wait up to this long for the replicas. Default: fail at the first check.
     pub fn wait(mut self, patience: Duration) -> Self {
-        self.wait = Some(patience).filter(|patience| !patience.is_zero());
+        self.wait = Some(patience).filter(|limit| !limit.is_zero());
         self
     }
 
@@ -106,10 +117,10 @@ impl Gate {
         let started = Instant::now();
         let mut report = self.check_within(self.wait.unwrap_or(Duration::MAX)).await;
         let pauses = ExponentialBuilder::new()
-            .with_min_delay(Duration::from_millis(10))
-            .with_max_delay(Duration::from_millis(250))
+            .with_min_delay(FIRST_RECHECK_PAUSE)
+            .with_max_delay(LONGEST_RECHECK_PAUSE)
             .without_max_times();
-        if let Some(patience) = self.wait.filter(|_| !self.shards.is_empty()) {
+        if let Some(limit) = self.wait.filter(|_| !self.shards.is_empty()) {
             let rechecks = async {
                 for pause in pauses.build() {
                     if report.is_current() {
@@ -120,7 +131,7 @@ impl Gate {
                 }
             };
             // A check that the deadline cuts short leaves the last whole report standing.
-            timeout(patience.saturating_sub(started.elapsed()), rechecks).await.ok();
+            timeout(limit.saturating_sub(started.elapsed()), rechecks).await.ok();
         }
         if report.is_current() {
             Ok(report)
@@ -129,10 +140,10 @@ impl Gate {
         }
     }
 
-    /// Shards that are not checked within `patience` are not known to be current.
-    async fn check_within(&self, patience: Duration) -> Report {
+    /// Shards that are not checked within `limit` are not known to be current.
+    async fn check_within(&self, limit: Duration) -> Report {
         let started = Instant::now();
-        let next_timeout = move || self.timeout.min(patience.saturating_sub(started.elapsed()));
+        let next_timeout = move || self.timeout.min(limit.saturating_sub(started.elapsed()));
         let checks = stream::iter(0..self.shards.len())
             .map(|index| async move { (index, self.check_shard(index, next_timeout).await) });
         // In any order, so that a primary which hangs holds up no shards of the others.
@@ -142,7 +153,7 @@ impl Gate {
     }
 
     async fn check_shard(&self, index: usize, next_timeout: impl Fn() -> Duration) -> ShardReport {
-        let (shard, primary, term) = &self.shards[index];
+        let GatedShard { shard, primary, expected_term } = &self.shards[index];
         let primary = match next_timeout() {
             Duration::ZERO => Err(Failure::temporary(
                 Code::TIMED_OUT,
@@ -157,7 +168,7 @@ impl Gate {
             left => timeout(left, read).await.ok(),
         };
         let too_slow = || Err(Failure::temporary(Code::TIMED_OUT, "it took too long"));
-        ShardReport::judge(shard.clone(), *term, primary, replica.unwrap_or_else(too_slow))
+        ShardReport::judge(shard.clone(), *expected_term, primary, replica.unwrap_or_else(too_slow))
     }
 
     async fn ask(

@@ -14,11 +14,21 @@ use crate::util::Escaped;
 pub struct Attempt {
     pub(super) node: Arc<str>,
     pub(super) shards: Vec<(ShardId, Option<Arc<Failure>>)>,
-    pub(super) is_backup: bool,
-    pub(super) is_second_round: bool,
+    pub(super) kind: AttemptKind,
     pub(super) started: Duration,
     pub(super) elapsed: Duration,
     pub(super) outcome: AttemptOutcome,
+}
+
+/// Why an attempt was made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum AttemptKind {
+    /// It asks the first copy of its shards, or the next after a failure.
+    Regular,
+    /// It runs beside an attempt that is late.
+    Backup,
+    /// It asks for hits that the node has held back.
+    SecondRound,
 }
 
 /// How an [`Attempt`] ended.
@@ -53,12 +63,12 @@ impl Attempt {
 
     /// Whether it was made because another attempt was late.
     pub fn is_backup(&self) -> bool {
-        self.is_backup
+        self.kind == AttemptKind::Backup
     }
 
     /// Whether it asked for hits that the node had held back from an earlier answer.
     pub fn is_second_round(&self) -> bool {
-        self.is_second_round
+        self.kind == AttemptKind::SecondRound
     }
 
     /// How long after the start of the search it was made.
@@ -76,7 +86,8 @@ impl Attempt {
         &self.outcome
     }
 
-    /// It counts as cancelled until it is [ended](Attempt::end).
+    /// The record of a second round that begins now. It counts as cancelled until it is
+    /// [ended](Attempt::end).
     pub(super) fn second_round(
         node: Arc<str>,
         shards: impl Iterator<Item = ShardId>,
@@ -84,7 +95,7 @@ impl Attempt {
     ) -> Self {
         let shards = shards.map(|shard| (shard, None)).collect();
         let (elapsed, outcome) = (Duration::ZERO, AttemptOutcome::Cancelled);
-        Self { node, shards, is_backup: false, is_second_round: true, started, elapsed, outcome }
+        Self { node, shards, kind: AttemptKind::SecondRound, started, elapsed, outcome }
     }
 
     pub(super) fn end(&mut self, ended: Duration, outcome: AttemptOutcome) {
@@ -103,10 +114,10 @@ impl fmt::Display for Attempt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [started, elapsed] = [self.started, self.elapsed].map(|time| time.as_millis());
         let (node, shards) = (Escaped(&self.node), Listing::of_shards(self.shards()));
-        let kind = match self {
-            Self { is_second_round: true, .. } => " in a second round",
-            Self { is_backup: true, .. } => " as a backup",
-            _ => "",
+        let kind = match self.kind {
+            AttemptKind::Regular => "",
+            AttemptKind::Backup => " as a backup",
+            AttemptKind::SecondRound => " in a second round",
         };
         write!(f, "at {started} ms, asked {node} for {shards}{kind}: ")?;
         match &self.outcome {

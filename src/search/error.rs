@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 
 use super::Attempt;
 use super::listing::Listing;
-use super::messages::EVERY_COPY;
+use super::messages::EVERY_COPY_DETAIL;
 use crate::ShardId;
 use crate::failure::{Code, Failure};
 
@@ -151,7 +151,7 @@ impl ShardFailure {
 
     /// Whether any copy may answer later.
     fn is_temporary(&self) -> bool {
-        let is_final = |failure: &Failure| failure.detail(EVERY_COPY).is_some();
+        let is_final = |failure: &Failure| failure.detail(EVERY_COPY_DETAIL).is_some();
         match self.copies().find(|(_, failure)| is_final(failure)) {
             Some((_, verdict)) => verdict.is_temporary(),
             None if self.copies.is_empty() => self.no_copy().is_temporary(),

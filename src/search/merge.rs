@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::hint::select_unpredictable;
 
-use super::packed::{Entry, key_prefix};
+use super::packed::{HitRef, key_prefix};
 
 /// Which hits are the best.
 #[derive(Clone, Copy)]
@@ -16,12 +16,12 @@ pub(crate) struct Cut {
 /// A hit, and where it stands.
 #[derive(Clone, Copy)]
 pub(crate) struct Merged<'a> {
-    pub entry: Entry<'a>,
+    pub entry: HitRef<'a>,
     pub run: usize,
     /// The hit as its run has it.
     pub encoded: &'a [u8],
-    /// The bytes of its run from this hit on.
-    pub from: usize,
+    /// How many bytes its run has from the start of this hit on.
+    pub bytes_left: usize,
 }
 
 /// Yields the best hits of all `runs` in rank order.
@@ -49,7 +49,8 @@ struct Tournament<'a> {
 
 #[derive(Clone, Copy, Default)]
 struct Player {
-    /// Of its first hit's key, or the highest if it has none left.
+    /// The prefix of the key of the run's first hit. An empty run has the highest, so that it
+    /// loses.
     prefix: u64,
     run: usize,
 }
@@ -77,7 +78,7 @@ impl<'a> Tournament<'a> {
 
     #[inline(always)]
     fn player(&self, run: usize) -> Player {
-        Player { prefix: Entry::first_key(self.runs[run]).map_or(u64::MAX, key_prefix), run }
+        Player { prefix: HitRef::first_key(self.runs[run]).map_or(u64::MAX, key_prefix), run }
     }
 
     #[inline(always)]
@@ -90,7 +91,7 @@ impl<'a> Tournament<'a> {
     }
 
     fn wins_tie(&self, one: Player, other: Player) -> bool {
-        match [one, other].map(|player| Entry::all(self.runs[player.run]).next()) {
+        match [one, other].map(|player| HitRef::all(self.runs[player.run]).next()) {
             [Some(ours), Some(theirs)] => (ours, one.run) < (theirs, other.run),
             [ours, _] => ours.is_some(),
         }
@@ -104,7 +105,7 @@ impl<'a> Iterator for Tournament<'a> {
     fn next(&mut self) -> Option<Merged<'a>> {
         let run = self.tree.first()?.run;
         let (before, mut rest) = (self.runs[run], self.runs[run]);
-        let entry = (!rest.is_empty()).then(|| Entry::take(&mut rest).ok())??;
+        let entry = (!rest.is_empty()).then(|| HitRef::take(&mut rest).ok())??;
         self.runs[run] = rest;
         let (mut winner, mut node) = (self.player(run), (self.runs.len() + run) / 2);
         while node > 0 {
@@ -116,7 +117,7 @@ impl<'a> Iterator for Tournament<'a> {
         }
         self.tree[0] = winner;
         let encoded = &before[..before.len() - rest.len()];
-        Some(Merged { entry, run, encoded, from: before.len() })
+        Some(Merged { entry, run, encoded, bytes_left: before.len() })
     }
 }
 

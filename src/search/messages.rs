@@ -26,13 +26,16 @@ pub(crate) const RENEW: Action<SearchId, ()> = Action::new("shardwire/renew").es
 pub(crate) const RELEASE: Action<SearchId, ()> = Action::new("shardwire/release").essential();
 
 /// The header of a query whose search may be partial. Its value is empty.
-pub(super) const PARTIAL: &str = "shardwire/partial";
+pub(super) const PARTIAL_HEADER: &str = "shardwire/partial";
 
 /// The detail of a shard's failure that every copy would give.
-pub(super) const EVERY_COPY: &str = "every_copy";
+pub(super) const EVERY_COPY_DETAIL: &str = "every_copy";
+
+/// The detail of a fetch's failure that names the shard at fault.
+pub(super) const SHARD_DETAIL: &str = "shard";
 
 /// A node may shorten a lease without saying so, but not to less than this.
-pub(super) const SURE_LEASE: Duration = Duration::from_secs(30);
+pub(super) const GUARANTEED_LEASE: Duration = Duration::from_secs(30);
 
 pub(super) const fn query<Q, A>() -> Action<NodeQueryRequest<Q>, NodeQueryResponse<A>> {
     Action::new(QUERY)

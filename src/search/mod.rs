@@ -26,6 +26,7 @@ pub(crate) mod packed;
 mod query;
 mod router;
 mod sort_key;
+mod timing;
 
 pub use self::abilities::Abilities;
 pub use self::attempt::{Attempt, AttemptOutcome};

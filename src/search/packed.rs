@@ -189,7 +189,7 @@ impl Items {
     fn ranked_len(&self, count: usize) -> usize {
         let mut rest = &self.bytes[..];
         for _ in 0..count.min(self.left) {
-            Entry::take(&mut rest).ok();
+            HitRef::take(&mut rest).ok();
         }
         self.bytes.len() - rest.len()
     }
@@ -317,14 +317,14 @@ pub(crate) fn wanted_capacity(bytes: usize) -> usize {
 
 /// A [`RankedHit`] in place. The order of the fields is the rank order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Entry<'a> {
+pub(crate) struct HitRef<'a> {
     pub key: &'a [u8],
     pub shard: usize,
     pub doc: &'a [u8],
     pub data: &'a [u8],
 }
 
-impl<'a> Entry<'a> {
+impl<'a> HitRef<'a> {
     #[inline(always)]
     pub(crate) fn take(rest: &mut &'a [u8]) -> Result<Self, DecodeError> {
         let shard = saturating_usize(take_varint(rest)?);
@@ -364,7 +364,7 @@ impl<'a> Entry<'a> {
         }
     }
 
-    /// Like [`Entry::put`], for a hit that is `encoded` already but for the number of its shard.
+    /// Like [`HitRef::put`], for a hit that is `encoded` already but for the number of its shard.
     #[inline(always)]
     pub(crate) fn put_renumbered(self, mut encoded: &[u8], buffer: &mut Vec<u8>) {
         take_varint(&mut encoded).ok();
@@ -396,7 +396,7 @@ impl<'a> Entry<'a> {
         Ok((take_document(&mut data)?, data))
     }
 
-    /// The inverse of [`Entry::group_and_data`].
+    /// The inverse of [`HitRef::group_and_data`].
     pub(crate) fn data_in_group(group: Option<&[u8]>, data: &[u8]) -> Vec<u8> {
         let mut both = Vec::new();
         put_varint(&mut both, group.map_or(0, |group| group.len() as u64 + 1));

@@ -21,24 +21,29 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Shard;
-use super::copies::{Copies, Standing};
+use super::copies::{Copies, CopyState};
 use super::failures::Failures;
 use super::nodes::{NodeId, Nodes};
 use crate::failure::{Code, Failure};
-use crate::search::messages::EVERY_COPY;
-use crate::search::router::{Flight, Verdict};
+use crate::search::attempt::AttemptKind;
+use crate::search::messages::EVERY_COPY_DETAIL;
+use crate::search::router::{InFlight, Verdict};
+use crate::search::timing::overdue_after;
 use crate::search::{Attempt, AttemptOutcome, ShardFailure};
 use crate::util::after;
 
-/// A failed dial of this age says little of a node. A partial search then gives the new dial a
-/// moment, or each search after a pause would lack a node that has long been back.
-const STALE_DIAL: Duration = Duration::from_secs(10);
-const MOMENT: Duration = Duration::from_millis(100);
+/// A failed dial this old says little about its node. A partial search then waits [`REDIAL_GRACE`]
+/// for the new dial, or the first search after a pause would lack a node that has long been back.
+const STALE_DIAL_AGE: Duration = Duration::from_secs(10);
+const REDIAL_GRACE: Duration = Duration::from_millis(100);
+
+/// A backup that the router refuses is offered again no sooner than this, so the timer cannot spin.
+const MIN_BACKUP_RETRY: Duration = Duration::from_millis(1);
 
 /// Attempts are numbered in the order in which they are made, so a lower one is older.
 pub(super) type AttemptId = usize;
 
-/// The shards for each node, both by their places in the search.
+/// The indexes of the shards to ask each node for.
 type Batches = BTreeMap<NodeId, Vec<usize>>;
 
 /// What the shell must do.
@@ -55,20 +60,21 @@ pub(super) struct Attempts {
     started: Instant,
     timeout: Duration,
     allows_partial: bool,
-    /// Once a reduction has failed, no other copy can change the outcome.
+    /// This is false once a reduction has failed, because no other copy can then change the
+    /// outcome.
     may_ask: bool,
-    shards: Vec<Progress>,
+    shards: Vec<TrackedShard>,
     /// How many shards will not be answered.
     lost: usize,
-    all: Vec<Entry>,
-    running: BTreeMap<AttemptId, Clocks>,
+    all: Vec<TrackedAttempt>,
+    running: BTreeMap<AttemptId, Timers>,
     steps: VecDeque<Step>,
     failures: Failures,
 }
 
-struct Progress {
+struct TrackedShard {
     copies: Copies,
-    /// The oldest is first.
+    /// The attempts that have asked for the shard, oldest first.
     attempts: Vec<AttemptId>,
     state: ShardState,
 }
@@ -76,37 +82,38 @@ struct Progress {
 #[derive(Clone, Copy, PartialEq)]
 enum ShardState {
     Open,
-    /// By an answer that is held or taken.
+    /// This attempt's answer, which is held or taken, covers the shard.
     Answered(AttemptId),
     Lost,
 }
 
-struct Entry {
+struct TrackedAttempt {
     node: NodeId,
-    /// In ascending order, each with its own failure if the answer had one.
+    /// The indexes of its shards in ascending order, each with its failure if the answer had one.
     shards: Vec<(usize, Option<Arc<Failure>>)>,
     /// How many of them are answered, by any attempt.
     answered: usize,
-    is_backup: bool,
+    kind: AttemptKind,
     started: Instant,
     ended: Instant,
-    state: State,
+    state: AttemptState,
 }
 
-enum State {
-    Running(Option<Flight>),
+enum AttemptState {
+    Running(Option<InFlight>),
     Held,
     Ended(AttemptOutcome),
 }
 
-struct Clocks {
-    /// From when it deserves a backup.
+struct Timers {
+    /// From this time on, the attempt deserves a backup.
     late: Instant,
-    /// When to think of one next.
+    /// When to try to send a backup next. It is `None` while there is no copy to send one to.
     backup: Option<Instant>,
-    /// When it has used up its part of the search's time.
+    /// From this time on, it has used up its part of the search's time, and a backup is free of
+    /// charge.
     overdue: Instant,
-    /// From when a partial search does without it, if its node is down.
+    /// If its node is down, a partial search may do without it from this time on.
     optional: Option<Instant>,
 }
 
@@ -117,7 +124,7 @@ impl Attempts {
         timeout: Duration,
         allows_partial: bool,
     ) -> Self {
-        let progress = |copies| Progress {
+        let tracked = |copies| TrackedShard {
             copies: Copies::new(copies),
             attempts: Vec::new(),
             state: ShardState::Open,
@@ -128,7 +135,7 @@ impl Attempts {
             timeout,
             allows_partial,
             may_ask: true,
-            shards: copies.into_iter().map(progress).collect(),
+            shards: copies.into_iter().map(tracked).collect(),
             lost: 0,
             all: Vec::new(),
             running: BTreeMap::new(),
@@ -144,7 +151,7 @@ impl Attempts {
     }
 
     pub(super) fn is_backup(&self, id: AttemptId) -> bool {
-        self.all[id].is_backup
+        self.all[id].kind == AttemptKind::Backup
     }
 
     pub(super) fn shards_of(&self, id: AttemptId) -> impl ExactSizeIterator<Item = usize> {
@@ -159,7 +166,7 @@ impl Attempts {
         self.running.is_empty()
     }
 
-    pub(super) fn is_doomed(&self) -> bool {
+    pub(super) fn must_fail(&self) -> bool {
         !self.may_ask || (self.lost > 0 && !self.allows_partial)
     }
 
@@ -171,40 +178,44 @@ impl Attempts {
         failures: Vec<Option<Failure>>,
     ) {
         let (node, mut answered, mut is_at_fault) = (self.node_of(id), Vec::new(), false);
-        for (place, failure) in failures.into_iter().enumerate() {
-            let shard = self.all[id].shards[place].0;
+        for (index, failure) in failures.into_iter().enumerate() {
+            let shard = self.all[id].shards[index].0;
             let Some(failure) = failure else {
                 answered.push(shard);
                 continue;
             };
-            let is_final = failure.detail(EVERY_COPY).is_some();
+            let is_on_every_copy = failure.detail(EVERY_COPY_DETAIL).is_some();
             let kept = self.failures.of_shard(self.nodes.address(node), failure);
-            self.all[id].shards[place].1 = Some(kept.failure.clone());
-            self.shards[shard].copies.fail(node, Standing::Unfit, &kept);
-            is_at_fault |= !is_final;
-            if is_final && self.shards[shard].state == ShardState::Open {
+            self.all[id].shards[index].1 = Some(kept.failure.clone());
+            self.shards[shard].copies.fail(node, CopyState::Unfit, &kept);
+            is_at_fault |= !is_on_every_copy;
+            if is_on_every_copy && self.shards[shard].state == ShardState::Open {
                 self.set_state(shard, ShardState::Lost);
             }
         }
         let verdict =
             if is_at_fault { Verdict::Failed } else { Verdict::Answered(self.age(now, id)) };
-        self.stop_running(now, id, State::Held, verdict);
+        self.stop_running(now, id, AttemptState::Held, verdict);
 
-        let rivals = BTreeSet::from_iter(answered.iter().filter_map(|&shard| self.owner(shard)));
-        let theirs: usize = rivals.iter().map(|&rival| self.owned_by(rival).count()).sum();
-        if rivals.is_empty() || answered.len() > theirs {
+        // Of answers that overlap, those that cover more shards are kept. On a tie the earlier
+        // stay.
+        let rivals =
+            BTreeSet::from_iter(answered.iter().filter_map(|&shard| self.answering_attempt(shard)));
+        let rival_shards: usize =
+            rivals.iter().map(|&rival| self.shards_answered_by(rival).count()).sum();
+        if rivals.is_empty() || answered.len() > rival_shards {
             rivals.iter().for_each(|&rival| self.discard(now, rival, Verdict::Unknown));
             answered.into_iter().for_each(|shard| self.set_state(shard, ShardState::Answered(id)));
         } else {
             self.discard(now, id, Verdict::Unknown);
         }
-        self.settle(now, rivals.into_iter().chain([id]).collect());
+        self.propagate(now, rivals.into_iter().chain([id]).collect());
     }
 
     /// The request has failed as a whole.
     pub(super) fn handle_failure(&mut self, now: Instant, id: AttemptId, failure: Failure) {
-        self.fail(now, id, Standing::after(&failure), failure);
-        self.settle(now, vec![id]);
+        self.fail(now, id, CopyState::after(&failure), failure);
+        self.propagate(now, vec![id]);
     }
 
     /// A reducer has failed: on the node of this attempt, or else on the coordinator.
@@ -220,8 +231,13 @@ impl Attempts {
                 self.set_state(shard, ShardState::Lost);
             }
         }
-        self.stop_running(now, id, State::Ended(AttemptOutcome::Failed(failure)), Verdict::Unknown);
-        self.settle(now, vec![id]);
+        self.stop_running(
+            now,
+            id,
+            AttemptState::Ended(AttemptOutcome::Failed(failure)),
+            Verdict::Unknown,
+        );
+        self.propagate(now, vec![id]);
     }
 
     pub(super) fn poll_step(&mut self) -> Option<Step> {
@@ -230,27 +246,29 @@ impl Attempts {
 
     /// When to call [`Attempts::handle_timeout`]. The requests keep the deadline themselves.
     pub(super) fn poll_timeout(&self) -> Option<Instant> {
-        let backups = self.running.values().filter_map(|clocks| clocks.backup);
-        backups.chain(self.all_optional_from()).min()
+        let backups = self.running.values().filter_map(|timers| timers.backup);
+        backups.chain(self.give_up_time()).min()
     }
 
     pub(super) fn handle_timeout(&mut self, now: Instant) {
         let is_due = |time: Option<Instant>| time.is_some_and(|time| time <= now);
-        let late = self.running.iter().filter(|(_, clocks)| is_due(clocks.backup));
+        let late = self.running.iter().filter(|(_, timers)| is_due(timers.backup));
         for id in Vec::from_iter(late.map(|(&id, _)| id)) {
             self.back_up(now, id);
         }
-        if is_due(self.all_optional_from()) {
+        if is_due(self.give_up_time()) {
             self.give_up_on_nodes_down(now);
         }
     }
 
     /// The copies that a fetch of the shard may turn to, if it has no context.
     pub(super) fn fit_for_fetch(&self, shard: usize) -> Vec<NodeId> {
-        let Progress { copies, attempts, .. } = &self.shards[shard];
+        let TrackedShard { copies, attempts, .. } = &self.shards[shard];
         copies.fit_for_fetch(|node| {
             let mut on_node = attempts.iter().map(|&id| &self.all[id]).filter(|on| on.node == node);
-            on_node.any(|entry| matches!(entry.state, State::Ended(AttemptOutcome::Cancelled)))
+            on_node.any(|attempt| {
+                matches!(attempt.state, AttemptState::Ended(AttemptOutcome::Cancelled))
+            })
         })
     }
 
@@ -262,26 +280,25 @@ impl Attempts {
         now: Instant,
         shards: &[Shard],
     ) -> (Nodes, Vec<Attempt>, Vec<ShardFailure>) {
-        let attempts = self.all.into_iter().map(|entry| {
-            let (ended, outcome) = match entry.state {
-                State::Running(_) => (now, AttemptOutcome::Cancelled),
-                State::Held => (entry.ended, AttemptOutcome::Unused),
-                State::Ended(outcome) => (entry.ended, outcome),
+        let attempts = self.all.into_iter().map(|attempt| {
+            let (ended, outcome) = match attempt.state {
+                AttemptState::Running(_) => (now, AttemptOutcome::Cancelled),
+                AttemptState::Held => (attempt.ended, AttemptOutcome::Unused),
+                AttemptState::Ended(outcome) => (attempt.ended, outcome),
             };
             let named = |(shard, failure): (usize, _)| (shards[shard].id.clone(), failure);
             Attempt {
-                node: self.nodes.address(entry.node).clone(),
-                shards: entry.shards.into_iter().map(named).collect(),
-                is_backup: entry.is_backup,
-                is_second_round: false,
-                started: entry.started - began,
-                elapsed: ended - entry.started,
+                node: self.nodes.address(attempt.node).clone(),
+                shards: attempt.shards.into_iter().map(named).collect(),
+                kind: attempt.kind,
+                started: attempt.started - began,
+                elapsed: ended - attempt.started,
                 outcome,
             }
         });
         let attempts = attempts.collect();
         let lost = (self.shards.into_iter().zip(shards))
-            .filter(|(progress, _)| progress.state == ShardState::Lost)
+            .filter(|(tracked, _)| tracked.state == ShardState::Lost)
             .map(|(lost, shard)| ShardFailure {
                 shard: shard.id.clone(),
                 copies: lost.copies.failures,
@@ -291,26 +308,28 @@ impl Attempts {
         (self.nodes, attempts, lost)
     }
 
-    /// Draws the consequences for all that share a shard with the attempts that have `changed`.
-    fn settle(&mut self, now: Instant, mut changed: Vec<AttemptId>) {
+    /// Updates every attempt that shares a shard with one that has `changed`: cancels those that
+    /// are no longer needed, and takes the held answers that have no running rival left. Then asks
+    /// other copies for the shards that are still open.
+    fn propagate(&mut self, now: Instant, mut changed: Vec<AttemptId>) {
         let mut touched = BTreeSet::new();
         while let Some(id) = changed.pop() {
             touched.extend(self.shards_of(id));
             let neighbours = self.shards_of(id).flat_map(|shard| &self.shards[shard].attempts);
             for other in BTreeSet::from_iter(neighbours.copied()) {
                 match self.all[other].state {
-                    State::Running(_) if !self.has_open_shard(other) => {
+                    AttemptState::Running(_) if !self.has_open_shard(other) => {
                         let was_late =
                             self.shards_of(other).any(|shard| self.youngest(shard) != Some(other));
                         let late = Verdict::Late(self.age(now, other));
                         self.discard(now, other, if was_late { late } else { Verdict::Unknown });
                         changed.push(other);
                     }
-                    State::Running(_) if self.is_overtaken(other) => {
+                    AttemptState::Running(_) if self.is_overtaken(other) => {
                         touched.extend(self.shards_of(other));
                     }
-                    State::Held if !self.has_running_rival(other) => {
-                        self.all[other].state = State::Ended(AttemptOutcome::Answered);
+                    AttemptState::Held if !self.has_running_rival(other) => {
+                        self.all[other].state = AttemptState::Ended(AttemptOutcome::Answered);
                         self.steps.push_back(Step::Merge(other));
                     }
                     _ => {}
@@ -320,9 +339,10 @@ impl Attempts {
         self.ask_next_copies(now, touched);
     }
 
-    /// For those of `shards` that are open, and whose youngest attempt has ended or is overtaken.
+    /// Asks another copy for each of `shards` that is open, and whose youngest attempt has ended or
+    /// is overtaken. A shard with no copy left and no attempt running is lost.
     fn ask_next_copies(&mut self, now: Instant, shards: impl IntoIterator<Item = usize>) {
-        // Whoever were asked after the deadline would get the blame for it.
+        // A node that was asked after the deadline would be blamed for the timeout.
         let may_ask = self.may_ask && (self.all.is_empty() || !self.time_left(now).is_zero());
         let (mut batches, mut apart) = (Batches::new(), Batches::new());
         for shard in shards {
@@ -332,8 +352,8 @@ impl Attempts {
             }
             if let Some(id) = self.youngest(shard).filter(|&id| is_on_course(id)) {
                 // A copy that was busy when this attempt began may have become free for a backup.
-                self.running.entry(id).and_modify(|clocks| {
-                    clocks.backup.get_or_insert(clocks.late);
+                self.running.entry(id).and_modify(|timers| {
+                    timers.backup.get_or_insert(timers.late);
                 });
                 continue;
             }
@@ -349,35 +369,36 @@ impl Attempts {
                 None => {}
             }
         }
-        batches.into_iter().for_each(|(node, shards)| self.ask(now, node, shards, false));
-        apart.into_iter().for_each(|(node, shards)| self.ask(now, node, shards, true));
+        self.ask_all(now, batches, AttemptKind::Regular);
+        self.ask_all(now, apart, AttemptKind::Backup);
     }
 
+    /// Sends backups for a late attempt if the router's budget allows, and else tries again later.
     fn back_up(&mut self, now: Instant, id: AttemptId) {
         let (waited, overdue) = (self.age(now, id), self.running[&id].overdue);
         if overdue <= now {
             let free = self.backups(now, id, |copy| !self.nodes.is_as_slow(copy, waited));
-            free.into_iter().for_each(|(node, shards)| self.ask(now, node, shards, true));
+            self.ask_all(now, free, AttemptKind::Backup);
         }
         let batches = self.backups(now, id, |_| true);
         let may_go = batches.is_empty()
             || self.nodes.is_down(self.node_of(id))
             || self.nodes.pay_for_backup(batches.values().map(Vec::len).sum());
 
-        let later = after(now, (waited / 2).max(Duration::from_millis(1)));
+        let later = after(now, (waited / 2).max(MIN_BACKUP_RETRY));
         let retry = if now < overdue { later.min(overdue) } else { later };
-        self.running.entry(id).and_modify(|clocks| clocks.backup = (!may_go).then_some(retry));
+        self.running.entry(id).and_modify(|timers| timers.backup = (!may_go).then_some(retry));
         if may_go {
-            batches.into_iter().for_each(|(node, shards)| self.ask(now, node, shards, true));
+            self.ask_all(now, batches, AttemptKind::Backup);
         }
     }
 
-    /// Where the attempt's open shards could go that have no backup yet.
+    /// Chooses a copy for each of the attempt's open shards that has no backup yet.
     fn backups(&self, now: Instant, id: AttemptId, may_use: impl Fn(NodeId) -> bool) -> Batches {
         let mut batches = Batches::new();
         let may_ask = self.may_ask && !self.time_left(now).is_zero();
         for shard in self.shards_of(id).filter(|_| may_ask) {
-            let Progress { copies, attempts, state } = &self.shards[shard];
+            let TrackedShard { copies, attempts, state } = &self.shards[shard];
             let is_out = |copy| self.is_busy(shard, copy) || !may_use(copy);
             if (*state, attempts.last()) == (ShardState::Open, Some(&id))
                 && let Some(copy) = copies.next(&self.nodes, is_out)
@@ -388,53 +409,59 @@ impl Attempts {
         batches
     }
 
-    fn ask(&mut self, now: Instant, node: NodeId, shards: Vec<usize>, is_backup: bool) {
+    fn ask_all(&mut self, now: Instant, batches: Batches, kind: AttemptKind) {
+        batches.into_iter().for_each(|(node, shards)| self.ask(now, node, shards, kind));
+    }
+
+    fn ask(&mut self, now: Instant, node: NodeId, shards: Vec<usize>, kind: AttemptKind) {
         let id = self.all.len();
         shards.iter().for_each(|&shard| self.shards[shard].attempts.push(id));
-        self.all.push(Entry {
+        self.all.push(TrackedAttempt {
             node,
             shards: shards.into_iter().map(|shard| (shard, None)).collect(),
             answered: 0,
-            is_backup,
+            kind,
             started: now,
             ended: now,
-            state: State::Running(self.nodes.begin_attempt(node)),
+            state: AttemptState::Running(self.nodes.begin_attempt(node)),
         });
-        self.running.insert(id, self.new_clocks(now, id));
+        self.running.insert(id, self.new_timers(now, id));
         self.steps.push_back(Step::Ask(id));
     }
 
-    fn new_clocks(&self, now: Instant, id: AttemptId) -> Clocks {
+    fn new_timers(&self, now: Instant, id: AttemptId) -> Timers {
         let node = self.node_of(id);
         let spare_copies = self.shards_of(id).map(|shard| {
             let is_spare = |&copy: &NodeId| copy != node && !self.is_busy(shard, copy);
             self.shards[shard].copies.left().filter(is_spare).count()
         });
         let spare_copies = spare_copies.max().unwrap_or(0);
-        // A third of the time, or less if the other copies would not all get a turn.
+        // The attempt's part of the time is smaller if the other copies would not all get a turn.
         let parts = u32::try_from(spare_copies + 1).unwrap_or(u32::MAX);
-        let part = (self.timeout / 3).min(self.time_left(now) / parts);
+        let part = (overdue_after(self.timeout)).min(self.time_left(now) / parts);
         let failed_dial = self.nodes.failed_dial(node);
         let delay = match failed_dial {
             Some(_) => Duration::ZERO,
             None => self.nodes.hedge_delay().map_or(part, |delay| delay.min(part)),
         };
         let optional = failed_dial.filter(|_| self.allows_partial);
-        Clocks {
+        Timers {
             late: after(now, delay),
             backup: (spare_copies > 0).then(|| after(now, delay)),
             overdue: after(now, part),
-            optional: optional.map(|dial| if dial.age < STALE_DIAL { now } else { now + MOMENT }),
+            optional: optional
+                .map(|dial| if dial.age < STALE_DIAL_AGE { now } else { now + REDIAL_GRACE }),
         }
     }
 
-    /// From when there are results, and nothing to wait for but nodes that were down.
-    fn all_optional_from(&self) -> Option<Instant> {
+    /// When a partial search stops waiting. There is such a time only if some shard is answered,
+    /// and every running attempt is on a node that was down.
+    fn give_up_time(&self) -> Option<Instant> {
         let mut from = None;
-        for clocks in self.running.values() {
-            from = from.max(Some(clocks.optional?));
+        for timers in self.running.values() {
+            from = from.max(Some(timers.optional?));
         }
-        let is_answered = |shard: &Progress| matches!(shard.state, ShardState::Answered(_));
+        let is_answered = |shard: &TrackedShard| matches!(shard.state, ShardState::Answered(_));
         from.filter(|_| self.shards.iter().any(is_answered))
     }
 
@@ -443,51 +470,53 @@ impl Attempts {
         for id in Vec::from_iter(self.running.keys().copied()) {
             match self.nodes.failed_dial(self.node_of(id)) {
                 Some(dial) => {
-                    self.fail(now, id, Standing::Unreachable, dial.failure);
+                    self.fail(now, id, CopyState::Unreachable, dial.failure);
                     self.steps.push_back(Step::Discard(id));
                     failed.push(id);
                 }
-                None => drop(self.running.entry(id).and_modify(|clocks| clocks.optional = None)),
+                None => drop(self.running.entry(id).and_modify(|timers| timers.optional = None)),
             }
         }
-        self.settle(now, failed);
+        self.propagate(now, failed);
     }
 
-    fn fail(&mut self, now: Instant, id: AttemptId, standing: Standing, failure: Failure) {
+    fn fail(&mut self, now: Instant, id: AttemptId, copy_state: CopyState, failure: Failure) {
         let node = self.node_of(id);
         tracing::debug!(node = &**self.nodes.address(node), %failure, "an attempt failed");
         let kept = Failures::of_request(self.nodes.address(node), failure.clone());
         for &(shard, _) in &self.all[id].shards {
-            self.shards[shard].copies.fail(node, standing, &kept);
+            self.shards[shard].copies.fail(node, copy_state, &kept);
         }
         let verdict = match failure.code() {
             Code::TIMED_OUT => Verdict::Late(self.age(now, id)),
             _ => Verdict::Failed,
         };
-        self.stop_running(now, id, State::Ended(AttemptOutcome::Failed(failure)), verdict);
+        self.stop_running(now, id, AttemptState::Ended(AttemptOutcome::Failed(failure)), verdict);
     }
 
     /// Does nothing to an attempt that has ended.
     fn discard(&mut self, now: Instant, id: AttemptId, verdict: Verdict) {
         match self.all[id].state {
-            State::Running(_) => {
-                self.stop_running(now, id, State::Ended(AttemptOutcome::Cancelled), verdict)
+            AttemptState::Running(_) => {
+                self.stop_running(now, id, AttemptState::Ended(AttemptOutcome::Cancelled), verdict)
             }
-            State::Held => self.all[id].state = State::Ended(AttemptOutcome::Unused),
-            State::Ended(_) => return,
+            AttemptState::Held => self.all[id].state = AttemptState::Ended(AttemptOutcome::Unused),
+            AttemptState::Ended(_) => return,
         }
-        for shard in Vec::from_iter(self.owned_by(id)) {
+        for shard in Vec::from_iter(self.shards_answered_by(id)) {
             self.set_state(shard, ShardState::Open);
         }
         self.steps.push_back(Step::Discard(id));
     }
 
-    fn stop_running(&mut self, now: Instant, id: AttemptId, state: State, verdict: Verdict) {
+    fn stop_running(&mut self, now: Instant, id: AttemptId, state: AttemptState, verdict: Verdict) {
         let was_running = self.running.remove(&id).is_some();
         debug_assert!(was_running);
         self.all[id].ended = now;
-        if let State::Running(Some(flight)) = std::mem::replace(&mut self.all[id].state, state) {
-            flight.end(verdict);
+        if let AttemptState::Running(Some(in_flight)) =
+            std::mem::replace(&mut self.all[id].state, state)
+        {
+            in_flight.end(verdict);
         }
     }
 
@@ -522,7 +551,7 @@ impl Attempts {
     }
 
     fn has_running_rival(&self, id: AttemptId) -> bool {
-        self.owned_by(id).any(|shard| self.running_on(shard).next().is_some())
+        self.shards_answered_by(id).any(|shard| self.running_on(shard).next().is_some())
     }
 
     fn is_overtaken(&self, running: AttemptId) -> bool {
@@ -530,15 +559,15 @@ impl Attempts {
     }
 
     /// The attempt whose answer for the shard is held or taken.
-    fn owner(&self, shard: usize) -> Option<AttemptId> {
+    fn answering_attempt(&self, shard: usize) -> Option<AttemptId> {
         match self.shards[shard].state {
             ShardState::Answered(id) => Some(id),
             ShardState::Open | ShardState::Lost => None,
         }
     }
 
-    fn owned_by(&self, id: AttemptId) -> impl Iterator<Item = usize> {
-        self.shards_of(id).filter(move |&shard| self.owner(shard) == Some(id))
+    fn shards_answered_by(&self, id: AttemptId) -> impl Iterator<Item = usize> {
+        self.shards_of(id).filter(move |&shard| self.answering_attempt(shard) == Some(id))
     }
 
     fn age(&self, now: Instant, id: AttemptId) -> Duration {

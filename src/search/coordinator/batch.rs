@@ -12,14 +12,15 @@ pub(super) const MAX_HITS: usize = 1024;
 
 /// Some hits of a fetch with their documents, in order. See [`Fetch::next_batch`](super::Fetch::next_batch).
 pub struct FetchBatch {
-    /// For each source. A batch ends where the source that is due needs its next chunk.
+    /// At most one chunk for each node fetch, so a batch ends where the one that is due needs its
+    /// next chunk.
     pub(super) chunks: Vec<Option<Arc<Chunk<Arc<Ranking>>>>>,
-    pub(super) hits: Vec<Listed>,
+    pub(super) hits: Vec<BatchHit>,
 }
 
-pub(super) struct Listed {
+pub(super) struct BatchHit {
     pub index: usize,
-    pub source: usize,
+    pub node_fetch: usize,
     pub span: Span,
 }
 
@@ -27,9 +28,10 @@ impl FetchBatch {
     /// The hits. There is at least one.
     #[inline]
     pub fn iter(&self) -> impl ExactSizeIterator<Item = BorrowedHit<'_>> {
-        self.hits.iter().map(|&Listed { index, source, span }| {
-            let chunk = self.chunks[source].as_deref().expect("a batch has the chunks of its hits");
-            BorrowedHit { ranking: &chunk.owner, index, source: chunk.get(span) }
+        self.hits.iter().map(|&BatchHit { index, node_fetch, span }| {
+            let chunk =
+                self.chunks[node_fetch].as_deref().expect("a batch has the chunks of its hits");
+            BorrowedHit { ranking: &chunk.tag, index, source: chunk.get(span) }
         })
     }
 

@@ -5,13 +5,15 @@ use std::sync::Arc;
 
 use crate::failure::{Code, Failure};
 use crate::search::error::CopyFailure;
-use crate::search::messages::EVERY_COPY;
+use crate::search::messages::EVERY_COPY_DETAIL;
 
-/// So many different failures are kept as they came, and as many again that are each the first of
-/// their kind: the earliest are often mended by another copy. Each takes a few KiB at most.
+/// This many different failures are kept whole. As many again are kept if each is the first of its
+/// kind, because the earliest failures are often made up for by another copy. Each takes a few KiB
+/// at most.
 const WHOLE_FAILURES: usize = 64;
 
-/// Of the further ones, this many kinds are told apart by their codes.
+/// Further failures are abridged to their [`Kind`]. Beyond this many kinds they lose their codes
+/// too.
 const KINDS: usize = 1024;
 
 /// All that is kept of a failure beyond the first few.
@@ -30,13 +32,14 @@ pub(super) struct Failures {
 }
 
 impl Failures {
-    /// For the failure of a whole request. There are as few of those as there are requests.
+    /// Keeps the failure of a whole request. These need no bound, since each request has one at
+    /// most.
     pub(super) fn of_request(node: &Arc<str>, failure: Failure) -> Arc<CopyFailure> {
         let with_node = failure.clone().on_node(node);
         Arc::new(CopyFailure { node: node.clone(), failure: Arc::new(failure), with_node })
     }
 
-    /// For the failure of one shard in a node's answer.
+    /// Keeps the failure of one shard in a node's answer. Equal failures share one allocation.
     pub(super) fn of_shard(&mut self, node: &Arc<str>, failure: Failure) -> Arc<CopyFailure> {
         let is_same = |known: &&Arc<CopyFailure>| known.node == *node && *known.failure == failure;
         if let Some(known) = self.whole.iter().find(is_same) {
@@ -46,7 +49,7 @@ impl Failures {
             node: node.clone(),
             code: if self.abridged.len() < KINDS { failure.code() } else { Code::INTERNAL },
             is_temporary: failure.is_temporary(),
-            is_on_every_copy: failure.detail(EVERY_COPY).is_some(),
+            is_on_every_copy: failure.detail(EVERY_COPY_DETAIL).is_some(),
         };
         let is_first_of_kind = !self.whole.iter().any(|known| kind.includes(known));
         if self.whole.len() < if is_first_of_kind { 2 * WHOLE_FAILURES } else { WHOLE_FAILURES } {
@@ -73,6 +76,6 @@ impl Kind {
             true => Failure::temporary(self.code, message),
             false => Failure::permanent(self.code, message),
         };
-        if self.is_on_every_copy { failure.with_detail(EVERY_COPY, true) } else { failure }
+        if self.is_on_every_copy { failure.with_detail(EVERY_COPY_DETAIL, true) } else { failure }
     }
 }

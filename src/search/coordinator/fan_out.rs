@@ -1,4 +1,4 @@
-//! The query phase's shell: it makes the calls that [`Attempts`] and [`Rests`] ask for, and keeps
+//! The query phase's shell: it makes the calls that [`Attempts`] and [`SecondRound`] ask for, and keeps
 //! their answers.
 
 use std::collections::BTreeMap;
@@ -13,27 +13,34 @@ use tokio::time::timeout_at;
 
 use super::attempts::{AttemptId, Attempts, Step};
 use super::copies::was_turned_away;
+use super::finished_query::{FetchTarget, FinishedQuery, QueriedShard};
 use super::lease::Lease;
-use super::merger::{AnsweredShard, Checked, Fault, Merger, rank, wrong};
+use super::merger::{AnsweredShard, CheckedAnswer, Fault, Merger, rank, wrong_answer};
 use super::nodes::Nodes;
-use super::results::{Answered, Place, Session};
-use super::second_round::{Rests, first_round_hits};
+use super::second_round::{SecondRound, first_round_hits};
 use super::{Search, SearchResults, Snapshots, now};
 use crate::breaker::{Charged, Tally};
 use crate::failure::{Code, Failure};
 use crate::search::messages::{
-    self, MORE_HITS, MoreHits, MoreHitsRequest, NodeQueryRequest, NodeQueryResponse, PARTIAL,
-    QueryShard,
+    self, MORE_HITS, MoreHits, MoreHitsRequest, NodeQueryRequest, NodeQueryResponse,
+    PARTIAL_HEADER, QueryShard,
 };
 use crate::search::query::reduction_failed;
+use crate::search::timing::{overdue_after, start_over_by, time_to_start_over};
 use crate::search::{Abilities, Aggregation, Attempt, AttemptOutcome, Query, Reducer, SearchError};
 use crate::util::{after, millis};
 use crate::wire::Version;
 
+/// A guess at the size of a hit in a node's answer.
+const EXPECTED_HIT_BYTES: usize = 64;
+
+/// A guess at the size of the rest of the answer: the shards' outcomes and the aggregation.
+const EXPECTED_OTHER_BYTES: usize = 8 << 10;
+
 /// The end of a call.
 enum Reply<Q: Query> {
     Query(AttemptId, Lease, Result<Charged<NodeQueryResponse<Aggregation<Q>>>, Failure>),
-    /// With its place among the records of the second round.
+    /// The number is the index of the request's record in `other_requests`.
     MoreHits(AttemptId, usize, Result<Charged<MoreHits>, Failure>),
 }
 
@@ -45,8 +52,14 @@ enum Stop {
     SecondRound(AttemptId, Failure),
 }
 
+struct ReductionFailure {
+    /// The address of the node whose reducer failed, or `None` for the coordinator's own.
+    node: Option<String>,
+    failure: Failure,
+}
+
 pub(super) async fn run<Q: Query>(mut search: Search<Q>) -> Result<SearchResults<Q>, SearchError> {
-    search.check(false)?;
+    search.check_exact(search.after.is_some())?;
     search.shards.sort_by(|a, b| a.id.cmp(&b.id));
     if let Some(pair) = search.shards.windows(2).find(|pair| pair[0].id == pair[1].id) {
         let message =
@@ -56,7 +69,7 @@ pub(super) async fn run<Q: Query>(mut search: Search<Q>) -> Result<SearchResults
     if let Snapshots::At(point) = &search.snapshots {
         for shard in &mut search.shards {
             shard.copies =
-                Vec::from_iter(point.place_of(&shard.id).map(|(node, _)| node.to_string()));
+                Vec::from_iter(point.snapshot_of(&shard.id).map(|at| at.node.to_string()));
         }
     }
     let timeout = search.settings.timeout;
@@ -80,22 +93,23 @@ pub(super) async fn run<Q: Query>(mut search: Search<Q>) -> Result<SearchResults
 
 struct FanOut<Q: Query> {
     search: Search<Q>,
-    /// When the search began, which is before this did if it has started over.
+    /// When the search began. It stays the same when the search starts over.
     began: Instant,
     attempts: Attempts,
     kept: Arc<Tally>,
-    /// For each attempt: its latest call.
+    /// Cancels each attempt's latest call.
     cancel: Vec<AbortHandle>,
-    held: BTreeMap<AttemptId, (Checked<Q>, Lease)>,
+    /// The answers that wait for `attempts` to say whether they are merged or discarded.
+    held: BTreeMap<AttemptId, (CheckedAnswer<Q>, Lease)>,
     merger: Merger<Q>,
-    rests: Rests,
-    /// For each shard.
-    answered: Vec<Option<Answered>>,
+    second_round: SecondRound,
+    /// One item for each shard, which is set when an answer for it is merged.
+    answered: Vec<Option<QueriedShard>>,
     leases: Vec<Lease>,
     /// The requests that `attempts` does not know of: second rounds, and all from before a new start.
     other_requests: Vec<Attempt>,
-    /// The first, and its node unless it is this one. It is reported when the fan-out is complete.
-    reduction_failure: Option<(Option<String>, Failure)>,
+    /// The first reduction failure. It is reported only when the fan-out is complete.
+    reduction_failure: Option<ReductionFailure>,
 }
 
 impl<Q: Query> FanOut<Q> {
@@ -111,7 +125,7 @@ impl<Q: Query> FanOut<Q> {
             kept,
             cancel: Vec::new(),
             held: BTreeMap::new(),
-            rests: Rests::default(),
+            second_round: SecondRound::default(),
             answered: shards.iter().map(|_| None).collect(),
             leases: Vec::new(),
             other_requests: Vec::new(),
@@ -131,27 +145,28 @@ impl<Q: Query> FanOut<Q> {
                 }
             }
             let is_finished = self.attempts.is_finished();
-            if self.attempts.is_doomed() && (is_finished || self.search.fail_fast) {
+            if self.attempts.must_fail() && (is_finished || self.search.fail_fast) {
                 return Ok(());
             }
-            if !self.rests.is_empty() && (is_finished || self.late() <= now()) {
-                for (id, request) in self.rests.ask_needed(&self.merger.rankers[0]) {
+            if !self.second_round.is_empty() && (is_finished || self.second_round_time() <= now()) {
+                for (id, request) in self.second_round.ask_needed(&self.merger.rankers[0]) {
                     calls.push(Either::Right(self.ask_more(id, request)));
                 }
             }
-            if is_finished && self.rests.is_empty() {
+            if is_finished && self.second_round.is_empty() {
                 return Ok(());
             }
-            let last_chance = self.last_chance();
-            if let Some((id, failure)) = self.rests.first_failure()
-                && ((is_finished && !self.rests.has_asked())
-                    || last_chance.is_some_and(|at| at <= now()))
+            let start_over_time = self.start_over_time();
+            if let Some((id, failure)) = self.second_round.first_failure()
+                && ((is_finished && !self.second_round.has_asked())
+                    || start_over_time.is_some_and(|at| at <= now()))
             {
                 return Err(Stop::SecondRound(id, failure.clone()));
             }
 
-            let late = self.rests.has_unasked().then(|| self.late());
-            let due = [self.attempts.poll_timeout(), late, last_chance];
+            let second_round_time =
+                self.second_round.has_unasked().then(|| self.second_round_time());
+            let due = [self.attempts.poll_timeout(), second_round_time, start_over_time];
             let next = match due.into_iter().flatten().min() {
                 // A timeout polls the calls first, so that no answer which has come gets a backup.
                 Some(due) => timeout_at(due.into(), calls.next()).await.ok(),
@@ -159,10 +174,10 @@ impl<Q: Query> FanOut<Q> {
             };
             match next {
                 Some(Some(Ok(Reply::Query(id, lease, response)))) => {
-                    self.take(now(), id, lease, response).map_err(Stop::Own)?;
+                    self.handle_response(now(), id, lease, response).map_err(Stop::Own)?;
                 }
                 Some(Some(Ok(Reply::MoreHits(id, record, more)))) => {
-                    self.take_more(id, record, more).map_err(Stop::Own)?;
+                    self.handle_more_hits(id, record, more).map_err(Stop::Own)?;
                 }
                 Some(_aborted) => {}
                 None => self.attempts.handle_timeout(now()),
@@ -170,19 +185,20 @@ impl<Q: Query> FanOut<Q> {
         }
     }
 
-    /// From when a second round no longer waits for the first to end. That may take until the
-    /// deadline, and leave it no time.
-    fn late(&self) -> Instant {
-        after(self.began, self.search.settings.timeout / 3)
+    /// From this time on, the second round no longer waits for the first to end. The first may take
+    /// until the deadline, which would leave the second no time.
+    fn second_round_time(&self) -> Instant {
+        after(self.began, overdue_after(self.search.settings.timeout))
     }
 
-    /// Until when the answers that are still to come may show that a failed second round does no harm.
-    /// A search that may be partial could wait for them up to its deadline, and then have no result.
-    fn last_chance(&self) -> Option<Instant> {
+    /// When to start over after a failed second round. Until then, answers that are still to come
+    /// may show that the missing hits do not matter. A partial search could otherwise wait for
+    /// those up to its deadline, and then have no result.
+    fn start_over_time(&self) -> Option<Instant> {
         let applies = self.search.allow_partial
-            && self.rests.first_failure().is_some()
+            && self.second_round.first_failure().is_some()
             && self.has_time_to_start_over(Duration::ZERO);
-        applies.then(|| after(self.began, self.search.settings.timeout / 4 * 3))
+        applies.then(|| after(self.began, start_over_by(self.search.settings.timeout)))
     }
 
     fn ask(&mut self, id: AttemptId) -> Abortable<impl Future<Output = Reply<Q>> + use<Q>> {
@@ -196,7 +212,7 @@ impl<Q: Query> FanOut<Q> {
             .timeout(self.attempts.time_left(now()))
             .wait_for_room(self.expected_bytes(hits.saturating_mul(self.search.lists())))
             .keeping(&self.kept);
-        let call = if *allow_partial { call.header(PARTIAL, "") } else { call };
+        let call = if *allow_partial { call.header(PARTIAL_HEADER, "") } else { call };
         let call = if self.attempts.is_backup(id) { call.count_as_hedge() } else { call };
         let node = (needs != Abilities::NONE).then(|| node.clone());
         let (call, cancel) = abortable(async move {
@@ -218,12 +234,12 @@ impl<Q: Query> FanOut<Q> {
             id: shard.id.clone(),
             params: shard.params.clone(),
             snapshot: match &search.snapshots {
-                Snapshots::At(point) => point.place_of(&shard.id).map(|&(_, kept_by)| kept_by),
+                Snapshots::At(point) => point.snapshot_of(&shard.id).map(|at| at.search),
                 Snapshots::ForFetch | Snapshots::Keep => None,
             },
         }));
         let part = shards.len() as f64 / search.shards.len() as f64;
-        let first_round = (self.takes_two_rounds() && now() < self.late())
+        let first_round = (self.takes_two_rounds() && now() < self.second_round_time())
             .then(|| first_round_hits(search.top(), part));
         NodeQueryRequest {
             count_up_to: search.count_up_to,
@@ -244,9 +260,11 @@ impl<Q: Query> FanOut<Q> {
             && search.fusion.is_none()
     }
 
-    /// A guess that is too low costs a round trip, and one that is too high some read-ahead.
+    /// The room to wait for before asking for `hits`. A guess that is too low costs a round trip,
+    /// and one that is too high costs some read-ahead.
     fn expected_bytes(&self, hits: usize) -> usize {
-        hits.saturating_mul(64).saturating_add(8192).min(self.search.settings.chunk_bytes)
+        let bytes = hits.saturating_mul(EXPECTED_HIT_BYTES).saturating_add(EXPECTED_OTHER_BYTES);
+        bytes.min(self.search.settings.chunk_bytes)
     }
 
     fn ask_more(
@@ -261,10 +279,10 @@ impl<Q: Query> FanOut<Q> {
             .nodes
             .hedge_delay()
             .map(|delay| delay.saturating_add(elapsed).saturating_mul(2));
-        let patience = hedge.unwrap_or(Duration::MAX).min(time_left / 3);
+        let timeout = hedge.unwrap_or(Duration::MAX).min(overdue_after(time_left));
         let node = self.attempts.nodes.remote(self.attempts.node_of(id));
         let call = (self.search.settings.apply(node.call(MORE_HITS, request)))
-            .timeout(if self.has_time_to_start_over(patience) { patience } else { time_left })
+            .timeout(if self.has_time_to_start_over(timeout) { timeout } else { time_left })
             .wait_for_room(self.expected_bytes(request.count as usize))
             .keeping(&self.kept);
         let shards = self.attempts.shards_of(id).map(|shard| self.search.shards[shard].id.clone());
@@ -279,14 +297,15 @@ impl<Q: Query> FanOut<Q> {
         call
     }
 
-    /// An error is this node's own, and ends the search at once.
-    fn take(
+    /// Checks a node's answer and holds it. An error is the coordinator's own, and ends the search.
+    fn handle_response(
         &mut self,
         now: Instant,
         id: AttemptId,
         mut lease: Lease,
         response: Result<Charged<NodeQueryResponse<Aggregation<Q>>>, Failure>,
     ) -> Result<(), Failure> {
+        // The lease must send a release unless the node is known to keep nothing for this attempt.
         match &response {
             Ok(response) if response.needs_release() => lease.note_answer(),
             Err(failure) if !was_turned_away(failure) && !is_reduction_failure(failure) => {}
@@ -298,14 +317,17 @@ impl<Q: Query> FanOut<Q> {
             Err(failure) if is_reduction_failure(&failure) => Err(Fault::Reduction(failure)),
             Err(failure) => Err(Fault::Other(failure)),
         };
-        match checked.and_then(|checked| Ok(self.note_rest(id, &lease, checked)?)) {
+        match checked.and_then(|checked| Ok(self.note_held_back(id, &lease, checked)?)) {
             Ok(mut checked) => {
                 self.attempts.handle_answer(now, id, mem::take(&mut checked.failures));
                 self.held.insert(id, (checked, lease));
             }
             Err(Fault::Reduction(failure)) => {
                 let node = self.address_of(id).to_string();
-                self.reduction_failure.get_or_insert_with(|| (Some(node), failure.clone()));
+                self.reduction_failure.get_or_insert_with(|| ReductionFailure {
+                    node: Some(node),
+                    failure: failure.clone(),
+                });
                 self.attempts.handle_reduction_failure(now, Some((id, failure)));
             }
             Err(Fault::Other(failure)) if failure.is_own_trip() => return Err(failure),
@@ -314,36 +336,37 @@ impl<Q: Query> FanOut<Q> {
         Ok(())
     }
 
-    fn note_rest(
+    fn note_held_back(
         &mut self,
         id: AttemptId,
         lease: &Lease,
-        mut answer: Checked<Q>,
-    ) -> Result<Checked<Q>, Failure> {
+        mut answer: CheckedAnswer<Q>,
+    ) -> Result<CheckedAnswer<Q>, Failure> {
         if answer.held_back == 0 {
             return Ok(answer);
         }
         let (sent, count) = (&answer.lists[0], answer.held_back);
         if !self.takes_two_rounds() || count > self.search.top() - sent.count {
-            return Err(wrong("it holds back hits that it may not"));
+            return Err(wrong_answer("it holds back hits that it may not"));
         }
-        let numbers = mem::take(&mut answer.numbers);
-        self.rests.add((id, lease.id), (sent, count), numbers, &self.merger.rankers[0])?;
+        let shard_indexes = mem::take(&mut answer.shard_indexes);
+        self.second_round.add(id, lease.id, sent, count, shard_indexes, &self.merger.rankers[0])?;
         Ok(answer)
     }
 
-    /// An error is this node's own, and ends the search at once.
-    fn take_more(
+    /// Takes in a second round's answer. An error is the coordinator's own, and ends the search.
+    fn handle_more_hits(
         &mut self,
         id: AttemptId,
         record: usize,
         more: Result<Charged<MoreHits>, Failure>,
     ) -> Result<(), Failure> {
-        if !self.rests.is_awaited(id) {
+        if !self.second_round.is_awaited(id) {
             return Ok(());
         }
-        let received = more
-            .and_then(|more| self.rests.receive(id, more.into_inner(), &self.merger.rankers[0]));
+        let received = more.and_then(|more| {
+            self.second_round.receive(id, more.into_inner(), &self.merger.rankers[0])
+        });
         let outcome =
             received.clone().map_or_else(AttemptOutcome::Failed, |()| AttemptOutcome::Answered);
         self.other_requests[record].end(now() - self.began, outcome);
@@ -352,13 +375,13 @@ impl<Q: Query> FanOut<Q> {
             Ok(()) => self.merge_more(id),
             Err(failure) if failure.is_own_trip() => Err(failure),
             Err(failure) => {
-                self.rests.fail(id, failure);
+                self.second_round.fail(id, failure);
                 Ok(())
             }
         }
     }
 
-    /// An error is this node's own, and ends the search at once.
+    /// Adds a held answer to the results. An error is the coordinator's own, and ends the search.
     fn merge(&mut self, id: AttemptId) -> Result<(), Failure> {
         let Some((answer, lease)) =
             self.held.remove(&id).filter(|_| self.reduction_failure.is_none())
@@ -368,29 +391,29 @@ impl<Q: Query> FanOut<Q> {
         let shards = match self.merger.add(answer) {
             Ok(shards) => shards,
             Err(Fault::Reduction(failure)) => {
-                self.reduction_failure = Some((None, failure));
+                self.reduction_failure = Some(ReductionFailure { node: None, failure });
                 self.attempts.handle_reduction_failure(now(), None);
                 return Ok(());
             }
             Err(Fault::Other(failure)) => return Err(failure),
         };
-        let place = Place { node: self.attempts.node_of(id), attempt: id, search: lease.id };
+        let target = FetchTarget { node: self.attempts.node_of(id), attempt: id, search: lease.id };
         for AnsweredShard { shard, has_context, statistics } in shards {
             let copies = if has_context { Vec::new() } else { self.attempts.fit_for_fetch(shard) };
-            self.answered[shard] = Some(Answered { place, has_context, copies, statistics });
+            self.answered[shard] = Some(QueriedShard { target, has_context, copies, statistics });
         }
         self.leases.push(lease);
         self.merge_more(id)
     }
 
     fn merge_more(&mut self, id: AttemptId) -> Result<(), Failure> {
-        self.rests.take(id).map_or(Ok(()), |run| self.merger.rankers[0].add(run))
+        self.second_round.take(id).map_or(Ok(()), |run| self.merger.rankers[0].add(run))
     }
 
     fn discard(&mut self, id: AttemptId) {
         self.cancel[id].abort();
         self.held.remove(&id);
-        self.rests.forget(id);
+        self.second_round.forget(id);
     }
 
     fn address_of(&self, id: AttemptId) -> &Arc<str> {
@@ -398,7 +421,8 @@ impl<Q: Query> FanOut<Q> {
     }
 
     fn has_time_to_start_over(&self, after: Duration) -> bool {
-        self.attempts.time_left(now()).saturating_sub(after) >= self.search.settings.timeout / 5
+        self.attempts.time_left(now()).saturating_sub(after)
+            >= time_to_start_over(self.search.settings.timeout)
     }
 
     /// An answer that was merged cannot be taken out again, so all are asked for anew, in one round.
@@ -428,17 +452,17 @@ impl<Q: Query> FanOut<Q> {
         let reduced = match self.reduction_failure {
             Some(first) => Err(first),
             None if !is_enough => return Err(SearchError::Shards { failed: missing, attempts }),
-            None => reducer.finish().map_err(|failure| (None, failure)),
+            None => reducer.finish().map_err(|failure| ReductionFailure { node: None, failure }),
         };
         let aggregation = match reduced {
             Ok(aggregation) => aggregation,
-            Err((node, failure)) => {
+            Err(ReductionFailure { node, failure }) => {
                 let failure = reduction_failed(failure);
                 return Err(SearchError::Reduction { node, failure, attempts });
             }
         };
         let ranking = rank(rankers, &mut search, &self.kept).map_err(SearchError::coordinator)?;
-        let session = Session {
+        let query = FinishedQuery {
             settings: search.settings,
             nodes,
             ranking: Arc::new(ranking),
@@ -446,13 +470,13 @@ impl<Q: Query> FanOut<Q> {
             kept: self.kept,
             leases: Arc::new(self.leases),
         };
-        let (session, snapshots) = (Arc::new(session), search.snapshots);
+        let (query, snapshots) = (Arc::new(query), search.snapshots);
         let best_score = best_score.filter(|_| search.size > 0);
-        Ok(SearchResults { session, total, best_score, aggregation, missing, attempts, snapshots })
+        Ok(SearchResults { query, total, best_score, aggregation, missing, attempts, snapshots })
     }
 }
 
-/// At version 1 a node can say so only by failing the call.
+/// At version 1, a node can report a reduction failure only by failing the whole call.
 fn is_reduction_failure(failure: &Failure) -> bool {
     failure.code() == Code::REDUCTION_FAILED
 }

@@ -11,7 +11,8 @@ use crate::search::packed::Items;
 /// The most bytes of ids in one message of a long fetch.
 pub(super) const PART_BYTES: usize = 64 << 10;
 
-/// The reading end's hold on the task that sends. Dropping it before all are sent cancels the call.
+/// The reader's handle to the task that sends the ids. Dropping it before all are sent cancels the
+/// call.
 pub(super) struct Feeder {
     /// How many hits of the request may have been asked for by now.
     allowed: watch::Sender<usize>,
@@ -21,15 +22,17 @@ pub(super) struct Feeder {
 }
 
 /// The ids of a long fetch that did not go with its request.
-pub(super) struct Unsent {
-    /// They may be listed only after the request has gone.
+pub(super) struct UnsentIds {
+    /// The ids come through a channel, because they may be listed only after the request has gone.
     pub ids: oneshot::Receiver<Items>,
+    /// How many ids went with the request, and how many are to follow.
     pub sent_hits: usize,
+    pub more_hits: usize,
     pub part_bytes: usize,
 }
 
 impl Feeder {
-    pub(super) fn start(sink: DuplexSender<MoreIds>, unsent: Unsent) -> Self {
+    pub(super) fn start(sink: DuplexSender<MoreIds>, unsent: UnsentIds) -> Self {
         let (allowed, heard) = watch::channel(unsent.sent_hits);
         let task = AbortOnDropHandle::new(tokio::spawn(feed(sink, unsent, heard)));
         Self { allowed, hits: 0, bytes: 0, _task: task }
@@ -44,13 +47,14 @@ impl Feeder {
     }
 }
 
-/// A failure is the call's, and its reader gets it.
+/// Sends the ids in parts, as far as `allowed`. It ignores a failure, which the reader of the call
+/// gets too.
 async fn feed(
     mut sink: DuplexSender<MoreIds>,
-    unsent: Unsent,
+    unsent: UnsentIds,
     mut allowed: watch::Receiver<usize>,
 ) {
-    let Unsent { ids, mut sent_hits, part_bytes } = unsent;
+    let UnsentIds { ids, mut sent_hits, part_bytes, .. } = unsent;
     let Ok(mut ids) = ids.await else { return };
     while ids.left > 0 {
         if allowed.wait_for(|&allowed| sent_hits <= allowed).await.is_err() {

@@ -6,16 +6,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::{fmt, mem};
 
-use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::{Stream, TryStreamExt};
 
-use super::assembly::Slice;
-use super::gather::{Gather, Statistics};
-use super::plan::Plan;
-use super::ranking::Ranking;
-use super::results::Session;
-use super::{FetchBatch, Hit};
+use super::fetcher::{Fetcher, Statistics};
+use super::finished_query::FinishedQuery;
+use super::plan::FetchPlan;
+use super::{FetchBatch, Fetched, MissingHit};
 use crate::breaker::{Charged, Tally};
 use crate::failure::Failure;
 use crate::search::{Query, SearchError};
@@ -34,10 +31,10 @@ pub struct Fetch<Q: Query> {
     kept: Arc<Tally>,
 }
 
-type Refill<O> = BoxFuture<'static, Result<Box<Gather<O>>, SearchError>>;
+type Refill<O> = BoxFuture<'static, Result<Box<Fetcher<O>>, SearchError>>;
 
 enum State<O> {
-    Ready(Box<Gather<O>>),
+    Ready(Box<Fetcher<O>>),
     /// The future owns the state, so that a read that is given up loses nothing.
     Refilling(Refill<O>),
     Ended,
@@ -51,7 +48,8 @@ impl<Q: Query> Fetch<Q> {
     /// # Errors
     /// Those of the stream.
     pub async fn next_batch(&mut self) -> Result<Option<&FetchBatch>, SearchError> {
-        let take = |plan: &mut Plan, batch: &mut FetchBatch| plan.take_batch(batch).then_some(());
+        let take =
+            |plan: &mut FetchPlan, batch: &mut FetchBatch| plan.take_batch(batch).then_some(());
         match poll_fn(|cx| self.poll_slowly(cx, take)).await.transpose()? {
             Some(Ok(())) => Ok(Some(&self.batch)),
             Some(Err(missing)) => Err(self.fail(missing.into())),
@@ -69,9 +67,9 @@ impl<Q: Query> Fetch<Q> {
             self.state = State::Ready(refill.await?);
         }
         let count = match &mut self.state {
-            State::Ready(gather) => {
-                gather.keep_all();
-                gather.plan.left()
+            State::Ready(fetcher) => {
+                fetcher.keep_all();
+                fetcher.plan.left()
             }
             State::Failed(error) => return Err((**error).clone()),
             State::Refilling(_) | State::Ended => 0,
@@ -99,50 +97,52 @@ impl<Q: Query> Fetch<Q> {
     /// What the engines [reported](crate::search::FetchWindow::set_statistics) in the replies so
     /// far, each with its node's address. A node below version 3 replies once for each page.
     pub fn statistics(&self) -> impl Iterator<Item = (&str, &[u8])> {
-        self.statistics.iter().map(|reported| (reported.0.as_str(), &reported.1[..]))
+        self.statistics.iter().map(|reported| (reported.node.as_str(), &reported.bytes[..]))
     }
 
     pub(super) fn new(
-        session: Arc<Session>,
+        query: Arc<FinishedQuery>,
         options: Q::FetchOptions,
         order: Option<Vec<usize>>,
     ) -> Self {
         Self {
-            kept: session.kept.clone(),
-            state: State::Ready(Box::new(Gather::new(session, options, order))),
+            kept: query.kept.clone(),
+            state: State::Ready(Box::new(Fetcher::new(query, options, order))),
             statistics: Vec::new(),
             batch: FetchBatch::empty(),
         }
     }
 
+    /// The path for when no hit is at hand: refills the plan until `take` gives something, a hit is
+    /// known to be missing, or the fetch ends.
     #[cold]
     fn poll_slowly<T>(
         &mut self,
         cx: &mut Context<'_>,
-        take: impl Fn(&mut Plan, &mut FetchBatch) -> Option<T>,
+        take: impl Fn(&mut FetchPlan, &mut FetchBatch) -> Option<T>,
     ) -> Poll<Option<Result<Result<T, MissingHit>, SearchError>>> {
         self.batch.clear();
         loop {
             match &mut self.state {
                 State::Ended | State::Failed(_) => return Poll::Ready(None),
-                State::Ready(gather) => {
-                    let plan = &mut gather.plan;
+                State::Ready(fetcher) => {
+                    let plan = &mut fetcher.plan;
                     if let Some(next) =
                         take(plan, &mut self.batch).map(Ok).or_else(|| plan.take_missing().map(Err))
                     {
                         return Poll::Ready(Some(Ok(next)));
                     }
-                    if let State::Ready(gather) = mem::replace(&mut self.state, State::Ended)
-                        && gather.plan.left() > 0
+                    if let State::Ready(fetcher) = mem::replace(&mut self.state, State::Ended)
+                        && fetcher.plan.left() > 0
                     {
-                        self.state = State::Refilling(Box::pin(gather.refill()));
+                        self.state = State::Refilling(Box::pin(fetcher.refill()));
                     }
                 }
                 State::Refilling(refill) => {
-                    let mut gather =
+                    let mut fetcher =
                         ready!(refill.as_mut().poll(cx)).map_err(|error| self.fail(error))?;
-                    self.statistics.append(&mut gather.statistics);
-                    self.state = State::Ready(gather);
+                    self.statistics.append(&mut fetcher.statistics);
+                    self.state = State::Ready(fetcher);
                 }
             }
         }
@@ -159,8 +159,8 @@ impl<Q: Query> Stream for Fetch<Q> {
 
     #[inline]
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        if let State::Ready(gather) = &mut self.state
-            && let Some(fetched) = gather.plan.take()
+        if let State::Ready(fetcher) = &mut self.state
+            && let Some(fetched) = fetcher.plan.take()
         {
             return Poll::Ready(Some(Ok(fetched)));
         }
@@ -201,84 +201,5 @@ impl<Q: Query> Stream for PartialFetch<Q> {
 impl<Q: Query> fmt::Debug for PartialFetch<Q> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("PartialFetch").field(&self.0).finish()
-    }
-}
-
-/// A hit whose document could not be fetched. Unlike one that is gone, it may well still exist.
-#[derive(Clone, Debug)]
-pub struct MissingHit {
-    pub(super) hit: Hit,
-    pub(super) node: Arc<str>,
-    pub(super) failure: Arc<Failure>,
-}
-
-impl MissingHit {
-    /// The hit.
-    pub fn hit(&self) -> Hit {
-        self.hit.clone()
-    }
-
-    /// The address of the last node that was asked for it.
-    pub fn node(&self) -> &str {
-        &self.node
-    }
-
-    /// How that node failed.
-    pub fn failure(&self) -> &Failure {
-        &self.failure
-    }
-}
-
-impl fmt::Display for MissingHit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "hit {} did not come from {}: {}", self.hit.index, self.node, self.failure)
-    }
-}
-
-impl std::error::Error for MissingHit {}
-
-impl From<MissingHit> for SearchError {
-    fn from(missing: MissingHit) -> Self {
-        Self::Fetch {
-            node: missing.node.to_string(),
-            failure: Arc::unwrap_or_clone(missing.failure),
-        }
-    }
-}
-
-/// A hit with its document.
-///
-/// It is a handle into a received chunk, all of which stays charged while any part is kept. Copy a
-/// small document that you keep for long.
-#[derive(Clone)]
-pub struct Fetched {
-    pub(super) document: Slice<Arc<Ranking>>,
-    pub(super) index: usize,
-}
-
-impl Fetched {
-    /// The hit.
-    pub fn hit(&self) -> Hit {
-        Hit { ranking: self.document.owner().clone(), index: self.index }
-    }
-
-    /// The document, or `None` if it is gone.
-    #[inline]
-    pub fn source(&self) -> Option<&[u8]> {
-        self.document.get()
-    }
-
-    /// Like [`Fetched::source`], as a handle of its own to the chunk. Nothing is copied.
-    pub fn source_bytes(&self) -> Option<Bytes> {
-        self.document.to_bytes()
-    }
-}
-
-impl fmt::Debug for Fetched {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Fetched")
-            .field("hit", &self.hit())
-            .field("source", &self.source_bytes())
-            .finish()
     }
 }

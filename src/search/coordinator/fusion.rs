@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Shard;
 use super::ranking::{Ranker, Run};
 use crate::failure::Failure;
-use crate::search::packed::Entry;
+use crate::search::packed::HitRef;
 use crate::search::{Cursor, Order, SortKey};
 
 /// What reciprocal rank fusion adds to each rank, so that no one list's first places decide alone.
@@ -86,7 +86,7 @@ impl Fusion {
         }
         // A stable sort, since the documents are in the order of their shards and ids already.
         fused.sort_by(|(one, _), (other, _)| one.as_ref().cmp(other.as_ref()));
-        rankers[0].run_of(|| fused.iter().map(|(key, hit)| Entry { key: key.as_ref(), ..*hit }))
+        rankers[0].run_of(|| fused.iter().map(|(key, hit)| HitRef { key: key.as_ref(), ..*hit }))
     }
 }
 
@@ -112,7 +112,7 @@ struct Mention<'a> {
 #[derive(Debug)]
 pub struct Ranks<'a> {
     mentions: &'a [Mention<'a>],
-    lists: &'a [Vec<Entry<'a>>],
+    lists: &'a [Vec<HitRef<'a>>],
 }
 
 impl Ranks<'_> {

@@ -15,14 +15,21 @@ use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
 use crate::rpc::{Client, Remote};
-use crate::search::messages::{RELEASE, RENEW, SURE_LEASE, SearchId};
+use crate::search::messages::{GUARANTEED_LEASE, RELEASE, RENEW, SearchId};
 
 /// How long a release is tried. A node that it does not reach lets the lease run out.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How long a release to a node that never answered can hold up a client that closes. It is enough
 /// for a node that is well, and little to lose for one that is frozen.
-const UNANSWERED_PATIENCE: Duration = Duration::from_millis(200);
+const UNANSWERED_RELEASE_TIMEOUT: Duration = Duration::from_millis(200);
+
+/// With three renewals in the time of a lease, one may be lost and the next still comes in time.
+const RENEWALS_PER_LEASE: u32 = 3;
+
+/// The pauses between the tries of a release, which double from the first to the longest.
+const FIRST_RELEASE_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_RELEASE_PAUSE: Duration = Duration::from_millis(200);
 
 /// Dropping it releases the contexts.
 pub(super) struct Lease {
@@ -42,13 +49,13 @@ impl Lease {
         let id = SearchId { id: (halves[0] << 64 | halves[1]).to_be_bytes() };
         let (holds_nothing, ended) = oneshot::channel();
         let was_answered = Arc::<AtomicBool>::default();
-        let keeper = Keeper {
+        let task = LeaseTask {
             id,
             client: client.clone(),
             node: node.clone(),
             was_answered: was_answered.clone(),
         };
-        client.spawn(keeper.run(duration, ended));
+        client.spawn(task.run(duration, ended));
         Self { id, was_answered, holds_nothing: Some(holds_nothing) }
     }
 
@@ -56,20 +63,20 @@ impl Lease {
         self.was_answered.store(true, Relaxed);
     }
 
-    /// The query is known to have left no context.
+    /// Ends the lease without a release. Call it if the query is known to have left no context.
     pub(super) fn forget(&mut self) {
-        self.holds_nothing.take().map(|keeper| keeper.send(()));
+        self.holds_nothing.take().map(|task| task.send(()));
     }
 }
 
-struct Keeper {
+struct LeaseTask {
     id: SearchId,
     client: Client,
     node: Remote,
     was_answered: Arc<AtomicBool>,
 }
 
-impl Keeper {
+impl LeaseTask {
     async fn run(self, duration: Duration, ended: oneshot::Receiver<()>) {
         {
             let (closing, renewing) = (pin!(self.client.closing()), pin!(self.renew(duration)));
@@ -77,17 +84,19 @@ impl Keeper {
                 return;
             }
         }
-        let releasing = pin!(timeout(RELEASE_PATIENCE, self.release()));
+        let releasing = pin!(timeout(RELEASE_TIMEOUT, self.release()));
         if self.was_answered.load(Relaxed) {
             releasing.await.ok();
         } else {
-            select(releasing, pin!(join(sleep(UNANSWERED_PATIENCE), self.client.closing()))).await;
+            select(releasing, pin!(join(sleep(UNANSWERED_RELEASE_TIMEOUT), self.client.closing())))
+                .await;
         }
     }
 
-    /// Never ends.
+    /// Renews the lease until the future is dropped.
     async fn renew(&self, lease: Duration) {
-        let interval = (lease.min(SURE_LEASE) / 3).max(Duration::from_millis(1));
+        let interval =
+            (lease.min(GUARANTEED_LEASE) / RENEWALS_PER_LEASE).max(Duration::from_millis(1));
         sleep(interval).await;
         loop {
             // One that fails is made up for by the next, or the fetch reports the loss.
@@ -98,8 +107,8 @@ impl Keeper {
 
     async fn release(&self) {
         let pauses = ExponentialBuilder::new()
-            .with_min_delay(Duration::from_millis(10))
-            .with_max_delay(Duration::from_millis(200))
+            .with_min_delay(FIRST_RELEASE_PAUSE)
+            .with_max_delay(LONGEST_RELEASE_PAUSE)
             .without_max_times();
         for pause in pauses.build() {
             let Err(failure) = self.node.call(RELEASE, self.id).await else { return };

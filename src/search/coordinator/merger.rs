@@ -15,7 +15,7 @@ use crate::search::{Aggregation, Query, Reducer, Stage, Total};
 use crate::util::saturating_usize;
 
 pub(super) struct Merger<Q: Query> {
-    /// For each list.
+    /// One ranker for each list of the query.
     pub rankers: Vec<Ranker>,
     pub reducer: Q::Reducer,
     pub total: Total,
@@ -24,12 +24,12 @@ pub(super) struct Merger<Q: Query> {
 }
 
 /// An answer that is sound, and can be merged.
-pub(super) struct Checked<Q: Query> {
+pub(super) struct CheckedAnswer<Q: Query> {
     pub shards: Vec<AnsweredShard>,
-    /// For each shard of the request.
+    /// One item for each shard of the request, which is `None` if the shard answered.
     pub failures: Vec<Option<Failure>>,
-    /// The search's number for each of those that answered.
-    pub numbers: Vec<Option<usize>>,
+    /// For each shard of the request, its index in the search, or `None` if it failed.
+    pub shard_indexes: Vec<Option<usize>>,
     pub lists: Vec<Run>,
     pub held_back: usize,
     total: Total,
@@ -40,7 +40,7 @@ pub(super) struct Checked<Q: Query> {
 }
 
 pub(super) struct AnsweredShard {
-    /// Its place in the search.
+    /// Its index in the search.
     pub shard: usize,
     pub has_context: bool,
     pub statistics: Charged<Bytes>,
@@ -77,7 +77,7 @@ impl<Q: Query> Merger<Q> {
         search: &Search<Q>,
         shards: &[usize],
         response: Charged<NodeQueryResponse<Aggregation<Q>>>,
-    ) -> Result<Checked<Q>, Fault> {
+    ) -> Result<CheckedAnswer<Q>, Fault> {
         let (NodeQueryResponse { shards: outcomes, reduction }, decoded) = split(response);
         if outcomes.len() != shards.len() {
             let message =
@@ -88,24 +88,24 @@ impl<Q: Query> Merger<Q> {
             Reduction::Done(reduced) => reduced,
             Reduction::Failed(failure) => return Err(Fault::Reduction(failure)),
         };
-        let numbers: Vec<_> = (outcomes.iter().zip(shards))
+        let shard_indexes: Vec<_> = (outcomes.iter().zip(shards))
             .map(|(outcome, &shard)| matches!(outcome, ShardOutcome::Answered(_)).then_some(shard))
             .collect();
         if reduced.more_lists.len() + 1 != self.rankers.len() {
-            return Err(wrong("it has another number of lists than was asked for").into());
+            return Err(wrong_answer("it has another number of lists than was asked for").into());
         }
         let lists = [reduced.hits].into_iter().chain(reduced.more_lists).zip(&self.rankers);
-        let lists = lists.map(|(hits, ranker)| ranker.check(&hits.into_items(), &numbers));
+        let lists = lists.map(|(hits, ranker)| ranker.check(&hits.into_items(), &shard_indexes));
         let lists = lists.collect::<Result<Vec<_>, _>>()?;
         if let Some((cursor, first)) = search.cursor_for_nodes().zip(lists[0].first())
             && !cursor.seen_from(&search.shards[first.shard].id).admits(first.key, first.doc)
         {
-            return Err(wrong("a hit does not rank after the cursor").into());
+            return Err(wrong_answer("a hit does not rank after the cursor").into());
         }
-        let mut checked = Checked {
+        let mut checked = CheckedAnswer {
             shards: Vec::new(),
             failures: Vec::with_capacity(shards.len()),
-            numbers,
+            shard_indexes,
             lists,
             held_back: saturating_usize(reduced.held_back),
             total: reduced.total,
@@ -132,8 +132,8 @@ impl<Q: Query> Merger<Q> {
         Ok(checked)
     }
 
-    /// Returns the shards that it has answered.
-    pub(super) fn add(&mut self, answer: Checked<Q>) -> Result<Vec<AnsweredShard>, Fault> {
+    /// Merges an answer into the results, and returns the shards that it covers.
+    pub(super) fn add(&mut self, answer: CheckedAnswer<Q>) -> Result<Vec<AnsweredShard>, Fault> {
         if !answer.shards.is_empty() {
             self.total = self.total.plus(answer.total, self.count_up_to);
             self.best_score = best_score(self.best_score, answer.best_score);
@@ -166,7 +166,7 @@ pub(super) fn rank<Q>(
     ranker.finish(search.from, mem::take(&mut search.shards))
 }
 
-pub(super) fn wrong(what: &str) -> Failure {
+pub(super) fn wrong_answer(what: &str) -> Failure {
     Failure::permanent(Code::BAD_MESSAGE, format_args!("the node's answer is wrong: {what}"))
 }
 

@@ -5,7 +5,10 @@
 //! | phase | decides | shell |
 //! | --- | --- | --- |
 //! | query | [`attempts`], over each shard's [`copies`]; [`second_round`] | [`fan_out`] |
-//! | fetch | [`plan`], over each node's [`source`]; [`recovery`] | [`gather`], [`feeder`] |
+//! | fetch | [`plan`], over each [`node_fetch`]; [`recovery`] | [`fetcher`], [`feeder`] |
+//!
+//! The query phase hands a [`finished_query`] to the fetch phase. In both, a shard is named by its
+//! index in the search's list of shards, which is sorted by id.
 
 #[allow(missing_docs, clippy::missing_errors_doc, reason = "public only through `internals`")]
 pub(crate) mod assembly;
@@ -16,20 +19,22 @@ mod failures;
 mod fan_out;
 mod feeder;
 mod fetch;
+mod fetched;
+mod fetcher;
+mod finished_query;
 mod fusion;
-mod gather;
 mod lease;
 mod merger;
+mod node_fetch;
 mod nodes;
 mod pages;
-mod patience;
 mod plan;
 mod point_in_time;
 pub(crate) mod ranking;
 mod recovery;
 mod results;
 mod second_round;
-mod source;
+mod stall_timer;
 
 use std::fmt;
 use std::pin::Pin;
@@ -40,7 +45,8 @@ use bytes::Bytes;
 use tracing::Instrument;
 
 pub use self::batch::{BorrowedHit, FetchBatch};
-pub use self::fetch::{Fetch, Fetched, MissingHit, PartialFetch};
+pub use self::fetch::{Fetch, PartialFetch};
+pub use self::fetched::{Fetched, MissingHit};
 pub use self::fusion::{Fusion, Ranks};
 pub use self::pages::Pages;
 pub use self::point_in_time::PointInTime;
@@ -84,7 +90,7 @@ pub struct Search<Q> {
     snapshots: Snapshots,
     is_collapsed: bool,
     fusion: Option<Fusion>,
-    /// `None` once it has started over.
+    /// This is `None` once the search has started over, which it does in one round.
     two_rounds_from: Option<usize>,
     count_up_to: Option<u64>,
     allow_partial: bool,
@@ -97,10 +103,11 @@ pub struct Search<Q> {
 /// Which state of its shards a search sees, and keeps.
 #[derive(Clone)]
 enum Snapshots {
-    /// The present one, kept for the shards that have hits.
+    /// It sees the present state, and keeps that for the shards that have hits.
     ForFetch,
-    /// The present one, kept for all.
+    /// It sees the present state, and keeps that for all shards.
     Keep,
+    /// It sees what an earlier search has kept.
     At(PointInTime),
 }
 
@@ -303,13 +310,14 @@ impl<Q: Query> Search<Q> {
 }
 
 impl<Q> Search<Q> {
-    /// Refuses what could not be exact. `will_page` says that a cursor is to follow.
-    fn check(&self, will_page: bool) -> Result<(), SearchError> {
+    /// Refuses a search whose result could not be exact. `uses_cursor` says whether it goes on
+    /// after a cursor, now or in a later page.
+    fn check_exact(&self, uses_cursor: bool) -> Result<(), SearchError> {
         let reason = if !self.is_collapsed {
             return Ok(());
         } else if self.fusion.is_some() {
             "a fusion cannot be collapsed, since a group's best hit differs from list to list"
-        } else if self.after.is_some() || will_page {
+        } else if uses_cursor {
             "a collapsed search cannot go on after a cursor, since groups would come again; use `skip`"
         } else {
             return Ok(());
@@ -341,7 +349,8 @@ impl<Q> Search<Q> {
         Cut { top: window.unwrap_or(self.top()), is_collapsed: self.is_collapsed }
     }
 
-    /// The cursor that the nodes go by. That of a fusion is a place among the fused hits.
+    /// The cursor to send to the nodes. A fusion's cursor is a place among the fused hits, which
+    /// only the coordinator knows.
     fn cursor_for_nodes(&self) -> Option<&Cursor> {
         self.after.as_ref().filter(|_| self.fusion.is_none())
     }

@@ -8,15 +8,15 @@ use futures_util::FutureExt;
 
 use super::Shard;
 use crate::rpc::{Client, FailedDial, Remote};
-use crate::search::router::{Candidate, Flight, Router};
+use crate::search::router::{Candidate, InFlight, Router};
 
-/// A node's place among those of its search.
+/// A node's index among those of its search.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct NodeId(usize);
 
 pub(super) struct Nodes {
     all: Vec<Node>,
-    /// With the number that it gave this search.
+    /// The router, and the number that it gave this search.
     router: Option<(Router, u64)>,
 }
 
@@ -27,7 +27,8 @@ struct Node {
 }
 
 impl Nodes {
-    /// Also gives each shard's copies, in their order and without repeats.
+    /// Collects the nodes of `shards`. Also gives each shard's copies, in their order and without
+    /// repeats.
     pub(super) fn of(
         client: &Client,
         shards: &[Shard],
@@ -89,7 +90,7 @@ impl Nodes {
         Some(copies[router.choose(*search, &Vec::from_iter(candidates))])
     }
 
-    pub(super) fn begin_attempt(&self, node: NodeId) -> Option<Flight> {
+    pub(super) fn begin_attempt(&self, node: NodeId) -> Option<InFlight> {
         let (router, search) = self.router.as_ref()?;
         Some(router.begin_attempt(*search, self.address(node)))
     }
@@ -102,7 +103,8 @@ impl Nodes {
         self.router.as_ref().is_none_or(|(router, _)| router.pay_for_backup(shards))
     }
 
-    /// Whether a backup there, after this long a wait for another node, is known to be of little use.
+    /// Whether the node is known to be so slow that a backup on it, after `waited`, is of little
+    /// use.
     pub(super) fn is_as_slow(&self, node: NodeId, waited: Duration) -> bool {
         let address = self.address(node);
         self.router.as_ref().is_some_and(|(router, _)| router.is_as_slow(address, waited))

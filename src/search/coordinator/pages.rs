@@ -6,8 +6,14 @@ use super::{Search, SearchResults, Snapshots};
 use crate::failure::{Code, Failure};
 use crate::search::{Query, SearchError, ShardFailure, Total};
 
-/// Nothing is known yet of how long the hits are.
+/// The first page is small, because nothing is known yet of how long the hits are.
 const FIRST_PAGE_HITS: usize = 1024;
+
+/// Pages grow by this factor until one is too large, so that a few searches find the right size.
+const FAST_GROWTH_FACTOR: usize = 16;
+
+/// After that they grow by an eighth, because each page that is too large wastes a search.
+const SLOW_GROWTH_DIVISOR: usize = 8;
 
 /// A page's ranking may keep this part of the budget. Making it takes about three times as much, and
 /// its fetch and the page before it need room too.
@@ -24,7 +30,7 @@ pub struct Pages<Q: Query> {
     max_hits: usize,
     /// Whether a page has ever been too large, after which they grow slowly.
     has_tripped: bool,
-    /// That of the first page.
+    /// The total of the first page. Later pages do not count their matches.
     total: Option<Total>,
     missing: Vec<ShardFailure>,
 }
@@ -47,7 +53,7 @@ impl<Q: Query> Pages<Q> {
                 message,
             )));
         }
-        search.check(true)?;
+        search.check_exact(true)?;
         let (mut page, fitting) = loop {
             let searched = search.duplicate().await;
             if search.size > 1 && is_too_large(&searched) {
@@ -73,8 +79,11 @@ impl<Q: Query> Pages<Q> {
             self.next = None;
             return Ok(has_news.then_some(page));
         };
-        let grown =
-            if self.has_tripped { count + count.div_ceil(8) } else { count.saturating_mul(16) };
+        let grown = if self.has_tripped {
+            count + count.div_ceil(SLOW_GROWTH_DIVISOR)
+        } else {
+            count.saturating_mul(FAST_GROWTH_FACTOR)
+        };
         search.size = fitting.min(grown).min(self.max_hits);
         (search.after, search.snapshots) = (Some(last.cursor()), Snapshots::At(point));
         (search.from, search.count_up_to) = (0, Some(0));
@@ -91,7 +100,7 @@ impl<Q: Query> Pages<Q> {
     }
 }
 
-/// For this node's budget, or for any one message.
+/// Whether the page was too large for the coordinator's budget, or for one message.
 fn is_too_large<Q: Query>(searched: &Result<SearchResults<Q>, SearchError>) -> bool {
     let lost = match searched {
         Ok(page) => &page.missing,

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+use super::finished_query::FinishedQuery;
 use super::lease::Lease;
-use super::results::Session;
 use crate::ShardId;
 use crate::search::messages::SearchId;
 
@@ -15,31 +15,40 @@ use crate::search::messages::SearchId;
 /// keep them until this and its clones are dropped. Unlike a cursor it has no stored form, so it cannot
 /// be handed to another process.
 #[derive(Clone)]
-pub struct PointInTime(Arc<Kept>);
+pub struct PointInTime(Arc<KeptSnapshots>);
 
-struct Kept {
-    /// For each shard, its node's address and the id under which that keeps it.
-    places: BTreeMap<ShardId, (Arc<str>, SearchId)>,
+struct KeptSnapshots {
+    locations: BTreeMap<ShardId, SnapshotLocation>,
     _leases: Arc<Vec<Lease>>,
 }
 
+/// The node that keeps a shard's snapshot, and the search id under which it does.
+pub(super) struct SnapshotLocation {
+    pub node: Arc<str>,
+    pub search: SearchId,
+}
+
 impl PointInTime {
-    pub(super) fn of(session: &Session) -> Self {
-        let shards = session.ranking.shards.iter().zip(&session.answered);
-        let places = shards.filter_map(|(shard, answered)| {
-            let place = answered.as_ref()?.place;
-            Some((shard.id.clone(), (session.nodes.address(place.node).clone(), place.search)))
+    pub(super) fn of(query: &FinishedQuery) -> Self {
+        let shards = query.ranking.shards.iter().zip(&query.answered);
+        let locations = shards.filter_map(|(shard, answered)| {
+            let target = answered.as_ref()?.target;
+            let node = query.nodes.address(target.node).clone();
+            Some((shard.id.clone(), SnapshotLocation { node, search: target.search }))
         });
-        Self(Arc::new(Kept { places: places.collect(), _leases: session.leases.clone() }))
+        Self(Arc::new(KeptSnapshots {
+            locations: locations.collect(),
+            _leases: query.leases.clone(),
+        }))
     }
 
-    pub(super) fn place_of(&self, shard: &ShardId) -> Option<&(Arc<str>, SearchId)> {
-        self.0.places.get(shard)
+    pub(super) fn snapshot_of(&self, shard: &ShardId) -> Option<&SnapshotLocation> {
+        self.0.locations.get(shard)
     }
 }
 
 impl fmt::Debug for PointInTime {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PointInTime").field("shards", &self.0.places.len()).finish()
+        f.debug_struct("PointInTime").field("shards", &self.0.locations.len()).finish()
     }
 }

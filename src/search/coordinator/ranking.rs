@@ -10,10 +10,11 @@ use crate::breaker::{Reservation, Tally};
 use crate::failure::{Code, Failure};
 use crate::search::Cursor;
 use crate::search::merge::{Cut, Merged, best};
-use crate::search::packed::{Entry, Items, put_wanted, wanted_doc_len};
+use crate::search::packed::{HitRef, Items, put_wanted, wanted_doc_len};
 use crate::wire::DecodeError;
 
-/// Hits that take no more than this are kept until the end, although some cannot be among the best.
+/// Runs that take no more than this in all are not cut to the best hits, since that would free too
+/// little.
 const SMALL_BYTES: usize = 4 << 10;
 
 /// Gathers the nodes' hits as they arrive.
@@ -35,12 +36,12 @@ pub(crate) struct Run {
 }
 
 impl Run {
-    pub(super) fn first(&self) -> Option<Entry<'_>> {
-        Entry::all(&self.bytes).next()
+    pub(super) fn first(&self) -> Option<HitRef<'_>> {
+        HitRef::all(&self.bytes).next()
     }
 
-    pub(super) fn last(&self) -> Option<Entry<'_>> {
-        Entry::all(&self.bytes[self.last_start..]).next()
+    pub(super) fn last(&self) -> Option<HitRef<'_>> {
+        HitRef::all(&self.bytes[self.last_start..]).next()
     }
 }
 
@@ -59,10 +60,10 @@ impl Ranker {
         }
         let highest_shard = shards.iter().flatten().max().copied().unwrap_or(0);
         let mut run = self.new_run(hits.left, hits.renumbered_len(highest_shard))?;
-        let (mut rest, mut previous) = (&hits.bytes[..], Entry::default());
+        let (mut rest, mut previous) = (&hits.bytes[..], HitRef::default());
         for _ in 0..hits.left {
             let before = rest;
-            let mut entry = Entry::take(&mut rest).map_err(bad)?;
+            let mut entry = HitRef::take(&mut rest).map_err(bad)?;
             let shard = shards.get(entry.shard).copied().flatten();
             entry.shard =
                 shard.ok_or_else(|| invalid("a hit is of a shard that did not answer"))?;
@@ -102,8 +103,8 @@ impl Ranker {
         let count = all.saturating_sub(from);
         let charge = self.reserve(count * size_of::<Slot>())?;
         let mut slots = Vec::with_capacity(count);
-        slots.extend(self.best().skip(from).map(|Merged { entry, run, from, .. }| {
-            let start = self.runs[run].bytes.len() - from;
+        slots.extend(self.best().skip(from).map(|Merged { entry, run, bytes_left, .. }| {
+            let start = self.runs[run].bytes.len() - bytes_left;
             let doc = entry.doc_range();
             let doc = (start + doc.start) as u32..(start + doc.end) as u32;
             Slot { shard: entry.shard as u32, run: run as u32, start: start as u32, doc }
@@ -128,19 +129,19 @@ impl Ranker {
     }
 
     /// For each of `hits`, which ascend, how many of the best could still come after it.
-    pub(super) fn places_behind(&self, hits: &[Entry<'_>]) -> Vec<usize> {
-        let (mut best, mut places) = (self.best().peekable(), self.cut.top);
-        let behind = |&hit: &Entry<'_>| {
+    pub(super) fn ranks_left_after(&self, hits: &[HitRef<'_>]) -> Vec<usize> {
+        let (mut best, mut ranks_left) = (self.best().peekable(), self.cut.top);
+        let behind = |&hit: &HitRef<'_>| {
             while best.next_if(|ahead| !hit.ranks_before(ahead.entry)).is_some() {
-                places -= 1;
+                ranks_left -= 1;
             }
-            places
+            ranks_left
         };
         hits.iter().map(behind).collect()
     }
 
     /// A run of the hits that `hits` gives, in rank order and the same each time.
-    pub(super) fn run_of<'a, I: Iterator<Item = Entry<'a>>>(
+    pub(super) fn run_of<'a, I: Iterator<Item = HitRef<'a>>>(
         &self,
         hits: impl Fn() -> I,
     ) -> Result<Run, Failure> {
@@ -179,24 +180,25 @@ pub(crate) struct Ranking {
     runs: Vec<Run>,
     slots: Vec<Slot>,
     /// [`Ranking::count_ids`] of all the hits, which most fetches want.
-    pub(super) all_ids: Vec<Ids>,
+    pub(super) all_ids: Vec<IdTotals>,
     _charge: Reservation,
 }
 
-/// A shard's source, and its index in that source's requests.
+/// Which node fetch has a shard, and the shard's index in that one's requests.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Route {
-    pub source: u32,
-    pub index: u32,
+    pub node_fetch: u32,
+    pub shard_index: u32,
 }
 
 /// How many hits of one shard are left, and what their ids take in a request.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Ids {
+pub(super) struct IdTotals {
     pub hits: usize,
     pub bytes: usize,
 }
 
+/// Where one ranked hit is: its run, and its offsets in the bytes of that run.
 struct Slot {
     shard: u32,
     run: u32,
@@ -222,19 +224,19 @@ impl Ranking {
     }
 
     /// For each shard, how many of `hits` it has, and the bytes that their ids take in a request.
-    pub(super) fn count_ids(&self, hits: impl Iterator<Item = usize>) -> Vec<Ids> {
-        let mut counts = vec![Ids::default(); self.shards.len()];
+    pub(super) fn count_ids(&self, hits: impl Iterator<Item = usize>) -> Vec<IdTotals> {
+        let mut counts = vec![IdTotals::default(); self.shards.len()];
         for Slot { shard, doc, .. } in hits.map(|hit| &self.slots[hit]) {
-            let Ids { hits, bytes } = &mut counts[*shard as usize];
+            let IdTotals { hits, bytes } = &mut counts[*shard as usize];
             *hits += 1;
             *bytes += wanted_doc_len(doc.len());
         }
         counts
     }
 
-    /// Appends each hit, as a `WantedHit`, to its source's list. A list without
-    /// capacity is left empty.
-    pub(super) fn deal(
+    /// Appends each hit, as a `WantedHit`, to the list of its node fetch. A list without capacity
+    /// is left empty.
+    pub(super) fn append_ids(
         &self,
         hits: impl Iterator<Item = usize>,
         routes: &[Route],
@@ -243,10 +245,10 @@ impl Ranking {
         let (slots, runs) = (&self.slots[..], &self.runs[..]);
         let (mut current, mut list) = (0, lists.first_mut().map(mem::take).unwrap_or_default());
         for Slot { shard, run, doc, .. } in hits.map(|hit| &slots[hit]) {
-            let Route { source, index: shard } = routes[*shard as usize];
-            if source as usize != current {
+            let Route { node_fetch, shard_index: shard } = routes[*shard as usize];
+            if node_fetch as usize != current {
                 lists[current] = list;
-                current = source as usize;
+                current = node_fetch as usize;
                 list = mem::take(&mut lists[current]);
             }
             if list.capacity() > 0 {
@@ -254,15 +256,15 @@ impl Ranking {
                 put_wanted(&mut list, shard, &runs[*run as usize].bytes, doc);
             }
         }
-        if let Some(place) = lists.get_mut(current) {
-            *place = list;
+        if let Some(slot) = lists.get_mut(current) {
+            *slot = list;
         }
     }
 
-    pub(super) fn entry(&self, hit: usize) -> Entry<'_> {
+    pub(super) fn entry(&self, hit: usize) -> HitRef<'_> {
         let slot = &self.slots[hit];
         // This node wrote the run, so the entry is whole.
-        Entry::take(&mut &self.runs[slot.run as usize].bytes[slot.start as usize..])
+        HitRef::take(&mut &self.runs[slot.run as usize].bytes[slot.start as usize..])
             .unwrap_or_default()
     }
 }
@@ -314,7 +316,7 @@ impl Hit {
 
     fn group_and_data(&self) -> (Option<&[u8]>, &[u8]) {
         let entry = self.ranking.entry(self.index);
-        // That was checked when the hit came.
+        // The group was checked when the hit arrived, so reading it cannot fail.
         if self.ranking.is_collapsed {
             entry.group_and_data().unwrap_or_default()
         } else {

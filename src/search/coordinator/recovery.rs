@@ -17,8 +17,18 @@ use std::time::Duration;
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
 use super::nodes::NodeId;
-use super::plan::Plan;
+use super::plan::FetchPlan;
 use crate::failure::{Code, Failure};
+use crate::search::messages::SHARD_DETAIL;
+
+/// A budget often has room again within moments, so the first pause after a refusal is short.
+const FIRST_REFUSAL_PAUSE: Duration = Duration::from_millis(2);
+
+/// The first pause after a lost connection. Redials are few, so they start further apart.
+const FIRST_REDIAL_PAUSE: Duration = Duration::from_millis(50);
+
+/// Both kinds of pause double up to this.
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub(super) struct Recovery {
@@ -28,51 +38,51 @@ pub(super) struct Recovery {
     /// The nodes that could not be reached in this round, and in any.
     unreached: Vec<NodeId>,
     ever_unreached: Vec<NodeId>,
-    /// By shard and node, for the whole fetch.
+    /// The copies, as a shard and a node, that this fetch will not ask again.
     given_up: BTreeSet<(usize, NodeId)>,
 }
 
 pub(super) enum Remedy {
     /// Ask whoever owes the hit now, after this pause.
-    Ask(Duration),
+    AskAfter(Duration),
     /// The plan has changed, and the node that owes the hit has not used any of its time.
-    StartAnew,
+    AskWithNewTimeout,
 }
 
 impl Recovery {
-    /// Each hit has its own redials and rounds.
+    /// Resets the pauses and rounds, which count anew for each hit that the fetch has to wait for.
     pub(super) fn begin_hit(&mut self) {
         *self = Self { given_up: mem::take(&mut self.given_up), ..Self::default() };
     }
 
-    /// An error is this node's own, and ends the fetch.
+    /// Applies the table at the top of this file. An error is the coordinator's own, and ends the
+    /// fetch.
     pub(super) fn handle_failure(
         &mut self,
-        plan: &mut Plan,
+        plan: &mut FetchPlan,
         failure: Failure,
     ) -> Result<Remedy, Failure> {
-        let (session, due) = (plan.session.clone(), plan.due());
-        let (source, settings) = (&mut plan.sources[due], &session.settings);
-        let (node, at_once) = (source.place.node, Ok(Remedy::Ask(Duration::ZERO)));
-        let pauses =
-            ExponentialBuilder::new().with_jitter().with_max_delay(Duration::from_millis(500));
+        let (query, due) = (plan.query.clone(), plan.due());
+        let (node_fetch, settings) = (&mut plan.node_fetches[due], &query.settings);
+        let (node, at_once) = (node_fetch.target.node, Ok(Remedy::AskAfter(Duration::ZERO)));
+        let pauses = ExponentialBuilder::new().with_jitter().with_max_delay(LONGEST_PAUSE);
         let pause = match failure.code() {
-            _ if failure.detail("shard").is_some() => None,
-            Code::UNSUPPORTED if failure.never_ran() && !source.is_paged() => {
-                source.use_older_way();
+            _ if failure.detail(SHARD_DETAIL).is_some() => None,
+            Code::UNSUPPORTED if failure.never_ran() && !node_fetch.is_paged() => {
+                node_fetch.use_older_method();
                 return at_once;
             }
-            Code::TOO_LARGE if failure.never_ran() && source.halve() => return at_once,
+            Code::TOO_LARGE if failure.never_ran() && node_fetch.halve() => return at_once,
             _ if !failure.is_temporary() => None,
             // A node with a hard send budget also drops an answer that is not read for a while,
             // and this one does the same with ids.
             Code::OVER_BUDGET
                 if failure.is_remote()
                     || failure.never_ran()
-                    || source.is_paged()
-                    || source.is_fed =>
+                    || node_fetch.is_paged()
+                    || node_fetch.has_feeder =>
             {
-                let pauses = pauses.with_min_delay(Duration::from_millis(2)).without_max_times();
+                let pauses = pauses.with_min_delay(FIRST_REFUSAL_PAUSE).without_max_times();
                 let pauses = pauses.with_total_delay(Some(settings.budget.wait()));
                 self.refusals.get_or_insert_with(|| pauses.build()).next()
             }
@@ -84,30 +94,34 @@ impl Recovery {
                 {
                     return Ok(remedy);
                 }
-                let pauses = pauses.with_min_delay(Duration::from_millis(50));
+                let pauses = pauses.with_min_delay(FIRST_REDIAL_PAUSE);
                 let pauses = pauses.with_max_times(settings.max_redials);
                 self.redials.get_or_insert_with(|| pauses.build()).next()
             }
         };
         match pause {
-            Some(pause) => Ok(Remedy::Ask(pause)),
+            Some(pause) => Ok(Remedy::AskAfter(pause)),
             None if failure.is_own_trip() => Err(failure),
             None => self.give_up(plan, failure),
         }
     }
 
     /// The node that is due will not be asked again for the shards that it is blamed for.
-    pub(super) fn give_up(&mut self, plan: &mut Plan, failure: Failure) -> Result<Remedy, Failure> {
-        let (node, blamed) = (plan.sources[plan.due()].place.node, plan.blamed_for(&failure));
+    pub(super) fn give_up(
+        &mut self,
+        plan: &mut FetchPlan,
+        failure: Failure,
+    ) -> Result<Remedy, Failure> {
+        let (node, blamed) = (plan.node_fetches[plan.due()].target.node, plan.blamed_for(&failure));
         self.given_up.extend(blamed.iter().map(|&shard| (shard, node)));
         (self.redials, self.refusals) = (None, None);
         plan.give_up(&blamed, failure, |shard, copy| !self.given_up.contains(&(shard, copy)))?;
-        Ok(Remedy::StartAnew)
+        Ok(Remedy::AskWithNewTimeout)
     }
 
     fn try_another_copy(
         &mut self,
-        plan: &mut Plan,
+        plan: &mut FetchPlan,
         node: NodeId,
     ) -> Result<Option<Remedy>, Failure> {
         self.unreached.push(node);
@@ -121,9 +135,9 @@ impl Recovery {
             self.unreached.clear();
             return Ok(None);
         }
-        Ok(Some(match self.ever_unreached.contains(&plan.sources[plan.due()].place.node) {
-            true => Remedy::Ask(Duration::ZERO),
-            false => Remedy::StartAnew,
+        Ok(Some(match self.ever_unreached.contains(&plan.node_fetches[plan.due()].target.node) {
+            true => Remedy::AskAfter(Duration::ZERO),
+            false => Remedy::AskWithNewTimeout,
         }))
     }
 }

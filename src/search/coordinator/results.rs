@@ -3,16 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use bytes::Bytes;
-
-use super::attempts::AttemptId;
-use super::lease::Lease;
-use super::nodes::{NodeId, Nodes};
-use super::ranking::Ranking;
-use super::{Fetch, Hit, PointInTime, Settings, Snapshots};
+use super::finished_query::FinishedQuery;
+use super::{Fetch, Hit, PointInTime, Snapshots};
 use crate::ShardId;
-use crate::breaker::{Charged, Tally};
-use crate::search::messages::SearchId;
 use crate::search::{Aggregation, Attempt, Query, ShardFailure, Total};
 
 /// The ranked hits of a search, its total and its aggregation.
@@ -21,7 +14,7 @@ use crate::search::{Aggregation, Attempt, Query, ShardFailure, Total};
 /// than you need it. The release is sent in the background: [`Client::close`](crate::Client::close)
 /// waits for it.
 pub struct SearchResults<Q: Query> {
-    pub(super) session: Arc<Session>,
+    pub(super) query: Arc<FinishedQuery>,
     pub(super) total: Total,
     pub(super) best_score: Option<f32>,
     pub(super) aggregation: Aggregation<Q>,
@@ -30,38 +23,10 @@ pub struct SearchResults<Q: Query> {
     pub(super) snapshots: Snapshots,
 }
 
-/// What a fetch needs of its search. The contexts live as long as this does.
-pub(super) struct Session {
-    pub settings: Settings,
-    pub nodes: Nodes,
-    pub ranking: Arc<Ranking>,
-    /// For each of the ranking's shards.
-    pub answered: Vec<Option<Answered>>,
-    pub kept: Arc<Tally>,
-    pub leases: Arc<Vec<Lease>>,
-}
-
-pub(super) struct Answered {
-    pub place: Place,
-    pub has_context: bool,
-    /// Without a context, the copies that can serve its fetch.
-    pub copies: Vec<NodeId>,
-    pub statistics: Charged<Bytes>,
-}
-
-/// Where a shard's documents are fetched: the node, and the id of the attempt whose answer was taken.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Place {
-    pub node: NodeId,
-    /// Orders the places on one node, which the random id would do differently in each run.
-    pub attempt: AttemptId,
-    pub search: SearchId,
-}
-
 impl<Q: Query> SearchResults<Q> {
     /// The hits, best first. Ties go by shard id, then document id.
     pub fn hits(&self) -> impl ExactSizeIterator<Item = Hit> + DoubleEndedIterator {
-        let ranking = &self.session.ranking;
+        let ranking = &self.query.ranking;
         (0..ranking.len()).map(|index| Hit { ranking: ranking.clone(), index })
     }
 
@@ -95,20 +60,20 @@ impl<Q: Query> SearchResults<Q> {
     pub fn point_in_time(&self) -> Option<PointInTime> {
         match &self.snapshots {
             Snapshots::ForFetch => None,
-            Snapshots::Keep => Some(PointInTime::of(&self.session)),
+            Snapshots::Keep => Some(PointInTime::of(&self.query)),
             Snapshots::At(point) => Some(point.clone()),
         }
     }
 
     /// What the engine reported for each shard that answered.
     pub fn statistics(&self) -> impl Iterator<Item = (&ShardId, &[u8])> {
-        let shards = self.session.ranking.shards.iter().zip(&self.session.answered);
+        let shards = self.query.ranking.shards.iter().zip(&self.query.answered);
         shards.filter_map(|(shard, answered)| Some((&shard.id, &answered.as_ref()?.statistics[..])))
     }
 
     /// The documents of all the hits, in rank order, as they arrive.
     pub fn fetch(&self, options: Q::FetchOptions) -> Fetch<Q> {
-        Fetch::new(self.session.clone(), options, None)
+        Fetch::new(self.query.clone(), options, None)
     }
 
     /// The documents of the hits with these [indexes](Hit::index), in this order.
@@ -120,14 +85,10 @@ impl<Q: Query> SearchResults<Q> {
         indexes: impl IntoIterator<Item = usize>,
         options: Q::FetchOptions,
     ) -> Fetch<Q> {
-        let count = self.session.ranking.len();
+        let count = self.query.ranking.len();
         let check =
             |index: &usize| assert!(*index < count, "there is no hit {index} among {count}");
-        Fetch::new(
-            self.session.clone(),
-            options,
-            Some(indexes.into_iter().inspect(check).collect()),
-        )
+        Fetch::new(self.query.clone(), options, Some(indexes.into_iter().inspect(check).collect()))
     }
 
     /// Lets go of the hits and the contexts, and keeps the aggregation.
@@ -139,7 +100,7 @@ impl<Q: Query> SearchResults<Q> {
 impl<Q: Query> fmt::Debug for SearchResults<Q> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SearchResults")
-            .field("hits", &self.session.ranking.len())
+            .field("hits", &self.query.ranking.len())
             .field("total", &self.total)
             .field("missing", &self.missing)
             .finish_non_exhaustive()

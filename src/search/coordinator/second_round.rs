@@ -7,11 +7,11 @@
 use std::collections::BTreeMap;
 
 use super::attempts::AttemptId;
-use super::merger::wrong;
+use super::merger::wrong_answer;
 use super::ranking::{Ranker, Run};
 use crate::failure::Failure;
 use crate::search::messages::{MoreHits, MoreHitsRequest, SearchId};
-use crate::search::packed::Entry;
+use crate::search::packed::HitRef;
 
 /// How many standard deviations a node sends beyond its share. If hits fall on shards by chance, one
 /// node in two thousand then has more.
@@ -22,17 +22,19 @@ pub(super) fn first_round_hits(top: usize, part: f64) -> Option<usize> {
     let share = top as f64 * part;
     let hits = (share + MARGIN * (share * (1.0 - part)).sqrt()) as usize;
     let hits = hits.saturating_add(2);
-    (hits <= top / 3 * 2).then_some(hits)
+    // A second round may cost a round trip, which is worth it only to save a third of the hits.
+    let most_hits = top / 3 * 2;
+    (hits <= most_hits).then_some(hits)
 }
 
 /// What the nodes have held back, by the attempts whose answers are held or merged.
 #[derive(Default)]
-pub(super) struct Rests(BTreeMap<AttemptId, Rest>);
+pub(super) struct SecondRound(BTreeMap<AttemptId, HeldBack>);
 
-struct Rest {
+struct HeldBack {
     search: SearchId,
-    /// The search's number for each shard of the node's request.
-    numbers: Vec<Option<usize>>,
+    /// For each shard of the node's request, its index in the search, or `None` if it failed.
+    shard_indexes: Vec<Option<usize>>,
     /// The last hit that the node sent.
     last: Run,
     count: usize,
@@ -40,27 +42,31 @@ struct Rest {
 }
 
 enum State {
-    Kept,
-    /// For so many.
+    NotAsked,
+    /// The node was asked for this many hits.
     Asked(usize),
-    /// They wait for their attempt to be merged.
-    Came(Run),
-    /// That does no harm if it turns out that they cannot matter.
+    /// The hits have come, and wait for their attempt to be merged.
+    Received(Run),
+    /// The request failed. That does no harm if it turns out that the hits cannot be among the
+    /// best.
     Failed(Failure),
 }
 
-impl Rests {
+impl SecondRound {
     /// An attempt has answered with `sent`, and has `count` more.
     pub(super) fn add(
         &mut self,
-        (id, search): (AttemptId, SearchId),
-        (sent, count): (&Run, usize),
-        numbers: Vec<Option<usize>>,
+        id: AttemptId,
+        search: SearchId,
+        sent: &Run,
+        count: usize,
+        shard_indexes: Vec<Option<usize>>,
         ranker: &Ranker,
     ) -> Result<(), Failure> {
-        let last = sent.last().ok_or_else(|| wrong("it holds hits back, but has sent none"))?;
+        let last =
+            sent.last().ok_or_else(|| wrong_answer("it holds hits back, but has sent none"))?;
         let last = ranker.run_of(|| [last].into_iter())?;
-        self.0.insert(id, Rest { search, numbers, last, count, state: State::Kept });
+        self.0.insert(id, HeldBack { search, shard_indexes, last, count, state: State::NotAsked });
         Ok(())
     }
 
@@ -73,37 +79,39 @@ impl Rests {
     }
 
     pub(super) fn has_unasked(&self) -> bool {
-        self.0.values().any(|rest| matches!(rest.state, State::Kept))
+        self.0.values().any(|held_back| matches!(held_back.state, State::NotAsked))
     }
 
     pub(super) fn has_asked(&self) -> bool {
-        self.0.values().any(|rest| matches!(rest.state, State::Asked(_)))
+        self.0.values().any(|held_back| matches!(held_back.state, State::Asked(_)))
     }
 
     pub(super) fn first_failure(&self) -> Option<(AttemptId, &Failure)> {
-        self.0.iter().find_map(|(&id, rest)| match &rest.state {
+        self.0.iter().find_map(|(&id, held_back)| match &held_back.state {
             State::Failed(failure) => Some((id, failure)),
             _ => None,
         })
     }
 
     pub(super) fn fail(&mut self, id: AttemptId, failure: Failure) {
-        self.0.entry(id).and_modify(|rest| rest.state = State::Failed(failure));
+        self.0.entry(id).and_modify(|held_back| held_back.state = State::Failed(failure));
     }
 
-    /// Forgets what cannot matter, and gives the requests for what can. Before every answer is merged
-    /// they ask for more than is needed, and never for less.
+    /// Forgets the hits that cannot be among the best, and gives the requests for those that can.
+    /// While answers are still to be merged, a request may ask for more than is needed, but never
+    /// for less.
     pub(super) fn ask_needed(&mut self, ranker: &Ranker) -> Vec<(AttemptId, MoreHitsRequest)> {
-        let lasts = self.0.iter().filter_map(|(&id, rest)| Some((rest.last.first()?, id)));
+        let lasts =
+            self.0.iter().filter_map(|(&id, held_back)| Some((held_back.last.first()?, id)));
         let mut lasts = Vec::from_iter(lasts);
         lasts.sort_unstable();
-        let (hits, ids): (Vec<Entry<'_>>, Vec<_>) = lasts.into_iter().unzip();
+        let (hits, ids): (Vec<HitRef<'_>>, Vec<_>) = lasts.into_iter().unzip();
         let mut requests = Vec::new();
-        for (places, id) in ranker.places_behind(&hits).into_iter().zip(ids) {
+        for (ranks_left, id) in ranker.ranks_left_after(&hits).into_iter().zip(ids) {
             match self.0.get_mut(&id) {
-                _ if places == 0 => self.forget(id),
-                Some(rest @ Rest { state: State::Kept, .. }) => {
-                    requests.push((id, rest.ask(places)))
+                _ if ranks_left == 0 => self.forget(id),
+                Some(held_back @ HeldBack { state: State::NotAsked, .. }) => {
+                    requests.push((id, held_back.ask(ranks_left)))
                 }
                 _ => {}
             }
@@ -122,28 +130,30 @@ impl Rests {
         more: MoreHits,
         ranker: &Ranker,
     ) -> Result<(), Failure> {
-        let Some(rest) = self.0.get_mut(&id) else { return Ok(()) };
-        let run = ranker.check(&more.hits.into_items(), &rest.numbers)?;
-        let goes_back =
-            run.first().zip(rest.last.first()).is_some_and(|(next, last)| next.ranks_before(last));
-        if goes_back || !matches!(rest.state, State::Asked(count) if count == run.count) {
-            return Err(wrong("its second round does not go on from its first"));
+        let Some(held_back) = self.0.get_mut(&id) else { return Ok(()) };
+        let run = ranker.check(&more.hits.into_items(), &held_back.shard_indexes)?;
+        let goes_back = run
+            .first()
+            .zip(held_back.last.first())
+            .is_some_and(|(next, last)| next.ranks_before(last));
+        if goes_back || !matches!(held_back.state, State::Asked(count) if count == run.count) {
+            return Err(wrong_answer("its second round does not go on from its first"));
         }
-        rest.state = State::Came(run);
+        held_back.state = State::Received(run);
         Ok(())
     }
 
     /// The hits of an attempt's second round, if they have come.
     pub(super) fn take(&mut self, id: AttemptId) -> Option<Run> {
-        self.0.get(&id).filter(|rest| matches!(rest.state, State::Came(_)))?;
+        self.0.get(&id).filter(|held_back| matches!(held_back.state, State::Received(_)))?;
         match self.0.remove(&id)?.state {
-            State::Came(run) => Some(run),
+            State::Received(run) => Some(run),
             _ => None,
         }
     }
 }
 
-impl Rest {
+impl HeldBack {
     fn ask(&mut self, most: usize) -> MoreHitsRequest {
         let count = self.count.min(most);
         self.state = State::Asked(count);

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
-use super::held_hits::Ticket;
+use super::held_hits::HeldHitsHandle;
 use crate::ShardId;
 use crate::breaker::Reservation;
 use crate::failure::{Code, Failure};
@@ -25,14 +25,18 @@ use crate::util::{after, lock};
 /// lease's timer. What the context itself holds is the engine's.
 const CONTEXT_BYTES: usize = 1536;
 
+/// A shorter lease would have the timer spin while a fetch holds the search.
+const MIN_LEASE: Duration = Duration::from_millis(10);
+
 pub(super) struct Contexts<C> {
-    searches: Mutex<BTreeMap<SearchId, Search<C>>>,
+    searches: Mutex<BTreeMap<SearchId, LeasedSearch<C>>>,
     open: Arc<AtomicUsize>,
 }
 
-struct Search<C> {
-    contexts: BTreeMap<ShardId, Arc<Open<C>>>,
-    held_hits: Option<Ticket>,
+/// All that the node keeps under one search id.
+struct LeasedSearch<C> {
+    contexts: BTreeMap<ShardId, Arc<OpenContext<C>>>,
+    held_hits: Option<HeldHitsHandle>,
     /// Queries and fetches that are running. The lease does not run out under them.
     holders: usize,
     /// A query that is still running when the release comes must not register anything.
@@ -45,7 +49,7 @@ struct Search<C> {
 }
 
 /// A context that is counted and charged for as long as anything uses it.
-pub(super) struct Open<C> {
+pub(super) struct OpenContext<C> {
     /// Searches at one point in time share it, and each is counted and charged.
     pub context: Arc<C>,
     _counted: Counted,
@@ -54,8 +58,8 @@ pub(super) struct Open<C> {
 
 struct Counted(Arc<AtomicUsize>);
 
-/// A running query or fetch. When it ends, for whatever reason, the lease starts anew.
-pub(super) struct Hold<C> {
+/// Keeps a search's lease from running out during a query or a fetch. Dropping it renews the lease.
+pub(super) struct SearchGuard<C> {
     contexts: Arc<Contexts<C>>,
     id: SearchId,
 }
@@ -78,7 +82,7 @@ impl<C> Contexts<C> {
         shard: &ShardId,
         limit: usize,
         call: &CallContext,
-    ) -> Result<Open<C>, Failure> {
+    ) -> Result<OpenContext<C>, Failure> {
         let counted = Counted(self.open.clone());
         if self.open.fetch_add(1, SeqCst) >= limit {
             let message = format_args!(
@@ -89,25 +93,26 @@ impl<C> Contexts<C> {
         let charge =
             call.budget().try_reserve(CONTEXT_BYTES + size_of::<C>() + shard.as_bytes().len());
         let charge = charge.map_err(|trip| Failure::tripped("a context", &trip))?;
-        Ok(Open { context, _counted: counted, _charge: charge })
+        Ok(OpenContext { context, _counted: counted, _charge: charge })
     }
 
-    pub(super) fn hold(self: &Arc<Self>, id: SearchId) -> Hold<C> {
-        lock(&self.searches).entry(id).or_insert_with(Search::new).holders += 1;
-        Hold { contexts: self.clone(), id }
+    pub(super) fn hold(self: &Arc<Self>, id: SearchId) -> SearchGuard<C> {
+        lock(&self.searches).entry(id).or_insert_with(LeasedSearch::new).holders += 1;
+        SearchGuard { contexts: self.clone(), id }
     }
 
-    /// `on_server` counts the searches of the query's server, and is closed when that drains. A query
-    /// that `goes_on` from a snapshot is part of a search that the drain waits for.
+    /// Like [`Contexts::hold`], but refuses the query if its server is draining. `on_server` counts
+    /// that server's searches, and is closed by the drain. A query that `uses_snapshots` is let in
+    /// all the same, because it continues a search that the drain waits for.
     pub(super) fn hold_for_query(
         self: &Arc<Self>,
         id: SearchId,
         on_server: &TaskTracker,
-        goes_on: bool,
-    ) -> Result<Hold<C>, Failure> {
+        uses_snapshots: bool,
+    ) -> Result<SearchGuard<C>, Failure> {
         // In this order, a drain either sees the token or is seen here.
         let token = on_server.token();
-        if on_server.is_closed() && !goes_on {
+        if on_server.is_closed() && !uses_snapshots {
             let message = "the node is shutting down; use another copy";
             return Err(Failure::temporary(Code::DRAINING, message));
         }
@@ -124,7 +129,7 @@ impl<C> Contexts<C> {
     }
 
     /// Changes a search's entry, and removes it if nothing is left in it.
-    fn update<T>(&self, id: SearchId, change: impl FnOnce(&mut Search<C>) -> T) -> Option<T> {
+    fn update<T>(&self, id: SearchId, change: impl FnOnce(&mut LeasedSearch<C>) -> T) -> Option<T> {
         let mut searches = lock(&self.searches);
         let search = searches.get_mut(&id)?;
         let result = change(search);
@@ -135,7 +140,7 @@ impl<C> Contexts<C> {
     }
 }
 
-impl<C> Search<C> {
+impl<C> LeasedSearch<C> {
     fn new() -> Self {
         Self {
             contexts: BTreeMap::new(),
@@ -150,18 +155,17 @@ impl<C> Search<C> {
     }
 
     fn renew(&mut self) {
-        // A lease of nothing would have the timer spin while a fetch holds the search.
-        let lease = self.lease.max(Duration::from_millis(10));
+        let lease = self.lease.max(MIN_LEASE);
         self.expires = after(Instant::now().into_std(), lease).into();
     }
 }
 
-impl<C: Send + Sync + 'static> Hold<C> {
+impl<C: Send + Sync + 'static> SearchGuard<C> {
     /// Keeps the contexts, unless the query's caller has stopped wanting them.
     pub(super) fn register(
         &self,
-        mut opened: Vec<(ShardId, Arc<Open<C>>)>,
-        held_hits: Option<Ticket>,
+        mut opened: Vec<(ShardId, Arc<OpenContext<C>>)>,
+        held_hits: Option<HeldHitsHandle>,
         lease: Duration,
         call: &CallContext,
     ) {
@@ -186,16 +190,16 @@ impl<C: Send + Sync + 'static> Hold<C> {
         });
     }
 
-    pub(super) fn take_held_hits(&self) -> Option<Ticket> {
+    pub(super) fn take_held_hits(&self) -> Option<HeldHitsHandle> {
         self.contexts.update(self.id, |search| search.held_hits.take())?
     }
 
-    pub(super) fn get(&self, shard: &ShardId) -> Option<Arc<Open<C>>> {
+    pub(super) fn get(&self, shard: &ShardId) -> Option<Arc<OpenContext<C>>> {
         self.contexts.update(self.id, |search| search.contexts.get(shard).cloned())?
     }
 }
 
-impl<C> Drop for Hold<C> {
+impl<C> Drop for SearchGuard<C> {
     fn drop(&mut self) {
         self.contexts.update(self.id, |search| {
             search.holders -= 1;
@@ -217,7 +221,7 @@ pub(super) fn context_lost() -> Failure {
 
 /// Drops a search's contexts when its lease runs out. It is aborted if they go sooner.
 async fn expire<C>(contexts: Weak<Contexts<C>>, id: SearchId) {
-    let check = |search: &mut Search<C>| {
+    let check = |search: &mut LeasedSearch<C>| {
         if search.holders > 0 {
             search.renew();
         }

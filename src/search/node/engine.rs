@@ -7,13 +7,13 @@ use std::sync::{Arc, Mutex};
 use bytes::Bytes;
 use tokio::time::{Instant, timeout_at};
 
-use super::contexts::Open;
+use super::contexts::OpenContext;
 use super::turns::Turn;
 use super::{ShardResult, Sources};
 use crate::ShardId;
 use crate::failure::{Code, Failure};
 use crate::rpc::CallContext;
-use crate::search::messages::{EVERY_COPY, FetchShard, NodeQueryRequest};
+use crate::search::messages::{EVERY_COPY_DETAIL, FetchShard, NodeQueryRequest};
 use crate::search::packed::take_wanted;
 use crate::search::{Abilities, After, Query};
 use crate::util::{lock, saturating_usize};
@@ -79,9 +79,10 @@ pub(super) struct QueryJob<Q> {
     pub call: CallContext,
     /// When to give up on shards, if the search may be partial.
     pub cutoff: Option<Instant>,
-    /// From when no hits are held back, since the search may have no time for a second round.
-    pub late: Option<Instant>,
-    /// Here, it lasts until the blocking work of a cancelled query has really ended.
+    /// After this time no hits are held back, since the search may have no time for a second round.
+    pub hold_back_until: Option<Instant>,
+    /// The query's turn. It is kept here so that it lasts until the blocking work of a cancelled
+    /// query has really ended.
     pub turn: Mutex<Option<Turn>>,
 }
 
@@ -171,7 +172,7 @@ impl<Q> ShardQuery<Q> {
     /// coordinator that gets it as the shard's result tries no other copy.
     #[must_use]
     pub fn without_failover(&self, failure: Failure) -> Failure {
-        failure.with_first_detail(EVERY_COPY, true)
+        failure.with_first_detail(EVERY_COPY_DETAIL, true)
     }
 
     pub(super) fn snapshot<C: 'static>(&self) -> Option<&C> {
@@ -187,7 +188,7 @@ impl<Q> ShardQuery<Q> {
         snapshot: Option<Snapshot>,
     ) -> Self {
         let (snapshots, turn) = (vec![snapshot], Mutex::default());
-        let job = QueryJob { request, snapshots, call, cutoff: None, late: None, turn };
+        let job = QueryJob { request, snapshots, call, cutoff: None, hold_back_until: None, turn };
         Self { job: Arc::new(job), index: 0 }
     }
 }
@@ -206,10 +207,16 @@ impl<Q> fmt::Debug for ShardQuery<Q> {
 
 /// What all the windows of one fetch have in common.
 pub(super) struct FetchJob<Q: Query, C> {
-    pub shards: Vec<(FetchShard, Option<Arc<Open<C>>>)>,
+    pub shards: Vec<ShardToFetch<C>>,
     pub options: Q::FetchOptions,
     pub call: CallContext,
     pub statistics: Mutex<Bytes>,
+}
+
+/// A shard of a fetch, with the context that its query left, if any.
+pub(super) struct ShardToFetch<C> {
+    pub shard: FetchShard,
+    pub context: Option<Arc<OpenContext<C>>>,
 }
 
 /// The next documents that a fetch wants. Cheap to clone.
@@ -273,17 +280,17 @@ impl<'a, Q: Query, C> Wanted<'a, Q, C> {
 
     /// Its shard.
     pub fn shard(&self) -> &'a ShardId {
-        &self.job.shards[self.shard].0.id
+        &self.job.shards[self.shard].shard.id
     }
 
     /// What the coordinator gave as the shard's [parameters](crate::search::Shard::params).
     pub fn params(&self) -> &'a [u8] {
-        &self.job.shards[self.shard].0.params
+        &self.job.shards[self.shard].shard.params
     }
 
     /// The context that the shard's query left, if it left one.
     pub fn context(&self) -> Option<&'a C> {
-        self.job.shards[self.shard].1.as_ref().map(|open| &*open.context)
+        self.job.shards[self.shard].context.as_ref().map(|open| &*open.context)
     }
 
     /// The fetch's options.

@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use futures_util::{FutureExt, TryStreamExt};
 
-use super::contexts::{Hold, context_lost};
-use super::engine::FetchJob;
+use super::contexts::{SearchGuard, context_lost};
+use super::engine::{FetchJob, ShardToFetch};
 use super::sources::ENVELOPE_BYTES;
 use super::{DataNode, Engine, FetchWindow, Sources};
 use crate::failure::{Code, Failure};
@@ -13,7 +13,7 @@ use crate::rpc::{CallContext, ChunkReceiver, ChunkSender};
 use crate::search::Query;
 use crate::search::messages::{
     FetchChunk, FetchFinal, FetchHits, FetchPageRequest, FetchRequest, FetchStart,
-    LongFetchRequest, MoreIds,
+    LongFetchRequest, MoreIds, SHARD_DETAIL,
 };
 use crate::search::packed::{Document, Items, Packed, skip_alike, take_wanted};
 use crate::util::lock;
@@ -27,7 +27,7 @@ pub(super) async fn stream<E: Engine>(
     chunks: ChunkSender<FetchChunk>,
     call: CallContext,
 ) -> Result<FetchFinal, Failure> {
-    send_all(Producer::new(node, request, chunks.chunk_bytes(), call)?, chunks).await
+    send_all(FetchResponder::new(node, request, chunks.chunk_bytes(), call)?, chunks).await
 }
 
 pub(super) async fn long_stream<E: Engine>(
@@ -37,22 +37,22 @@ pub(super) async fn long_stream<E: Engine>(
     chunks: ChunkSender<FetchChunk>,
     call: CallContext,
 ) -> Result<FetchFinal, Failure> {
-    let mut producer = Producer::new(node, request.fetch, chunks.chunk_bytes(), call)?;
-    (producer.ids, producer.hits_to_come) = (Some(Box::new(ids)), request.more_hits);
-    send_all(producer, chunks).await
+    let mut responder = FetchResponder::new(node, request.fetch, chunks.chunk_bytes(), call)?;
+    (responder.ids, responder.hits_to_come) = (Some(Box::new(ids)), request.more_hits);
+    send_all(responder, chunks).await
 }
 
 async fn send_all<E: Engine>(
-    mut producer: Producer<E>,
+    mut responder: FetchResponder<E>,
     mut chunks: ChunkSender<FetchChunk>,
 ) -> Result<FetchFinal, Failure> {
-    let total = producer.hits_to_come.saturating_add(producer.unread.left as u64);
+    let total = responder.hits_to_come.saturating_add(responder.unread.left as u64);
     let mut position = 0;
     loop {
-        let hits = producer.next_chunk().await?;
+        let hits = responder.next_chunk().await?;
         let end = position + hits.count() as u64;
         let chunk = match position {
-            _ if end == total => return Ok(producer.finish(position, hits)),
+            _ if end == total => return Ok(responder.finish(position, hits)),
             0 => FetchChunk::Start(FetchStart { total, hits }),
             _ => FetchChunk::Hits(FetchHits { position, hits }),
         };
@@ -66,15 +66,16 @@ pub(super) async fn page<E: Engine>(
     request: FetchPageRequest<Options<E>>,
     call: CallContext,
 ) -> Result<FetchFinal, Failure> {
-    let mut producer = Producer::new(node, request.fetch, request.max_bytes as usize, call)?;
-    let hits = producer.next_chunk().await?;
-    Ok(producer.finish(0, hits))
+    let mut responder = FetchResponder::new(node, request.fetch, request.max_bytes as usize, call)?;
+    let hits = responder.next_chunk().await?;
+    Ok(responder.finish(0, hits))
 }
 
-struct Producer<E: Engine> {
+/// Makes the chunks of one fetch. It holds the search, so that the lease cannot run out meanwhile.
+struct FetchResponder<E: Engine> {
     engine: Arc<E>,
     job: Arc<FetchJob<E::Query, E::Context>>,
-    _hold: Hold<E::Context>,
+    _hold: SearchGuard<E::Context>,
     /// The hits that the engine has not been asked for, or has left for later.
     unread: Items,
     /// In a long fetch, where more hits come from, and how many.
@@ -85,7 +86,7 @@ struct Producer<E: Engine> {
     first_claim: Option<usize>,
 }
 
-impl<E: Engine> Producer<E> {
+impl<E: Engine> FetchResponder<E> {
     fn new(
         node: DataNode<E>,
         request: FetchRequest<Options<E>>,
@@ -93,11 +94,11 @@ impl<E: Engine> Producer<E> {
         call: CallContext,
     ) -> Result<Self, Failure> {
         let hold = node.contexts.hold(request.search);
-        // A search that fetches has had all its rounds.
+        // A search that fetches has finished its query, so it needs no hits that were held back.
         drop(hold.take_held_hits());
         let shards = request.shards.into_iter().map(|shard| match hold.get(&shard.id) {
-            _ if !shard.has_context => Ok((shard, None)),
-            Some(open) => Ok((shard, Some(open))),
+            _ if !shard.has_context => Ok(ShardToFetch { shard, context: None }),
+            Some(open) => Ok(ShardToFetch { shard, context: Some(open) }),
             None => Err(name_shard(context_lost(), &shard.id)),
         });
         let shards = shards.collect::<Result<_, _>>()?;
@@ -125,7 +126,8 @@ impl<E: Engine> Producer<E> {
             if self.unread.left == 0 {
                 self.take_more_ids().now_or_never().transpose()?;
             }
-            // The caller may send more ids only when it has had what there is.
+            // The caller may wait for the documents so far before it sends more ids, so those go
+            // out first.
             let is_starved = self.unread.left == 0 && self.hits_to_come > 0;
             match self.sources.take_chunk(self.unread.left == 0) {
                 Some(hits) if is_starved && hits.count() == 0 => self.take_more_ids().await?,
@@ -195,7 +197,7 @@ impl<E: Engine> Producer<E> {
 }
 
 fn name_shard(failure: Failure, shard: &crate::ShardId) -> Failure {
-    failure.with_context(format_args!("shard {shard}")).with_first_detail("shard", shard)
+    failure.with_context(format_args!("shard {shard}")).with_first_detail(SHARD_DETAIL, shard)
 }
 
 fn bad_list(error: &DecodeError) -> Failure {

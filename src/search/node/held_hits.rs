@@ -1,7 +1,8 @@
 //! The hits that a node has held back for a second round.
 //!
-//! They only save bytes on the link, so they give way: to newer ones when their allowance is used
-//! up, and to anything else, by not being kept, when the budget is half full.
+//! Holding them only saves bytes on the link, so they must never crowd out other work. The oldest
+//! are dropped when their allowance is used up, and none are kept when the budget is over half
+//! full.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -11,21 +12,21 @@ use crate::search::packed::{Items, Packed, RankedHit};
 use crate::util::lock;
 
 /// What a search costs that has nothing else on the node: its entry, and the lease's timer.
-const TICKET_BYTES: usize = 1536;
+const HANDLE_BYTES: usize = 1536;
 
 #[derive(Default)]
 pub(super) struct HeldHits(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    /// By the numbers of their tickets, so the oldest is first.
+    /// The key is the number of the handle, so the oldest hits are first.
     all: BTreeMap<u64, (Items, Reservation)>,
     last_number: u64,
     bytes: usize,
 }
 
-/// One search's claim to its hits, which are freed with it.
-pub(super) struct Ticket {
+/// A search's handle to the hits that are held back for it. Dropping it frees them.
+pub(super) struct HeldHitsHandle {
     held: Arc<HeldHits>,
     number: u64,
     pub count: usize,
@@ -38,8 +39,9 @@ impl HeldHits {
         self: &Arc<Self>,
         hits: &mut Packed<RankedHit>,
         first: usize,
-        (budget, allowance_bytes): (&Breaker, usize),
-    ) -> Option<Ticket> {
+        budget: &Breaker,
+        allowance_bytes: usize,
+    ) -> Option<HeldHitsHandle> {
         let bytes = hits.bytes();
         if !(1..hits.count()).contains(&first) || bytes > allowance_bytes {
             return None;
@@ -50,14 +52,19 @@ impl HeldHits {
             return None;
         }
         let (charge, own_charge) =
-            budget.try_reserve(bytes).ok().zip(budget.try_reserve(TICKET_BYTES).ok())?;
+            budget.try_reserve(bytes).ok().zip(budget.try_reserve(HANDLE_BYTES).ok())?;
         let mut rest = hits.clone().into_items();
         *hits = rest.split_ranked(first);
         let (count, state) = (rest.left, &mut *lock(&self.0));
         state.last_number += 1;
         state.bytes += bytes;
         state.all.insert(state.last_number, (rest, charge));
-        Some(Ticket { held: self.clone(), number: state.last_number, count, _charge: own_charge })
+        Some(HeldHitsHandle {
+            held: self.clone(),
+            number: state.last_number,
+            count,
+            _charge: own_charge,
+        })
     }
 }
 
@@ -73,14 +80,14 @@ impl State {
     }
 }
 
-impl Ticket {
-    /// The hits and their charge, unless they have given way.
-    pub(super) fn redeem(self) -> Option<(Items, Reservation)> {
+impl HeldHitsHandle {
+    /// The hits and their charge, unless they were dropped to make room.
+    pub(super) fn take_hits(self) -> Option<(Items, Reservation)> {
         lock(&self.held.0).remove(self.number)
     }
 }
 
-impl Drop for Ticket {
+impl Drop for HeldHitsHandle {
     fn drop(&mut self) {
         lock(&self.held.0).remove(self.number);
     }

@@ -1,18 +1,18 @@
 //! One ranked list of one shard, as its engine adds to it.
 
 use crate::search::After;
-use crate::search::packed::{Entry, Items, key_prefix};
+use crate::search::packed::{HitRef, Items, key_prefix};
 
 /// At its first hit, a list makes room for all that it expects, as if none took more than this. That
 /// is within what the query has [waited for](super::turns).
 const FORESEEN_HIT_BYTES: usize = 64;
 const MOST_FORESEEN_BYTES: usize = 1 << 20;
 
-/// Less than this is not worth giving back.
+/// Spare capacity up to this is not worth a reallocation.
 const SPARE_BYTES: usize = 256;
 
-/// Packed hits. It notes as they come whether they are in rank order, so that a list which is needs
-/// no second look.
+/// Packed hits. The list checks their order as they are pushed, so it is sorted only if it has to
+/// be.
 #[derive(Clone, Default)]
 pub(super) struct HitList {
     bytes: Vec<u8>,
@@ -29,7 +29,7 @@ impl HitList {
     }
 
     #[inline(always)]
-    pub(super) fn push(&mut self, hit: Entry<'_>) {
+    pub(super) fn push(&mut self, hit: HitRef<'_>) {
         let (prefix, start) = (key_prefix(hit.key), self.bytes.len());
         if start == 0 {
             self.make_room(hit.encoded_len());
@@ -45,8 +45,8 @@ impl HitList {
         self.bytes.len()
     }
 
-    pub(super) fn sorted(&self) -> Vec<Entry<'_>> {
-        let mut hits = Vec::from_iter(Entry::all(&self.bytes));
+    pub(super) fn sorted(&self) -> Vec<HitRef<'_>> {
+        let mut hits = Vec::from_iter(HitRef::all(&self.bytes));
         hits.sort_unstable();
         hits
     }
@@ -59,13 +59,14 @@ impl HitList {
             self.bytes = sorted;
         }
         if let Some(after) = after {
-            let passed = Entry::all(&self.bytes).take_while(|hit| !after.admits(hit.key, hit.doc));
+            let passed = HitRef::all(&self.bytes).take_while(|hit| !after.admits(hit.key, hit.doc));
             let (hits, bytes) =
                 passed.fold((0, 0), |(hits, bytes), hit| (hits + 1, bytes + hit.encoded_len()));
             self.count -= hits;
             self.bytes.drain(..bytes);
         }
-        // It may be sent as it is, and then counts by its length.
+        // The list may be sent as it is. The send budget then counts its length, but not its
+        // capacity.
         if self.bytes.capacity() - self.bytes.len() > SPARE_BYTES {
             self.bytes.shrink_to_fit();
         }
@@ -80,7 +81,7 @@ impl HitList {
     /// Compares the hit that was just written with the one before it.
     fn check_order(&mut self) {
         self.needs_sorting =
-            self.needs_sorting || !Entry::all(&self.bytes[self.last_start..]).is_sorted();
+            self.needs_sorting || !HitRef::all(&self.bytes[self.last_start..]).is_sorted();
     }
 }
 
@@ -110,7 +111,7 @@ mod tests {
                 }
                 let mut list = HitList::default();
                 for (key, _, doc) in &hits {
-                    list.push(Entry { key, shard, doc, data: &[] });
+                    list.push(HitRef { key, shard, doc, data: &[] });
                 }
                 runs.push(list.into_ranked(None));
                 all.extend(hits);

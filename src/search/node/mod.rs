@@ -1,4 +1,16 @@
 //! The data node: answers queries and fetches from an engine, and keeps their contexts.
+//!
+//! # Locks
+//!
+//! A thread that needs several locks takes them in this order, and holds none across an `await`:
+//!
+//! 1. The table of searches in [`contexts`].
+//! 2. The state of [`held_hits`]. A search's entry owns the handle to its hits, so releasing or
+//!    removing the entry takes this lock under the first.
+//! 3. The budget's own locks, which are taken whenever a reservation is dropped.
+//!
+//! The `turn` of a query and the `statistics` of a fetch each have a mutex that guards only that
+//! value. Neither is held together with the first two.
 
 mod blocking;
 mod contexts;
@@ -100,7 +112,7 @@ impl<E: Engine> DataNode<E> {
     /// Less than 30 s counts as 30 s, which coordinators rely on when they renew.
     #[must_use]
     pub fn max_lease(mut self, lease: Duration) -> Self {
-        self.max_lease = lease.max(messages::SURE_LEASE);
+        self.max_lease = lease.max(messages::GUARANTEED_LEASE);
         self
     }
 

@@ -9,16 +9,18 @@ use tokio_util::task::TaskTracker;
 use super::blocking::off_thread;
 use super::contexts::context_lost;
 use super::engine::QueryJob;
-use super::held_hits::Ticket;
+use super::held_hits::HeldHitsHandle;
 use super::hit_list::HitList;
-use super::reduce::{Kept, Shards, reduce};
+use super::reduce::{MaybeContext, ReducedShards, reduce};
 use super::{DataNode, Engine, ShardQuery, ShardResult};
 use crate::failure::{Code, Failure};
 use crate::rpc::CallContext;
 use crate::search::messages::{
-    MoreHits, MoreHitsRequest, NodeQueryRequest, NodeQueryResponse, PARTIAL, QueryShard, Reduction,
+    MoreHits, MoreHitsRequest, NodeQueryRequest, NodeQueryResponse, PARTIAL_HEADER, QueryShard,
+    Reduction,
 };
 use crate::search::query::reduction_failed;
+use crate::search::timing::overdue_after;
 use crate::search::{Aggregation, Query};
 use crate::util::{after, lock, saturating_usize};
 use crate::wire::{self, Version};
@@ -26,10 +28,15 @@ use crate::wire::{self, Version};
 /// Merging more than this takes long enough to be felt by other calls on the same thread.
 const INLINE_MERGE_BYTES: usize = 256 << 10;
 
-/// A partial answer leaves a tenth of the call's time, and at most this, for reducing and sending.
+/// A partial answer leaves a tenth of the call's time for reducing and sending, up to a limit.
+const MARGIN_DIVISOR: u32 = 10;
 const LONGEST_MARGIN: Duration = Duration::from_secs(2);
 
-/// `searches` are those that came in through the same server.
+/// By default, the hits of running queries may take a quarter of the budget.
+const QUERY_BUDGET_DIVISOR: usize = 4;
+
+/// Answers a query. `searches` tracks the searches of the query's server, which its drain waits
+/// for.
 pub(super) async fn answer<E: Engine>(
     node: DataNode<E>,
     searches: TaskTracker,
@@ -40,13 +47,15 @@ pub(super) async fn answer<E: Engine>(
     let hold = node.contexts.hold_for_query(request.search, &searches, request.uses_snapshots())?;
     let opened = find_snapshots(&node, &request)?;
     let (count, cutoff) = (request.shards.len(), cutoff(&call));
-    let late = call.time_left().map(|left| after(Instant::now().into_std(), left / 3).into());
-    let allowance_bytes = node.max_query_bytes.unwrap_or_else(|| call.budget().limit() / 4);
+    let hold_back_until =
+        call.time_left().map(|left| after(Instant::now().into_std(), overdue_after(left)).into());
+    let allowance_bytes =
+        node.max_query_bytes.unwrap_or_else(|| call.budget().limit() / QUERY_BUDGET_DIVISOR);
     let most_hits = (saturating_usize(request.top).saturating_mul(count))
         .saturating_mul(request.more_lists as usize + 1);
     let turn = Mutex::new(node.turns.take(most_hits, allowance_bytes).await);
     let snapshots = opened.iter().map(|open| Some(open.as_ref()?.context.clone() as _)).collect();
-    let job = Arc::new(QueryJob { request, snapshots, call, cutoff, late, turn });
+    let job = Arc::new(QueryJob { request, snapshots, call, cutoff, hold_back_until, turn });
     let QueryJob { request, call, .. } = &*job;
 
     let queries = (0..count).map(|index| ShardQuery { job: job.clone(), index });
@@ -58,10 +67,11 @@ pub(super) async fn answer<E: Engine>(
         let (node, job) = (node.clone(), job.clone());
         move || reduce(&node, &job, results, &opened)
     };
-    let (Shards { outcomes, contexts, held_hits }, reduced) = match hit_bytes > INLINE_MERGE_BYTES {
-        true => off_thread(move || Ok(reducing())).await?,
-        false => reducing(),
-    };
+    let (ReducedShards { outcomes, contexts, held_hits }, reduced) =
+        match hit_bytes > INLINE_MERGE_BYTES {
+            true => off_thread(move || Ok(reducing())).await?,
+            false => reducing(),
+        };
 
     let reduction = match reduced.map_err(reduction_failed) {
         Ok(reduced) => {
@@ -76,10 +86,10 @@ pub(super) async fn answer<E: Engine>(
         Err(failure) => Reduction::Failed(failure),
     };
     let response = NodeQueryResponse { shards: outcomes, reduction };
-    // The hits are not copied for this.
+    // Encoding only measures the response here. It shares the hits, and does not copy them.
     let bytes = wire::to_payload(&response, call.peer().versions())?.len();
     call.reserve_answer(bytes).await?;
-    // An engine may keep the job in a context, long after this.
+    // The turn must end now, because an engine may keep the job alive in a context.
     drop(lock(&job.turn).take());
     Ok(response)
 }
@@ -90,8 +100,8 @@ pub(super) async fn more_hits<E: Engine>(
     request: MoreHitsRequest,
     call: CallContext,
 ) -> Result<MoreHits, Failure> {
-    let ticket = node.contexts.hold(request.search).take_held_hits();
-    let (mut held, _charge) = ticket.and_then(Ticket::redeem).ok_or_else(|| {
+    let handle = node.contexts.hold(request.search).take_held_hits();
+    let (mut held, _charge) = handle.and_then(HeldHitsHandle::take_hits).ok_or_else(|| {
         let message = "the hits that were held back have made way; search again, in one round";
         Failure::temporary(Code::CONTEXT_LOST, message)
     })?;
@@ -125,7 +135,7 @@ fn check_request<E: Engine>(
 fn find_snapshots<E: Engine>(
     node: &DataNode<E>,
     request: &NodeQueryRequest<E::Query>,
-) -> Result<Vec<Kept<E>>, Failure> {
+) -> Result<Vec<MaybeContext<E>>, Failure> {
     let find = |shard: &QueryShard| {
         let lost =
             || context_lost().with_context(format_args!("the snapshot of shard {}", shard.id));
@@ -140,8 +150,8 @@ fn find_snapshots<E: Engine>(
 
 /// When to answer without the shards that have not finished, if the search may be partial.
 fn cutoff(call: &CallContext) -> Option<Instant> {
-    let left = call.header(PARTIAL).and(call.time_left())?;
-    Some(after(Instant::now().into_std(), left - LONGEST_MARGIN.min(left / 10)).into())
+    let left = call.header(PARTIAL_HEADER).and(call.time_left())?;
+    Some(after(Instant::now().into_std(), left - LONGEST_MARGIN.min(left / MARGIN_DIVISOR)).into())
 }
 
 fn check_results<Q: Query, C>(

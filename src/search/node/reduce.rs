@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::contexts::Open;
+use super::contexts::OpenContext;
 use super::engine::QueryJob;
-use super::held_hits::Ticket;
+use super::held_hits::HeldHitsHandle;
 use super::{DataNode, Engine, ShardResult};
 use crate::ShardId;
 use crate::failure::{Code, Failure};
@@ -19,51 +19,61 @@ use crate::util::saturating_usize;
 use crate::wire::Nested;
 
 /// Each round of admitting contexts costs a merge, so the last one admits those of all shards.
-const ROUNDS: usize = 8;
+const ADMISSION_ROUNDS: usize = 8;
 
-pub(super) type Kept<E> = Option<Arc<Open<<E as Engine>::Context>>>;
+/// By default, the hits that are held back may take an eighth of the budget.
+const HELD_HITS_BUDGET_DIVISOR: usize = 8;
+
+pub(super) type MaybeContext<E> = Option<Arc<OpenContext<<E as Engine>::Context>>>;
 type Results<Q, C> = Vec<Result<ShardResult<Q, C>, Failure>>;
 type Reduction<Q> = Result<Reduced<Aggregation<Q>>, Failure>;
 
 /// What came of each shard of a request, and what the node is to keep for its search.
-pub(super) struct Shards<C> {
+pub(super) struct ReducedShards<C> {
     pub outcomes: Vec<ShardOutcome>,
-    pub contexts: Vec<(ShardId, Arc<Open<C>>)>,
-    pub held_hits: Option<Ticket>,
+    pub contexts: Vec<(ShardId, Arc<OpenContext<C>>)>,
+    pub held_hits: Option<HeldHitsHandle>,
 }
 
 /// The node's best hits in each list, and for each shard whether its context is wanted.
-struct Top {
+struct BestHits {
     lists: Vec<Packed<RankedHit>>,
     is_wanted: Vec<bool>,
 }
 
-/// `snapshots` has that of each shard, if any is queried on one.
+/// Merges the shards' results. `snapshots` has an item for each shard, or is empty if no shard is
+/// queried on a snapshot.
 pub(super) fn reduce<E: Engine>(
     node: &DataNode<E>,
     job: &QueryJob<E::Query>,
     mut results: Results<E::Query, E::Context>,
-    snapshots: &[Kept<E>],
-) -> (Shards<E::Context>, Reduction<E::Query>) {
+    snapshots: &[MaybeContext<E>],
+) -> (ReducedShards<E::Context>, Reduction<E::Query>) {
     let request = &job.request;
     let mut opened = vec![None; results.len()];
     let shards = results.iter_mut().zip(&request.shards);
     let ranked = Vec::from_iter(shards.map(|(result, shard)| prepare(request, shard, result)));
-    let mut top = Top::of(request, &results, &ranked);
-    // Another shard may have a hit in place of one that drops out, and then needs its context.
-    for round in 1..=ROUNDS {
-        let is_chosen = |shard: usize| top.is_wanted[shard] || round == ROUNDS;
-        if admit(node, job, &mut results, (snapshots, &mut opened), is_chosen) && round < ROUNDS {
+    let mut top = BestHits::of(request, &results, &ranked);
+    // A shard whose context finds no room drops out. Hits of other shards then move up, and their
+    // contexts are needed in turn.
+    for round in 1..=ADMISSION_ROUNDS {
+        let is_chosen = |shard: usize| top.is_wanted[shard] || round == ADMISSION_ROUNDS;
+        if admit(node, job, &mut results, snapshots, &mut opened, is_chosen)
+            && round < ADMISSION_ROUNDS
+        {
             break;
         }
-        top = Top::of(request, &results, &ranked);
+        top = BestHits::of(request, &results, &ranked);
     }
 
     drop(ranked);
     let mut reduced = add_up(request, &mut results, top.lists);
     let held_hits = reduced.as_mut().ok().and_then(|reduced| hold_back(node, job, reduced));
-    let mut shards =
-        Shards { outcomes: Vec::with_capacity(results.len()), contexts: Vec::new(), held_hits };
+    let mut shards = ReducedShards {
+        outcomes: Vec::with_capacity(results.len()),
+        contexts: Vec::new(),
+        held_hits,
+    };
     for (index, (result, open)) in results.into_iter().zip(opened).enumerate() {
         let kept = open.filter(|_| top.is_wanted[index] && reduced.is_ok());
         shards.outcomes.push(match result {
@@ -77,7 +87,8 @@ pub(super) fn reduce<E: Engine>(
     (shards, reduced)
 }
 
-/// Takes out a shard's lists, in rank order and from the cursor on, and holds it to the snapshots of its query.
+/// Takes a shard's lists out of its result, in rank order and from the cursor on. Fails the shard
+/// if the query keeps snapshots and the engine gave no context.
 fn prepare<Q: Query, C>(
     request: &NodeQueryRequest<Q>,
     shard: &QueryShard,
@@ -98,15 +109,16 @@ fn hold_back<E: Engine>(
     node: &DataNode<E>,
     job: &QueryJob<E::Query>,
     reduced: &mut Reduced<Aggregation<E::Query>>,
-) -> Option<Ticket> {
-    if job.late.is_some_and(|late| late <= Instant::now()) {
+) -> Option<HeldHitsHandle> {
+    if job.hold_back_until.is_some_and(|hold_back_until| hold_back_until <= Instant::now()) {
         return None;
     }
     let (first, budget) = (saturating_usize(job.request.first_round?), job.call.budget());
-    let allowance_bytes = node.max_held_hits_bytes.unwrap_or(budget.limit() / 8);
-    let ticket = node.held_hits.hold_back(&mut reduced.hits, first, (&budget, allowance_bytes))?;
-    reduced.held_back = ticket.count as u64;
-    Some(ticket)
+    let allowance_bytes =
+        node.max_held_hits_bytes.unwrap_or(budget.limit() / HELD_HITS_BUDGET_DIVISOR);
+    let handle = node.held_hits.hold_back(&mut reduced.hits, first, &budget, allowance_bytes)?;
+    reduced.held_back = handle.count as u64;
+    Some(handle)
 }
 
 /// Counts and charges the contexts of the chosen shards, and fails a shard whose context finds no
@@ -115,7 +127,8 @@ fn admit<E: Engine>(
     node: &DataNode<E>,
     job: &QueryJob<E::Query>,
     results: &mut Results<E::Query, E::Context>,
-    (snapshots, opened): (&[Kept<E>], &mut [Kept<E>]),
+    snapshots: &[MaybeContext<E>],
+    opened: &mut [MaybeContext<E>],
     is_chosen: impl Fn(usize) -> bool,
 ) -> bool {
     let mut all_fit = true;
@@ -152,7 +165,7 @@ fn add_up<Q: Query, C>(
     Ok(Reduced { total, best_score: best, hits, aggregation, more_lists: lists, held_back: 0 })
 }
 
-impl Top {
+impl BestHits {
     /// `ranked` has the lists of each shard.
     fn of<Q: Query, C>(
         request: &NodeQueryRequest<Q>,

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::ShardQuery;
 use super::hit_list::HitList;
-use crate::search::packed::Entry;
+use crate::search::packed::HitRef;
 use crate::search::{Aggregation, Query, Total};
 use crate::util::saturating_usize;
 
@@ -73,7 +73,7 @@ impl<Q: Query, C> ShardResult<Q, C> {
         data: impl AsRef<[u8]>,
     ) {
         let hit =
-            Entry { key: key.as_ref(), shard: self.index, doc: doc.as_ref(), data: data.as_ref() };
+            HitRef { key: key.as_ref(), shard: self.index, doc: doc.as_ref(), data: data.as_ref() };
         if self.is_collapsed {
             return self.push_grouped(group, hit);
         }
@@ -134,10 +134,10 @@ impl<Q: Query, C> ShardResult<Q, C> {
     }
 
     #[inline(never)]
-    fn push_grouped(&mut self, group: Option<&[u8]>, hit: Entry<'_>) {
-        let data = Entry::data_in_group(group, hit.data);
+    fn push_grouped(&mut self, group: Option<&[u8]>, hit: HitRef<'_>) {
+        let data = HitRef::data_in_group(group, hit.data);
         if let Some(list) = self.lists.get_mut(self.selected_list) {
-            list.push(Entry { data: &data, ..hit });
+            list.push(HitRef { data: &data, ..hit });
         }
     }
 }

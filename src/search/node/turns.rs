@@ -31,7 +31,7 @@ pub(super) struct Turns {
     hit_bytes: AtomicUsize,
 }
 
-/// Leave to make an answer. It ends on drop.
+/// The permission to make an answer. It ends when this is dropped.
 pub(super) struct Turn {
     _parts: Option<OwnedSemaphorePermit>,
     _alone: Option<OwnedSemaphorePermit>,
@@ -66,7 +66,8 @@ impl Turns {
         })
     }
 
-    /// Longer hits count at once, and each answer with shorter ones takes off an eighth.
+    /// Updates the estimate of a hit's size. Longer hits raise it at once, and each answer with
+    /// shorter ones lowers it by an eighth at most.
     pub(super) fn learn(&self, hits: usize, bytes: usize) {
         let Some(mean_bytes) = bytes.checked_div(hits) else { return };
         let known = self.hit_bytes.load(Relaxed);

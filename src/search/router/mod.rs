@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{fmt, iter, mem};
 
 pub(super) use self::record::Verdict;
-use self::record::{Record, Typical};
+use self::record::{NodeRecord, TypicalNode};
 use crate::util::lock;
 
 /// Copies whose costs are within this factor count as equal, and take turns. Below it, the
@@ -46,13 +46,13 @@ pub struct Router {
 
 #[derive(Default)]
 struct State {
-    nodes: BTreeMap<Arc<str>, Record>,
+    nodes: BTreeMap<Arc<str>, NodeRecord>,
     searches: u64,
     /// How many shards may be backed up. One large backup may take it below zero.
     balance: f64,
-    typical: Typical,
+    typical: TypicalNode,
     /// How many attempts may end before `typical` is worked out anew.
-    fresh_for: usize,
+    attempts_until_refresh: usize,
 }
 
 /// A copy that a search could ask.
@@ -167,9 +167,9 @@ impl Router {
         latest.is_some_and(|own| own >= waited / 2)
     }
 
-    pub(super) fn begin_attempt(&self, search: u64, address: &Arc<str>) -> Flight {
+    pub(super) fn begin_attempt(&self, search: u64, address: &Arc<str>) -> InFlight {
         lock(&self.state).record(search, address).begin(SEARCHES_BETWEEN_TRIALS);
-        Flight { state: self.state.clone(), address: address.clone(), verdict: Verdict::Unknown }
+        InFlight { state: self.state.clone(), address: address.clone(), verdict: Verdict::Unknown }
     }
 }
 
@@ -189,7 +189,7 @@ impl fmt::Debug for Router {
 }
 
 impl State {
-    fn record(&mut self, search: u64, address: &Arc<str>) -> &mut Record {
+    fn record(&mut self, search: u64, address: &Arc<str>) -> &mut NodeRecord {
         let record = self.nodes.entry(address.clone()).or_default();
         record.last_named = record.last_named.max(search);
         record
@@ -206,31 +206,33 @@ impl State {
         own * if counts_load { NOTABLY_BETTER } else { PREFERENCE } < others
     }
 
-    /// Looks at every node, and so does that once for as many attempts as there are nodes.
+    /// Forgets old nodes and works out the typical one. That looks at every node, so it is done
+    /// only once in as many attempts as there are nodes.
     fn refresh(&mut self) {
-        if self.fresh_for == 0 {
+        if self.attempts_until_refresh == 0 {
             let oldest = self.searches.saturating_sub(REMEMBERED_SEARCHES);
             self.nodes.retain(|_, record| record.in_flight > 0 || record.last_named >= oldest);
-            (self.typical, self.fresh_for) = (Typical::of(self.nodes.values()), self.nodes.len());
+            (self.typical, self.attempts_until_refresh) =
+                (TypicalNode::of(self.nodes.values()), self.nodes.len());
         }
-        self.fresh_for = self.fresh_for.saturating_sub(1);
+        self.attempts_until_refresh = self.attempts_until_refresh.saturating_sub(1);
     }
 }
 
-/// An attempt that counts against its node until this is dropped.
-pub(super) struct Flight {
+/// Counts an attempt among its node's load. Dropping it reports the verdict to the router.
+pub(super) struct InFlight {
     state: Arc<Mutex<State>>,
     address: Arc<str>,
     verdict: Verdict,
 }
 
-impl Flight {
+impl InFlight {
     pub(super) fn end(mut self, verdict: Verdict) {
         self.verdict = verdict;
     }
 }
 
-impl Drop for Flight {
+impl Drop for InFlight {
     fn drop(&mut self) {
         let mut state = lock(&self.state);
         if let Some(record) = state.nodes.get_mut(&self.address) {

@@ -38,7 +38,7 @@ pub(in crate::search) enum Verdict {
 }
 
 #[derive(Default)]
-pub(super) struct Record {
+pub(super) struct NodeRecord {
     pub in_flight: usize,
     /// The last search that could have asked it.
     pub last_named: u64,
@@ -55,13 +55,14 @@ pub(super) struct Record {
 }
 
 #[derive(Default)]
-pub(super) struct Typical {
+pub(super) struct TypicalNode {
+    /// An answer that takes longer than this is later than nearly all, and deserves a backup.
     pub latency: Option<Duration>,
     /// Later than nearly all answers.
     pub late: Option<Duration>,
 }
 
-impl Record {
+impl NodeRecord {
     fn latency(&self) -> Option<Duration> {
         median(self.times.iter().rev().take(self.recent).copied().collect())
     }
@@ -79,7 +80,8 @@ impl Record {
         latency.as_secs_f64() * (1.0 + FAILURE_COST * failures_per_answer)
     }
 
-    /// Returns in how many searches it has lost by now.
+    /// Notes that another copy was chosen, and returns in how many searches in a row that has
+    /// happened.
     pub(super) fn lose(&mut self, search: u64) -> u32 {
         if self.last_lost.replace(search) != Some(search) {
             self.losses = self.losses.saturating_add(1);
@@ -87,7 +89,8 @@ impl Record {
         self.losses
     }
 
-    /// After `stale_losses`, its past no longer counts, and this attempt decides.
+    /// Counts an attempt that begins. If the node has lost `stale_losses` searches in a row, its
+    /// history is out of date, and this attempt alone decides how it is judged.
     pub(super) fn begin(&mut self, stale_losses: u32) {
         if self.losses >= stale_losses {
             (self.recent, self.failure_rate) = (0, 0.0);
@@ -126,17 +129,17 @@ impl Record {
     }
 }
 
-impl Typical {
-    pub(super) fn of<'a>(nodes: impl Iterator<Item = &'a Record> + Clone) -> Self {
-        let late = median(nodes.clone().filter_map(Record::percentile_95).collect());
+impl TypicalNode {
+    pub(super) fn of<'a>(nodes: impl Iterator<Item = &'a NodeRecord> + Clone) -> Self {
+        let late = median(nodes.clone().filter_map(NodeRecord::percentile_95).collect());
         Self {
-            latency: median(nodes.filter_map(Record::latency).collect()),
+            latency: median(nodes.filter_map(NodeRecord::latency).collect()),
             late: late.map(|late| late.mul_f64(LATE_MARGIN)),
         }
     }
 }
 
-/// Of two in the middle, the lower.
+/// With an even number of times, this is the lower of the two in the middle.
 fn median(mut times: Vec<Duration>) -> Option<Duration> {
     let middle = times.len().checked_sub(1)? / 2;
     Some(*times.select_nth_unstable(middle).1)

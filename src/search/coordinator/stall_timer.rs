@@ -15,7 +15,8 @@ use tokio::time::sleep_until;
 use super::now;
 use crate::util::{after, lock};
 
-pub(super) struct Patience {
+/// A timeout that runs only while the reader is waiting for the node.
+pub(super) struct StallTimer {
     timeout: Duration,
     deadline: Instant,
     relay: Arc<Relay>,
@@ -28,7 +29,7 @@ struct Relay {
     woken: Mutex<Option<Instant>>,
 }
 
-impl Patience {
+impl StallTimer {
     pub(super) fn new(timeout: Duration) -> Self {
         Self { timeout, deadline: after(now(), timeout), relay: Arc::default() }
     }

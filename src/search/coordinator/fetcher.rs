@@ -1,4 +1,5 @@
-//! The fetch's shell: it makes the requests of the [`Plan`]'s sources, reads them, and keeps the time.
+//! The fetch's shell: it makes the requests that the [`FetchPlan`] calls for, reads their answers,
+//! and keeps the time.
 
 use std::mem;
 use std::sync::Arc;
@@ -13,11 +14,11 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::feeder::Feeder;
-use super::patience::Patience;
-use super::plan::Plan;
+use super::finished_query::FinishedQuery;
+use super::node_fetch::FetchMethod;
+use super::plan::FetchPlan;
 use super::recovery::{Recovery, Remedy};
-use super::results::Session;
-use super::source::Way;
+use super::stall_timer::StallTimer;
 use crate::breaker::{Breaker, Charged, Share};
 use crate::failure::{Code, Failure};
 use crate::rpc::{Message, Streaming};
@@ -32,13 +33,21 @@ const MIN_CHUNK_BYTES: usize = 1024;
 /// How many hits for each node are listed before a long fetch's requests go out.
 const FIRST_LISTED_HITS: usize = 4096;
 
-/// A node's address, and what its engine reported.
-pub(super) type Statistics = Charged<(String, Bytes)>;
+/// A fetch starts before all its ids are listed only if it has this many times the first hits.
+const EARLY_START_FACTOR: usize = 4;
 
-pub(super) struct Gather<O> {
-    pub plan: Plan,
+pub(super) type Statistics = Charged<NodeStatistics>;
+
+/// What the engine of one node reported.
+pub(super) struct NodeStatistics {
+    pub node: String,
+    pub bytes: Bytes,
+}
+
+pub(super) struct Fetcher<O> {
+    pub plan: FetchPlan,
     options: Arc<O>,
-    /// For each of the plan's sources.
+    /// One item for each of the plan's node fetches.
     requests: Vec<Request>,
     recovery: Recovery,
     /// What the chunks are charged to.
@@ -53,18 +62,19 @@ enum Request {
     #[default]
     Idle,
     /// Made before any of its hits is due, so that the nodes start together.
-    Early(Early),
+    Early(EarlyRequest),
     /// The stream is dropped first, so that its call counts as cancelled.
     Streaming(Streaming<FetchChunk, FetchFinal>, Option<Feeder>),
 }
 
-/// Opening a stream on a connection that is there takes no time, and so needs no task.
-enum Early {
+/// A request that is being opened. On an existing connection that takes no time, and so needs no
+/// task.
+enum EarlyRequest {
     Done(Result<Opened, Failure>),
     Running(AbortOnDropHandle<Result<Opened, Failure>>),
 }
 
-impl Early {
+impl EarlyRequest {
     fn start(mut request: BoxFuture<'static, Result<Opened, Failure>>) -> Self {
         match (&mut request).now_or_never() {
             Some(opened) => Self::Done(opened),
@@ -88,11 +98,11 @@ enum Opened {
     Final(Charged<FetchFinal>),
 }
 
-impl<O: Message> Gather<O> {
-    pub(super) fn new(session: Arc<Session>, options: O, order: Option<Vec<usize>>) -> Self {
+impl<O: Message> Fetcher<O> {
+    pub(super) fn new(query: Arc<FinishedQuery>, options: O, order: Option<Vec<usize>>) -> Self {
         Self {
-            budget: session.settings.budget.clone(),
-            plan: Plan::new(session, order),
+            budget: query.settings.budget.clone(),
+            plan: FetchPlan::new(query, order),
             options: Arc::new(options),
             requests: Vec::new(),
             recovery: Recovery::default(),
@@ -105,21 +115,21 @@ impl<O: Message> Gather<O> {
     /// Counts the chunks from here on among what the search keeps.
     pub(super) fn keep_all(&mut self) {
         self.is_collecting = true;
-        self.budget = self.plan.session.kept.budget().clone();
+        self.budget = self.plan.query.kept.budget().clone();
     }
 
     /// Waits until the plan has the next hit, or has given it up.
     pub(super) async fn refill(mut self: Box<Self>) -> Result<Box<Self>, SearchError> {
-        if self.plan.sources.is_empty() {
+        if self.plan.node_fetches.is_empty() {
             self.begin().await.map_err(SearchError::coordinator)?;
         }
-        let timeout = self.plan.session.settings.timeout;
-        let mut patience = Patience::new(timeout);
+        let timeout = self.plan.query.settings.timeout;
+        let mut timer = StallTimer::new(timeout);
         self.recovery.begin_hit();
         let (mut pause, mut own_trip) = (Duration::ZERO, None);
         loop {
-            self.requests.resize_with(self.plan.sources.len(), Request::default);
-            let remedy = match patience.wait(self.await_due(pause)).await {
+            self.requests.resize_with(self.plan.node_fetches.len(), Request::default);
+            let remedy = match timer.wait(self.await_due(pause)).await {
                 Some(Ok(())) => return Ok(self),
                 Some(Err(failure)) => {
                     self.end_failed_request(&failure);
@@ -131,9 +141,9 @@ impl<O: Message> Gather<O> {
                     .and_then(|failure| self.recovery.give_up(&mut self.plan, failure)),
             };
             pause = match remedy.map_err(|failure| self.own_error(failure))? {
-                Remedy::Ask(pause) => pause,
-                Remedy::StartAnew => {
-                    patience.restart();
+                Remedy::AskAfter(pause) => pause,
+                Remedy::AskWithNewTimeout => {
+                    timer.restart();
                     Duration::ZERO
                 }
             };
@@ -142,7 +152,7 @@ impl<O: Message> Gather<O> {
 
     async fn begin(&mut self) -> Result<(), Failure> {
         self.plan.begin()?;
-        let (settings, count) = (&self.plan.session.settings, self.plan.sources.len());
+        let (settings, count) = (&self.plan.query.settings, self.plan.node_fetches.len());
         let mut share = settings.budget.share(settings.chunk_bytes.saturating_mul(count));
         if share.is_squeezed() {
             share.grow();
@@ -150,15 +160,19 @@ impl<O: Message> Gather<O> {
         self.share = Some(share);
         // The nodes of a long fetch get to work on its first ids while the others are listed.
         let first_hits = FIRST_LISTED_HITS.saturating_mul(count);
-        let starts_early = self.plan.left() / 4 > first_hits
+        let starts_early = self.plan.left() / EARLY_START_FACTOR > first_hits
             && !self.share.as_ref().is_some_and(Share::is_squeezed)
-            && self.plan.sources.iter().all(|source| source.way == Way::LongStream);
+            && self
+                .plan
+                .node_fetches
+                .iter()
+                .all(|node_fetch| node_fetch.method == FetchMethod::LongStream);
         self.plan.list_ids(if starts_early { first_hits } else { usize::MAX });
         let due = self.plan.due();
         self.requests.resize_with(count, Request::default);
         // The one that is due goes first, so that it is the last to find no room.
-        for source in (due..count).chain(0..due) {
-            self.requests[source] = Request::Early(Early::start(self.ask(source)));
+        for node_fetch in (due..count).chain(0..due) {
+            self.requests[node_fetch] = Request::Early(EarlyRequest::start(self.ask(node_fetch)));
         }
         if starts_early {
             yield_now().await;
@@ -167,7 +181,8 @@ impl<O: Message> Gather<O> {
         Ok(())
     }
 
-    /// The failure of the node that is due, or an error if it was this node that kept it waiting.
+    /// Decides whose fault a timeout is. `Ok` has the failure to charge to the node that is due. An
+    /// error means that the coordinator's own budget was the cause, and ends the fetch.
     fn time_out(
         &mut self,
         timeout: Duration,
@@ -189,13 +204,15 @@ impl<O: Message> Gather<O> {
         }
     }
 
-    /// Reads the source that is due, until it has a hit.
+    /// Reads the node fetch that is due, until it has a hit.
     async fn await_due(&mut self, pause: Duration) -> Result<(), Failure> {
         if !pause.is_zero() {
             sleep(pause).await;
         }
         let due = self.plan.due();
-        while self.plan.sources[due].lost.is_none() && !self.plan.sources[due].assembly.has_hits() {
+        while self.plan.node_fetches[due].lost.is_none()
+            && !self.plan.node_fetches[due].assembly.has_hits()
+        {
             if let Request::Streaming(stream, feeder) = &mut self.requests[due]
                 && let Some(chunk) = stream.try_next().await?
             {
@@ -204,7 +221,7 @@ impl<O: Message> Gather<O> {
                 if let Some(feeder) = feeder {
                     feeder.note_chunk(hits.count(), hits.bytes(), stream.window_bytes());
                 }
-                self.plan.sources[due].assembly.push_chunk(chunk.into_inner())?;
+                self.plan.node_fetches[due].assembly.push_chunk(chunk.into_inner())?;
                 continue;
             }
             let opened = match mem::take(&mut self.requests[due]) {
@@ -221,31 +238,29 @@ impl<O: Message> Gather<O> {
                 }
                 Opened::Final(last) => {
                     self.keep_statistics(due, &last.statistics)?;
-                    self.plan.sources[due].handle_final(last.into_inner())?;
+                    self.plan.node_fetches[due].handle_final(last.into_inner())?;
                 }
             }
         }
-        self.plan.sources[due].assembly.check()
+        self.plan.node_fetches[due].assembly.check()
     }
 
-    fn ask(&mut self, source: usize) -> BoxFuture<'static, Result<Opened, Failure>> {
+    fn ask(&mut self, node_fetch: usize) -> BoxFuture<'static, Result<Opened, Failure>> {
         let (chunk_bytes, window_bytes) = self.chunk_and_window_bytes();
         let is_squeezed = self.share.as_ref().is_some_and(Share::is_squeezed);
-        let (session, source) = (&*self.plan.session, &mut self.plan.sources[source]);
-        let Session { settings, nodes, kept, .. } = session;
-        let (node, (fetch, unsent)) = (
-            nodes.remote(source.place.node),
-            source.request(session, self.options.clone(), is_squeezed),
-        );
-        if source.is_paged() {
+        let (query, node_fetch) = (&*self.plan.query, &mut self.plan.node_fetches[node_fetch]);
+        let FinishedQuery { settings, nodes, kept, .. } = query;
+        let node = nodes.remote(node_fetch.target.node);
+        let (fetch, unsent) = node_fetch.request(query, self.options.clone(), is_squeezed);
+        if node_fetch.is_paged() {
             let max_bytes = u32::try_from(chunk_bytes).unwrap_or(u32::MAX);
             let call = settings
                 .apply(node.call(messages::fetch_page(), FetchPageRequest { fetch, max_bytes }));
             let call = call.budget(&self.budget).keeping(kept).timeout(settings.timeout);
             return Box::pin(async { call.await.map(Opened::Final) });
         }
-        if let Some((unsent, more_hits)) = unsent {
-            let request = LongFetchRequest { fetch, more_hits: more_hits as u64 };
+        if let Some(unsent) = unsent {
+            let request = LongFetchRequest { fetch, more_hits: unsent.more_hits as u64 };
             let call = settings.apply(node.duplex(messages::fetch_long(), request));
             let call = call.budget(&self.budget).keeping(kept).chunk_bytes(chunk_bytes);
             let call = if let Some(bytes) = window_bytes { call.window_bytes(bytes) } else { call };
@@ -262,8 +277,8 @@ impl<O: Message> Gather<O> {
 
     /// Divides the fetch's share among its nodes. With whole chunks, a stream has the usual window.
     fn chunk_and_window_bytes(&self) -> (usize, Option<usize>) {
-        let settings = &self.plan.session.settings;
-        let each = self.share.as_ref().map_or(0, Share::bytes) / self.plan.sources.len();
+        let settings = &self.plan.query.settings;
+        let each = self.share.as_ref().map_or(0, Share::bytes) / self.plan.node_fetches.len();
         let chunk_bytes = each.max(MIN_CHUNK_BYTES).min(settings.chunk_bytes);
         // The window shrinks with the chunks, so that no one search takes all the read-ahead.
         let window_bytes =
@@ -273,7 +288,7 @@ impl<O: Message> Gather<O> {
 
     fn end_failed_request(&mut self, failure: &Failure) {
         let due = self.plan.due();
-        let node = self.plan.session.nodes.address(self.plan.sources[due].place.node);
+        let node = self.plan.query.nodes.address(self.plan.node_fetches[due].target.node);
         tracing::debug!(node = &**node, %failure, "a fetch was interrupted");
         self.requests[due] = Request::Idle;
         if failure.is_own_trip() {
@@ -292,13 +307,17 @@ impl<O: Message> Gather<O> {
         })
     }
 
-    fn keep_statistics(&mut self, source: usize, statistics: &[u8]) -> Result<(), Failure> {
+    fn keep_statistics(&mut self, node_fetch: usize, statistics: &[u8]) -> Result<(), Failure> {
         if !statistics.is_empty() {
-            let address = self.plan.session.nodes.address(self.plan.sources[source].place.node);
-            // A list may be twice as large as its contents.
+            let address =
+                self.plan.query.nodes.address(self.plan.node_fetches[node_fetch].target.node);
+            // The size counts twice, because a `Vec` may have as much spare capacity as contents.
             let bytes = 2 * size_of::<Statistics>() + address.len() + statistics.len();
             // A copy, because a slice would keep the whole chunk.
-            let copy = (address.to_string(), Bytes::copy_from_slice(statistics));
+            let copy = NodeStatistics {
+                node: address.to_string(),
+                bytes: Bytes::copy_from_slice(statistics),
+            };
             self.statistics.push(self.budget.try_reserve(bytes)?.pay_for(copy));
         }
         Ok(())
