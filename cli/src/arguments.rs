@@ -15,6 +15,9 @@ use crate::bookmark::Bookmark;
 use crate::mapping::Mapping;
 use crate::protocol::{GROUPS_AND_LISTS, MAX_SHARDS, SortField};
 
+/// The least that `--budget` accepts.
+const MIN_BUDGET_BYTES: usize = 1 << 20;
+
 /// A small sharded search engine that shows the shardwire transport at work.
 #[derive(Parser)]
 #[command(name = "shardwire", version)]
@@ -348,7 +351,7 @@ fn header(text: &str) -> Result<(String, String), String> {
 
 fn budget(text: &str) -> Result<usize, String> {
     Some(size(text)?)
-        .filter(|&bytes| bytes >= 1 << 20)
+        .filter(|&bytes| bytes >= MIN_BUDGET_BYTES)
         .ok_or("a budget must be at least 1MiB".into())
 }
 

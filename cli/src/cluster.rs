@@ -22,24 +22,30 @@ pub fn client(options: &ClientOptions) -> anyhow::Result<Client> {
     Ok(tls::secure_client(Client::builder(options.config()), &options.transport)?.build()?)
 }
 
-pub type Answer = Result<(Remote, NodeInfo), Failure>;
+/// A node that has answered, and what it said about itself.
+pub struct KnownNode {
+    pub remote: Remote,
+    pub info: NodeInfo,
+}
+
+pub type InfoReply = Result<KnownNode, Failure>;
 
 /// What each address says about itself. One that is given twice is asked once.
-pub async fn ask(client: &Client, addresses: &[String], timeout: Duration) -> Vec<Answer> {
+pub async fn ask(client: &Client, addresses: &[String], timeout: Duration) -> Vec<InfoReply> {
     join_all(distinct(addresses).map(|address| ask_one(client, address, timeout))).await
 }
 
-/// Like [`ask`], but once `patience` has passed it goes on as soon as every shard has a copy.
+/// Like [`ask`], but once `hedge_delay` has passed it goes on as soon as every shard has a copy.
 pub async fn ask_until_covered(
     client: &Client,
     addresses: &[String],
     timeout: Duration,
-    patience: Duration,
-) -> Vec<Answer> {
+    hedge_delay: Duration,
+) -> Vec<InfoReply> {
     let addresses = Vec::from_iter(distinct(addresses));
     let question = async |index: usize| (index, ask_one(client, addresses[index], timeout).await);
     let mut questions: FuturesUnordered<_> = (0..addresses.len()).map(question).collect();
-    let (mut answers, mut time) = (BTreeMap::new(), pin!(sleep(patience)));
+    let (mut answers, mut time) = (BTreeMap::new(), pin!(sleep(hedge_delay)));
     loop {
         let is_covered = covers_every_shard(answers.values());
         tokio::select! {
@@ -53,7 +59,7 @@ pub async fn ask_until_covered(
     }
     let late = |address: &str| {
         let message = format!(
-            "{address} did not answer within {patience:?}, and every shard has another copy"
+            "{address} did not answer within {hedge_delay:?}, and every shard has another copy"
         );
         Err(Failure::temporary(Code::TIMED_OUT, message))
     };
@@ -68,10 +74,10 @@ pub fn distinct(addresses: &[String]) -> impl Iterator<Item = &String> {
     first.map(|(_, address)| address)
 }
 
-async fn ask_one(client: &Client, address: &str, timeout: Duration) -> Answer {
+async fn ask_one(client: &Client, address: &str, timeout: Duration) -> InfoReply {
     let node = client.remote(address);
     match node.call(INFO, ()).timeout(timeout).await {
-        Ok(info) => Ok((node, info.into_inner())),
+        Ok(info) => Ok(KnownNode { remote: node, info: info.into_inner() }),
         Err(failure) if failure.message().contains(address) => Err(failure),
         Err(failure) => {
             let make = if failure.is_temporary() { Failure::temporary } else { Failure::permanent };
@@ -80,8 +86,8 @@ async fn ask_one(client: &Client, address: &str, timeout: Duration) -> Answer {
     }
 }
 
-fn covers_every_shard<'a>(answers: impl Iterator<Item = &'a Answer>) -> bool {
-    let infos = Vec::from_iter(answers.flatten().map(|(_, info)| info));
+fn covers_every_shard<'a>(answers: impl Iterator<Item = &'a InfoReply>) -> bool {
+    let infos = Vec::from_iter(answers.flatten().map(|node| &node.info));
     let held: BTreeSet<_> = infos.iter().flat_map(|info| &info.shards).collect();
     infos.first().is_some_and(|info| held.len() >= info.of as usize)
 }
@@ -94,15 +100,15 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn of(nodes: &[(Remote, NodeInfo)]) -> Result<Self, Failure> {
+    pub fn of(nodes: &[KnownNode]) -> Result<Self, Failure> {
         let invalid = |message: String| Failure::permanent(Code::INVALID_REQUEST, message);
-        let Some((first, index)) = nodes.first() else {
+        let Some(KnownNode { remote: first, info: index }) = nodes.first() else {
             return Err(invalid(
                 "no node answered; check --nodes, and that they are running".into(),
             ));
         };
         let mut copies = vec![Vec::new(); index.of.min(MAX_SHARDS) as usize];
-        for (node, info) in nodes {
+        for KnownNode { remote: node, info } in nodes {
             if (info.of, &info.mapping) != (index.of, &index.mapping) {
                 let [one, other] = [(first, index), (node, info)].map(|(node, info)| {
                     format!("{} has --of {} --mapping {:?}", node.address(), info.of, info.mapping)
@@ -130,7 +136,7 @@ impl Layout {
         shards.filter(|(_, copies)| copies.is_empty()).map(|(shard, _)| shard).collect()
     }
 
-    /// Fails if there are any, and names them.
+    /// Fails if any shard has no copy, and names those shards.
     pub fn require_all(&self) -> Result<(), Failure> {
         let missing = self.missing();
         if missing.is_empty() {

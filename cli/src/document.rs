@@ -13,6 +13,9 @@ pub const MAX_ID_BYTES: usize = 512;
 const MAX_KEYWORD_BYTES: usize = 32_766;
 const MAX_DEPTH: usize = 64;
 
+/// How much of a bad value an error shows.
+const SHOWN_VALUE_CHARS: usize = 80;
+
 /// One value to index. Text that no mapping covers has no field.
 #[derive(Debug, PartialEq)]
 pub enum Value {
@@ -144,7 +147,7 @@ fn scalar(raw: &str) -> Option<String> {
 }
 
 fn refuse(field: &str, raw: &str, expected: impl fmt::Display) -> String {
-    let mut shown: String = raw.chars().take(80).collect();
+    let mut shown: String = raw.chars().take(SHOWN_VALUE_CHARS).collect();
     if shown.len() < raw.len() {
         shown.push_str("...");
     }
@@ -191,7 +194,7 @@ mod tests {
     }
 
     #[test]
-    fn anything_else_is_refused_with_its_field_and_value() {
+    fn a_value_that_is_no_whole_number_is_refused_with_its_field_and_value() {
         let bad = [
             "1.5",
             "true",
@@ -204,7 +207,8 @@ mod tests {
         ];
         for json in bad {
             let error = year(json).unwrap_err();
-            assert!(error.contains(r#""year""#) && error.contains(json), "{error}");
+            assert!(error.contains(r#""year""#), "{error}");
+            assert!(error.contains(json), "{error}");
         }
     }
 

@@ -39,7 +39,9 @@ fn main() -> ExitCode {
     match run(command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,
-        Err(error) if error.is::<signals::Interrupted>() => ExitCode::from(130),
+        Err(error) if error.is::<signals::Interrupted>() => {
+            ExitCode::from(signals::INTERRUPTED_EXIT_CODE)
+        }
         Err(error) => {
             output::tell("error", format_args!("{error:#}"));
             ExitCode::FAILURE

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use bytesize::ByteSize;
 
 /// How many shards a message names.
-pub const LISTED: usize = 16;
+pub const MAX_LISTED_SHARDS: usize = 16;
 
 /// Escapes what a terminal would act on: control characters, and those that reorder text.
 pub fn escape(text: &str) -> String {
@@ -27,9 +27,9 @@ pub fn size(bytes: impl TryInto<u64>) -> impl Display {
 
 /// Names the first few shards, and counts the others.
 pub fn shards(numbers: &[u32]) -> String {
-    let named = numbers.iter().take(LISTED).map(|number| format!("shard {number}"));
+    let named = numbers.iter().take(MAX_LISTED_SHARDS).map(|number| format!("shard {number}"));
     let named = Vec::from_iter(named).join(", ");
-    match numbers.len().saturating_sub(LISTED) {
+    match numbers.len().saturating_sub(MAX_LISTED_SHARDS) {
         0 => named,
         more => format!("{named} and {more} more"),
     }

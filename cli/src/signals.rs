@@ -2,6 +2,9 @@
 
 use std::{fmt, io};
 
+/// What shells report for a process that Ctrl-C has ended: 128 plus the number of SIGINT.
+pub const INTERRUPTED_EXIT_CODE: u8 = 130;
+
 /// Catches both signals from the moment that it is made.
 pub struct Signals {
     #[cfg(unix)]

@@ -107,7 +107,7 @@ impl RequestBody {
         self.body.is_none() && self.data.is_empty()
     }
 
-    /// What can go with the headers without making them wait.
+    /// Takes the data that is ready now, which can go with the headers without delaying them.
     fn take_ready(&mut self, cx: &mut Context<'_>) -> Result<Raw, Status> {
         let mut first = Bytes::new();
         while first.len() < FIRST_CHUNK_BYTES && self.poll_data(cx)? == Poll::Ready(true) {
@@ -135,7 +135,8 @@ impl RequestBody {
         }
     }
 
-    /// Gives whether there is data, or else the body has ended. gRPC's requests have no trailers.
+    /// Gives true when there is data, and false when the body has ended. A gRPC request has no
+    /// trailers.
     fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Result<bool, Status>> {
         while let Some(body) = self.body.as_mut().filter(|_| self.data.is_empty()) {
             match ready!(Pin::new(body).poll_frame(cx)) {

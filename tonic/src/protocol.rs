@@ -5,7 +5,8 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use shardwire::wire::{Decode, DecodeError, Encode, EncodeError, Raw, Reader, Schema, Writer};
 use shardwire::{DuplexAction, Message};
 
-/// Every method. The caller's chunks are its request's body, and the answers are its response.
+/// The action for every gRPC method. The caller's chunks are the request's body, and the answers
+/// are the response.
 pub const METHOD: DuplexAction<(), Raw, Part, Part> = DuplexAction::prefix("/");
 
 /// The request headers that every gRPC call has, and that are therefore not sent.
@@ -16,8 +17,8 @@ pub const IMPLIED_HEADERS: [(HeaderName, HeaderValue); 2] = [
 
 pub const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 
-/// Of headers, and of trailers. tonic puts both into one map, and panics if that outgrows 24,576.
-/// Its own transport takes 16 KiB of either, which is at most 512 entries.
+/// The most entries in the headers, and in the trailers. tonic puts both into one map, and panics
+/// if that outgrows 24,576. Its own transport takes 16 KiB of either, which is at most 512 entries.
 pub const MAX_METADATA_ENTRIES: usize = 4096;
 
 /// As much of a response as was ready at one time. A small one is a single part.

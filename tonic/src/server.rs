@@ -28,14 +28,14 @@ use crate::protocol::{
 use crate::status::{failure_of, status_of};
 
 /// Up to this much data is held for as long as it takes to see whether the trailers are ready too.
-const HELD_BYTES: usize = 16 << 10;
+const MAX_HELD_BYTES: usize = 16 << 10;
 
-/// A caller's wish for the length of its chunks is kept within these.
+/// The chunk length that a caller asks for is clamped to this range.
 const MIN_CHUNK_BYTES: usize = 1 << 10;
 const MAX_CHUNK_BYTES: usize = 1 << 20;
 
 /// What a part takes beside its data, unless it has metadata.
-const PART_BYTES: usize = 8;
+const PART_OVERHEAD_BYTES: usize = 8;
 
 /// Adds the gRPC methods of `service` to a server. That is tonic's `Routes`, one generated server,
 /// or either in tower layers.
@@ -116,7 +116,7 @@ fn request_of(call: &Arc<CallContext>, body: RequestBody) -> Result<Request<Body
     *request.uri_mut() = path.into();
     let headers = request.headers_mut();
     for (name, value) in call.headers() {
-        // One that HTTP cannot say is a shardwire interceptor's, and no metadata.
+        // A header that is not valid in HTTP is meant for a shardwire interceptor, and is left out.
         append(headers, name.as_bytes(), value).ok();
     }
     for (name, value) in IMPLIED_HEADERS {
@@ -131,7 +131,9 @@ fn request_of(call: &Arc<CallContext>, body: RequestBody) -> Result<Request<Body
 /// The first part of a response, and its body.
 fn split_response(response: Response<Body>, call: &CallContext) -> (Part, Body) {
     let (http::response::Parts { status: http_status, headers, .. }, body) = response.into_parts();
-    // What refuses any path, such as a router or a check of a token, gives its status at once.
+    // A layer that refuses any path, such as a router or a token check, puts its status in the
+    // headers. Any other response shows that the method exists, so its name is safe to use as a
+    // label.
     if http_status == StatusCode::OK && !headers.contains_key(GRPC_STATUS) {
         call.vouch_for_name();
     }
@@ -139,9 +141,14 @@ fn split_response(response: Response<Body>, call: &CallContext) -> (Part, Body) 
     (Part { head: Some(head), ..Part::default() }, body)
 }
 
-/// Returns the last part, unless that has to go as a chunk. It does if its status is an error: the
-/// call then fails behind it, so that observers see the outcome although no failure could hold all
-/// of it. It does too while the request is still being read, which the reply would cut off.
+/// Sends the response, and returns its last part as the call's reply. In two cases the last part
+/// goes as a chunk instead:
+///
+/// If its status is an error, the call fails after that chunk. Observers then see the outcome, and
+/// the caller still gets the whole status, which a failure could not hold.
+///
+/// If the request is still being read, the reply waits for its end, because it would cut the
+/// request off.
 async fn send_response(
     mut part: Part,
     body: Body,
@@ -165,14 +172,15 @@ async fn send_response(
     Ok(Part::default())
 }
 
-/// Returns the trailers, and leaves in `part` what is to go with them.
+/// Sends the body and returns its trailers. What is to go out with the trailers is left in `part`.
 async fn send_data(
     body: Body,
     part: &mut Part,
     answers: &mut ChunkSender<Part>,
     call: &CallContext,
 ) -> Result<HeaderMap, Failure> {
-    let chunk_bytes = answers.chunk_bytes().clamp(MIN_CHUNK_BYTES, MAX_CHUNK_BYTES) - PART_BYTES;
+    let chunk_bytes =
+        answers.chunk_bytes().clamp(MIN_CHUNK_BYTES, MAX_CHUNK_BYTES) - PART_OVERHEAD_BYTES;
     let mut body = pin!(body);
     loop {
         let frame = match poll_fn(|cx| Poll::Ready(body.as_mut().poll_frame(cx))).await {
@@ -204,7 +212,7 @@ async fn send_data(
             }
             part.data = next_chunk(&mut data, chunk_bytes);
         }
-        if part.data.len() > HELD_BYTES {
+        if part.data.len() > MAX_HELD_BYTES {
             send(answers, part).await?;
         }
     }

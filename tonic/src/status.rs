@@ -10,7 +10,10 @@ use tonic::Status;
 /// The detail in which a failure keeps the gRPC code that it stands for.
 const GRPC_CODE: &str = "grpc-status";
 
-/// The failure is the status's source.
+/// gRPC's limit on the digits of a timeout. It also keeps the arithmetic below from overflowing.
+const MAX_TIMEOUT_DIGITS: usize = 8;
+
+/// The gRPC status for a failure, which it keeps as its source.
 pub fn status_of(failure: Failure) -> Status {
     let code = match failure.detail(GRPC_CODE) {
         Some(number) => tonic::Code::from_bytes(number.as_bytes()),
@@ -23,7 +26,7 @@ pub fn status_of(failure: Failure) -> Status {
     status
 }
 
-/// For observers and counters, which know only failures.
+/// The failure for a gRPC status. Observers and counters need one, since they know only failures.
 pub fn failure_of(code: tonic::Code, message: &str) -> Failure {
     use tonic::Code::*;
     let failure = match code {
@@ -43,7 +46,8 @@ pub fn failure_of(code: tonic::Code, message: &str) -> Failure {
 
 /// Reads a `grpc-timeout`: up to eight digits, and a unit.
 pub fn parse_timeout(value: &HeaderValue) -> Option<Duration> {
-    let (unit, digits) = value.as_bytes().split_last().filter(|(_, digits)| digits.len() <= 8)?;
+    let (unit, digits) =
+        value.as_bytes().split_last().filter(|(_, digits)| digits.len() <= MAX_TIMEOUT_DIGITS)?;
     let count: u64 = str::from_utf8(digits).ok()?.parse().ok()?;
     match unit {
         b'H' => Some(Duration::from_secs(count * 3600)),

@@ -10,7 +10,7 @@ use shardwire::bulk::{Indexer, Item, JobError, PageSink, ShardCopies, Status};
 use shardwire::{Client, Code, Failure};
 
 use crate::arguments::{Format, Load};
-use crate::cluster::{self, ASK_TIMEOUT, Layout};
+use crate::cluster::{self, ASK_TIMEOUT, KnownNode, Layout};
 use crate::input::{CopyCheck, CursorFile, Input};
 use crate::output;
 use crate::protocol::{JSON_PARAMS, shard_of};
@@ -43,16 +43,17 @@ async fn index(load: &Load, indexer: Indexer) -> Result<()> {
     let client = cluster::client(&load.client)?;
     let mut input = Input::open(load)?;
     let mut cursor = CursorFile::open(load.cursor.as_deref(), &input)?;
-    let mut nodes = Nodes {
+    let mut nodes = ClusterSink {
         client: &client,
         addresses: &load.nodes,
-        blank: Some(blank_sink(load, input.format, cursor.load_id())?),
+        template: Some(sink_template(load, input.format, cursor.load_id())?),
         id: cursor.load_id(),
         check: cursor.copy_check(),
-        found: None,
+        discovered: None,
     };
-    // A node that is away is waited for with the first page. What waiting cannot mend is said now.
-    if let Err(failure) = nodes.find().await
+    // A permanent failure is reported now. A node that is only away is left to the first page's
+    // retries.
+    if let Err(failure) = nodes.discover().await
         && !failure.is_temporary()
     {
         return Err(failure.into());
@@ -64,14 +65,15 @@ async fn index(load: &Load, indexer: Indexer) -> Result<()> {
     input.progress.finish_and_clear();
     let outcome = match result {
         Ok(_) => nodes.confirm().await,
-        Err(error) => Err(explain(&error, &input, load, nodes.found.is_some())),
+        Err(error) => Err(explain(&error, &input, load, nodes.discovered.is_some())),
     };
     client.close().await;
     outcome
 }
 
-fn blank_sink(load: &Load, format: Format, id: u64) -> Result<ShardCopies> {
-    // Counted from the time, a resumed load's pages come after those of its earlier runs.
+fn sink_template(load: &Load, format: Format, id: u64) -> Result<ShardCopies> {
+    // Pages are numbered from the current time, so a resumed load's come after those of its earlier
+    // runs.
     let first_page = UNIX_EPOCH.elapsed()?.as_micros().try_into()?;
     let params = if format == Format::Jsonl { JSON_PARAMS } else { b"" };
     Ok(ShardCopies::new().params(params).timeout(load.timeout).continue_load(id, first_page))
@@ -100,18 +102,24 @@ fn explain(error: &JobError, input: &Input, load: &Load, has_sent: bool) -> anyh
 }
 
 /// The nodes as a sink. It needs an answer from every address before it writes anything.
-struct Nodes<'a> {
+struct ClusterSink<'a> {
     client: &'a Client,
     addresses: &'a [String],
     /// The sink before it knows the copies.
-    blank: Option<ShardCopies>,
+    template: Option<ShardCopies>,
     id: u64,
     check: CopyCheck,
-    /// The number of shards, and their copies.
-    found: Option<(u32, ShardCopies)>,
+    /// This is `None` until every address has answered.
+    discovered: Option<Discovered>,
 }
 
-impl Nodes<'_> {
+/// What the nodes have said about the index.
+struct Discovered {
+    shards: u32,
+    sink: ShardCopies,
+}
+
+impl ClusterSink<'_> {
     /// Checks that the nodes are the ones that the load began with, which is all that can be done
     /// for those of release 0.1.0. One that is away now has stored all that it was sent.
     async fn confirm(&self) -> Result<()> {
@@ -119,9 +127,9 @@ impl Nodes<'_> {
         answers.iter().flatten().try_for_each(|node| self.check.confirm(node))
     }
 
-    async fn find(&mut self) -> Result<&mut (u32, ShardCopies), Failure> {
-        let found = match self.found.take() {
-            Some(found) => found,
+    async fn discover(&mut self) -> Result<&mut Discovered, Failure> {
+        let discovered = match self.discovered.take() {
+            Some(discovered) => discovered,
             None => {
                 let mut answers = cluster::ask(self.client, self.addresses, ASK_TIMEOUT).await;
                 // If there is a failure that waiting cannot mend, that is the one to report.
@@ -130,23 +138,23 @@ impl Nodes<'_> {
                 let layout = Layout::of(&nodes)?;
                 layout.require_all()?;
                 self.check.admit(&nodes)?;
-                let mut sink = self.blank.take().unwrap_or_default();
-                for (node, info) in &nodes {
+                let mut sink = self.template.take().unwrap_or_default();
+                for KnownNode { remote, info } in &nodes {
                     for (&shard, id) in info.shards.iter().zip(&info.copy_ids) {
-                        sink = sink.shard_copy(shard, node.clone(), id);
+                        sink = sink.shard_copy(shard, remote.clone(), id);
                     }
                 }
-                (layout.copies.len() as u32, sink)
+                Discovered { shards: layout.copies.len() as u32, sink }
             }
         };
-        Ok(self.found.insert(found))
+        Ok(self.discovered.insert(discovered))
     }
 }
 
-impl PageSink for Nodes<'_> {
+impl PageSink for ClusterSink<'_> {
     async fn write(&mut self, items: &[Item]) -> Result<Vec<Result<(), Failure>>, Failure> {
         let id = self.id;
-        let (shards, sink) = self.find().await?;
+        let Discovered { shards, sink } = self.discover().await?;
         let route = |item: &Item| {
             Item::new(shard_of(item.id(), *shards), item.id().clone(), item.source().clone())
         };

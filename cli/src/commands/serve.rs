@@ -19,7 +19,7 @@ use crate::{output, tls};
 type Served = DataNode<Blocking<Node>>;
 
 /// A shard's writer ends when it has been idle for between one and two of these.
-const IDLE_CHECKS: Duration = Duration::from_secs(1);
+const IDLE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn run(serve: Serve) -> Result<()> {
     let shards = Vec::from_iter(BTreeSet::from_iter(serve.shards));
@@ -30,7 +30,7 @@ pub async fn run(serve: Serve) -> Result<()> {
             serve.of - 1
         ));
     }
-    let names: Vec<_> = shards.iter().take(16).map(u32::to_string).collect();
+    let names: Vec<_> = shards.iter().take(output::MAX_LISTED_SHARDS).map(u32::to_string).collect();
     let config =
         serve.transport.config().node(format!("shards {} of {}", names.join(","), serve.of));
     let budget = Breaker::new(serve.transport.budget);
@@ -83,7 +83,7 @@ pub async fn run(serve: Serve) -> Result<()> {
 
 async fn close_idle_writers(served: Served) {
     loop {
-        tokio::time::sleep(IDLE_CHECKS).await;
+        tokio::time::sleep(IDLE_CHECK_INTERVAL).await;
         let served = served.clone();
         spawn_blocking(move || served.engine().get_ref().close_idle_writers()).await.ok();
     }

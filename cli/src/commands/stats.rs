@@ -4,14 +4,14 @@ use anyhow::{Context, Result};
 use serde_json::json;
 
 use crate::arguments::Stats;
-use crate::cluster;
+use crate::cluster::{self, KnownNode};
 use crate::output::{self, escape, size};
 
 pub async fn run(stats: Stats) -> Result<()> {
     let client = cluster::client(&stats.client)?;
     let answer = cluster::ask(&client, &[stats.node], cluster::ASK_TIMEOUT).await.pop();
-    let (node, info) = answer.context("no node was asked")??;
-    let version = node.connect().await?.versions().transport().get();
+    let KnownNode { remote, info } = answer.context("no node was asked")??;
+    let version = remote.connect().await?.versions().transport().get();
     client.close().await;
     if stats.json {
         return Ok(output::line(json!({

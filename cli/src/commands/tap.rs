@@ -15,6 +15,12 @@ use tokio::task::JoinSet;
 use crate::arguments::Tap;
 use crate::output::{self, escape};
 
+/// The most bytes that one read passes on.
+const RELAY_BUFFER_BYTES: usize = 64 << 10;
+
+/// A failed accept usually means a lack of descriptors, which a retry at once would meet again.
+const ACCEPT_RETRY_PAUSE: Duration = Duration::from_secs(1);
+
 pub async fn run(tap: Tap) -> Result<()> {
     let listener = TcpListener::bind(&tap.listen)
         .await
@@ -31,7 +37,7 @@ pub async fn run(tap: Tap) -> Result<()> {
                 }
                 Err(error) => {
                     output::tell("warning", format_args!("cannot accept a connection: {error}"));
-                    tokio::time::sleep(Duration::from_secs(1)).await;
+                    tokio::time::sleep(ACCEPT_RETRY_PAUSE).await;
                 }
             },
             Some(ended) = relays.join_next() => ended??,
@@ -79,7 +85,7 @@ impl Relay {
         mut from: ReadHalf<'_>,
         mut to: WriteHalf<'_>,
     ) -> Result<(), Stop> {
-        let mut buffer = vec![0; 64 << 10];
+        let mut buffer = vec![0; RELAY_BUFFER_BYTES];
         while let length @ 1.. = from.read(&mut buffer).await.map_err(|_| Stop::Socket)? {
             // Printed before it is passed on, so that no answer is printed before its question.
             self.print(direction, &buffer[..length]).map_err(Stop::Output)?;

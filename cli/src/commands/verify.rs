@@ -10,9 +10,9 @@ use serde_json::{Value, json};
 use shardwire::{Code, Failure, Remote};
 
 use crate::arguments::Verify;
-use crate::cluster::{self, ASK_TIMEOUT, Layout};
+use crate::cluster::{self, ASK_TIMEOUT, KnownNode, Layout};
 use crate::output;
-use crate::protocol::{DIGEST, Digest, NodeInfo};
+use crate::protocol::{DIGEST, Digest};
 
 /// How many shards a node reads at once.
 const PARALLEL_SHARDS: usize = 2;
@@ -21,14 +21,22 @@ const ADVICE: &str = "if no load is running, load the input again without --curs
     differ, stop the nodes, replace the wrong copy's shard folder with the right one's, and delete \
     the copy.json in it";
 
-/// The nodes that have a shard, by what they have in it.
-type Variants = Vec<(Digest, Vec<String>)>;
+/// The nodes whose copies of one shard have the same contents.
+struct Variant {
+    digest: Digest,
+    nodes: Vec<String>,
+}
+
+/// A node with a copy that could not be compared.
+struct Unchecked {
+    node: String,
+    reason: String,
+}
 
 #[derive(Default)]
 struct Findings {
-    shards: BTreeMap<u32, Variants>,
-    /// The nodes with copies that could not be compared, and why.
-    unchecked: Vec<(String, String)>,
+    shards: BTreeMap<u32, Vec<Variant>>,
+    unchecked: Vec<Unchecked>,
 }
 
 pub async fn run(verify: Verify) -> Result<()> {
@@ -38,18 +46,20 @@ pub async fn run(verify: Verify) -> Result<()> {
     for (address, answer) in cluster::distinct(&verify.nodes).zip(answers) {
         match answer {
             Ok(node) => nodes.push(node),
-            Err(failure) => findings.unchecked.push((address.clone(), failure.to_string())),
+            Err(failure) => findings.add_unchecked(address, failure.to_string()),
         }
     }
     match Layout::of(&nodes) {
         Ok(layout) => {
             warn_of_gaps(&layout, &nodes);
             let read = join_all(nodes.iter().map(|node| digests(node, verify.timeout))).await;
-            nodes.iter().zip(read).for_each(|((node, _), digests)| findings.add(node, digests));
+            nodes.iter().zip(read).for_each(|(node, digests)| findings.add(&node.remote, digests));
         }
-        Err(failure) => findings
-            .unchecked
-            .extend(nodes.iter().map(|(node, _)| (node.address().to_owned(), failure.to_string()))),
+        Err(failure) => {
+            for node in &nodes {
+                findings.add_unchecked(node.remote.address(), failure.to_string());
+            }
+        }
     }
     client.close().await;
     // The exit code is the verdict, even if nobody reads the rest.
@@ -58,13 +68,13 @@ pub async fn run(verify: Verify) -> Result<()> {
 }
 
 /// Says where there is less to compare than the addresses suggest.
-fn warn_of_gaps(layout: &Layout, nodes: &[(Remote, NodeInfo)]) {
+fn warn_of_gaps(layout: &Layout, nodes: &[KnownNode]) {
     if let Err(failure) = layout.require_all() {
         output::tell("warning", format_args!("{failure}"));
     }
     let mut holders = BTreeMap::new();
-    for (node, info) in nodes {
-        let address = node.address();
+    for KnownNode { remote, info } in nodes {
+        let address = remote.address();
         if let Some(other) = info.copy_ids.iter().find_map(|id| holders.insert(id, address)) {
             let advice =
                 "name each node once, and delete copy.json in a folder that you have copied";
@@ -76,13 +86,14 @@ fn warn_of_gaps(layout: &Layout, nodes: &[(Remote, NodeInfo)]) {
     }
 }
 
-/// One for each of the node's shards, up to the first that it does not answer for.
+/// Asks for the digest of each of the node's shards. It stops at a failure that is not the shard's
+/// own.
 async fn digests(
-    (node, info): &(Remote, NodeInfo),
+    KnownNode { remote, info }: &KnownNode,
     timeout: Duration,
 ) -> Vec<(u32, Result<Digest, Failure>)> {
     let ask = async |&shard: &u32| {
-        (shard, node.call(DIGEST, shard).timeout(timeout).await.map(|digest| digest.into_inner()))
+        (shard, remote.call(DIGEST, shard).timeout(timeout).await.map(|digest| digest.into_inner()))
     };
     let mut answers = stream::iter(&info.shards).map(ask).buffered(PARALLEL_SHARDS);
     let mut all = Vec::new();
@@ -103,42 +114,47 @@ impl Findings {
             let digest = match digest {
                 Ok(digest) => digest,
                 Err(failure) => {
-                    self.unchecked.push((address.to_owned(), explain(address, shard, &failure)));
+                    self.add_unchecked(address, explain(address, shard, &failure));
                     continue;
                 }
             };
             let variants = self.shards.entry(shard).or_default();
-            match variants.iter_mut().find(|(known, _)| *known == digest) {
-                Some((_, nodes)) => nodes.push(address.to_owned()),
-                None => variants.push((digest, vec![address.to_owned()])),
+            match variants.iter_mut().find(|variant| variant.digest == digest) {
+                Some(variant) => variant.nodes.push(address.to_owned()),
+                None => variants.push(Variant { digest, nodes: vec![address.to_owned()] }),
             }
         }
     }
 
-    fn differing(&self) -> impl Iterator<Item = (&u32, &Variants)> {
+    fn add_unchecked(&mut self, node: &str, reason: String) {
+        self.unchecked.push(Unchecked { node: node.to_owned(), reason });
+    }
+
+    fn differing(&self) -> impl Iterator<Item = (&u32, &Vec<Variant>)> {
         self.shards.iter().filter(|(_, variants)| variants.len() > 1)
     }
 
     fn print(&self, as_json: bool) -> Result<()> {
         for (shard, variants) in self.differing() {
-            let describe = |(digest, nodes): &(Digest, Vec<String>)| {
+            let describe = |Variant { digest, nodes }: &Variant| {
                 let (count, sum) = (digest.documents, &hex(digest)[..8]);
                 format!("{count} documents with digest {sum} on {}", nodes.join(" and "))
             };
             let variants = Vec::from_iter(variants.iter().map(describe)).join("; ");
             output::tell("error", format_args!("the copies of shard {shard} differ: {variants}"));
         }
-        let reasons = BTreeSet::from_iter(self.unchecked.iter().map(|(_, why)| why));
+        let reasons = BTreeSet::from_iter(self.unchecked.iter().map(|unchecked| &unchecked.reason));
         reasons.iter().for_each(|why| output::tell("error", format_args!("{why}")));
 
         let agree = self.verdict().is_ok();
         let agreed = self.shards.values().filter(|variants| variants.len() == 1);
-        let documents = agreed.fold(0, |sum: u64, one| sum.saturating_add(one[0].0.documents));
+        let documents = agreed.fold(0, |sum: u64, one| sum.saturating_add(one[0].digest.documents));
         let all = self.shards.values().flatten();
         let (shards, copies) =
-            (self.shards.len(), all.map(|(_, nodes)| nodes.len()).sum::<usize>());
+            (self.shards.len(), all.map(|variant| variant.nodes.len()).sum::<usize>());
         if as_json {
-            let unchecked = |(node, why): &(String, String)| json!({ "node": node, "reason": why });
+            let unchecked =
+                |Unchecked { node, reason }: &Unchecked| json!({ "node": node, "reason": reason });
             output::line(json!({
                 "agree": agree,
                 "shards": shards,
@@ -179,8 +195,11 @@ fn explain(address: &str, shard: u32, failure: &Failure) -> String {
     }
 }
 
-fn difference((shard, variants): (&u32, &Variants)) -> Value {
-    let variant = |(digest, nodes): &(Digest, Vec<String>)| json!({ "nodes": nodes, "documents": digest.documents, "digest": hex(digest) });
+fn difference((shard, variants): (&u32, &Vec<Variant>)) -> Value {
+    let variant = |Variant { digest, nodes }: &Variant| {
+        let (documents, digest) = (digest.documents, hex(digest));
+        json!({ "nodes": nodes, "documents": documents, "digest": digest })
+    };
     json!({ "shard": shard, "copies": Value::from_iter(variants.iter().map(variant)) })
 }
 

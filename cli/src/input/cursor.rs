@@ -9,10 +9,11 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use shardwire::bulk::CursorStore;
-use shardwire::{Code, Failure, Remote};
+use shardwire::{Code, Failure};
 
 use super::Input;
 use crate::arguments::Format;
+use crate::cluster::KnownNode;
 use crate::protocol::NodeInfo;
 use crate::stored::{self, replace_file};
 
@@ -25,7 +26,8 @@ const ADVICE: &str = "name another cursor file, or delete this one to load from 
 pub struct Position {
     pub offset: u64,
     pub line: u64,
-    /// Of all the bytes before it. Those after it may change, so that a bad line can be corrected.
+    /// The checksum of all the bytes before the position. Those after it may change, so that a bad
+    /// line can be corrected.
     crc32: u32,
 }
 
@@ -62,7 +64,7 @@ impl Position {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct StoredCursor {
     format: u64,
     input: String,
     input_format: Format,
@@ -81,7 +83,7 @@ fn new_load_id() -> u64 {
 /// Keeps the position in a file, or without one only in memory.
 pub struct CursorFile {
     path: Option<PathBuf>,
-    stored: Stored,
+    stored: StoredCursor,
     written_to: Arc<OnceLock<BTreeSet<String>>>,
 }
 
@@ -93,32 +95,33 @@ pub struct CopyCheck {
 }
 
 impl CopyCheck {
-    /// If the load may go on into `nodes`, the cursor is from now on theirs alone.
-    pub fn admit(&self, nodes: &[(Remote, NodeInfo)]) -> Result<(), Failure> {
+    /// Checks that the load may go on into `nodes`. From then on, the cursor is valid only for
+    /// their copies.
+    pub fn admit(&self, nodes: &[KnownNode]) -> Result<(), Failure> {
         let is_behind = |info: &NodeInfo| {
             self.lines > 0 && info.copy_ids.iter().any(|id| !self.up_to_date.contains(id))
         };
-        if let Some((node, _)) = nodes.iter().find(|(_, info)| is_behind(info)) {
+        if let Some(node) = nodes.iter().find(|node| is_behind(&node.info)) {
             let message = format!(
                 "{} has a shard that did not get the first {} lines, which the cursor file skips; {ADVICE}",
-                node.address(),
+                node.remote.address(),
                 self.lines
             );
             return Err(Failure::permanent(Code::INVALID_REQUEST, message));
         }
         self.written_to
-            .get_or_init(|| nodes.iter().flat_map(|(_, info)| info.copy_ids.clone()).collect());
+            .get_or_init(|| nodes.iter().flat_map(|node| node.info.copy_ids.clone()).collect());
         Ok(())
     }
 
     /// Fails if `node` has a copy that it did not have when it was admitted.
-    pub fn confirm(&self, (node, info): &(Remote, NodeInfo)) -> Result<()> {
+    pub fn confirm(&self, node: &KnownNode) -> Result<()> {
         let is_known = |id| self.written_to.get().is_none_or(|admitted| admitted.contains(id));
         ensure!(
-            info.copy_ids.iter().all(is_known),
+            node.info.copy_ids.iter().all(is_known),
             "{} came back with another data folder during the load, and lacks the earlier lines; \
              check its --data, and load from the start",
-            node.address()
+            node.remote.address()
         );
         Ok(())
     }
@@ -128,7 +131,7 @@ impl CursorFile {
     /// Fails unless the file is absent or belongs to this input.
     pub fn open(path: Option<&Path>, input: &Input) -> Result<Self> {
         let name = input.path.to_string_lossy().into_owned();
-        let mut stored = Stored {
+        let mut stored = StoredCursor {
             format: FORMAT,
             input: name,
             input_format: input.format,
@@ -154,7 +157,7 @@ impl CursorFile {
                     stored = resume(&bytes, &stored, &input.path).with_context(unusable)?;
                 }
             }
-            // Found out now, rather than after the first page.
+            // Writing the file now reports an unusable path before any page is sent.
             replace_file(path, &stored).with_context(unusable)?;
         }
         Ok(Self { path: real_path, stored, written_to: Arc::default() })
@@ -173,10 +176,10 @@ impl CursorFile {
     }
 }
 
-fn resume(bytes: &[u8], expected: &Stored, input: &Path) -> Result<Stored> {
+fn resume(bytes: &[u8], expected: &StoredCursor, input: &Path) -> Result<StoredCursor> {
     let damaged = || format!("it is damaged, or no cursor file; {ADVICE}");
-    let stored: Stored = stored::parse(bytes, FORMAT, "it", damaged)?;
-    let Stored { input: ref name, input_format, position, .. } = stored;
+    let stored: StoredCursor = stored::parse(bytes, FORMAT, "it", damaged)?;
+    let StoredCursor { input: ref name, input_format, position, .. } = stored;
     ensure!(*name == expected.input, "it belongs to another input, {name}; {ADVICE}");
     ensure!(
         input_format == expected.input_format,
@@ -194,7 +197,7 @@ fn resume(bytes: &[u8], expected: &Stored, input: &Path) -> Result<Stored> {
     if line_start.offset < found.offset && !file.fill_buf()?.is_empty() {
         found = Position { line: position.line.saturating_sub(1), ..line_start };
     }
-    Ok(Stored { position: found, ..stored })
+    Ok(StoredCursor { position: found, ..stored })
 }
 
 impl CursorStore<Position> for CursorFile {

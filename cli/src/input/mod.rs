@@ -14,7 +14,7 @@ use shardwire::bulk::{Item, Page, PageSource};
 use shardwire::{Code, Failure};
 
 pub use self::cursor::{CopyCheck, CursorFile, Position};
-use self::unchanged::Unchanged;
+use self::unchanged::UnchangedFile;
 use crate::arguments::{Format, Load};
 use crate::document::Object;
 use crate::output::size;
@@ -22,10 +22,13 @@ use crate::output::size;
 const PAGE_BYTES: usize = 4 << 20;
 const BOM: &[u8] = b"\xef\xbb\xbf";
 
+/// How much of the hash of the file's path goes into the ids of its lines. Stored ids depend on it.
+const ID_PREFIX_BYTES: usize = 6;
+
 pub struct Input {
     pub path: PathBuf,
     pub format: Format,
-    reader: Unchanged,
+    reader: UnchangedFile,
     /// What the ids of lines without one begin with.
     id_prefix: String,
     page_documents: usize,
@@ -46,10 +49,10 @@ impl Input {
         );
         let path = fs::canonicalize(&load.file).with_context(unreadable)?;
         let hash = Sha256::digest(path.as_os_str().as_encoded_bytes());
-        let reader = File::open(&path).and_then(Unchanged::new).with_context(unreadable)?;
+        let reader = File::open(&path).and_then(UnchangedFile::new).with_context(unreadable)?;
         Ok(Self {
             format: load.format.unwrap_or_else(|| format_of(&load.file)),
-            id_prefix: hash[..6].iter().map(|byte| format!("{byte:02x}")).collect(),
+            id_prefix: hash[..ID_PREFIX_BYTES].iter().map(|byte| format!("{byte:02x}")).collect(),
             page_documents: load.page.get(),
             max_line_bytes: load.max_line,
             lines: Vec::new(),
@@ -85,7 +88,8 @@ impl Input {
         let ended = raw.strip_suffix(b"\n");
         let line = ended.unwrap_or(raw);
         let line = line.strip_suffix(b"\r").unwrap_or(line);
-        // Files that were joined have one in the middle, where it is no more a part of the text.
+        // A byte order mark is dropped on any line, since files that were concatenated have
+        // several.
         let line = line.strip_prefix(BOM).unwrap_or(line);
         if number == 1 && line.iter().filter(|&&byte| byte == 0).count() * 3 > line.len() {
             return Err("it is full of zero bytes, as UTF-16 is; save the file as UTF-8".into());

@@ -7,7 +7,7 @@ use shardwire::{Code, Failure};
 
 const BLOCK_BYTES: u64 = 64 << 10;
 
-pub struct Unchanged {
+pub struct UnchangedFile {
     file: File,
     /// What is appended later is left out. Reading on could make two lines of one that grows.
     length: u64,
@@ -18,7 +18,7 @@ pub struct Unchanged {
     block: Vec<u8>,
 }
 
-impl Unchanged {
+impl UnchangedFile {
     /// Reads the whole file once.
     pub fn new(file: File) -> io::Result<Self> {
         let length = file.metadata()?.len();
@@ -49,7 +49,7 @@ impl Unchanged {
     }
 }
 
-impl BufRead for Unchanged {
+impl BufRead for UnchangedFile {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         if self.offset >= self.length {
             return Ok(&[]);
@@ -73,7 +73,7 @@ impl BufRead for Unchanged {
     }
 }
 
-impl Read for Unchanged {
+impl Read for UnchangedFile {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         self.fill_buf()?.read(into).inspect(|&count| self.consume(count))
     }

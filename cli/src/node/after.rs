@@ -1,62 +1,63 @@
-//! A cursor in the terms of one segment, so that no match needs its sort key built to be held against it.
+//! Translates a cursor into the numbers of one segment, so that a match can be compared with it
+//! without building a sort key.
 
 use shardwire::search::{After, SortKeyError, SortKeyReader, Ties};
 use shardwire::{Code, Failure};
 use tantivy::{f64_to_u64, i64_to_u64};
 
-use super::rank::{Candidate, oriented};
-use super::values::Values;
+use super::candidate::{Candidate, SortValue, oriented};
+use super::values::{FieldValues, Lookup};
 use crate::mapping::FieldType;
 use crate::protocol::{MAX_SORT_FIELDS, SortField};
 
 /// A place among a segment's [`Candidate`]s. Their numbers are doubled, which leaves the odd ones for
 /// keywords and ids that the segment lacks.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place {
-    values: [(bool, i128); MAX_SORT_FIELDS],
+pub struct SegmentCursor {
+    values: [SortValue<i128>; MAX_SORT_FIELDS],
     id: i128,
 }
 
-impl Place {
+impl SegmentCursor {
     pub fn of_cursor(
         after: After<'_>,
         sort: &[SortField],
-        columns: &[Option<Values>],
-        ids: &Values,
+        columns: &[Option<FieldValues>],
+        ids: &FieldValues,
     ) -> Result<Self, Failure> {
         let (mut key, mut values) =
-            (SortKeyReader::new(after.sort_key()), [(false, 0); MAX_SORT_FIELDS]);
+            (SortKeyReader::new(after.sort_key()), [SortValue::default(); MAX_SORT_FIELDS]);
         for ((field, column), value) in sort.iter().zip(columns).zip(&mut values) {
             let found = read_value(&mut key, field, column.as_ref())?;
-            let place = found.map(|(number, is_there)| {
+            let place = found.map(|Lookup { number, is_exact }| {
                 let just_below = if field.descending { 1 } else { -1 };
-                doubled(oriented(number, field)) + if is_there { 0 } else { just_below }
+                doubled(oriented(number, field)) + if is_exact { 0 } else { just_below }
             });
-            *value = (place.is_none(), place.unwrap_or(0));
+            *value = SortValue::new(place);
         }
         let id = match after.ties() {
             Ties::All => i128::MIN,
             Ties::None => i128::MAX,
             Ties::AfterDoc(doc) => {
-                let (ordinal, is_there) = ids.seek(doc)?;
-                doubled(ordinal) - i128::from(!is_there)
+                let Lookup { number, is_exact } = ids.seek(doc)?;
+                doubled(number) - i128::from(!is_exact)
             }
         };
         Ok(Self { values, id })
     }
 
     pub fn precedes(&self, candidate: &Candidate) -> bool {
-        let values = candidate.values.map(|(is_missing, value)| (is_missing, doubled(value)));
+        let values = candidate.values.map(|value| SortValue::new(value.get().map(doubled)));
         *self < Self { values, id: doubled(candidate.id) }
     }
 }
 
-/// The next value of the key as its column numbers it, and whether it is that or just below.
+/// Reads the next value of the key, and looks it up among the numbers of its column.
 fn read_value(
     key: &mut SortKeyReader<'_>,
     field: &SortField,
-    column: Option<&Values>,
-) -> Result<Option<(u64, bool)>, Failure> {
+    column: Option<&FieldValues>,
+) -> Result<Option<Lookup>, Failure> {
     let order = field.order();
     let number = match column.map(|column| (column, column.kind)) {
         None => key.f32(order).map(|score| score.map(|score| f64_to_u64(score.into()))),
@@ -67,7 +68,7 @@ fn read_value(
             return keyword.map(|keyword| column.seek(&keyword)).transpose();
         }
     };
-    Ok(number.map_err(of_another_sort)?.map(|number| (number, true)))
+    Ok(number.map_err(of_another_sort)?.map(|number| Lookup { number, is_exact: true }))
 }
 
 fn doubled(number: u64) -> i128 {

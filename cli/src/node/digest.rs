@@ -6,25 +6,25 @@ use tantivy::schema::Value;
 use tantivy::{Searcher, TantivyDocument};
 
 use super::shard::{ID, SOURCE};
-use super::{broken, still_wanted};
+use super::{index_failure, still_wanted};
 use crate::protocol::Digest;
 
 pub fn of(snapshot: &Searcher, call: &CallContext) -> Result<Digest, Failure> {
-    let source = snapshot.schema().get_field(SOURCE).map_err(broken)?;
+    let source = snapshot.schema().get_field(SOURCE).map_err(index_failure)?;
     let (mut sum, mut id) = (0_u128, Vec::new());
     for segment in snapshot.segment_readers() {
-        let ids = segment.fast_fields().str(ID).map_err(broken)?;
-        let ids = ids.ok_or_else(|| broken("a segment has no ids"))?;
-        let store = segment.get_store_reader(1).map_err(broken)?;
+        let ids = segment.fast_fields().str(ID).map_err(index_failure)?;
+        let ids = ids.ok_or_else(|| index_failure("a segment has no ids"))?;
+        let store = segment.get_store_reader(1).map_err(index_failure)?;
         for doc in segment.doc_ids_alive() {
             still_wanted(call)?;
-            let document: TantivyDocument = store.get(doc).map_err(broken)?;
+            let document: TantivyDocument = store.get(doc).map_err(index_failure)?;
             let source = document.get_first(source).and_then(|value| value.as_bytes());
             let (Some(ordinal), Some(source)) = (ids.ords().first(doc), source) else {
-                return Err(broken("a document has no id or no source"));
+                return Err(index_failure("a document has no id or no source"));
             };
             id.clear();
-            ids.ord_to_bytes(ordinal, &mut id).map_err(broken)?;
+            ids.ord_to_bytes(ordinal, &mut id).map_err(index_failure)?;
             sum = sum.wrapping_add(hash(&id, source));
         }
     }

@@ -1,6 +1,7 @@
 //! The reference node: shards in Tantivy, behind shardwire's search and bulk actions.
 
 mod after;
+mod candidate;
 mod digest;
 mod disk;
 mod folder;
@@ -24,13 +25,16 @@ use shardwire::{Bytes, CallContext, Code, Failure, ShardId};
 use tantivy::Searcher;
 
 use self::shard::{Page, Shard};
-use self::writer::Places;
+use self::writer::WriterSlots;
 use crate::mapping::Mapping;
 use crate::protocol::{Digest, JSON_PARAMS, TextQuery, shard_of};
 use crate::stored;
 
 /// A new shard mostly waits for its files to be synced, and a disk syncs many as fast as one.
 const OPENING_THREADS: usize = 16;
+
+/// How much of an unknown input format an error shows.
+const SHOWN_PARAMS_BYTES: usize = 64;
 
 pub struct Node {
     pub of: u32,
@@ -46,9 +50,9 @@ impl Node {
         mapping: Option<Mapping>,
     ) -> anyhow::Result<Self> {
         let mapping = folder::open(data, of, mapping)?;
-        let (paths, places) = (folder::shard_paths(data, numbers)?, Places::default());
+        let (paths, slots) = (folder::shard_paths(data, numbers)?, WriterSlots::default());
         let open = |(&number, path): (&u32, &PathBuf)| {
-            let shard = Shard::open(number, path, &mapping, &places);
+            let shard = Shard::open(number, path, &mapping, &slots);
             Ok((number, shard.with_context(|| format!("cannot open {}", path.display()))?))
         };
         let threads = ThreadPoolBuilder::new().num_threads(OPENING_THREADS.min(numbers.len()));
@@ -90,7 +94,7 @@ impl Node {
         if !is_json && !request.params().is_empty() {
             let message = format!(
                 "the node does not know the input format \"{}\"; upgrade it",
-                request.params()[..request.params().len().min(64)].escape_ascii()
+                request.params()[..request.params().len().min(SHOWN_PARAMS_BYTES)].escape_ascii()
             );
             let unknown = Failure::permanent(Code::UNSUPPORTED, message);
             return Ok(request.items().iter().map(|_| Err(unknown.clone())).collect());
@@ -142,17 +146,17 @@ impl BlockingEngine for Node {
     ) -> Result<ShardResult<TextQuery, Searcher>, Failure> {
         let shard = self.shard(request.shard())?;
         // All the nodes of an index have one mapping, so a query is valid on all or on none.
-        let judge = |failure: Failure| match failure.code() {
+        let skip_failover = |failure: Failure| match failure.code() {
             Code::INVALID_REQUEST => request.without_failover(failure),
             _ => failure,
         };
         let snapshot = self.snapshot_of(request).cloned().unwrap_or_else(|| shard.snapshot());
         let TextQuery { text, also, .. } = request.query();
-        let first = shard.parse(text).map_err(judge)?;
+        let first = shard.parse(text).map_err(skip_failover)?;
         let others = also.iter().take(request.lists()).map(|text| shard.parse(text));
-        let others = others.collect::<Result<Vec<_>, _>>().map_err(judge)?;
-        Ok(rank::run(&snapshot, (&first, &others), &self.mapping, request)
-            .map_err(judge)?
+        let others = others.collect::<Result<Vec<_>, _>>().map_err(skip_failover)?;
+        Ok(rank::run(&snapshot, &first, &others, &self.mapping, request)
+            .map_err(skip_failover)?
             .with_context(snapshot))
     }
 
@@ -166,12 +170,12 @@ impl BlockingEngine for Node {
             Some(snapshot) => shard.source(snapshot, wanted.doc()),
             None => shard.source(&shard.snapshot(), wanted.doc()),
         }
-        .map_err(broken)
+        .map_err(index_failure)
     }
 }
 
 /// A failure of the index or its disk, which an operator can mend.
-fn broken(error: impl std::fmt::Display) -> Failure {
+fn index_failure(error: impl std::fmt::Display) -> Failure {
     Failure::temporary(Code::INTERNAL, format!("the node's index failed: {error}; check its disk"))
 }
 

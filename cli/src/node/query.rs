@@ -6,19 +6,19 @@ use tantivy::query_grammar::{self, Occur, UserInputAst, UserInputLeaf};
 use tantivy::schema::Schema;
 
 use super::numbers;
-use super::score::Tree;
+use super::score::ScoreTree;
 
 const MAX_BYTES: usize = 16 << 10;
 /// Tantivy's parser calls itself for each bracket and each NOT.
 const MAX_NESTING: usize = 64;
 
-pub struct Parsed {
+pub struct ParsedQuery {
     pub matches: Box<dyn Query>,
-    pub scores: Tree<Box<dyn Query>>,
+    pub scores: ScoreTree<Box<dyn Query>>,
     pub has_slop: bool,
 }
 
-pub fn parse(parser: &QueryParser, schema: &Schema, text: &str) -> Result<Parsed, Failure> {
+pub fn parse(parser: &QueryParser, schema: &Schema, text: &str) -> Result<ParsedQuery, Failure> {
     let invalid = |cause: &str| {
         Failure::permanent(Code::INVALID_REQUEST, format!("the query is not valid: {cause}"))
     };
@@ -33,8 +33,8 @@ pub fn parse(parser: &QueryParser, schema: &Schema, text: &str) -> Result<Parsed
     })?;
     mend(&mut tree, schema);
     let parsed = parser.build_query_from_user_input_ast(tree.clone()).and_then(|matches| {
-        let scores = scores(parser, tree)?.unwrap_or(Tree::Clause(Vec::new()));
-        Ok(Parsed { matches, scores, has_slop: text.contains('~') })
+        let scores = scores(parser, tree)?.unwrap_or(ScoreTree::Clause(Vec::new()));
+        Ok(ParsedQuery { matches, scores, has_slop: text.contains('~') })
     });
     parsed.map_err(|error| {
         invalid(&match error {
@@ -53,7 +53,7 @@ pub fn parse(parser: &QueryParser, schema: &Schema, text: &str) -> Result<Parsed
 fn scores(
     parser: &QueryParser,
     tree: UserInputAst,
-) -> Result<Option<Tree<Box<dyn Query>>>, QueryParserError> {
+) -> Result<Option<ScoreTree<Box<dyn Query>>>, QueryParserError> {
     Ok(match tree {
         UserInputAst::Leaf(_) => {
             let query = parser.build_query_from_user_input_ast(tree)?;
@@ -61,15 +61,15 @@ fn scores(
             match query.downcast_ref::<BooleanQuery>() {
                 Some(fields) => {
                     let leaf = |(occur, query): &(_, Box<dyn Query>)| {
-                        (*occur, Tree::Leaf(query.box_clone()))
+                        (*occur, ScoreTree::Leaf(query.box_clone()))
                     };
-                    Some(Tree::Clause(fields.clauses().iter().map(leaf).collect()))
+                    Some(ScoreTree::Clause(fields.clauses().iter().map(leaf).collect()))
                 }
-                None => (!query.is::<EmptyQuery>()).then_some(Tree::Leaf(query)),
+                None => (!query.is::<EmptyQuery>()).then_some(ScoreTree::Leaf(query)),
             }
         }
         UserInputAst::Boost(inner, boost) => {
-            scores(parser, *inner)?.map(|inner| Tree::Boost(Box::new(inner), *boost as f32))
+            scores(parser, *inner)?.map(|inner| ScoreTree::Boost(Box::new(inner), *boost as f32))
         }
         UserInputAst::Clause(parts) => {
             let mut kept = Vec::new();
@@ -78,7 +78,7 @@ fn scores(
                     scores(parser, part)?.map(|part| (occur.unwrap_or(Occur::Should), part)),
                 );
             }
-            (!kept.is_empty()).then_some(Tree::Clause(kept))
+            (!kept.is_empty()).then_some(ScoreTree::Clause(kept))
         }
     })
 }

@@ -12,22 +12,28 @@ use tantivy::{
     DocId, DocSet, Searcher, SegmentReader, TERMINATED, f64_to_u64, u64_to_f64, u64_to_i64,
 };
 
-use super::after::Place;
-use super::query::Parsed;
-use super::score::Tree;
+use super::after::SegmentCursor;
+use super::candidate::{Candidate, SortValue, oriented};
+use super::query::ParsedQuery;
+use super::score::ScoreTree;
 use super::shard::ID;
-use super::values::{Terms, Values};
-use super::{broken, still_wanted};
+use super::values::{FieldValues, Keywords};
+use super::{index_failure, still_wanted};
 use crate::mapping::{FieldType, Mapping};
 use crate::protocol::{Buckets, MAX_SORT_FIELDS, SCORE, SortField, TextQuery};
 
 /// How many matches are scored at once, and between two looks at whether the search is still wanted.
 const BATCH_DOCS: usize = 256;
 
-/// The total and the buckets are those of the `first` list.
+/// Fewer candidates than this are not cut to the best, so that a small page is not cut at every
+/// batch.
+const MIN_CANDIDATES_TO_CUT: usize = 1024;
+
+/// Runs one query for each list. The total and the buckets are those of the `first`.
 pub fn run(
     snapshot: &Searcher,
-    (first, others): (&Parsed, &[Parsed]),
+    first: &ParsedQuery,
+    others: &[ParsedQuery],
     mapping: &Mapping,
     request: &ShardQuery<TextQuery>,
 ) -> Result<ShardResult<TextQuery, Searcher>, Failure> {
@@ -53,11 +59,11 @@ pub fn run(
 
 fn scan<'a>(
     snapshot: &Searcher,
-    query: &Parsed,
+    query: &ParsedQuery,
     mapping: &Mapping,
     request: &'a ShardQuery<TextQuery>,
     count_by: Option<&str>,
-) -> Result<Vec<Segment<'a>>, Failure> {
+) -> Result<Vec<SegmentScan<'a>>, Failure> {
     let TextQuery { sort, collapse_by, .. } = request.query();
     let invalid = |message| Failure::permanent(Code::INVALID_REQUEST, message);
     if sort.len() > MAX_SORT_FIELDS {
@@ -76,23 +82,25 @@ fn scan<'a>(
 
     let mut segments = Vec::new();
     for reader in snapshot.segment_readers() {
-        let open = |name: &str| Values::open(reader, name, mapping.column(name).map_err(invalid)?);
+        let open =
+            |name: &str| FieldValues::open(reader, name, mapping.column(name).map_err(invalid)?);
         let columns =
             sort.iter().map(|field| (field.name != SCORE).then(|| open(&field.name)).transpose());
         let columns = columns.collect::<Result<Vec<_>, _>>()?;
-        let ids = Values::open(reader, ID, FieldType::Keyword)?;
-        let after = request.after().map(|after| Place::of_cursor(after, sort, &columns, &ids));
+        let ids = FieldValues::open(reader, ID, FieldType::Keyword)?;
+        let after =
+            request.after().map(|after| SegmentCursor::of_cursor(after, sort, &columns, &ids));
         let groups = collapse_by
             .as_deref()
             .filter(|_| request.is_collapsed())
-            .map(|name| Values::open(reader, name, mapping.groups(name).map_err(invalid)?));
-        let mut segment = Segment {
+            .map(|name| FieldValues::open(reader, name, mapping.groups(name).map_err(invalid)?));
+        let mut segment = SegmentScan {
             sort,
             scorers: weights
                 .as_ref()
                 .map(|tree| tree.scorers(reader))
                 .transpose()
-                .map_err(broken)?,
+                .map_err(index_failure)?,
             columns,
             ids,
             after: after.transpose()?,
@@ -108,31 +116,22 @@ fn scan<'a>(
     Ok(segments)
 }
 
-struct Segment<'a> {
+struct SegmentScan<'a> {
     sort: &'a [SortField],
-    scorers: Option<Tree<Box<dyn Scorer>>>,
-    /// For each sort field. The score has none.
-    columns: Vec<Option<Values>>,
-    ids: Values,
-    after: Option<Place>,
+    scorers: Option<ScoreTree<Box<dyn Scorer>>>,
+    /// The column of each sort field, or `None` for the score.
+    columns: Vec<Option<FieldValues>>,
+    ids: FieldValues,
+    after: Option<SegmentCursor>,
     /// Present if the search is collapsed.
-    groups: Option<Values>,
-    counted: Option<Values>,
+    groups: Option<FieldValues>,
+    counted: Option<FieldValues>,
     best: Vec<Candidate>,
     counts: HashMap<u64, u64>,
     total: u64,
 }
 
-/// Compares in rank order within one segment.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Candidate {
-    /// Whether each value is missing, and the value, inverted if it descends.
-    pub values: [(bool, u64); MAX_SORT_FIELDS],
-    pub id: u64,
-    doc: DocId,
-}
-
-impl Segment<'_> {
+impl SegmentScan<'_> {
     fn scan(
         &mut self,
         reader: &SegmentReader,
@@ -140,7 +139,7 @@ impl Segment<'_> {
         top: usize,
         call: &CallContext,
     ) -> Result<(), Failure> {
-        let mut matches = weight.scorer(reader, 1.0).map_err(broken)?;
+        let mut matches = weight.scorer(reader, 1.0).map_err(index_failure)?;
         let mut docs = Vec::with_capacity(BATCH_DOCS);
         while matches.doc() != TERMINATED {
             still_wanted(call)?;
@@ -153,7 +152,7 @@ impl Segment<'_> {
             if top > 0 {
                 self.add_candidates(&docs);
             }
-            if self.best.len() >= top.saturating_mul(2).max(1024) {
+            if self.best.len() >= top.saturating_mul(2).max(MIN_CANDIDATES_TO_CUT) {
                 self.keep_best(top);
             }
         }
@@ -189,14 +188,14 @@ impl Segment<'_> {
     }
 
     fn candidate(&self, doc: DocId, score: f32) -> Candidate {
-        let mut values = [(false, 0); MAX_SORT_FIELDS];
+        let mut values = [SortValue::default(); MAX_SORT_FIELDS];
         for ((field, column), value) in self.sort.iter().zip(&self.columns).zip(&mut values) {
             // Of several values, the one that ranks best counts.
             let best = match column {
                 Some(column) => column.of(doc).map(|value| oriented(value, field)).min(),
                 None => Some(oriented(f64_to_u64(score.into()), field)),
             };
-            *value = (best.is_none(), best.unwrap_or(0));
+            *value = SortValue::new(best);
         }
         Candidate { values, id: self.ids.of(doc).next().unwrap_or(0), doc }
     }
@@ -214,15 +213,14 @@ impl Segment<'_> {
 
     fn push_hits(&self, result: &mut ShardResult<TextQuery, Searcher>) -> Result<(), Failure> {
         let value = |candidate: &Candidate, at: usize| {
-            let (is_missing, value) = candidate.values[at];
-            (!is_missing).then(|| oriented(value, &self.sort[at]))
+            candidate.values[at].get().map(|value| oriented(value, &self.sort[at]))
         };
         let ids = self.ids.terms(self.best.iter().map(|candidate| candidate.id))?;
         let terms = self.columns.iter().enumerate().map(|(at, column)| match column {
             Some(column) => {
                 column.terms(self.best.iter().filter_map(|candidate| value(candidate, at)))
             }
-            None => Ok(Terms::default()),
+            None => Ok(Keywords::default()),
         });
         let terms = terms.collect::<Result<Vec<_>, _>>()?;
         let group = |candidate: &Candidate| self.groups.as_ref()?.of(candidate.doc).min();
@@ -263,9 +261,4 @@ impl Segment<'_> {
         }
         Ok(())
     }
-}
-
-/// Makes lower better. It is its own inverse.
-pub fn oriented(value: u64, field: &SortField) -> u64 {
-    if field.descending { !value } else { value }
 }

@@ -8,41 +8,44 @@ use tantivy::query::{EnableScoring, Occur, Query, Scorer, Weight};
 use tantivy::{DocId, Score, SegmentReader};
 
 /// A query's shape, whose leaves are first queries, then weights, and then a segment's scorers.
-pub enum Tree<Leaf> {
+pub enum ScoreTree<Leaf> {
     Leaf(Leaf),
     Boost(Box<Self>, Score),
     Clause(Vec<(Occur, Self)>),
 }
 
-impl<Leaf> Tree<Leaf> {
+impl<Leaf> ScoreTree<Leaf> {
     fn map<New>(
         &self,
         change: &impl Fn(&Leaf) -> tantivy::Result<New>,
-    ) -> tantivy::Result<Tree<New>> {
+    ) -> tantivy::Result<ScoreTree<New>> {
         Ok(match self {
-            Self::Leaf(leaf) => Tree::Leaf(change(leaf)?),
-            Self::Boost(inner, boost) => Tree::Boost(Box::new(inner.map(change)?), *boost),
+            Self::Leaf(leaf) => ScoreTree::Leaf(change(leaf)?),
+            Self::Boost(inner, boost) => ScoreTree::Boost(Box::new(inner.map(change)?), *boost),
             Self::Clause(parts) => {
                 let parts = parts.iter().map(|(occur, part)| Ok((*occur, part.map(change)?)));
-                Tree::Clause(parts.collect::<tantivy::Result<_>>()?)
+                ScoreTree::Clause(parts.collect::<tantivy::Result<_>>()?)
             }
         })
     }
 }
 
-impl Tree<Box<dyn Query>> {
-    pub fn weights(&self, scoring: EnableScoring<'_>) -> tantivy::Result<Tree<Box<dyn Weight>>> {
+impl ScoreTree<Box<dyn Query>> {
+    pub fn weights(
+        &self,
+        scoring: EnableScoring<'_>,
+    ) -> tantivy::Result<ScoreTree<Box<dyn Weight>>> {
         self.map(&|query| query.weight(scoring))
     }
 }
 
-impl Tree<Box<dyn Weight>> {
-    pub fn scorers(&self, segment: &SegmentReader) -> tantivy::Result<Tree<Box<dyn Scorer>>> {
+impl ScoreTree<Box<dyn Weight>> {
+    pub fn scorers(&self, segment: &SegmentReader) -> tantivy::Result<ScoreTree<Box<dyn Scorer>>> {
         self.map(&|weight| weight.scorer(segment, 1.0))
     }
 }
 
-impl Tree<Box<dyn Scorer>> {
+impl ScoreTree<Box<dyn Scorer>> {
     /// Gives the index and the score of each of `docs` that matches. Documents must ascend, also
     /// from call to call. With many at once, a part costs little for those that it does not match.
     pub fn score(&mut self, docs: &[DocId], found: &mut dyn FnMut(usize, Score)) {

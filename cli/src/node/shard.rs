@@ -16,8 +16,8 @@ use tantivy::{
 };
 
 use super::disk::Disk;
-use super::query::{self, Parsed};
-use super::writer::{Places, Writer};
+use super::query::{self, ParsedQuery};
+use super::writer::{Writer, WriterSlots};
 use super::{folder, still_wanted};
 use crate::document::{MAX_ID_BYTES, Object, Value};
 use crate::mapping::{FieldType, Mapping};
@@ -25,17 +25,28 @@ use crate::mapping::{FieldType, Mapping};
 pub const ID: &str = "_id";
 pub const SOURCE: &str = "_source";
 
+/// Hits are read in rank order, which jumps all over the document store. So its blocks are small,
+/// and few of them are cached.
+const STORE_BLOCK_BYTES: usize = 4096;
+const CACHED_STORE_BLOCKS: usize = 4;
+
 pub struct Shard {
     /// Tells this copy from any other of the shard.
     pub copy_id: String,
     schema: Schema,
     reader: IndexReader,
-    /// Under one lock, so that pages are stored in the order in which they are admitted.
-    writing: Mutex<(CopyGuard, Writer)>,
+
+    writing: Mutex<Writing>,
     parser: QueryParser,
     id: Field,
     source: Field,
     text: Field,
+}
+
+/// These share one lock, so that pages are stored in the order in which they are admitted.
+struct Writing {
+    guard: CopyGuard,
+    writer: Writer,
 }
 
 /// What the items of one bulk request have in common.
@@ -51,7 +62,7 @@ impl Shard {
         number: u32,
         path: &Path,
         mapping: &Mapping,
-        places: &Places,
+        slots: &WriterSlots,
     ) -> anyhow::Result<Self> {
         let mut schema = Schema::builder();
         let id = schema.add_text_field(ID, STRING | FAST);
@@ -68,8 +79,9 @@ impl Shard {
             searched.extend((kind == FieldType::Text).then_some(field));
         }
         folder::prepare_shard(path)?;
-        // Hits are read in rank order, which is all over the store, so its blocks are small.
-        let settings = IndexSettings { docstore_blocksize: 4096, ..IndexSettings::default() };
+
+        let settings =
+            IndexSettings { docstore_blocksize: STORE_BLOCK_BYTES, ..IndexSettings::default() };
         let (disk, schema) = (Disk::open(path)?, schema.build());
         let explain = |error: tantivy::TantivyError| {
             disk.failure().map_or_else(|| anyhow!(error), anyhow::Error::msg)
@@ -77,12 +89,13 @@ impl Shard {
         let index = Index::builder().schema(schema.clone()).settings(settings);
         let index = index.open_or_create(disk.clone()).map_err(explain)?;
         let reader = index.reader_builder().reload_policy(ReloadPolicy::Manual);
-        let reader = reader.doc_store_cache_num_blocks(4).try_into().map_err(explain)?;
+        let reader =
+            reader.doc_store_cache_num_blocks(CACHED_STORE_BLOCKS).try_into().map_err(explain)?;
         let (parser, copy_id) = (QueryParser::for_index(&index, searched), folder::copy_id(path)?);
-        let writing = Mutex::new((
-            CopyGuard::new(number, &copy_id),
-            Writer::new(index, disk, places.clone()),
-        ));
+        let writing = Mutex::new(Writing {
+            guard: CopyGuard::new(number, &copy_id),
+            writer: Writer::new(index, disk, slots.clone()),
+        });
         Ok(Self { copy_id, schema, reader, writing, parser, id, source, text })
     }
 
@@ -90,7 +103,7 @@ impl Shard {
         self.reader.searcher()
     }
 
-    pub fn parse(&self, text: &str) -> Result<Parsed, Failure> {
+    pub fn parse(&self, text: &str) -> Result<ParsedQuery, Failure> {
         query::parse(&self.parser, &self.schema, text)
     }
 
@@ -110,7 +123,7 @@ impl Shard {
 
     pub fn close_idle_writer(&self) {
         if let Ok(mut writing) = self.writing.try_lock() {
-            writing.1.close_if_idle();
+            writing.writer.close_if_idle();
         }
     }
 
@@ -141,9 +154,11 @@ impl Shard {
         documents: impl Iterator<Item = (Term, TantivyDocument)>,
         page: &Page<'_>,
     ) -> Result<(), Failure> {
-        let (guard, writer) = &mut *self.writing.lock().unwrap_or_else(PoisonError::into_inner);
+        let Writing { guard, writer } =
+            &mut *self.writing.lock().unwrap_or_else(PoisonError::into_inner);
         self.writing.clear_poison();
-        // Its repeat may be waiting for the lock. This also stops most late pages of older senders.
+        // A cancelled page is not stored, since its repeat may be waiting for the lock. This also
+        // stops most late pages of senders that are too old to number them.
         still_wanted(page.call)?;
         guard.admit(&page.stamp)?;
         let mut documents = documents.peekable();

@@ -15,11 +15,11 @@ const WRITER_BYTES: usize = 32 << 20;
 /// How many of a node's shards keep their writers from one page to the next.
 const KEPT_WRITERS: usize = 16;
 
-/// The places for those, which all the shards of a node share.
+/// The permits to keep a writer, which all the shards of a node share.
 #[derive(Clone)]
-pub struct Places(Arc<Semaphore>);
+pub struct WriterSlots(Arc<Semaphore>);
 
-impl Default for Places {
+impl Default for WriterSlots {
     fn default() -> Self {
         Self(Arc::new(Semaphore::new(KEPT_WRITERS)))
     }
@@ -28,14 +28,14 @@ impl Default for Places {
 pub struct Writer {
     index: Index,
     disk: Disk,
-    places: Places,
+    slots: WriterSlots,
     kept: Option<(IndexWriter, OwnedSemaphorePermit)>,
     was_used: bool,
 }
 
 impl Writer {
-    pub fn new(index: Index, disk: Disk, places: Places) -> Self {
-        Self { index, disk, places, kept: None, was_used: false }
+    pub fn new(index: Index, disk: Disk, slots: WriterSlots) -> Self {
+        Self { index, disk, slots, kept: None, was_used: false }
     }
 
     /// Replaces the document that has each term, in one durable commit.
@@ -49,17 +49,18 @@ impl Writer {
             self.close();
             self.disk.resume();
         }
-        // The writer is out of its place meanwhile, so a panic leaves nothing half done in it.
-        let (mut writer, place) = match self.kept.take() {
-            Some((writer, place)) => (writer, Some(place)),
+        // The writer is taken out of `self` while it works, so a panic leaves no half-done writer
+        // behind.
+        let (mut writer, slot) = match self.kept.take() {
+            Some((writer, slot)) => (writer, Some(slot)),
             None => {
                 let writer = self.open().map_err(|error| self.explain(&error))?;
-                (writer, self.places.0.clone().try_acquire_owned().ok())
+                (writer, self.slots.0.clone().try_acquire_owned().ok())
             }
         };
         let written = self.write(&mut writer, documents).map_err(|error| self.explain(&error));
-        match place.filter(|_| written.is_ok()) {
-            Some(place) => self.kept = Some((writer, place)),
+        match slot.filter(|_| written.is_ok()) {
+            Some(slot) => self.kept = Some((writer, slot)),
             None => finish(writer),
         }
         written
@@ -78,7 +79,7 @@ impl Writer {
     }
 
     fn close(&mut self) {
-        if let Some((writer, _place)) = self.kept.take() {
+        if let Some((writer, _slot)) = self.kept.take() {
             finish(writer);
         }
     }

@@ -13,15 +13,15 @@ use shardwire::{Client, Remote};
 use self::printer::Printer;
 use crate::arguments::{Hedge, Search, wrong_usage};
 use crate::cluster::{self, Layout};
-use crate::output::{self, LISTED};
+use crate::output::{self, MAX_LISTED_SHARDS};
 use crate::protocol::{MAX_SORT_FIELDS, TextQuery};
-use crate::signals::{Interrupted, Signals};
+use crate::signals::{INTERRUPTED_EXIT_CODE, Interrupted, Signals};
 
 /// The most hits in a page of `--all`. A node has so many of each shard in memory while it ranks.
 const MAX_PAGE_HITS: usize = 100_000;
 
 /// How long an address may take to say which shards it holds, before the others do without it.
-const ASK_TIMEOUT: Duration = Duration::from_secs(5);
+const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub async fn run(search: Search) -> Result<()> {
     check_usage(&search);
@@ -31,7 +31,7 @@ pub async fn run(search: Search) -> Result<()> {
     let interruption = tokio::spawn(async move {
         signals.next().await;
         interrupted.close().await;
-        std::process::exit(130)
+        std::process::exit(INTERRUPTED_EXIT_CODE.into())
     });
     let result = search_with(&client, &search).await;
     let was_interrupted = client.closing().now_or_never().is_some();
@@ -148,10 +148,10 @@ async fn print_page(
     let results = results?;
     // A page lists first the shards that earlier ones have lacked.
     let newly_missing = results.missing().get(printer.missing_count()..).unwrap_or_default();
-    for missing in newly_missing.iter().take(LISTED) {
+    for missing in newly_missing.iter().take(MAX_LISTED_SHARDS) {
         output::tell("warning", format_args!("the results are partial: {missing}"));
     }
-    if let more @ 1.. = newly_missing.len().saturating_sub(LISTED) {
+    if let more @ 1.. = newly_missing.len().saturating_sub(MAX_LISTED_SHARDS) {
         output::tell("warning", format_args!("{more} more shards are missing; --json lists all"));
     }
 
@@ -175,7 +175,8 @@ async fn print_page(
     Ok(printer.end_page(results)?)
 }
 
-/// Fails if that leaves a shard without a copy.
+/// Leaves out the copies whose transport version is too old for the search's options. Fails if that
+/// leaves a shard without a copy.
 fn leave_out_old_copies(layout: &mut Layout, search: &Search) -> Result<()> {
     let options = [
         (search.all, "--all"),
@@ -203,7 +204,7 @@ fn leave_out_old_copies(layout: &mut Layout, search: &Search) -> Result<()> {
 }
 
 async fn find_shards(client: &Client, search: &Search) -> Result<Layout> {
-    let timeout = search.timeout.min(ASK_TIMEOUT);
+    let timeout = search.timeout.min(DISCOVERY_TIMEOUT);
     let answers = match search.hedge_after {
         Hedge::After(delay) => {
             cluster::ask_until_covered(client, &search.nodes, timeout, delay).await

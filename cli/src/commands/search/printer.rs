@@ -11,23 +11,26 @@ use shardwire::search::{Cursor, Hit, Order, SearchResults, SortKeyError, SortKey
 use crate::arguments::Search;
 use crate::bookmark::Bookmark;
 use crate::mapping::{FieldType, Mapping};
-use crate::output::{LISTED, escape, size};
+use crate::output::{MAX_LISTED_SHARDS, escape, size};
 use crate::protocol::{Buckets, SCORE, TextQuery};
+
+/// As much as a pipe holds on Linux, so that one write can fill it.
+const OUTPUT_BUFFER_BYTES: usize = 64 << 10;
 
 pub struct Printer<'a> {
     out: BufWriter<io::StdoutLock<'static>>,
-    /// The values of a sort key. The score has no type.
+    /// The order and the type of each value in a sort key. The score has no field type.
     sort: Vec<(Order, Option<FieldType>)>,
     search: &'a Search,
     summary: Summary,
 }
 
-/// Of the pages so far.
+/// What the pages so far add up to.
 #[derive(Default)]
 struct Summary {
     shown: usize,
     total: u64,
-    /// Those of the first page, as the total is.
+    /// The buckets of the first page. Like the total, they cover all matches.
     buckets: Option<Buckets>,
     missing: Vec<u32>,
     last: Option<Cursor>,
@@ -51,7 +54,7 @@ impl<'a> Printer<'a> {
         if !search.also.is_empty() {
             sort = vec![(Order::DESCENDING, Some(FieldType::F64))];
         }
-        let out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+        let out = BufWriter::with_capacity(OUTPUT_BUFFER_BYTES, io::stdout().lock());
         Ok(Self { out, sort, search, summary: Summary::default() })
     }
 
@@ -134,7 +137,7 @@ impl<'a> Printer<'a> {
         }
         let without = match missing.len() {
             0 => String::new(),
-            1..=LISTED => format!(", without shards {missing:?}"),
+            1..=MAX_LISTED_SHARDS => format!(", without shards {missing:?}"),
             count => format!(", without {count} shards"),
         };
         let (peak, limit) = (size(budget.peak()), size(budget.limit()));
