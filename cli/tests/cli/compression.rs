@@ -52,6 +52,7 @@ fn each_codec_shrinks_both_directions_and_an_older_node_gets_plain_bytes() {
 
     let old = Cluster::start(&["--shards 0 --of 1 --max-version 3"]);
     let (hits, frames) = load_and_search(&old, "--compress zstd");
-    assert!(hits == expected && frames.iter().all(|frame| frame["compression"].is_null()));
+    assert_eq!(hits, expected);
+    assert_eq!(frames.iter().find(|frame| !frame["compression"].is_null()), None);
     run("search x --nodes a:1 --compress gzip", &[]).assert_fails(2, &["off, auto, lz4, zstd"]);
 }

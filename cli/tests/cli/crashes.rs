@@ -52,13 +52,17 @@ fn at_each_step(fault: &str, recover: impl Fn(&mut Cluster, &Ran)) -> usize {
 
         recover(&mut cluster, &hit);
         let found = cluster.sources();
-        assert!(found == new || (found == old && hit.code == Some(1)), "step {step}: {found:?}");
+        if found != new {
+            assert_eq!(found, old, "step {step}: a page is stored whole or not at all");
+            assert_eq!(hit.code, Some(1), "step {step}: a load that stored nothing must fail");
+        }
         let again = cluster.load("--retries 0", &page);
         assert_eq!(again.code, Some(0), "step {step}: {again:?}");
         assert_eq!(cluster.sources(), new, "step {step}");
         cluster.nodes.extend(healthy);
         let verified = cluster.verify();
-        assert!(verified.code == Some(0) && verified.lines()[0]["copies"] == 2, "{verified:?}");
+        assert_eq!(verified.code, Some(0), "{verified:?}");
+        assert_eq!(verified.lines()[0]["copies"], 2, "{verified:?}");
         healthy = cluster.nodes.pop();
         cluster.nodes.clear();
         fs::remove_dir_all(&data).unwrap();

@@ -110,7 +110,8 @@ fn also_fuses_the_best_hits_of_each_query_by_reciprocal_rank() {
     let (hits, summary) = search("--size 1000");
     assert_eq!((hits.len(), &summary["total"]), (expected.len(), &json!(76)));
     for (hit, ((_, id), sum)) in hits.iter().zip(expected) {
-        assert!(hit["id"] == id && (hit["sort"][0].as_f64().unwrap() - sum).abs() < 1e-15, "{hit}");
+        assert_eq!(hit["id"], id);
+        assert!((hit["sort"][0].as_f64().unwrap() - sum).abs() < 1e-15, "{hit}");
     }
     let next = search("--size 7").1["next"].take();
     assert_eq!(search(&format!("--after {}", next.as_str().unwrap())).0, hits[7..17]);

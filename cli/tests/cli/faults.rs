@@ -105,7 +105,10 @@ fn sweep(node: String, version: u32, is_cut: bool, step: usize) {
         );
         match ran.code {
             Some(0) => assert!(ran.found().0 == whole, "{place}"),
-            Some(1) => assert!(at < 2000 && whole.starts_with(&ran.lines()), "{place}"),
+            Some(1) => {
+                assert!(at < 2000, "a later fault must be recovered from: {place}");
+                assert!(whole.starts_with(&ran.lines()), "{place}");
+            }
             _ => panic!("{place}"),
         }
     }

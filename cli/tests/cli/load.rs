@@ -45,7 +45,7 @@ fn files_as_people_save_them_load_like_clean_ones() {
 }
 
 #[test]
-fn anything_else_is_refused_with_its_line_and_cause() {
+fn a_line_that_cannot_be_read_is_refused_with_its_number_and_cause() {
     let cluster = Cluster::single();
     let utf16: Vec<_> = "\u{feff}two words\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
     let long = format!("short\n{}\n", "x".repeat(1025));
@@ -67,7 +67,8 @@ fn anything_else_is_refused_with_its_line_and_cause() {
     }
     assert_eq!(cluster.sources(), ["short", "tea", "{}"]);
     let missing = cluster.load("", &cluster.folder.path().join("missing.txt"));
-    assert!(missing.lines()[0]["state"] == "failed" && missing.err.contains("missing.txt"));
+    assert_eq!(missing.lines()[0]["state"], "failed");
+    assert!(missing.err.contains("missing.txt"), "{missing:?}");
 
     let half = Cluster::start(&["--shards 0 --of 2"]);
     half.load("", &half.file("any.txt", "word")).assert_fails(1, &["shard 1"]);
@@ -100,7 +101,8 @@ fn every_line_is_stored_once_although_the_node_and_the_load_are_killed() {
     cluster.restart(1, "1", "--shards 1 --of 2");
 
     let counts = wait(resumed).lines().remove(0);
-    assert!(counts["state"] == "finished" && counts["documents"] == 1500 - before, "{counts}");
+    assert_eq!(counts["state"], "finished", "{counts}");
+    assert_eq!(counts["documents"], 1500 - before, "{counts}");
     assert_eq!(cluster.sources(), sorted_lines(&text));
 }
 
@@ -147,7 +149,8 @@ fn a_cursor_is_kept_behind_a_link_and_replaces_nothing_but_a_file() {
     let [link, socket] = ["link", "socket"].map(|name| cluster.folder.path().join(name));
     std::os::unix::fs::symlink(&target, &link).unwrap();
     assert_eq!(cluster.load(&format!("--cursor {}", link.display()), &file).code, Some(0));
-    assert!(link.is_symlink() && fs::metadata(target).unwrap().len() > 0);
+    assert!(link.is_symlink());
+    assert!(fs::metadata(target).unwrap().len() > 0);
     std::os::unix::net::UnixListener::bind(&socket).unwrap();
     let ran = cluster.load(&format!("--cursor {}", socket.display()), &file);
     ran.assert_fails(1, &["not a plain file"]);

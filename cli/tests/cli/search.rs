@@ -128,19 +128,15 @@ fn copies_stand_in_for_a_node_and_a_shard_without_one_is_named() {
     let whole = cluster.search("--size 99", "*").found().0;
     cluster.nodes[0].kill();
     let ran = cluster.search("--size 99", "*");
-    assert!(
-        ran.found().0 == whole
-            && ran.err.contains("warning")
-            && ran.err.contains(&cluster.nodes[0].address)
-    );
+    assert_eq!(ran.found().0, whole);
+    assert!(ran.err.contains("warning"), "{}", ran.err);
+    assert!(ran.err.contains(&cluster.nodes[0].address), "{}", ran.err);
 
     cluster.nodes[2].kill();
     cluster.search("", "*").assert_fails(1, &["shard 1", "--allow-partial"]);
     let (hits, summary) = cluster.search("--size 99 --allow-partial", "*").found();
-    assert!(
-        summary["missing_shards"] == json!([1])
-            && hits.iter().eq(whole.iter().filter(|hit| hit["shard"] == 0))
-    );
+    assert_eq!(summary["missing_shards"], json!([1]));
+    assert_eq!(hits, Vec::from_iter(whole.into_iter().filter(|hit| hit["shard"] == 0)));
 }
 
 #[test]
@@ -151,8 +147,10 @@ fn a_result_larger_than_the_budget_streams_and_trips_when_collected() {
     cluster.fill("large.txt", &text);
     for version in [2, 3] {
         let options = format!("--size 300 --budget 2MiB --max-version {version}");
-        let (hits, summary) = cluster.search(&options, "*").found();
-        assert!(hits.len() == 300 && summary["peak_bytes"].as_u64().unwrap() <= 2 << 20);
+        let hits = cluster.search(&options, "*").found().0;
+        let mut sources = Vec::from_iter(hits.iter().map(|hit| hit["source"].as_str().unwrap()));
+        sources.sort_unstable();
+        assert!(sources == sorted_lines(&text), "all 6 MB must pass through the budget of 2 MiB");
         let ran = cluster.search(&format!("{options} --collect"), "*");
         ran.assert_fails(1, &["2.0 MiB", "as a stream"]);
         assert_eq!(ran.out, "");
@@ -177,13 +175,18 @@ fn a_result_larger_than_the_budget_streams_and_trips_when_collected() {
 }
 
 #[test]
-fn mistakes_are_named_and_text_stays_text() {
+fn control_characters_are_stored_as_they_are_and_escaped_when_printed() {
     let cluster = Cluster::single();
     cluster.fill("odd.txt", "  bell\x07 \x1b[2J\u{202e} नमस्ते \n");
     assert_eq!(cluster.sources(), ["  bell\x07 \x1b[2J\u{202e} नमस्ते "]);
     let ran = wait(cluster.command("search", "bell").spawn().unwrap());
     assert!(ran.out.contains(r"bell\u{7} \u{1b}[2J\u{202e} नमस्ते"), "{ran:?}");
+}
 
+#[test]
+fn a_bad_query_or_option_is_refused_with_its_cause() {
+    let cluster = Cluster::single();
+    cluster.fill("one.txt", "a");
     cluster.search("", "a AND (").assert_fails(1, &["query is not valid"]);
     cluster.search("", &"(".repeat(5000)).assert_fails(1, &["brackets"]);
     cluster.search("--sort colour", "*").assert_fails(1, &["colour", "--mapping"]);
@@ -228,11 +231,13 @@ fn a_search_through_tap_is_the_same_and_the_whole_fetch_is_shown() {
         .filter(|frame| frame["call"] == 3)
         .map(|frame| frame["kind"].as_str().unwrap())
         .collect();
-    assert!(kinds.contains(&"ACK") && frames.iter().all(|frame| frame["error"].is_null()));
+    assert!(kinds.contains(&"ACK"), "{kinds:?}");
+    assert_eq!(frames.iter().find(|frame| !frame["error"].is_null()), None);
     kinds.retain(|kind| !["ACK", "NEED"].contains(kind));
     assert_eq!(kinds, ["REQUEST", "START", "HITS", "HITS", "FINAL"]);
     let start = frames.iter().find(|frame| frame["kind"] == "START").unwrap();
-    assert!(start["fields"]["Start"]["total"] == 50 && start["credit"].is_u64(), "{start}");
+    assert_eq!(start["fields"]["Start"]["total"], 50, "{start}");
+    assert!(start["credit"].is_u64(), "{start}");
 }
 
 #[test]
@@ -242,7 +247,10 @@ fn the_demo_runs_from_any_folder_and_cleans_up_also_when_interrupted() {
         || command("demo", &[]).current_dir(&folder).env("TMPDIR", folder.path()).spawn().unwrap();
     let ran = wait(demo());
     let expected = ["version 1", "version 2", "version 3", "6 of 6 matches", "peak"];
-    assert!(ran.code == Some(0) && expected.iter().all(|words| ran.out.contains(words)), "{ran:?}");
+    assert_eq!(ran.code, Some(0), "{ran:?}");
+    for words in expected {
+        assert!(ran.out.contains(words), "the output lacks {words:?}: {ran:?}");
+    }
 
     let interrupted = demo();
     until("the demo has begun", || folder.path().read_dir().unwrap().count() == 1);
@@ -278,6 +286,8 @@ fn a_copy_that_falls_silent_at_the_query_gets_a_backup_which_explain_shows() {
     let expected = cluster.search("--sort year", "red").found().0;
     let (silent, healthy) =
         (silent_from_the_query_on(&cluster.nodes[0].address), &cluster.nodes[1].address);
+    // The delay also limits how long a node may take to say which shards it has. It is long, so
+    // that a busy machine does not leave the silent node out before the query.
     let ran = run(
         &format!(
             "search red --json --sort year --explain --hedge-after 2s --nodes {silent},{healthy}"

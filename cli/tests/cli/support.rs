@@ -52,10 +52,10 @@ impl Ran {
 
     #[track_caller]
     pub fn assert_fails(&self, code: i32, words: &[&str]) {
-        assert!(
-            self.code == Some(code) && words.iter().all(|word| self.err.contains(word)),
-            "{self:?}"
-        );
+        assert_eq!(self.code, Some(code), "{self:?}");
+        for word in words {
+            assert!(self.err.contains(word), "the error lacks {word:?}: {self:?}");
+        }
     }
 }
 
@@ -200,7 +200,9 @@ impl Cluster {
     }
 
     pub fn assert_no_contexts(&self) {
-        assert!(self.nodes.iter().all(|node| node.stats()["open_contexts"] == 0));
+        for node in &self.nodes {
+            assert_eq!(node.stats()["open_contexts"], 0, "on {}", node.address);
+        }
     }
 }
 

@@ -76,7 +76,8 @@ fn one_node_under_two_names_is_warned_of() {
     let address = &cluster.nodes[0].address;
     let alias = address.replace("127.0.0.1", "localhost");
     let ran = run(&format!("verify --json --nodes {address},{alias}"), &[]);
-    assert!(ran.code == Some(0) && ran.err.contains("have the same copy"), "{ran:?}");
+    assert_eq!(ran.code, Some(0), "{ran:?}");
+    assert!(ran.err.contains("have the same copy"), "{ran:?}");
 }
 
 #[test]

@@ -88,10 +88,8 @@ async fn dropping_a_call_at_any_stage_stops_its_handler_and_frees_its_request_st
         assert!(sender.is_closed(), "after {millis} ms");
     }
     let events = Vec::from_iter(std::iter::from_fn(|| link.events.try_recv().ok()));
-    assert!(
-        events.len() >= 8 && events.chunks(2).all(|pair| pair == ["started", "ended"]),
-        "{events:?}"
-    );
+    assert!(events.len() >= 8, "{events:?}");
+    assert!(events.chunks(2).all(|pair| pair == ["started", "ended"]), "{events:?}");
 }
 
 #[tokio::test(start_paused = true)]
