@@ -177,6 +177,11 @@ impl fmt::Display for ShardFailure {
     }
 }
 
+/// The failure for a node's answer that breaks a rule of the search protocol.
+pub(super) fn wrong_answer(what: impl fmt::Display) -> Failure {
+    Failure::permanent(Code::BAD_MESSAGE, format_args!("the node's answer is wrong: {what}"))
+}
+
 /// The shards that failed with one message, and where.
 struct Cause<'a> {
     failure: &'a Failure,

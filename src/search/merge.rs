@@ -16,7 +16,7 @@ pub(crate) struct Cut {
 /// A hit, and where it stands.
 #[derive(Clone, Copy)]
 pub(crate) struct Merged<'a> {
-    pub entry: HitRef<'a>,
+    pub hit_ref: HitRef<'a>,
     pub run: usize,
     /// The hit as its run has it.
     pub encoded: &'a [u8],
@@ -31,7 +31,7 @@ pub(super) fn best<'a>(
 ) -> impl Iterator<Item = Merged<'a>> {
     let mut groups = cut.is_collapsed.then(HashSet::new);
     let is_first_of_group = move |merged: &Merged<'a>| {
-        let group = || merged.entry.group_and_data().ok().map(|(group, _)| group);
+        let group = || merged.hit_ref.group_and_data().ok().map(|(group, _)| group);
         groups.as_mut().is_none_or(|seen| seen.insert(group()))
     };
     Tournament::new(runs).filter(is_first_of_group).take(cut.top)
@@ -105,7 +105,7 @@ impl<'a> Iterator for Tournament<'a> {
     fn next(&mut self) -> Option<Merged<'a>> {
         let run = self.tree.first()?.run;
         let (before, mut rest) = (self.runs[run], self.runs[run]);
-        let entry = (!rest.is_empty()).then(|| HitRef::take(&mut rest).ok())??;
+        let hit_ref = (!rest.is_empty()).then(|| HitRef::take(&mut rest).ok())??;
         self.runs[run] = rest;
         let (mut winner, mut node) = (self.player(run), (self.runs.len() + run) / 2);
         while node > 0 {
@@ -117,7 +117,7 @@ impl<'a> Iterator for Tournament<'a> {
         }
         self.tree[0] = winner;
         let encoded = &before[..before.len() - rest.len()];
-        Some(Merged { entry, run, encoded, bytes_left: before.len() })
+        Some(Merged { hit_ref, run, encoded, bytes_left: before.len() })
     }
 }
 

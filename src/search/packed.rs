@@ -331,7 +331,7 @@ impl<'a> HitRef<'a> {
         Ok(Self { shard, key: take_bytes(rest)?, doc: take_bytes(rest)?, data: take_bytes(rest)? })
     }
 
-    /// The entries of a run that this node wrote itself.
+    /// The hits of a run that this node wrote itself.
     pub(crate) fn all(mut run: &'a [u8]) -> impl Iterator<Item = Self> {
         std::iter::from_fn(move || (!run.is_empty()).then(|| Self::take(&mut run).ok())?)
     }
@@ -383,7 +383,7 @@ impl<'a> HitRef<'a> {
         varint_len(self.shard as u64) + length(self.key) + length(self.doc) + length(self.data)
     }
 
-    /// Where its document id is, from the start of the entry.
+    /// Where its document id is, from the start of the encoded hit.
     #[inline]
     pub(crate) fn doc_range(self) -> Range<usize> {
         let end = self.encoded_len() - self.data.len() - varint_len(self.data.len() as u64);

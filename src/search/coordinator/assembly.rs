@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::failure::{Code, Failure};
+use crate::failure::Failure;
+use crate::search::error::wrong_answer;
 use crate::search::messages::{FetchChunk, FetchFinal};
 use crate::search::packed::{Document, Items, Packed, take_document};
 use crate::wire::DecodeError;
@@ -41,8 +42,8 @@ pub(super) struct Span {
 }
 
 impl Span {
-    /// The start of a document that is gone. It lies beyond every end, so the range selects nothing.
-    /// An `Option` would make a [`Slice`] longer than two words.
+    /// The start of a document that is gone. It lies beyond every end, so the range selects
+    /// nothing. An `Option` would make a [`Slice`] longer than two words.
     const GONE: u32 = u32::MAX;
 }
 
@@ -184,8 +185,4 @@ impl<Tag> Chunk<Tag> {
     pub(super) fn get(&self, span: Span) -> Option<&[u8]> {
         self.bytes.get(span.start as usize..span.end as usize)
     }
-}
-
-fn wrong_answer(what: impl std::fmt::Display) -> Failure {
-    Failure::permanent(Code::BAD_MESSAGE, format_args!("the node's answer is wrong: {what}"))
 }

@@ -110,8 +110,8 @@ struct Timers {
     late: Instant,
     /// When to try to send a backup next. It is `None` while there is no copy to send one to.
     backup: Option<Instant>,
-    /// From this time on, it has used up its part of the search's time, and a backup is free of
-    /// charge.
+    /// From this time on, it has used up its part of the search's time. A backup then costs nothing
+    /// of the router's budget, unless its copy is known to be as slow.
     overdue: Instant,
     /// If its node is down, a partial search may do without it from this time on.
     optional: Option<Instant>,

@@ -1,5 +1,5 @@
-//! The query phase's shell: it makes the calls that [`Attempts`] and [`SecondRound`] ask for, and keeps
-//! their answers.
+//! The query phase's shell: it makes the calls that [`Attempts`] and [`SecondRound`] ask for, and
+//! keeps their answers.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -15,12 +15,13 @@ use super::attempts::{AttemptId, Attempts, Step};
 use super::copies::was_turned_away;
 use super::finished_query::{FetchTarget, FinishedQuery, QueriedShard};
 use super::lease::Lease;
-use super::merger::{AnsweredShard, CheckedAnswer, Fault, Merger, rank, wrong_answer};
+use super::merger::{AnsweredShard, CheckedAnswer, Fault, Merger, rank};
 use super::nodes::Nodes;
 use super::second_round::{SecondRound, first_round_hits};
 use super::{Search, SearchResults, Snapshots, now};
 use crate::breaker::{Charged, Tally};
 use crate::failure::{Code, Failure};
+use crate::search::error::wrong_answer;
 use crate::search::messages::{
     self, MORE_HITS, MoreHits, MoreHitsRequest, NodeQueryRequest, NodeQueryResponse,
     PARTIAL_HEADER, QueryShard,

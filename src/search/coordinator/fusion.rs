@@ -59,7 +59,7 @@ impl Fusion {
     ) -> Result<Run, Failure> {
         let count: usize = rankers.iter().map(|ranker| ranker.best().count()).sum();
         let _working = rankers[0].reserve(count.saturating_mul(WORKING_BYTES))?;
-        let list_of = |ranker| Vec::from_iter(Ranker::best(ranker).map(|merged| merged.entry));
+        let list_of = |ranker| Vec::from_iter(Ranker::best(ranker).map(|merged| merged.hit_ref));
         let lists = Vec::from_iter(rankers.iter().map(list_of));
         let mut mentions = Vec::with_capacity(count);
         for (list, hits) in lists.iter().enumerate() {

@@ -9,6 +9,7 @@ use super::Search;
 use super::ranking::{Ranker, Ranking, Run};
 use crate::breaker::{Charged, Tally};
 use crate::failure::{Code, Failure};
+use crate::search::error::wrong_answer;
 use crate::search::merge::{Cut, best_score};
 use crate::search::messages::{NodeQueryResponse, Reduction, ShardOutcome};
 use crate::search::{Aggregation, Query, Reducer, Stage, Total};
@@ -164,10 +165,6 @@ pub(super) fn rank<Q>(
         }
     };
     ranker.finish(search.from, mem::take(&mut search.shards))
-}
-
-pub(super) fn wrong_answer(what: &str) -> Failure {
-    Failure::permanent(Code::BAD_MESSAGE, format_args!("the node's answer is wrong: {what}"))
 }
 
 fn split<T>(charged: Charged<T>) -> (T, Charged<()>) {

@@ -6,11 +6,11 @@ use std::mem;
 use std::sync::Arc;
 
 use super::batch::{self, BatchHit, FetchBatch};
+use super::fetched::{Fetched, MissingHit};
 use super::finished_query::{FetchTarget, FinishedQuery};
 use super::node_fetch::NodeFetch;
 use super::nodes::NodeId;
-use super::ranking::{IdTotals, Route};
-use super::{Fetched, Hit, MissingHit};
+use super::ranking::{Hit, IdTotals, Route};
 use crate::failure::{Code, Failure};
 use crate::search::messages::SHARD_DETAIL;
 use crate::search::packed::{wanted_capacity, wanted_len};
@@ -60,8 +60,8 @@ impl FetchPlan {
     #[inline(always)]
     pub(super) fn take(&mut self) -> Option<Fetched> {
         let index = (self.yielded < self.count).then(|| self.hit_at(self.yielded))?;
-        let node_fetch = self.node_fetch_of(index);
-        let node_fetch = self.node_fetches.get_mut(node_fetch)?;
+        let slot = self.node_fetch_of(index);
+        let node_fetch = self.node_fetches.get_mut(slot)?;
         let document = node_fetch.assembly.take()?;
         node_fetch.delivered += 1;
         self.yielded += 1;
@@ -178,20 +178,20 @@ impl FetchPlan {
         }
         for (assignment, shards) in groups {
             let (Assignment::Fetch(target) | Assignment::Lost(target)) = assignment;
-            let node_fetch = self.add_node_fetch(NodeFetch::new(&query, target), shards);
+            let slot = self.add_node_fetch(NodeFetch::new(&query, target), shards);
             if let Assignment::Lost(_) = assignment {
-                self.node_fetches[node_fetch].lost = loss.clone();
+                self.node_fetches[slot].lost = loss.clone();
                 continue;
             }
             let (mut hits, mut bytes) = (0, 0);
-            for &shard in &self.node_fetches[node_fetch].shards {
+            for &shard in &self.node_fetches[slot].shards {
                 hits += ids[shard].hits;
                 bytes +=
                     wanted_len(self.routes[shard].shard_index, ids[shard].hits, ids[shard].bytes);
             }
             let charge = query.kept.try_reserve(wanted_capacity(bytes));
             let what = format_args!("fetching {} hits", self.count);
-            self.node_fetches[node_fetch]
+            self.node_fetches[slot]
                 .owe(hits, charge.map_err(|trip| Failure::tripped(what, &trip))?);
         }
         Ok(())

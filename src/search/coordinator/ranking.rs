@@ -63,19 +63,19 @@ impl Ranker {
         let (mut rest, mut previous) = (&hits.bytes[..], HitRef::default());
         for _ in 0..hits.left {
             let before = rest;
-            let mut entry = HitRef::take(&mut rest).map_err(bad)?;
-            let shard = shards.get(entry.shard).copied().flatten();
-            entry.shard =
+            let mut hit_ref = HitRef::take(&mut rest).map_err(bad)?;
+            let shard = shards.get(hit_ref.shard).copied().flatten();
+            hit_ref.shard =
                 shard.ok_or_else(|| invalid("a hit is of a shard that did not answer"))?;
-            if entry.ranks_before(previous) {
+            if hit_ref.ranks_before(previous) {
                 return Err(invalid("the hits are not in rank order"));
             }
             if self.cut.is_collapsed {
-                entry.group_and_data().map_err(bad)?;
+                hit_ref.group_and_data().map_err(bad)?;
             }
             run.last_start = run.bytes.len();
-            entry.put_renumbered(&before[..before.len() - rest.len()], &mut run.bytes);
-            previous = entry;
+            hit_ref.put_renumbered(&before[..before.len() - rest.len()], &mut run.bytes);
+            previous = hit_ref;
         }
         if rest.is_empty() { Ok(run) } else { Err(bad(DecodeError::trailing(rest.len()))) }
     }
@@ -89,7 +89,7 @@ impl Ranker {
             && self.runs.iter().map(|run| run.bytes.len() + size_of::<Run>()).sum::<usize>()
                 > SMALL_BYTES;
         if is_worth_cutting {
-            let run = self.run_of(|| self.best().map(|merged| merged.entry))?;
+            let run = self.run_of(|| self.best().map(|merged| merged.hit_ref))?;
             (self.count, self.runs) = (run.count, vec![run]);
         }
         Ok(())
@@ -103,11 +103,11 @@ impl Ranker {
         let count = all.saturating_sub(from);
         let charge = self.reserve(count * size_of::<Slot>())?;
         let mut slots = Vec::with_capacity(count);
-        slots.extend(self.best().skip(from).map(|Merged { entry, run, bytes_left, .. }| {
+        slots.extend(self.best().skip(from).map(|Merged { hit_ref, run, bytes_left, .. }| {
             let start = self.runs[run].bytes.len() - bytes_left;
-            let doc = entry.doc_range();
+            let doc = hit_ref.doc_range();
             let doc = (start + doc.start) as u32..(start + doc.end) as u32;
-            Slot { shard: entry.shard as u32, run: run as u32, start: start as u32, doc }
+            Slot { shard: hit_ref.shard as u32, run: run as u32, start: start as u32, doc }
         }));
         let mut ranking = Ranking {
             shards,
@@ -132,7 +132,7 @@ impl Ranker {
     pub(super) fn ranks_left_after(&self, hits: &[HitRef<'_>]) -> Vec<usize> {
         let (mut best, mut ranks_left) = (self.best().peekable(), self.cut.top);
         let behind = |&hit: &HitRef<'_>| {
-            while best.next_if(|ahead| !hit.ranks_before(ahead.entry)).is_some() {
+            while best.next_if(|ahead| !hit.ranks_before(ahead.hit_ref)).is_some() {
                 ranks_left -= 1;
             }
             ranks_left
@@ -261,9 +261,9 @@ impl Ranking {
         }
     }
 
-    pub(super) fn entry(&self, hit: usize) -> HitRef<'_> {
+    pub(super) fn hit_ref(&self, hit: usize) -> HitRef<'_> {
         let slot = &self.slots[hit];
-        // This node wrote the run, so the entry is whole.
+        // This node wrote the run, so the hit is whole.
         HitRef::take(&mut &self.runs[slot.run as usize].bytes[slot.start as usize..])
             .unwrap_or_default()
     }
@@ -296,7 +296,7 @@ impl Hit {
 
     /// Its sort key, which a [`SortKeyReader`](crate::search::SortKeyReader) turns back into values.
     pub fn sort_key(&self) -> &[u8] {
-        self.ranking.entry(self.index).key
+        self.ranking.hit_ref(self.index).key
     }
 
     /// What the engine [added](crate::search::ShardResult::push_with_data), or nothing.
@@ -315,12 +315,12 @@ impl Hit {
     }
 
     fn group_and_data(&self) -> (Option<&[u8]>, &[u8]) {
-        let entry = self.ranking.entry(self.index);
+        let hit_ref = self.ranking.hit_ref(self.index);
         // The group was checked when the hit arrived, so reading it cannot fail.
         if self.ranking.is_collapsed {
-            entry.group_and_data().unwrap_or_default()
+            hit_ref.group_and_data().unwrap_or_default()
         } else {
-            (None, entry.data)
+            (None, hit_ref.data)
         }
     }
 }

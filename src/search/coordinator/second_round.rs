@@ -7,9 +7,9 @@
 use std::collections::BTreeMap;
 
 use super::attempts::AttemptId;
-use super::merger::wrong_answer;
 use super::ranking::{Ranker, Run};
 use crate::failure::Failure;
+use crate::search::error::wrong_answer;
 use crate::search::messages::{MoreHits, MoreHitsRequest, SearchId};
 use crate::search::packed::HitRef;
 

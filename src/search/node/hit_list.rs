@@ -118,7 +118,7 @@ mod tests {
             }
             all.sort();
             let cut = Cut { top: usize::MAX, is_collapsed: false };
-            let merged = best(cut, runs.iter().map(|run| &run.bytes[..])).map(|hit| hit.entry);
+            let merged = best(cut, runs.iter().map(|run| &run.bytes[..])).map(|hit| hit.hit_ref);
             let merged = merged.map(|hit| (hit.key.to_vec(), hit.shard, [hit.doc[0]]));
             assert_eq!(Vec::from_iter(merged), all, "seed {seed}");
         }

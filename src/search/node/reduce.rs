@@ -188,7 +188,7 @@ impl BestHits {
             }
             let mut hits = Packed::with_capacity(0);
             for merged in best(cut, runs.map(|(_, run)| &run.bytes[..])) {
-                is_wanted[merged.entry.shard] = true;
+                is_wanted[merged.hit_ref.shard] = true;
                 hits.push_encoded(merged.encoded);
             }
             hits.trimmed()
