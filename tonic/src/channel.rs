@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::mem;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use futures_util::future::BoxFuture;
@@ -12,12 +13,13 @@ use http::{Request, Response};
 use http_body::Body as _;
 use shardwire::wire::Raw;
 use shardwire::{Call, DuplexAction, DuplexSender, Failure, Remote};
+use tokio::runtime::Handle;
 use tonic::body::Body;
 use tonic::{GrpcMethod, Status};
 use tower_service::Service;
 
 use crate::protocol::{IMPLIED_HEADERS, METHOD, Part, next_chunk};
-use crate::response_body::ResponseBody;
+use crate::response_body::{Aftermath, ResponseBody};
 use crate::status::{failure_of, parse_timeout, status_of};
 
 /// How much of a request's body goes with its headers. The rest waits for credit.
@@ -27,20 +29,37 @@ const FIRST_CHUNK_BYTES: usize = 64 << 10;
 /// credit is reserved, so a whole chunk would leave many calls at once without any.
 const FIRST_CREDIT_BYTES: usize = 32 << 10;
 
+/// The longest chunk of a request's body. The client does not know the server's budget, and the
+/// default chunk fits any.
+const MAX_CHUNK_BYTES: usize = 255 << 10;
+
+const DEFAULT_LINGER: Duration = Duration::from_secs(60);
+
 /// What a generated client takes in place of tonic's own `Channel`. Cheap to clone.
 ///
 /// It is always ready, and dials when it is first used. A call has no deadline but its
-/// `grpc-timeout`. The status for a failure of the transport has that [`Failure`] as its source.
+/// `grpc-timeout`, though a stream that nobody reads ends after
+/// [`credit_timeout`](shardwire::Config::credit_timeout). The status for a failure of the transport has that [`Failure`] as its source.
 /// Dropping a response before its end cancels the call.
 #[derive(Clone, Debug)]
 pub struct Channel {
     remote: Remote,
+    linger: Duration,
+    /// The runtime on which it was made. It serves calls from threads that have none.
+    runtime: Option<Handle>,
 }
 
 impl Channel {
     /// A channel to a node that [serves](crate::serve) gRPC methods.
     pub fn new(remote: Remote) -> Self {
-        Self { remote }
+        Self { remote, linger: DEFAULT_LINGER, runtime: Handle::try_current().ok() }
+    }
+
+    /// How long a server that has sent its status may go on reading a request that has ended. The
+    /// call is then cancelled, since nobody waits for it any more. The default is 60 s.
+    #[must_use]
+    pub fn linger(self, linger: Duration) -> Self {
+        Self { linger, ..self }
     }
 
     fn prepare(&self, head: &http::request::Parts) -> Call<DuplexAction<(), Raw, Part, Part>, ()> {
@@ -79,19 +98,26 @@ impl Service<Request<Body>> for Channel {
         let (head, body) = request.into_parts();
         let call = self.prepare(&head);
         let mut body = RequestBody { body: Some(body), data: Bytes::new() };
-        Box::pin(async move {
+        let (linger, runtime) = (self.linger, self.runtime.clone());
+        let mut responding = Box::pin(async move {
             let first = poll_fn(|cx| Poll::Ready(body.take_ready(cx))).await?;
             let is_whole = body.has_ended();
             let call = if is_whole { call.only_chunk(first) } else { call.first_chunk(first) };
             let (sink, answers) = call.await.map_err(status_of)?;
+            let mut aftermath = Aftermath { runtime: Handle::current(), sending: None, linger };
             if is_whole {
                 sink.end();
             } else {
                 // The body goes on while nobody reads the response. The task ends with the call.
-                tokio::spawn(body.send_rest(sink));
+                aftermath.sending = Some(tokio::spawn(body.send_rest(sink)));
             }
-            Ok(ResponseBody::open(answers).await?.map(Body::new))
-        })
+            Ok(ResponseBody::open(answers, aftermath).await?.map(Body::new))
+        });
+        Box::pin(poll_fn(move |cx| {
+            let _entered =
+                runtime.as_ref().filter(|_| Handle::try_current().is_err()).map(Handle::enter);
+            responding.as_mut().poll(cx)
+        }))
     }
 }
 
@@ -124,7 +150,7 @@ impl RequestBody {
     }
 
     async fn send_rest(mut self, mut sink: DuplexSender<Raw>) {
-        let chunk_bytes = sink.chunk_bytes();
+        let chunk_bytes = sink.chunk_bytes().min(MAX_CHUNK_BYTES);
         let chunks = stream::poll_fn(|cx| {
             let has_data = ready!(self.poll_data(cx)).map_err(cancelled_by)?;
             Poll::Ready(has_data.then(|| Ok(Raw(next_chunk(&mut self.data, chunk_bytes)))))

@@ -21,6 +21,9 @@ pub const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 /// if that outgrows 24,576. Its own transport takes 16 KiB of either, which is at most 512 entries.
 pub const MAX_METADATA_ENTRIES: usize = 4096;
 
+/// The most that tags and lengths add to a part, to metadata or to one of its entries.
+const LENGTHS_BYTES: usize = 8;
+
 /// As much of a response as was ready at one time. A small one is a single part.
 #[derive(Message, Debug, Default)]
 pub struct Part {
@@ -44,6 +47,20 @@ pub struct Metadata(pub Box<HeaderMap>);
 impl Part {
     pub fn is_empty(&self) -> bool {
         self.head.is_none() && self.data.is_empty()
+    }
+
+    /// A bound on its encoded length, not counting the trailers.
+    pub fn most_bytes(&self) -> usize {
+        let head_bytes = self.head.as_ref().map_or(0, |head| head.headers.most_bytes());
+        LENGTHS_BYTES + head_bytes + self.data.len()
+    }
+}
+
+impl Metadata {
+    /// A bound on its encoded length.
+    pub fn most_bytes(&self) -> usize {
+        let entries = self.0.iter().map(|(name, value)| name.as_str().len() + value.len());
+        LENGTHS_BYTES + entries.map(|text_bytes| LENGTHS_BYTES + text_bytes).sum::<usize>()
     }
 }
 
@@ -97,7 +114,7 @@ pub fn append(map: &mut HeaderMap, name: &[u8], value: &[u8]) -> Result<(), http
             }
         }
         (b"grpc-status", b"0") => const { (GRPC_STATUS, HeaderValue::from_static("0")) },
-        _ => (HeaderName::from_bytes(name)?, HeaderValue::from_bytes(value)?),
+        _ => (HeaderName::from_lowercase(name)?, HeaderValue::from_bytes(value)?),
     };
     map.try_append(name, value)?;
     Ok(())

@@ -2,14 +2,19 @@
 
 use std::future::poll_fn;
 use std::mem;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::{OptionFuture, select};
 use futures_util::{FutureExt, StreamExt};
 use http::{Response, StatusCode};
 use http_body::{Body, Frame};
 use shardwire::Streaming;
+use tokio::runtime::Handle;
+use tokio::task::JoinHandle;
+use tokio::time::sleep;
 use tonic::Status;
 
 use crate::protocol::{Head, Metadata, Part};
@@ -22,12 +27,40 @@ pub struct ResponseBody {
     answers: Option<Streaming<Part, Part>>,
     /// What has come, and was not yet given out.
     part: Part,
+    aftermath: Aftermath,
+}
+
+/// What sees a call to its end behind the trailers. The server may still be reading the request
+/// then, so the call must not be cancelled by whoever drops the response.
+#[derive(Debug)]
+pub struct Aftermath {
+    pub runtime: Handle,
+    /// The task that sends the request, unless all of that went with the headers.
+    pub sending: Option<JoinHandle<()>>,
+    /// How long to wait for the server once the request has ended.
+    pub linger: Duration,
+}
+
+impl Aftermath {
+    fn see_to_end(&mut self, mut answers: Streaming<Part, Part>) {
+        let (sending, linger) = (self.sending.take(), self.linger);
+        self.runtime.spawn(async move {
+            let giving_up = async {
+                OptionFuture::from(sending).await;
+                sleep(linger).await;
+            };
+            select(answers.next(), pin!(giving_up)).await;
+        });
+    }
 }
 
 impl ResponseBody {
     /// Waits for the response's headers.
-    pub(crate) async fn open(answers: Streaming<Part, Part>) -> Result<Response<Self>, Status> {
-        let mut body = Self { answers: Some(answers), part: Part::default() };
+    pub(crate) async fn open(
+        answers: Streaming<Part, Part>,
+        aftermath: Aftermath,
+    ) -> Result<Response<Self>, Status> {
+        let mut body = Self { answers: Some(answers), part: Part::default(), aftermath };
         poll_fn(|cx| body.poll_part(cx)).await?;
         let Head { http_status, headers } = body.part.head.take().ok_or_else(malformed)?;
         let mut response = Response::new(body);
@@ -51,10 +84,9 @@ impl ResponseBody {
         if self.part.trailers.is_none() {
             return Poll::Ready(self.answers.as_ref().map(drop).ok_or_else(malformed));
         }
-        // The trailers have the whole status. The call may go on behind them while the server reads
-        // the request, and must not be cancelled by whoever drops this body.
-        if let Some(mut answers) = self.answers.take() {
-            tokio::spawn(async move { drop(answers.next().await) });
+        // The trailers have the whole status.
+        if let Some(answers) = self.answers.take() {
+            self.aftermath.see_to_end(answers);
         }
         Poll::Ready(Ok(()))
     }

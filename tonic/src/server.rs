@@ -10,7 +10,7 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use http::uri::PathAndQuery;
-use http::{HeaderMap, Method, Request, Response, StatusCode};
+use http::{HeaderMap, HeaderName, Method, Request, Response, StatusCode};
 use http_body::{Body as HttpBody, Frame};
 use shardwire::wire::Raw;
 use shardwire::{CallContext, ChunkReceiver, ChunkSender, Code, Failure, ServerBuilder};
@@ -23,7 +23,8 @@ use tower_service::Service;
 
 use crate::BoxError;
 use crate::protocol::{
-    GRPC_STATUS, Head, IMPLIED_HEADERS, MAX_METADATA_ENTRIES, METHOD, Part, append, next_chunk,
+    GRPC_STATUS, Head, IMPLIED_HEADERS, MAX_METADATA_ENTRIES, METHOD, Metadata, Part, append,
+    next_chunk,
 };
 use crate::status::{failure_of, status_of};
 
@@ -33,9 +34,6 @@ const MAX_HELD_BYTES: usize = 16 << 10;
 /// The chunk length that a caller asks for is clamped to this range.
 const MIN_CHUNK_BYTES: usize = 1 << 10;
 const MAX_CHUNK_BYTES: usize = 1 << 20;
-
-/// What a part takes beside its data, unless it has metadata.
-const PART_OVERHEAD_BYTES: usize = 8;
 
 /// Adds the gRPC methods of `service` to a server. That is tonic's `Routes`, one generated server,
 /// or either in tower layers.
@@ -62,7 +60,8 @@ where
             let (reading, request_end) = oneshot::channel();
             let responding = {
                 let ready = poll_fn(|cx| service.poll_ready(cx)).await.map_err(into_status);
-                let request = request_of(&call, RequestBody { chunks, reading: Some(reading) })?;
+                let request =
+                    request_of(&call, RequestBody(Some(Reading { chunks, _end: reading })))?;
                 ready.map(|()| service.call(request))
             };
             let (head, body) = {
@@ -114,18 +113,31 @@ fn request_of(call: &Arc<CallContext>, body: RequestBody) -> Result<Request<Body
     *request.method_mut() = Method::POST;
     *request.version_mut() = http::Version::HTTP_2;
     *request.uri_mut() = path.into();
-    let headers = request.headers_mut();
-    for (name, value) in call.headers() {
-        // A header that is not valid in HTTP is meant for a shardwire interceptor, and is left out.
-        append(headers, name.as_bytes(), value).ok();
-    }
-    for (name, value) in IMPLIED_HEADERS {
-        headers.try_entry(name).ok().map(|entry| entry.or_try_insert(value).is_ok());
-    }
+    *request.headers_mut() = metadata_of(call);
     let remote_addr = call.peer().address().parse().ok();
     request.extensions_mut().insert(TcpConnectInfo { local_addr: None, remote_addr });
     request.extensions_mut().insert(CallInfo(Arc::downgrade(call)));
     Ok(request)
+}
+
+/// The call's headers as gRPC metadata.
+///
+/// A header that HTTP/2 forbids is meant for a shardwire interceptor. It is left out together with
+/// all others of its name, so that a handler never reads another value than an interceptor checked.
+fn metadata_of(call: &CallContext) -> HeaderMap {
+    let (mut metadata, mut left_out) = (HeaderMap::new(), Vec::new());
+    for (name, value) in call.headers() {
+        if append(&mut metadata, name.as_bytes(), value).is_err() {
+            left_out.extend(HeaderName::from_lowercase(name.as_bytes()));
+        }
+    }
+    for name in left_out {
+        metadata.remove(name);
+    }
+    for (name, value) in IMPLIED_HEADERS {
+        metadata.try_entry(name).ok().map(|entry| entry.or_try_insert(value).is_ok());
+    }
+    metadata
 }
 
 /// The first part of a response, and its body.
@@ -159,7 +171,11 @@ async fn send_response(
     let early_code = part.head.as_ref().and_then(|head| code_in(&head.headers.0));
     let trailers = send_data(body, &mut part, &mut answers, call).await?;
     let code = early_code.or_else(|| code_in(&trailers)).unwrap_or(tonic::Code::Unknown);
-    part.trailers = Some(trailers.into());
+    let trailers = Metadata::from(trailers);
+    if !part.data.is_empty() && part.most_bytes() + trailers.most_bytes() > part_bytes(&answers) {
+        send(&mut answers, &mut part).await?;
+    }
+    part.trailers = Some(trailers);
     if code == tonic::Code::Ok && request_end.try_recv() != Err(TryRecvError::Empty) {
         return Ok(part);
     }
@@ -179,8 +195,7 @@ async fn send_data(
     answers: &mut ChunkSender<Part>,
     call: &CallContext,
 ) -> Result<HeaderMap, Failure> {
-    let chunk_bytes =
-        answers.chunk_bytes().clamp(MIN_CHUNK_BYTES, MAX_CHUNK_BYTES) - PART_OVERHEAD_BYTES;
+    let chunk_bytes = part_bytes(answers);
     let mut body = pin!(body);
     loop {
         let frame = match poll_fn(|cx| Poll::Ready(body.as_mut().poll_frame(cx))).await {
@@ -207,15 +222,20 @@ async fn send_data(
             },
         };
         while !data.is_empty() {
-            if !part.data.is_empty() {
+            if !part.data.is_empty() || part.most_bytes() >= chunk_bytes {
                 send(answers, part).await?;
             }
-            part.data = next_chunk(&mut data, chunk_bytes);
+            part.data = next_chunk(&mut data, chunk_bytes - part.most_bytes());
         }
         if part.data.len() > MAX_HELD_BYTES {
             send(answers, part).await?;
         }
     }
+}
+
+/// How long a part may be. Only metadata that is longer by itself makes one exceed this.
+fn part_bytes(answers: &ChunkSender<Part>) -> usize {
+    answers.chunk_bytes().clamp(MIN_CHUNK_BYTES, MAX_CHUNK_BYTES)
 }
 
 /// Takes `part`. The future is boxed, since a unary call never needs it, and a handler's own future
@@ -231,10 +251,13 @@ fn code_in(metadata: &HeaderMap) -> Option<tonic::Code> {
     metadata.get(GRPC_STATUS).map(|code| tonic::Code::from_bytes(code.as_bytes()))
 }
 
-struct RequestBody {
+/// Empty once the request has ended, so that a request which is kept does not keep its call running.
+struct RequestBody(Option<Reading>);
+
+struct Reading {
     chunks: ChunkReceiver<Raw>,
-    /// Dropped once nobody reads the chunks any more.
-    reading: Option<oneshot::Sender<()>>,
+    /// Dropping it says that nobody reads the chunks any more.
+    _end: oneshot::Sender<()>,
 }
 
 impl HttpBody for RequestBody {
@@ -245,9 +268,10 @@ impl HttpBody for RequestBody {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-        let chunk = self.chunks.poll_next_unpin(cx);
+        let Some(reading) = &mut self.0 else { return Poll::Ready(None) };
+        let chunk = reading.chunks.poll_next_unpin(cx);
         if matches!(chunk, Poll::Ready(None | Some(Err(_)))) {
-            self.reading = None;
+            self.0 = None;
         }
         chunk.map_ok(|chunk| Frame::data(chunk.into_inner().0)).map_err(|failure| {
             match failure.code() {

@@ -6,3 +6,4 @@ mod ecosystem;
 mod edges;
 mod failures;
 mod support;
+mod unusual;

@@ -1,0 +1,248 @@
+//! What the bridge promises when a peer, a setting or a thread is unusual.
+
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Wake};
+use std::time::Duration;
+
+use futures_util::stream;
+use shardwire::breaker::Breaker;
+use shardwire::wire::Raw;
+use shardwire::{Bytes, Client, Config, DuplexAction, Failure, Remote, Server, ServerBuilder};
+use tokio::time::{Instant, sleep, timeout};
+use tonic::{Code, Request, Response, Status, Streaming};
+
+use crate::support::*;
+
+const METHOD: DuplexAction<(), Raw, Raw, Raw> = DuplexAction::prefix("/");
+const LONG: Duration = Duration::from_secs(120);
+
+fn plain() -> ServerBuilder {
+    Server::builder(Config::default())
+}
+
+fn piped(server: ServerBuilder, client: Config) -> (Client, Remote) {
+    let server = server.build().unwrap();
+    let client = Client::builder(client).dialer(move |_| server.pipe()).build().unwrap();
+    let remote = client.remote("pipe");
+    (client, remote)
+}
+
+/// Notes the tenant that its metadata names.
+struct Tenants(Arc<Mutex<Vec<String>>>);
+
+#[tonic::async_trait]
+impl Tested for Tenants {
+    async fn nothing(&self, request: Request<Empty>) -> Result<Response<Empty>, Status> {
+        let tenant = request.metadata().get("tenant").map(|it| it.to_str().unwrap().to_owned());
+        self.0.lock().unwrap().extend(tenant);
+        Ok(Response::new(Empty {}))
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn grp_1_a_handler_sees_the_header_that_the_interceptor_has_checked() {
+    let served = Arc::new(Mutex::new(Vec::new()));
+    let server = plain().intercept(|call| match call.header("tenant").map(str::trim) {
+        Some("mine") => Ok(()),
+        _ => Err(Failure::permanent(shardwire::Code::DENIED, "not your tenant")),
+    });
+    let server = shardwire_tonic::serve(server, TestedServer::new(Tenants(served.clone())));
+    let (_client, node) = piped(server, Config::default());
+    let cases: [&[(&str, &str)]; 4] = [
+        &[("tenant", "mine")],
+        &[("tenant", "refused")],
+        &[("Tenant", "other-by-case"), ("tenant", "mine")],
+        &[("tenant", "mine\n"), ("tenant", "other-by-dropping")],
+    ];
+    for headers in cases {
+        let mut call = node.duplex(METHOD, ()).named("/interop.Tested/Nothing");
+        for &(name, value) in headers {
+            call = call.header(name, value);
+        }
+        let (sink, answers) = call.only_chunk(Raw(Bytes::from_static(&[0; 5]))).await.unwrap();
+        sink.end();
+        timeout(LONG, answers.reply()).await.unwrap().ok();
+    }
+    let served = served.lock().unwrap();
+    assert_eq!(*served, ["mine", "mine"]);
+}
+
+async fn large_call(server: Config, client: Config) {
+    let mut link = Simulated::start(Server::builder(server), client).await;
+    let answer = timeout(LONG, link.grpc.unary(ask(3 << 20, &[3 << 20]))).await.unwrap();
+    answer.map(drop).map_err(|it| format!("{:?}: {}", it.code(), it.message())).unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_large_response_passes_when_the_clients_chunk_is_its_message_limit() {
+    let client = Config::default().max_message_bytes(128 << 10).chunk_bytes(128 << 10);
+    large_call(Config::default(), client).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_large_response_passes_a_small_hard_send_budget() {
+    let server = Config::default().send_budget(Breaker::new(128 << 10)).chunk_bytes(16 << 10);
+    large_call(server, Config::default()).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_large_request_passes_a_small_hard_send_budget() {
+    large_call(Config::default(), Config::default().send_budget(Breaker::new(128 << 10))).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_large_request_passes_a_small_budget_whatever_the_clients_chunks() {
+    let client = Config::default().chunk_bytes(1 << 20).window_bytes(4 << 20);
+    large_call(Config::default().budget(Breaker::new(1 << 20)), client).await;
+}
+
+/// Opens `rounds` times `each` streams that send one message and go quiet.
+async fn beside_quiet_request_streams(client: Config, rounds: usize, each: usize) {
+    let mut link = Simulated::start(plain(), client).await;
+    let began = Instant::now();
+    link.grpc.unary(ask(300_000, &[])).await.unwrap();
+    let alone = began.elapsed();
+    let (mut quiet, mut slowest, mut most_held) = (Vec::new(), Duration::ZERO, 0);
+    for _ in 0..rounds {
+        let began = Instant::now();
+        let open = async |_| {
+            let (sender, asks) = open_stream();
+            sender.send(ask(300_000, &[1])).unwrap();
+            let mut answers = link.grpc.clone().duplex(asks).await.unwrap().into_inner();
+            answers.message().await.unwrap();
+            (sender, answers)
+        };
+        let opening = futures_util::future::join_all((0..each).map(open));
+        quiet.push(timeout(LONG, opening).await.unwrap());
+        slowest = slowest.max(began.elapsed());
+        most_held = most_held.max(link.client.stats().send_budget.used_bytes);
+        let began = Instant::now();
+        timeout(LONG, link.grpc.unary(ask(300_000, &[]))).await.unwrap().unwrap();
+        slowest = slowest.max(began.elapsed());
+    }
+    let what = format!("alone {alone:?}, at worst {slowest:?}, with {most_held} bytes claimed");
+    assert!(slowest <= alone + 10 * ROUND_TRIP, "{what}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn quiet_request_streams_stall_no_other_call() {
+    beside_quiet_request_streams(Config::default(), 7, 100).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn quiet_request_streams_stall_no_other_call_with_one_budget() {
+    let budget = Breaker::new(32 << 20);
+    let client = Config::default().budget(budget.clone()).send_budget(budget);
+    beside_quiet_request_streams(client, 10, 10).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_have_returned_hold_nothing_whatever_the_server_does() {
+    // A whole, successful response as a chunk, and then never a reply.
+    let part = [&[1, 0xc8, 1, 0, 5, 0, 0, 0, 0, 0, 1, 1, 11][..], b"grpc-status", &[1, b'0']];
+    let part = Raw(Bytes::from(part.concat()));
+    let stuck = plain().handle_duplex(METHOD, move |(), _, mut answers, _| {
+        let part = part.clone();
+        async move {
+            answers.send(part).await?;
+            answers.release_reserved();
+            std::future::pending::<Result<Raw, Failure>>().await
+        }
+    });
+    let (stuck, healthy) = (stuck.build().unwrap(), plain());
+    let healthy = shardwire_tonic::serve(healthy, Obedient::new().0).build().unwrap();
+    let client = Client::builder(Config::default().budget(Breaker::new(2 << 20)))
+        .dialer(move |address| if &*address == "stuck" { stuck.pipe() } else { healthy.pipe() });
+    let client = client.build().unwrap();
+    let grpc = |address| TestedClient::new(shardwire_tonic::Channel::new(client.remote(address)));
+    grpc("healthy").nothing(Empty {}).await.unwrap();
+    let mut returned = 0;
+    while returned < 100
+        && matches!(timeout(LONG, grpc("stuck").nothing(Empty {})).await, Ok(Ok(_)))
+    {
+        returned += 1;
+    }
+    assert!(returned > 0);
+    sleep(LONG).await;
+    let other = timeout(LONG, grpc("healthy").nothing(Empty {})).await.unwrap();
+    let other = other.map(drop).map_err(|it| it.message().to_owned());
+    assert_eq!((client.stats().calls, other), (0, Ok(())), "two minutes after {returned} calls");
+}
+
+fn block_on<F: Future>(future: F) -> F::Output {
+    struct Unpark(std::thread::Thread);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    let waker = Arc::new(Unpark(std::thread::current())).into();
+    let (mut future, began) = (std::pin::pin!(future), std::time::Instant::now());
+    loop {
+        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return output;
+        }
+        assert!(began.elapsed() < Duration::from_secs(20), "it hangs");
+        std::thread::park_timeout(Duration::from_secs(1));
+    }
+}
+
+/// tonic's clients work on any thread, as under `futures::executor::block_on`.
+#[tokio::test]
+async fn a_client_on_a_thread_of_its_own_gets_an_error_status() {
+    for (transport, name) in [(Transport::Tonic, "tonic"), (Transport::Shardwire, "bridge")] {
+        let (mut client, _events) = transport.start().await;
+        client.nothing(Empty {}).await.unwrap();
+        let (done, ended) = tokio::sync::oneshot::channel();
+        std::thread::spawn(move || {
+            block_on(client.unary(ask(1, &[1]))).unwrap();
+            let failing = Ask { code: Code::NotFound.into(), ..Ask::default() };
+            done.send(block_on(client.unary(failing)).unwrap_err().code()).unwrap();
+        });
+        assert_eq!(timeout(LONG, ended).await.unwrap().ok(), Some(Code::NotFound), "{name}");
+    }
+}
+
+/// A handler that drops its request stream has the caller's chunks declined.
+#[tokio::test(start_paused = true)]
+async fn declined_chunks_are_no_error_for_a_grpc_caller() {
+    struct First;
+
+    #[tonic::async_trait]
+    impl Tested for First {
+        async fn gather(&self, request: Request<Streaming<Ask>>) -> Result<Response<Sum>, Status> {
+            request.into_inner().message().await?;
+            sleep(Duration::from_secs(1)).await;
+            Ok(Response::new(Sum { bytes: 7 }))
+        }
+    }
+    let server = shardwire_tonic::serve(plain(), TestedServer::new(First));
+    let (client, node) = piped(server, Config::default());
+    let mut grpc = TestedClient::new(shardwire_tonic::Channel::new(node));
+    let sum = timeout(LONG, grpc.gather(stream::repeat(ask(100_000, &[])))).await.unwrap();
+    assert_eq!(sum.unwrap().into_inner().bytes, 7);
+    sleep(Duration::from_secs(1)).await;
+    assert_eq!((client.stats().calls, client.stats().calls_failed_total), (0, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_stream_that_was_read_to_its_end_and_is_kept_is_no_running_call() {
+    struct Keeping(Mutex<Vec<Request<Streaming<Ask>>>>);
+
+    #[tonic::async_trait]
+    impl Tested for Keeping {
+        async fn gather(&self, mut it: Request<Streaming<Ask>>) -> Result<Response<Sum>, Status> {
+            while it.get_mut().message().await?.is_some() {}
+            self.0.lock().unwrap().push(it);
+            Ok(Response::new(Sum::default()))
+        }
+    }
+    let server = Server::builder(Config::default().max_calls(8));
+    let server = shardwire_tonic::serve(server, TestedServer::new(Keeping(Mutex::default())));
+    let (_client, node) = piped(server, Config::default());
+    let mut grpc = TestedClient::new(shardwire_tonic::Channel::new(node));
+    for number in 0..20 {
+        let sum = timeout(LONG, grpc.gather(stream::iter([ask(1, &[])]))).await.unwrap();
+        sum.unwrap_or_else(|status| panic!("call {number}: {}", status.message()));
+    }
+}
