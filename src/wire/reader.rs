@@ -10,6 +10,12 @@ use crate::util::saturating_usize;
 
 pub(crate) const DEFAULT_MAX_DEPTH: usize = 128;
 
+/// A large item counts as one more level of nesting for each so many of its bytes.
+const ITEM_BYTES_PER_LEVEL: usize = 1024;
+
+/// No one value counts as more levels than this, so that a type of any size can be received.
+pub(super) const MOST_LEVELS: usize = 32;
+
 /// What an allocator spends on each allocation, beyond the bytes asked for.
 const ALLOCATION_OVERHEAD_BYTES: usize = 16;
 
@@ -66,6 +72,16 @@ impl<'a> Reader<'a> {
         read: impl FnOnce(&mut Self) -> Result<T, DecodeError>,
     ) -> Result<T, DecodeError> {
         self.descend_by(1, read)
+    }
+
+    /// Runs `read` inside a list, a map or a box of `Item`s. An item is built on the stack, so a large
+    /// one counts as several levels.
+    #[inline]
+    pub(super) fn descend_into<Item, T>(
+        &mut self,
+        read: impl FnOnce(&mut Self) -> Result<T, DecodeError>,
+    ) -> Result<T, DecodeError> {
+        self.descend_by((1 + size_of::<Item>() / ITEM_BYTES_PER_LEVEL).min(MOST_LEVELS), read)
     }
 
     #[inline]

@@ -268,3 +268,20 @@ fn many_strings_are_charged_exactly_and_fit_a_budget_that_has_just_the_room() {
     assert_eq!(tight.used(), 63 << 20);
     assert_eq!(tight.stats()[0].trips, 0);
 }
+
+#[test]
+fn large_items_count_as_more_levels_so_that_nesting_cannot_overflow_the_stack() {
+    #[derive(shardwire::Message)]
+    struct Page {
+        data: [u8; 8192],
+        next: Option<Box<Page>>,
+    }
+    let decode = |depth| {
+        let mut message = [&[0; 8192][..], &[1]].concat().repeat(depth);
+        *message.last_mut().unwrap() = 0;
+        let decoded = wire::from_bytes::<Page>(&message.into(), LATEST, &Breaker::new(64 << 20));
+        decoded.map(drop).map_err(|error| error.kind())
+    };
+    assert_eq!(decode(10), Ok(()));
+    assert_eq!(decode(127), Err(DecodeErrorKind::TooDeep));
+}
