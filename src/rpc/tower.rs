@@ -98,7 +98,11 @@ impl ServerBuilder {
 
 fn into_failure(error: impl Into<Box<dyn Error + Send + Sync>>) -> Failure {
     let error = error.into();
-    let mut causes = std::iter::successors(Some(&*error as &dyn Error), |&cause| cause.source());
+    let mut causes = std::iter::successors(Some(&*error as &dyn Error), |&cause| {
+        // The source of an I/O error is not the error that it holds, but the source of that.
+        let held = cause.downcast_ref().and_then(std::io::Error::get_ref);
+        held.map(|held| held as &dyn Error).or_else(|| cause.source())
+    });
     let failure = causes.find_map(|cause| cause.downcast_ref().cloned());
     failure.unwrap_or_else(|| Failure::permanent(Code::INTERNAL, &error))
 }

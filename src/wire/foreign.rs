@@ -52,6 +52,9 @@ impl<T: prost::Message + Default> Decode for Prost<T> {
 /// The budget counts the text, and as much again for what decoding builds. serde does not say what
 /// it allocates, and a tree of tiny values takes many times its length, which is not counted.
 ///
+/// JSON has no infinity and no NaN. serde writes them as `null`, which an `Option` reads as `None`
+/// and a plain float refuses.
+///
 /// ```
 /// use shardwire::{Action, wire::Json};
 ///

@@ -190,3 +190,14 @@ async fn hits_of_a_list_that_the_caller_did_not_ask_for_are_dropped() {
     result.push("0", "not wanted");
     assert_eq!(ranked_docs(&result, 0), [b"wanted"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_services_io_error_keeps_the_failure_that_it_holds() {
+    let failing = tower::service_fn(async |_: Bytes| {
+        Err::<Bytes, _>(std::io::Error::other(Failure::temporary(Code::UNAVAILABLE, "retry")))
+    });
+    let server = Server::builder(Config::default()).handle_service(ECHO, failing);
+    let link = Link::simulated(server, Config::default());
+    let failure = link.node.call(ECHO, Bytes::new()).await.unwrap_err();
+    assert_eq!((failure.code(), failure.is_temporary()), (Code::UNAVAILABLE, true));
+}

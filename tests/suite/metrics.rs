@@ -89,3 +89,17 @@ async fn a_dropped_clients_budget_is_not_exported_as_used_for_ever() {
     assert_eq!(budget.used(), 0);
     assert_eq!(budget_gauges(&recorder.handle().render(), "used_bytes"), [0.0]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn two_children_of_one_name_add_up() {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _recording = metrics::set_default_local_recorder(&recorder);
+    let server = service(with_budget(8 * MIB).export_metrics()).build().unwrap();
+    let children = [(); 2].map(|()| server.budget().child("tenant", MIB));
+    let _held = [children[0].try_reserve(500_000).unwrap(), children[1].try_reserve(1).unwrap()];
+    sleep(Duration::from_secs(3)).await;
+    let page = recorder.handle().render();
+    let is_it = |it: &&str| it.starts_with("shardwire_budget_used_bytes") && it.contains("tenant");
+    let value = |line: &str| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap();
+    assert_eq!(page.lines().filter(is_it).map(value).sum::<f64>(), 500_001.0);
+}

@@ -1,5 +1,6 @@
 //! Observers hear of every call's end, once, on both sides.
 
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -192,4 +193,22 @@ async fn a_write_that_fails_after_its_caller_has_gone_is_heard_as_failed() {
     timeout(Duration::from_secs(1), link.node.call(WRITE, ()).into_future()).await.unwrap_err();
     sleep(Duration::from_secs(2)).await;
     assert_eq!(observed.only().await.code, Some(Code::INTERNAL));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_observer_learns_whose_call_a_later_interceptor_refused() {
+    struct Tenant(&'static str);
+    let heard = Arc::new(Mutex::new(Vec::new()));
+    let noted = heard.clone();
+    let server = service(Config::default())
+        .intercept(|call| {
+            call.insert_extension(Tenant("a"));
+            Ok(())
+        })
+        .intercept(|_| Err(Failure::temporary(Code::OVER_BUDGET, "over quota")))
+        .observe(move |call| noted.lock().unwrap().push(call.extension::<Tenant>().map(|it| it.0)));
+    let link = Link::simulated(server, Config::default());
+    link.node.call(BYTES, 1).await.unwrap_err();
+    settle().await;
+    assert_eq!(*heard.lock().unwrap(), [Some("a")]);
 }

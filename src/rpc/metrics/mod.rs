@@ -15,6 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 use self::budgets::{Direction, Series};
 use super::observers::{EndedCall, Observers};
 use super::stats::{Counters, Stats};
+use crate::breaker::BudgetStats;
 use crate::connection::Config;
 use crate::failure::{CODES, Code};
 use crate::util::lock;
@@ -153,7 +154,8 @@ impl State {
     }
 
     fn report_budgets(&mut self, stats: &Stats) {
-        let received = stats.budgets.iter().map(|budget| (Direction::Receive, budget));
+        let by_path = sum_by_path(&stats.budgets);
+        let received = by_path.values().map(|budget| (Direction::Receive, budget));
         let is_first = self.budgets.is_empty();
         let mut known = mem::take(&mut self.budgets);
         for (direction, budget) in received.chain([(Direction::Send, &stats.send_budget)]) {
@@ -166,6 +168,22 @@ impl State {
             self.budgets.insert(key, series);
         }
     }
+}
+
+/// Children of one name have the same labels, and so add up.
+fn sum_by_path(budgets: &[BudgetStats]) -> BTreeMap<&str, BudgetStats> {
+    let mut sums = BTreeMap::new();
+    for budget in budgets {
+        let add = |sum: &mut BudgetStats| {
+            sum.limit_bytes = sum.limit_bytes.saturating_add(budget.limit_bytes);
+            sum.used_bytes += budget.used_bytes;
+            sum.peak_bytes += budget.peak_bytes;
+            sum.waiters += budget.waiters;
+            sum.trips += budget.trips;
+        };
+        sums.entry(&*budget.path).and_modify(add).or_insert_with(|| budget.clone());
+    }
+    sums
 }
 
 /// Reports the last counts, and takes its calls and connections out of the node's.

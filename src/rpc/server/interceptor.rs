@@ -82,14 +82,15 @@ pub(super) fn intercept(
     spans: &mut Vec<Span>,
 ) -> Result<(), Failure> {
     let mut incoming = IncomingCall { call, extensions: Extensions::default(), spans };
-    for interceptor in interceptors {
+    let verdict = interceptors.iter().try_for_each(|interceptor| {
         let earlier = incoming.spans.clone();
-        within(&earlier, || interceptor(&mut incoming))?;
-    }
+        within(&earlier, || interceptor(&mut incoming))
+    });
+    // Observers see the extensions of a call that was refused, too.
     if let Some(extras) = &call.0.extras {
         extras.extensions.get_or_init(|| incoming.extensions);
     }
-    Ok(())
+    verdict
 }
 
 pub(super) fn within<T>(spans: &[Span], work: impl FnOnce() -> T) -> T {
