@@ -384,6 +384,7 @@ codes! {
     /// Writes are blocked.
     22 => BLOCKED,
     /// The handler takes no more chunks. The call has not failed, and its reply can be read.
+    /// A caller that gets this code in a FAILURE reports `INTERNAL` instead.
     23 => DECLINED,
 }
 

@@ -182,7 +182,13 @@ impl Class {
                 .saturating_sub(received)
                 .min(first_credit_mark.saturating_sub(first_credit)),
             Self::ReadAhead => read_ahead_mark.saturating_sub(received),
-            Self::Stream => stream_mark.saturating_sub(received),
+            Self::Stream => {
+                // Unsent answers and connections are outside its mark, but take room too.
+                let unused_reserve = reserve.saturating_sub(urgent);
+                let below_reserve =
+                    Self::UrgentReserve.below_top(limit, usage).saturating_sub(unused_reserve);
+                stream_mark.saturating_sub(received).min(below_reserve)
+            }
             Self::Connection | Self::LastConnection => {
                 (limit / PARTS_FOR_CONNECTIONS).saturating_sub(usage.of(Category::Connections))
             }

@@ -72,7 +72,7 @@ impl<S: Side> Connection<S> {
     /// Sends a PING behind all that is in a batch by now. Tokens must rise.
     pub fn ping(&mut self, token: u64) {
         if matches!(self.common.phase, Phase::Open) {
-            self.common.control.push_ping(token);
+            self.common.ping(token);
         }
     }
 }

@@ -13,7 +13,7 @@ use super::deframer::Deframer;
 use super::learned_window::LearnedWindow;
 use super::liveness::Liveness;
 use super::refusals::Refusals;
-use super::round_trip::{Moment, PeerResponse, RoundTrip};
+use super::round_trip::{Moment, PeerResponse, PingToken, RoundTrip};
 use super::scheduler::{Limits, Pace, Scheduler};
 use super::timers::Timers;
 use super::writing::Writing;
@@ -28,9 +28,6 @@ use crate::wire::Versions;
 /// blocked write: once they are more than this many, and take more than this part of what is free.
 const MAX_BLOCKED_ANSWERS: usize = 64;
 const PARTS_OF_FREE_BUDGET: usize = 64;
-
-/// The token of a PING that only asks whether the peer is there, and how far away.
-pub(super) const PROBE_TOKEN: u64 = 0;
 
 #[derive(Debug)]
 pub(super) enum Phase {
@@ -60,7 +57,8 @@ pub struct CommonState {
     pub(super) began: Instant,
     /// When a frame of a call was last made ready to be written.
     pub(super) last_used: Option<Instant>,
-    /// The highest token that a PONG has had.
+    /// The latest tick of the send budget that a PING has had, and the highest that a PONG has.
+    pinged_tick: u64,
     pub(super) answered_ping: u64,
     /// How many bytes have been read and written in all.
     pub(super) carried_bytes: u64,
@@ -88,6 +86,7 @@ impl CommonState {
             timers: Timers::default(),
             began: now,
             last_used: None,
+            pinged_tick: 0,
             answered_ping: 0,
             carried_bytes: 0,
             codecs: AvailableCodecs::default(),
@@ -167,6 +166,7 @@ impl CommonState {
         let (answers, bytes) = self.scheduler.small_ends();
         let allowed = || self.config.budget.room(Class::Call) / PARTS_OF_FREE_BUDGET;
         self.refusals.is_backed_up()
+            || self.control.is_backed_up()
             || (answers > MAX_BLOCKED_ANSWERS && answers * ANSWER_BYTES + bytes > allowed())
     }
 
@@ -212,8 +212,20 @@ impl CommonState {
     }
 
     pub(super) fn probe(&mut self, now: Instant) {
-        self.control.push_ping(PROBE_TOKEN);
         self.round_trip.asked(Moment { time: now, carried_bytes: self.carried_bytes });
+        self.ping(self.pinged_tick);
+    }
+
+    pub(super) fn ping(&mut self, tick: u64) {
+        self.pinged_tick = tick;
+        self.control.push_ping(PingToken { probe: self.round_trip.probe_number(), tick }.into());
+    }
+
+    pub(super) fn handle_pong(&mut self, now: Instant, token: PingToken) {
+        self.answered_ping = self.answered_ping.max(token.tick);
+        if token.probe == self.round_trip.probe_number() {
+            self.answered(now, PeerResponse::Pong);
+        }
     }
 
     pub(super) fn answered(&mut self, now: Instant, answer: PeerResponse) {

@@ -8,6 +8,10 @@ use crate::breaker::Reservation;
 use crate::frame::{Flags, Header, Kind, PREAMBLE};
 use crate::wire::{self, Encode, Payload, Versions};
 
+/// END and NEED frames outlive their calls, and nothing pays for them. Beyond this much of them, a
+/// listener whose write is blocked stops reading.
+const BACKED_UP_BYTES: usize = 4096;
+
 #[derive(Debug, Default)]
 pub(super) struct Control {
     encoded: Vec<u8>,
@@ -49,7 +53,7 @@ impl Control {
     }
 
     pub(super) fn push_ping(&mut self, token: u64) {
-        self.ping = self.ping.max(Some(token));
+        self.ping = Some(token);
     }
 
     pub(super) fn push_pong(&mut self, token: u64) {
@@ -59,6 +63,10 @@ impl Control {
     /// Drops what only an open connection needs.
     pub(super) fn close(&mut self) {
         (self.acks, self.ping, self.pong, self.charge) = Default::default();
+    }
+
+    pub(super) fn is_backed_up(&self) -> bool {
+        self.encoded.len() > BACKED_UP_BYTES
     }
 
     pub(super) fn is_empty(&self) -> bool {

@@ -66,6 +66,8 @@ struct UnfinishedMessage {
     owed_bytes: usize,
     /// What the connection has carried since the message last brought what it owed.
     passed_over_bytes: usize,
+    /// Whether it has had a second period since then, because input was waiting to be read.
+    was_excused: bool,
 }
 
 /// A message's buffer, lent to the driver so that it can read into it without a copy or a lock.
@@ -161,6 +163,7 @@ impl Deframer {
             due: after(now, config.arrival_period),
             owed_bytes: config.min_arrival_bytes,
             passed_over_bytes: 0,
+            was_excused: false,
         });
     }
 
@@ -211,6 +214,14 @@ impl Deframer {
             if has_stepped && before / MAX_ROUNDS_PASSED_OVER < round {
                 partial.due = after(now, config.arrival_period);
             }
+        }
+    }
+
+    /// Gives each overdue message one more period. It gets no third, or a peer could keep one
+    /// unfinished for ever behind a flood of other frames.
+    pub(super) fn excuse_overdue(&mut self, config: &Config, now: Instant) {
+        for partial in self.partial.iter_mut().filter(|it| it.due <= now && !it.was_excused) {
+            (partial.due, partial.was_excused) = (after(now, config.arrival_period), true);
         }
     }
 
@@ -339,6 +350,7 @@ impl UnfinishedMessage {
         self.owed_bytes = self.owed_bytes.saturating_sub(bytes);
         if self.owed_bytes == 0 {
             (self.owed_bytes, self.passed_over_bytes) = (config.min_arrival_bytes, 0);
+            self.was_excused = false;
             self.due = after(now, config.arrival_period);
         }
     }

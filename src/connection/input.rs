@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use byteorder::{BigEndian, ByteOrder};
 
-use super::common::{PROBE_TOKEN, Phase};
+use super::common::Phase;
 use super::compressor::{Deflated, Inflated};
 use super::deframer::{Lent, Step};
 use super::round_trip::PeerResponse;
@@ -190,14 +190,7 @@ impl<S: Side> Connection<S> {
                 }
             }
             Kind::Ping => common.control.push_pong(BigEndian::read_u64(body)),
-            Kind::Pong => {
-                let token = BigEndian::read_u64(body);
-                common.answered_ping = common.answered_ping.max(token);
-                common.answered(
-                    now,
-                    if token == PROBE_TOKEN { PeerResponse::Pong } else { PeerResponse::Other },
-                );
-            }
+            Kind::Pong => common.handle_pong(now, BigEndian::read_u64(body).into()),
             _ => self.side.handle_control(common, now, header, body)?,
         }
         Ok(())

@@ -274,6 +274,12 @@ impl<S: Side> Connection<S> {
         self.common.timers.first().map(|(due, _)| due)
     }
 
+    /// Call before [`Connection::handle_timeout`] if input is waiting to be read. This node may have
+    /// stood still, and what a message lacks may be in that input.
+    pub fn handle_unread_input(&mut self, now: Instant) {
+        self.common.deframer.excuse_overdue(&self.common.config, now);
+    }
+
     pub fn handle_timeout(&mut self, now: Instant) {
         if let Err(failure) = self.common.check_timeouts(now) {
             return self.close(failure);

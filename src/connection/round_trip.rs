@@ -15,6 +15,8 @@ const UNQUEUED_BYTES: u64 = 32 << 10;
 pub(super) struct RoundTrip {
     /// When the oldest HELLO or PING was sent that has no response yet.
     asked: Option<Moment>,
+    /// That of the latest measure. It wraps.
+    probe_number: u16,
     latest: Duration,
     measured: Instant,
     /// The measure that has had the least time in queues, and when it was taken.
@@ -27,6 +29,28 @@ pub(super) struct Moment {
     pub time: Instant,
     /// All that the connection had read and written by then.
     pub carried_bytes: u64,
+}
+
+/// What a PING carries, and its PONG brings back. A peer may answer only the latest PING, so each
+/// has the latest of both numbers.
+#[derive(Clone, Copy)]
+pub(super) struct PingToken {
+    /// Which measure it is for, so that a late PONG is not taken for that of a later one.
+    pub probe: u16,
+    /// When the send budget last wanted a PING.
+    pub tick: u64,
+}
+
+impl From<PingToken> for u64 {
+    fn from(token: PingToken) -> Self {
+        token.tick << u16::BITS | Self::from(token.probe)
+    }
+}
+
+impl From<u64> for PingToken {
+    fn from(token: u64) -> Self {
+        Self { probe: token as u16, tick: token >> u16::BITS }
+    }
 }
 
 /// What has come from the peer.
@@ -46,6 +70,7 @@ impl RoundTrip {
     pub(super) fn new(now: Instant) -> Self {
         Self {
             asked: Some(Moment { time: now, carried_bytes: 0 }),
+            probe_number: 0,
             latest: Duration::ZERO,
             measured: now,
             shortest: None,
@@ -54,7 +79,13 @@ impl RoundTrip {
     }
 
     pub(super) fn asked(&mut self, now: Moment) {
-        self.asked.get_or_insert(now);
+        if self.asked.is_none() {
+            (self.asked, self.probe_number) = (Some(now), self.probe_number.wrapping_add(1));
+        }
+    }
+
+    pub(super) fn probe_number(&self) -> u16 {
+        self.probe_number
     }
 
     pub(super) fn answered(&mut self, now: Moment, response: PeerResponse) {

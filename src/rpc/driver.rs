@@ -133,6 +133,9 @@ impl<E: Endpoint> Driver<'_, E> {
             }
             let expired = connection.poll_timeout().is_some_and(|deadline| deadline <= now);
             if expired {
+                if more_to_read {
+                    connection.handle_unread_input(now);
+                }
                 connection.handle_timeout(now);
             }
             // A call may have queued something since the last write.

@@ -1,16 +1,21 @@
-//! A reader's wait for room for the message that its sender is blocked on. Both ends of a call go
-//! through this.
+//! A reader's waits for room: for the message that its sender is blocked on, and for what a chunk
+//! decodes to. Both ends of a call go through these.
 
 use std::future::poll_fn;
 use std::pin::pin;
 use std::task::{Context, Poll, ready};
 
+use bytes::Bytes;
 use tokio::runtime::Handle;
 use tokio::time::sleep_until;
 
 use super::{current_runtime_number, now};
 use crate::breaker::waiter::{QueueTimer, Waiter};
 use crate::breaker::{Reservation, Trip};
+use crate::wire::DecodeError;
+
+/// The most room that a chunk waits for before its second try at decoding.
+const MAX_FIRST_WAIT_BYTES: usize = 64 << 10;
 
 /// A place in the budget's queue, while there is a message to wait for.
 #[derive(Default)]
@@ -41,6 +46,44 @@ impl RoomWait {
             Handle::try_current().as_ref().unwrap_or(runtime).spawn(serve_queue(timer));
         }
         reserved
+    }
+}
+
+/// A chunk that has come, but whose decoding found the budget full.
+///
+/// How much it needs is known only once it is decoded. So it queues for a little room and tries
+/// again, and each time for twice as much. It fails as any stream does, when the queue stands still.
+pub(super) struct UndecodedChunk {
+    pub bytes: Bytes,
+    /// Why the latest try failed.
+    pub error: DecodeError,
+    wanted_bytes: usize,
+    room_wait: RoomWait,
+}
+
+impl UndecodedChunk {
+    /// Keeps a chunk after a failed try, unless waiting cannot help.
+    pub(super) fn after_try(
+        earlier: Option<Box<Self>>,
+        bytes: Bytes,
+        error: DecodeError,
+    ) -> Result<Box<Self>, DecodeError> {
+        let Some(trip) = error.trip().filter(|trip| trip.is_temporary()) else { return Err(error) };
+        let wanted_bytes = match earlier {
+            Some(earlier) => earlier.wanted_bytes.saturating_mul(2),
+            None => trip.wanted().clamp(1, MAX_FIRST_WAIT_BYTES),
+        };
+        Ok(Box::new(Self { bytes, error, wanted_bytes, room_wait: RoomWait::default() }))
+    }
+
+    /// Waits until another try is worth making, as the waiter that `begin` makes for so many bytes.
+    pub(super) fn poll_room(
+        &mut self,
+        cx: &mut Context<'_>,
+        runtime: &Handle,
+        begin: impl FnOnce(usize) -> Waiter,
+    ) -> Poll<Result<(), Trip>> {
+        self.room_wait.poll(cx, runtime, || begin(self.wanted_bytes)).map_ok(drop)
     }
 }
 

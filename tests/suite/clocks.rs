@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::future::join_all;
-use shardwire::frame::{FrameCodec, Kind};
+use shardwire::frame::{Frame, FrameCodec, Kind};
 use shardwire::testing::Shape;
 use shardwire::{Action, Bytes, Code, Config};
 use tokio::io::AsyncWriteExt;
@@ -126,4 +126,24 @@ async fn failures_that_arrive_restart_a_callers_write_clock() {
     let ends = join_all(ends).await.into_iter().map(|end| end.unwrap().unwrap_err());
     let lost = ends.filter(|end| end.code() == Code::CONNECTION_LOST).count();
     assert_eq!((lost, long), (0, Ok(())));
+}
+
+#[test]
+fn a_late_pong_is_not_taken_for_that_of_a_later_probe() {
+    let mut script = Script::caller(Config::default());
+    let ping_after_quiet = |script: &mut Script<_>| {
+        script.send([script::offset(Kind::Ping, 0, 0)]);
+        script.sent();
+        script.advance(5);
+        let [ping] = &script.sent()[..] else { panic!("expected one PING") };
+        Frame::new(Kind::Pong, 0, ping.body().clone())
+    };
+    let [first, second] = [(); 2].map(|()| ping_after_quiet(&mut script));
+    script.send([first]);
+    let third = ping_after_quiet(&mut script);
+    script.advance(1);
+    script.send([second]);
+    script.advance(6);
+    script.send([third]);
+    assert_eq!(script.end.round_trip(script.now).as_secs(), 7);
 }

@@ -51,8 +51,7 @@ async fn chunks_of_every_size_go_both_ways_in_order_through_small_budgets() {
 async fn a_request_carries_the_first_chunk_and_the_end_in_one_frame() {
     let link = Link::simulated(service(Config::default()), Config::default());
     let recorder = Recorder::watch(&link.network);
-    let mut upload = link.node.upload(PUT, ()).only_chunk(bytes(500)).await.unwrap();
-    assert_eq!(upload.send(bytes(1)).await.unwrap_err().code(), Code::DECLINED);
+    let upload = link.node.upload(PUT, ()).only_chunk(bytes(500)).await.unwrap();
     assert_eq!(*upload.finish().await.unwrap(), 500);
     assert_eq!(recorder.take_kinds(), [Kind::Request, Kind::Reply]);
 

@@ -362,7 +362,12 @@ impl Side for Caller {
         }
         let Some((key, call)) = self.find(header)? else { return Ok(()) };
         if header.kind == Kind::Failure {
-            let failure: Failure = control_body(header, body)?;
+            let mut failure: Failure = control_body(header, body)?;
+            if failure.code() == Code::DECLINED {
+                // A handler has passed on what an upload of its own was told. To this caller it
+                // would say that the call has not failed.
+                failure = failure.with_code(Code::INTERNAL);
+            }
             let never_ran = header.flags.contains(Flags::NEVER_RAN);
             self.end(common, key, Err(failure.with_never_ran(never_ran)), EndedBy::Listener);
         } else if let Some(length) = call.receiving.note_need(BigEndian::read_u64(body))? {

@@ -27,6 +27,10 @@ use crate::wire::{Reader, take_bytes};
 /// A connection with more calls than this leaves the last of the budget to other peers.
 const CROWDED_CALLS: usize = 64;
 
+/// So many calls of one connection can be essential at once. Further ones are ordinary, so that one
+/// peer cannot take the last of the budget with calls whose replies it never accepts.
+const MAX_ESSENTIAL_CALLS: usize = 64;
+
 /// What a call costs until its handler has ended: the task, its context, and a small future.
 const HANDLER_BYTES: usize = 1536;
 
@@ -110,9 +114,15 @@ impl Listener {
             // GOODBYE has told the caller that this one never runs.
             return Ok(None);
         }
-        match self.try_admit(common, header, arrived) {
+        let claimed = match claim_of(header) {
+            Admission::Essential if !self.has_room_for_essential() => Admission::Ordinary,
+            claimed => claimed,
+        };
+        match self.try_admit(common, header, claimed, arrived) {
             Ok(mut whole) => {
+                self.essential.extend((claimed == Admission::Essential).then_some(Key(id.0)));
                 let call = ListenerCall {
+                    claimed,
                     has_started: false,
                     intake: None,
                     sending: SendHalf::default(),
@@ -174,13 +184,19 @@ impl Listener {
         common.refusals.push(&common.config.budget, id, refusal)
     }
 
+    fn has_room_for_essential(&mut self) -> bool {
+        self.essential.retain(|&key| self.calls.get(key).is_some());
+        self.essential.len() < MAX_ESSENTIAL_CALLS
+    }
+
     fn try_admit(
         &self,
         common: &CommonState,
         header: Header,
+        claimed: Admission,
         arrived: bool,
     ) -> Result<Reservation, Failure> {
-        let (config, bytes, claimed) = (&common.config, header.message_bytes(), claim_of(header));
+        let (config, bytes) = (&common.config, header.message_bytes());
         check_length("the request", bytes, config.max_message_bytes)?;
         self.check_capacity(common, claimed, self.open)?;
         let class = self.unless_crowded(claimed.class_of_message(bytes, arrived));
@@ -205,10 +221,11 @@ impl Listener {
         open: usize,
     ) -> Result<(), Failure> {
         let max_calls = common.config.max_calls;
+        let with_urgent = max_calls.saturating_add(max_calls.div_ceil(PARTS_OF_MAX_CALLS));
         let most = match admission {
             Admission::Ordinary => max_calls,
-            Admission::Urgent => max_calls.saturating_add(max_calls.div_ceil(PARTS_OF_MAX_CALLS)),
-            Admission::Essential => return Ok(()),
+            Admission::Urgent => with_urgent,
+            Admission::Essential => with_urgent.saturating_add(MAX_ESSENTIAL_CALLS),
         };
         // A reply that waits for credit outlives its handler, and holds memory as one does.
         let running = self.running.max(open);
@@ -218,7 +235,7 @@ impl Listener {
             );
             return Err(Failure::temporary(Code::OVER_BUDGET, message));
         }
-        if common.writing.peer_has_stopped() {
+        if admission != Admission::Essential && common.writing.peer_has_stopped() {
             let message = "the caller is not reading its answers; retry when it has caught up";
             return Err(Failure::temporary(Code::OVER_BUDGET, message));
         }
@@ -267,7 +284,8 @@ impl Listener {
         header: Header,
         buffer: Buffer,
     ) -> Result<(), Failure> {
-        let (key, claimed) = (Key(header.call), claim_of(header));
+        let key = Key(header.call);
+        let Some(claimed) = self.calls.get(key).map(|call| call.claimed) else { return Ok(()) };
         let ActionTerms { admission, priority, .. } = self.terms_of(claimed, buffer.as_ref());
         let is_demoted = claimed != Admission::Ordinary && admission != claimed;
         let (bytes, buffer_charge) = match is_demoted || self.actions.moves_charges() {

@@ -25,7 +25,7 @@ use super::timers::CallClock;
 use super::{
     CallId, Cause, Config, Connection, IdMap, Key, Notice, Side, Transmit, handshake, violation,
 };
-use crate::breaker::Reservation;
+use crate::breaker::{Admission, Reservation};
 use crate::failure::{Code, Failure};
 use crate::frame::{Flags, Goodbye, Header, Kind};
 use crate::role::Role;
@@ -54,6 +54,8 @@ pub struct Listener {
     open: usize,
     /// Handlers that have not ended, cancelled ones included.
     running: usize,
+    /// The calls that were admitted as essential. Those that have ended are removed lazily.
+    essential: Vec<Key>,
     last_seen: CallId,
     last_started: CallId,
     draining: bool,
@@ -71,6 +73,8 @@ pub struct Listener {
 
 #[derive(Debug)]
 struct ListenerCall {
+    /// The terms on which it was admitted, before its action was known.
+    claimed: Admission,
     /// Whether its request has come, and been handed over.
     has_started: bool,
     /// Present while the caller may send anything but its REQUEST.
@@ -87,6 +91,7 @@ impl Connection<Listener> {
             calls: IdMap::default(),
             open: 0,
             running: 0,
+            essential: Vec::new(),
             last_seen: CallId::NONE,
             last_started: CallId::NONE,
             draining: false,

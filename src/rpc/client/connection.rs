@@ -205,6 +205,23 @@ impl CallerConnection {
         })
     }
 
+    /// Waits for the call to time out, for a reader that is not reading.
+    pub(super) fn poll_timed_out(&self, key: Key, waker: &Waker) -> Poll<Failure> {
+        let State { connection, readers, .. } = &mut *lock(&self.state);
+        if let Some(failure) = connection.failure(key).filter(|it| it.code() == Code::TIMED_OUT) {
+            return Poll::Ready(failure.clone());
+        }
+        readers.get_mut(key).into_iter().for_each(|reader| register(reader, Some(waker)));
+        Poll::Pending
+    }
+
+    /// Gives back the room that a sender has claimed for its next chunk.
+    pub(super) fn release_claim(&self, key: Key) {
+        self.with_state(LockHolder::Call, |State { senders, .. }| {
+            senders.get_mut(&key).map(|sender| sender.send_state.release_claim())
+        });
+    }
+
     /// See [`SendState::poll_claim`].
     pub(super) fn poll_claim(
         &self,

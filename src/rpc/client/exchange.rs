@@ -27,9 +27,9 @@ use crate::breaker::waiter::{Purpose, Waiter};
 use crate::connection::{CallOptions, Key, MESSAGE_BYTES, Received, Request};
 use crate::failure::{Code, Failure};
 use crate::rpc::driver::Endpoint;
-use crate::rpc::receiving::RoomWait;
+use crate::rpc::receiving::{RoomWait, UndecodedChunk};
 use crate::rpc::sending::Sendable;
-use crate::wire::{Decode, Encode, Reader, Versions};
+use crate::wire::{Decode, DecodeError, Encode, Reader, Versions};
 
 /// How often a request that never ran, because its connection went away, is sent on a new one.
 const MAX_RESENDS: u8 = 2;
@@ -187,6 +187,47 @@ impl Exchange {
     }
 
     pub(super) fn decode<T: Decode>(&mut self, bytes: &Bytes) -> Result<Charged<T>, Failure> {
+        self.try_decode(bytes).map_err(|error| self.note_undecodable(&error))
+    }
+
+    /// Decodes a chunk, or else keeps it in `undecoded` if it has to wait for room.
+    pub(super) fn decode_chunk<T: Decode>(
+        &mut self,
+        bytes: Bytes,
+        undecoded: &mut Option<Box<UndecodedChunk>>,
+    ) -> Result<Option<Charged<T>>, Failure> {
+        let earlier = undecoded.take();
+        let kept = match self.try_decode(&bytes) {
+            Ok(chunk) => return Ok(Some(chunk)),
+            Err(error) => UndecodedChunk::after_try(earlier, bytes, error),
+        };
+        *undecoded = Some(kept.map_err(|error| self.note_undecodable(&error))?);
+        Ok(None)
+    }
+
+    /// Waits until a chunk is worth decoding again. The call's deadline holds meanwhile.
+    pub(super) fn poll_room_to_decode(
+        &mut self,
+        cx: &mut Context<'_>,
+        chunk: &mut UndecodedChunk,
+    ) -> Poll<Result<(), Failure>> {
+        let Stage::Open(open_call) = &self.stage else { return Poll::Ready(Err(has_ended())) };
+        let (connection, options) = (&open_call.handle.connection, &self.plan.options);
+        let begin = |bytes| {
+            let waiter = Waiter::new(&options.budget, bytes, options.priority, Purpose::Chunk);
+            waiter.keeping(options.tally.as_ref())
+        };
+        Poll::Ready(match chunk.poll_room(cx, &connection.runtime, begin) {
+            Poll::Ready(Ok(())) => Ok(()),
+            Poll::Ready(Err(_)) => Err(self.note_undecodable(&chunk.error)),
+            Poll::Pending => {
+                let timed_out = ready!(connection.poll_timed_out(open_call.key, cx.waker()));
+                Err(self.note_failure(timed_out.for_want_of_own_room()))
+            }
+        })
+    }
+
+    fn try_decode<T: Decode>(&self, bytes: &Bytes) -> Result<Charged<T>, DecodeError> {
         let CallPlan { remote, options, .. } = &self.plan;
         Reader::new(bytes, self.versions, Some(&options.budget))
             .received(
@@ -195,11 +236,12 @@ impl Exchange {
                 bytes.len() + MESSAGE_BYTES,
             )
             .finish()
-            .map_err(|error| {
-                let what = format_args!("the answer to {:?}", self.plan.options.action);
-                let failure = Failure::undecodable(what, &error);
-                self.note_failure(failure)
-            })
+    }
+
+    fn note_undecodable(&mut self, error: &DecodeError) -> Failure {
+        let what = format_args!("the answer to {:?}", self.plan.options.action);
+        let failure = Failure::undecodable(what, error);
+        self.note_failure(failure)
     }
 
     /// Takes a call that is not open yet to its next stage.

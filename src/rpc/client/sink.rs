@@ -11,8 +11,8 @@ use std::task::{Poll, Waker, ready};
 use std::time::Instant;
 
 use bytes::Bytes;
+use futures_util::Stream;
 use futures_util::future::{Either, select};
-use futures_util::{Stream, TryStreamExt};
 use tokio::io::AsyncRead;
 
 use super::Client;
@@ -44,14 +44,16 @@ pub struct DuplexSender<Chunk> {
     watchdog: LazyWatchdog,
     /// How long this stream's chunks are.
     estimate: Estimate,
+    /// Whether the request has said that no chunks follow.
+    had_only_chunk: bool,
     /// Present if the call is observed.
     sent_bytes: Option<Arc<AtomicU64>>,
     chunk: PhantomData<fn(Chunk)>,
 }
 
 impl<Chunk: Message> DuplexSender<Chunk> {
-    /// Sends one chunk, and waits until the node's credit, the connection and this node's send
-    /// budget have room for another of about its length. That does not say that it has arrived.
+    /// Sends one chunk once this node's send budget has room for it, and waits until the node's credit
+    /// and the connection have room for another. That does not say that it has arrived.
     ///
     /// If the future is dropped, the chunk is sent whole or not at all.
     ///
@@ -79,7 +81,20 @@ impl<Chunk: Message> DuplexSender<Chunk> {
         chunks: impl Stream<Item = Result<Chunk, Failure>>,
     ) -> Result<(), Failure> {
         let mut chunks = pin!(chunks);
-        while self.send_next(chunks.try_next()).await? {}
+        let (handle, key) = (self.handle.clone(), self.call.key);
+        while self.claim(self.estimate.get().unwrap_or_default()).await? {
+            let next = poll_fn(|cx| {
+                let next = chunks.as_mut().poll_next(cx);
+                if next.is_pending() {
+                    // The source may now be quiet for hours.
+                    handle.connection.release_claim(key);
+                }
+                next.map(Option::transpose)
+            });
+            if !self.send_next(next).await? {
+                break;
+            }
+        }
         Ok(())
     }
 
@@ -116,6 +131,7 @@ impl<Chunk: Message> DuplexSender<Chunk> {
             deadline: options.deadline,
             watchdog: LazyWatchdog::default(),
             estimate: Estimate::new(0, true),
+            had_only_chunk: !options.sends_chunks(),
             sent_bytes: exchange.sent_bytes(),
             chunk: PhantomData,
         };
@@ -145,7 +161,6 @@ impl<Chunk: Message> DuplexSender<Chunk> {
         }
         // A handler that has had the chunk may reply at once, which is no failure of this one.
         if is_sent && self.while_open(has_room).await? {
-            self.claim(self.estimate.get().unwrap_or_default()).await?;
             pause_after(bytes).await;
         }
         Ok(is_sent)
@@ -191,6 +206,10 @@ impl<Chunk: Message> DuplexSender<Chunk> {
         mut poll: impl FnMut(&CallerConnection, &Waker) -> Poll<Sendable>,
     ) -> Result<bool, Failure> {
         let (connection, SendingCall { key, terms }) = (&*self.handle.connection, self.call);
+        if self.had_only_chunk {
+            let message = "only_chunk has ended this stream; use first_chunk to send more";
+            return Err(Failure::permanent(Code::INVALID_REQUEST, message));
+        }
         let sendable = poll_fn(|cx| {
             if let Poll::Ready(sendable) = poll(connection, cx.waker()) {
                 return Poll::Ready(sendable);

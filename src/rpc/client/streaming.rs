@@ -14,6 +14,7 @@ use crate::breaker::Charged;
 use crate::failure::Failure;
 use crate::rpc::Message;
 use crate::rpc::byte_streams::ChunkReader;
+use crate::rpc::receiving::UndecodedChunk;
 
 /// The chunks of a stream, and then its [reply](Streaming::reply).
 ///
@@ -23,6 +24,7 @@ use crate::rpc::byte_streams::ChunkReader;
 #[must_use = "dropping a stream cancels it"]
 pub struct Streaming<Chunk, Reply = ()> {
     state: State<Reply>,
+    undecoded: Option<Box<UndecodedChunk>>,
     chunk: PhantomData<fn() -> Chunk>,
 }
 
@@ -50,7 +52,8 @@ impl<Chunk: Message, Reply: Message> Streaming<Chunk, Reply> {
     /// Whether the next chunk is ready, and waits for room in this node's budget. A reader that
     /// keeps its own time can then tell that the sender is not to blame.
     pub fn is_waiting_for_room(&self) -> bool {
-        matches!(&self.state, State::Open(exchange, _) if exchange.is_waiting_for_room())
+        self.undecoded.is_some()
+            || matches!(&self.state, State::Open(exchange, _) if exchange.is_waiting_for_room())
     }
 
     /// How far the sender may run ahead for now, or zero once it has sent everything. See
@@ -62,7 +65,7 @@ impl<Chunk: Message, Reply: Message> Streaming<Chunk, Reply> {
 
     /// With its `kept_request`, the call can still be sent again.
     pub(super) fn new(exchange: Box<Exchange>, kept_request: Option<KeptRequest>) -> Self {
-        Self { state: State::Open(exchange, kept_request), chunk: PhantomData }
+        Self { state: State::Open(exchange, kept_request), undecoded: None, chunk: PhantomData }
     }
 
     /// The reader has met a failure of its own, and is about to drop the stream for it.
@@ -79,15 +82,29 @@ impl<Chunk: Message, Reply: Message> Streaming<Chunk, Reply> {
         cx: &mut Context<'_>,
     ) -> Poll<Result<Option<Charged<Chunk>>, Failure>> {
         let State::Open(exchange, request) = &mut self.state else { return Poll::Ready(Ok(None)) };
-        let answer = ready!(exchange.poll_answer(cx, request.as_ref().map(KeptRequest::request)))?;
-        *request = None;
-        Poll::Ready(match answer {
-            Answer::Chunk(chunk) => exchange.decode(&chunk).map(Some),
-            Answer::Reply(reply) => {
-                self.state = State::Ended(Ok(exchange.decode(&reply)?));
-                Ok(None)
+        loop {
+            let answer = match &mut self.undecoded {
+                Some(undecoded) => {
+                    ready!(exchange.poll_room_to_decode(cx, undecoded))?;
+                    Answer::Chunk(undecoded.bytes.clone())
+                }
+                None => {
+                    ready!(exchange.poll_answer(cx, request.as_ref().map(KeptRequest::request)))?
+                }
+            };
+            *request = None;
+            match answer {
+                Answer::Chunk(bytes) => {
+                    if let Some(chunk) = exchange.decode_chunk(bytes, &mut self.undecoded)? {
+                        return Poll::Ready(Ok(Some(chunk)));
+                    }
+                }
+                Answer::Reply(reply) => {
+                    self.state = State::Ended(Ok(exchange.decode(&reply)?));
+                    return Poll::Ready(Ok(None));
+                }
             }
-        })
+        }
     }
 }
 
@@ -111,7 +128,7 @@ impl<Chunk: Message, Reply: Message> Stream for Streaming<Chunk, Reply> {
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let next = ready!(self.poll_chunk(cx));
         if let Err(failure) = &next {
-            self.state = State::Ended(Err(failure.clone()));
+            (self.state, self.undecoded) = (State::Ended(Err(failure.clone())), None);
         }
         Poll::Ready(next.transpose())
     }

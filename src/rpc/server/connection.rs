@@ -37,7 +37,7 @@ pub(super) struct ListenerConnection {
     pub draining: CancellationToken,
     account: Account,
     /// The connection's runtime, which a sender or a reader borrows if it has a thread of its own.
-    runtime: Handle,
+    pub runtime: Handle,
     state: Mutex<State>,
     /// Calls whose handlers ended while `state` was locked, and whether there may be any.
     ended: Mutex<Vec<Key>>,

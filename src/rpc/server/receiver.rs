@@ -17,10 +17,10 @@ use crate::breaker::{Breaker, Charged};
 use crate::connection::MESSAGE_BYTES;
 use crate::failure::Failure;
 use crate::rpc::byte_streams::ChunkReader;
-use crate::rpc::receiving::RoomWait;
+use crate::rpc::receiving::{RoomWait, UndecodedChunk};
 use crate::rpc::{Message, now};
 use crate::util::lock;
-use crate::wire::Reader;
+use crate::wire::{DecodeError, Reader};
 
 /// The chunks that a caller sends, in order.
 ///
@@ -34,6 +34,7 @@ pub struct ChunkReceiver<Chunk> {
     call: CallContext,
     budget: Breaker,
     first_chunk: Option<Bytes>,
+    undecoded: Option<Box<UndecodedChunk>>,
     state: State,
     chunk: PhantomData<fn() -> Chunk>,
 }
@@ -56,7 +57,7 @@ impl<Chunk: Message> ChunkReceiver<Chunk> {
             call.0.connection.update(|connection| connection.open_intake(now(), key, &budget));
             State::Open(RoomWait::default())
         };
-        Self { call, budget, first_chunk, state, chunk: PhantomData }
+        Self { call, budget, first_chunk, undecoded: None, state, chunk: PhantomData }
     }
 
     fn poll_bytes(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Failure>> {
@@ -87,19 +88,49 @@ impl<Chunk: Message> ChunkReceiver<Chunk> {
         failure
     }
 
-    fn decode(&self, bytes: &Bytes) -> Result<Charged<Chunk>, Failure> {
+    /// `Ok(None)` is the end.
+    fn poll_chunk(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Option<Charged<Chunk>>, Failure>> {
+        let error = loop {
+            let bytes = if let Some(undecoded) = &mut self.undecoded {
+                let CallState { connection, sending, .. } = &*self.call.0;
+                let priority = sending.terms.priority;
+                let begin = |bytes| Waiter::new(&self.budget, bytes, priority, Purpose::Chunk);
+                if ready!(undecoded.poll_room(cx, &connection.runtime, begin)).is_err() {
+                    break undecoded.error.clone();
+                }
+                undecoded.bytes.clone()
+            } else {
+                let Some(bytes) = ready!(self.poll_bytes(cx))? else {
+                    return Poll::Ready(Ok(None));
+                };
+                bytes
+            };
+            let earlier = self.undecoded.take();
+            match self.decode(&bytes) {
+                Ok(chunk) => return Poll::Ready(Ok(Some(chunk))),
+                Err(error) => match UndecodedChunk::after_try(earlier, bytes, error) {
+                    Ok(undecoded) => self.undecoded = Some(undecoded),
+                    Err(error) => break error,
+                },
+            }
+        };
+        self.undecoded = None;
+        let what = format_args!("a chunk of {:?}", self.call.action());
+        Poll::Ready(Err(self.fail_call(Failure::undecodable(what, &error))))
+    }
+
+    fn decode(&self, bytes: &Bytes) -> Result<Charged<Chunk>, DecodeError> {
         let CallState { connection, sending, .. } = &*self.call.0;
-        let decoded = Reader::new(bytes, self.call.peer().versions(), Some(&self.budget))
+        Reader::new(bytes, self.call.peer().versions(), Some(&self.budget))
             .received(
                 connection.config.max_depth,
                 sending.terms.admission,
                 bytes.len() + MESSAGE_BYTES,
             )
-            .finish();
-        let action = self.call.action();
-        decoded.map_err(|error| {
-            self.fail_call(Failure::undecodable(format_args!("a chunk of {action:?}"), &error))
-        })
+            .finish()
     }
 }
 
@@ -120,7 +151,7 @@ impl<Chunk: Message> Stream for ChunkReceiver<Chunk> {
     type Item = Result<Charged<Chunk>, Failure>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let next = ready!(self.poll_bytes(cx)).transpose().map(|bytes| self.decode(&bytes?));
+        let next = ready!(self.poll_chunk(cx)).transpose();
         if let Some(Err(failure)) = &next {
             self.state = State::Failed(failure.clone());
         }

@@ -55,7 +55,11 @@ impl Head {
         Self { credit: None, upload: Some((None, false)), waiting_bytes: None };
 
     pub fn request(self, call: u64, body: &[u8]) -> Frame {
-        let old = request(call, "test", self.credit, &());
+        self.request_for("test", call, body)
+    }
+
+    pub fn request_for(self, action: &str, call: u64, body: &[u8]) -> Frame {
+        let old = request(call, action, self.credit, &());
         let new = encode(&((self.upload, self.waiting_bytes), 0u32));
         Frame::new(Kind::Request, call, [old.body(), &new[..], body].concat().into())
     }
