@@ -1,15 +1,18 @@
 //! Sums up a shard's ids and sources, so that copies can be compared whatever their segments.
 
 use sha2::{Digest as _, Sha256};
-use shardwire::{CallContext, Failure};
+use shardwire::{CallContext, Code, Failure};
 use tantivy::schema::Value;
 use tantivy::{Searcher, TantivyDocument};
 
 use super::shard::{ID, SOURCE};
-use super::{index_failure, still_wanted};
+use super::{files, index_failure, still_wanted};
 use crate::protocol::Digest;
 
+/// Fails for a shard with a damaged file, even if its ids and sources can still be read.
 pub fn of(snapshot: &Searcher, call: &CallContext) -> Result<Digest, Failure> {
+    files::check_contents(snapshot.index())
+        .map_err(|error| Failure::temporary(Code::INTERNAL, error.to_string()))?;
     let source = snapshot.schema().get_field(SOURCE).map_err(index_failure)?;
     let (mut sum, mut id) = (0_u128, Vec::new());
     for segment in snapshot.segment_readers() {

@@ -4,12 +4,15 @@ mod after;
 mod candidate;
 mod digest;
 mod disk;
+mod files;
 mod folder;
 mod numbers;
+mod prefixes;
 mod query;
 mod rank;
 mod score;
 mod shard;
+mod syntax;
 mod values;
 mod writer;
 
@@ -152,8 +155,8 @@ impl BlockingEngine for Node {
         };
         let snapshot = self.snapshot_of(request).cloned().unwrap_or_else(|| shard.snapshot());
         let TextQuery { text, also, .. } = request.query();
-        let first = shard.parse(text).map_err(skip_failover)?;
-        let others = also.iter().take(request.lists()).map(|text| shard.parse(text));
+        let first = shard.parse(&snapshot, text).map_err(skip_failover)?;
+        let others = also.iter().take(request.lists()).map(|text| shard.parse(&snapshot, text));
         let others = others.collect::<Result<Vec<_>, _>>().map_err(skip_failover)?;
         Ok(rank::run(&snapshot, &first, &others, &self.mapping, request)
             .map_err(skip_failover)?

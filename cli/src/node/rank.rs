@@ -9,7 +9,8 @@ use shardwire::search::{ShardQuery, ShardResult, SortKey, Total};
 use shardwire::{CallContext, Code, Failure};
 use tantivy::query::{EnableScoring, Scorer, Weight};
 use tantivy::{
-    DocId, DocSet, Searcher, SegmentReader, TERMINATED, f64_to_u64, u64_to_f64, u64_to_i64,
+    DocId, DocSet, Searcher, SegmentReader, TERMINATED, TantivyError, f64_to_u64, u64_to_f64,
+    u64_to_i64,
 };
 
 use super::after::SegmentCursor;
@@ -69,7 +70,6 @@ fn scan<'a>(
     if sort.len() > MAX_SORT_FIELDS {
         return Err(invalid(format!("a search can sort by {MAX_SORT_FIELDS} fields at most")));
     }
-    let cannot_run = |error| invalid(format!("the query cannot be run: {error}"));
     let scoring = EnableScoring::enabled_from_searcher(snapshot);
     // Without scores, Tantivy lets the words of a phrase stand further apart than its slop allows.
     let matching =
@@ -111,9 +111,23 @@ fn scan<'a>(
             total: 0,
         };
         segment.scan(reader, &*matches, request.top(), request.call())?;
+        // The scorers of a prefix are large, so only one segment has them at a time.
+        segment.scorers = None;
         segments.push(segment);
     }
     Ok(segments)
+}
+
+/// Blames the query only for what every copy would refuse, so that another copy is asked otherwise.
+fn cannot_run(error: TantivyError) -> Failure {
+    match error {
+        TantivyError::SchemaError(_)
+        | TantivyError::FieldNotFound(_)
+        | TantivyError::InvalidArgument(_) => {
+            Failure::permanent(Code::INVALID_REQUEST, format!("the query cannot be run: {error}"))
+        }
+        _ => index_failure(error),
+    }
 }
 
 struct SegmentScan<'a> {

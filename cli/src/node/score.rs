@@ -4,7 +4,7 @@
 //! and all, and adds the others in the order of their cost there, which changes the rounding. So it
 //! only finds the matches, and scores single words, phrases and ranges. The sums are made here.
 
-use tantivy::query::{EnableScoring, Occur, Query, Scorer, Weight};
+use tantivy::query::{BooleanQuery, EnableScoring, Occur, Query, Scorer, Weight};
 use tantivy::{DocId, Score, SegmentReader};
 
 /// A query's shape, whose leaves are first queries, then weights, and then a segment's scorers.
@@ -31,6 +31,18 @@ impl<Leaf> ScoreTree<Leaf> {
 }
 
 impl ScoreTree<Box<dyn Query>> {
+    /// The query that finds the tree's matches. Its scores are not used, so it has no boosts.
+    pub fn matches(&self) -> Box<dyn Query> {
+        match self {
+            Self::Leaf(query) => query.box_clone(),
+            Self::Boost(inner, _) => inner.matches(),
+            Self::Clause(parts) => {
+                let parts = parts.iter().map(|(occur, part)| (*occur, part.matches()));
+                Box::new(BooleanQuery::new(parts.collect()))
+            }
+        }
+    }
+
     pub fn weights(
         &self,
         scoring: EnableScoring<'_>,

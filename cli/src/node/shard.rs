@@ -18,7 +18,7 @@ use tantivy::{
 use super::disk::Disk;
 use super::query::{self, ParsedQuery};
 use super::writer::{Writer, WriterSlots};
-use super::{folder, still_wanted};
+use super::{files, folder, still_wanted};
 use crate::document::{MAX_ID_BYTES, Object, Value};
 use crate::mapping::{FieldType, Mapping};
 
@@ -88,6 +88,7 @@ impl Shard {
         };
         let index = Index::builder().schema(schema.clone()).settings(settings);
         let index = index.open_or_create(disk.clone()).map_err(explain)?;
+        files::check_present(&index)?;
         let reader = index.reader_builder().reload_policy(ReloadPolicy::Manual);
         let reader =
             reader.doc_store_cache_num_blocks(CACHED_STORE_BLOCKS).try_into().map_err(explain)?;
@@ -103,8 +104,8 @@ impl Shard {
         self.reader.searcher()
     }
 
-    pub fn parse(&self, text: &str) -> Result<ParsedQuery, Failure> {
-        query::parse(&self.parser, &self.schema, text)
+    pub fn parse(&self, snapshot: &Searcher, text: &str) -> Result<ParsedQuery, Failure> {
+        query::parse(&self.parser, snapshot, text)
     }
 
     /// Gives each item's outcome. Those that are `Ok` are durable and searchable.

@@ -6,10 +6,12 @@ mod call;
 mod compression;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod crashes;
+mod damage;
 mod exact;
 mod faults;
 mod load;
 mod load_order;
+mod queries;
 mod ranking;
 mod search;
 mod serve;

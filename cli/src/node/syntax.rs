@@ -1,0 +1,119 @@
+//! From a query's text to its tree, around the places where Tantivy's grammar goes wrong.
+//!
+//! - It ends a negative number before its exponent, and reads `p:-1e5` as `p:-1 e5`.
+//! - It takes tabs and line ends both as spaces and as parts of a field's name, and tries both
+//!   readings, so each `NOT` before one can double its work.
+//! - It reduces `(b AND b)` to `+b` and drops the brackets, which makes `b` required outside them.
+//!
+//! So the grammar never sees such a sign, a tab or a line end. Where one is part of a value, a
+//! stand-in takes its place until [`reveal`] puts it back.
+
+use std::collections::HashSet;
+
+use tantivy::query_grammar::{self, UserInputAst};
+
+/// Each hidden character and its stand-in. Unicode reserves the stand-ins for a program's own use.
+const STAND_INS: [(char, char); 4] =
+    [('-', '\u{fdd0}'), ('\t', '\u{fdd1}'), ('\n', '\u{fdd2}'), ('\r', '\u{fdd3}')];
+
+/// `None` if `text` is no query. The tree's values still have their stand-ins.
+pub fn parse(text: &str) -> Option<UserInputAst> {
+    if text.trim().is_empty() {
+        return Some(UserInputAst::empty_query());
+    }
+    // The grammar reduces nothing within a boost.
+    let boosted = query_grammar::parse_query(&format!("({})^2", hide(text))).ok()?;
+    // Anything else comes of a text such as `a) (b`, which closes the bracket around it.
+    let UserInputAst::Boost(mut tree, _) = boosted else { return None };
+    drop_repeats(&mut tree);
+    Some(*tree)
+}
+
+/// A value of the tree as the query has it.
+pub fn reveal(value: &str) -> String {
+    let original = |c| STAND_INS.iter().find(|(_, stand_in)| *stand_in == c).map(|pair| pair.0);
+    value.chars().map(|c| original(c).unwrap_or(c)).collect()
+}
+
+/// A part that a clause has twice is scored once, except within a boost.
+fn drop_repeats(tree: &mut UserInputAst) {
+    let UserInputAst::Clause(parts) = tree else { return };
+    parts.iter_mut().for_each(|(_, part)| drop_repeats(part));
+    let mut earlier = HashSet::new();
+    parts.retain(|part| earlier.insert(part.clone()));
+}
+
+fn hide(text: &str) -> String {
+    let mut hidden = String::with_capacity(text.len());
+    let mut place = Place::default();
+    for (at, c) in text.char_indices() {
+        let stand_in = STAND_INS.iter().find(|(original, _)| *original == c).map(|pair| pair.1);
+        match stand_in {
+            _ if c.is_whitespace() && place.is_plain() => hidden.push(' '),
+            Some(stand_in) if c.is_whitespace() => {
+                if place.is_escaped {
+                    // The grammar would keep a backslash before a stand-in.
+                    hidden.pop();
+                }
+                hidden.push(stand_in);
+            }
+            Some(stand_in) if place.takes_a_sign() && needs_hidden_sign(&text[at + 1..]) => {
+                hidden.push(stand_in);
+            }
+            _ => hidden.push(c),
+        }
+        place.pass(c);
+    }
+    hidden
+}
+
+/// Whether the text after a minus is a number that should be read as a word, and so whole. A plain
+/// number before a boost, a slop or a prefix's star should not, since a word would swallow those.
+fn needs_hidden_sign(rest: &str) -> bool {
+    let after_number = rest.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
+    let has_digit_first = rest.starts_with(|c: char| c.is_ascii_digit());
+    rest.starts_with('.') || (has_digit_first && !after_number.starts_with(['^', '~', '*']))
+}
+
+/// What the text so far says about its next character.
+#[derive(Default)]
+struct Place {
+    last: Option<char>,
+    /// The quote that is open.
+    quote: Option<char>,
+    is_escaped: bool,
+    /// Whether it is within a range or a set.
+    is_in_brackets: bool,
+    /// Whether it comes after a field's colon or a comparison.
+    is_at_value: bool,
+}
+
+impl Place {
+    fn is_plain(&self) -> bool {
+        !self.is_escaped && self.quote.is_none()
+    }
+
+    fn takes_a_sign(&self) -> bool {
+        !self.is_escaped && (self.is_in_brackets || self.is_at_value)
+    }
+
+    fn pass(&mut self, c: char) {
+        let is_plain = self.is_plain();
+        match c {
+            _ if !self.is_escaped && self.quote == Some(c) => self.quote = None,
+            // A range's bound may have an apostrophe, as in `name:>o'brien`.
+            '\'' if self.last.is_some_and(char::is_alphanumeric) => {}
+            '"' | '\'' if is_plain => self.quote = Some(c),
+            '[' | '{' | ']' | '}' if is_plain => self.is_in_brackets = matches!(c, '[' | '{'),
+            _ => {}
+        }
+        let begins_a_part = self.last.is_none_or(|last| last.is_whitespace() || last == '(');
+        self.is_at_value = match c {
+            ':' => is_plain,
+            '<' | '>' => self.is_at_value || begins_a_part,
+            _ => self.is_at_value && (c == '=' || c.is_whitespace()),
+        };
+        self.is_escaped = c == '\\' && !self.is_escaped;
+        self.last = Some(c);
+    }
+}

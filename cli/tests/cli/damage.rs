@@ -1,0 +1,56 @@
+//! Copies whose files are missing or damaged.
+
+use std::fs;
+use std::path::PathBuf;
+
+use crate::support::*;
+
+const ONE_SHARD: &str = "--shards 0 --of 1";
+
+fn two_copies() -> Cluster {
+    let cluster = Cluster::start(&[ONE_SHARD; 2]);
+    cluster.fill("a.txt", "red fox\n");
+    cluster
+}
+
+/// A file of the first copy's only segment.
+fn segment_file(cluster: &Cluster, extension: &str) -> PathBuf {
+    let entries = fs::read_dir(cluster.folder.path().join("0/shard-0")).unwrap();
+    let mut paths = entries.map(|entry| entry.unwrap().path());
+    paths.find(|path| path.extension().is_some_and(|found| found == extension)).unwrap()
+}
+
+#[test]
+fn a_missing_file_fails_verify_and_the_next_start() {
+    let mut cluster = two_copies();
+    fs::remove_file(segment_file(&cluster, "pos")).unwrap();
+    cluster.verify().assert_fails(1, &[&cluster.nodes[0].address, ".pos is missing"]);
+    cluster.nodes[0].kill();
+    let data = cluster.folder.path().join("0");
+    run(&format!("serve --listen 127.0.0.1:0 {ONE_SHARD} --data"), &[data.to_str().unwrap()])
+        .assert_fails(1, &["shard-0", ".pos is missing"]);
+}
+
+#[test]
+fn a_flipped_bit_outside_the_sources_fails_verify() {
+    let mut cluster = two_copies();
+    cluster.nodes[0].kill();
+    let path = segment_file(&cluster, "pos");
+    let mut bytes = fs::read(&path).unwrap();
+    bytes[0] ^= 1;
+    fs::write(path, bytes).unwrap();
+    cluster.nodes[0] = serve(&cluster.folder.path().join("0"), ONE_SHARD);
+    cluster.verify().assert_fails(1, &[&cluster.nodes[0].address, ".pos is damaged"]);
+}
+
+#[test]
+fn another_copy_stands_in_for_one_whose_index_cannot_be_read() {
+    let mut cluster = two_copies();
+    cluster.nodes[0].kill();
+    // The two files have the same outer layout, so the shard opens and only a query meets the fault.
+    fs::copy(segment_file(&cluster, "pos"), segment_file(&cluster, "term")).unwrap();
+    cluster.nodes[0] = serve(&cluster.folder.path().join("0"), ONE_SHARD);
+    assert_eq!(cluster.search("--hedge-after off", "red").found().1["total"], 1);
+    cluster.nodes.pop();
+    cluster.search("", "red").assert_fails(1, &["index failed"]);
+}

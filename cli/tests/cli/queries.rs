@@ -1,0 +1,120 @@
+//! Queries that Tantivy by itself would get wrong, or take too long over.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+/// Each text is a document, and each `page` of them a segment.
+fn loaded(page: usize, texts: &[impl AsRef<str>]) -> Cluster {
+    let line = |(id, text): (usize, &str)| format!("{}\n", json!({"id": id, "text": text}));
+    let lines = String::from_iter(texts.iter().map(AsRef::as_ref).enumerate().map(line));
+    let cluster = Cluster::single();
+    let ran = cluster.load(&format!("--page {page}"), &cluster.file("a.jsonl", lines));
+    assert_eq!(ran.code, Some(0), "{ran:?}");
+    cluster
+}
+
+fn total(cluster: &Cluster, query: &str) -> Value {
+    cluster.search("", query).found().1["total"].take()
+}
+
+fn many_words_after_red(page: usize) -> Cluster {
+    loaded(page, &Vec::from_iter((0..120).map(|number| format!("the red w{number:03}"))))
+}
+
+#[test]
+fn a_phrase_with_a_prefix_finds_every_match_however_pages_cut_the_shard() {
+    let clusters = [40, 120].map(many_words_after_red);
+    for (query, count) in [
+        ("\"red w\"*", 120),
+        ("\"the red W\"*", 120),
+        ("(\"red w\"* AND the)^2", 120),
+        ("\"red w1\"*", 20),
+        ("\"red x\"*", 0),
+        ("the NOT \"red w\"*", 0),
+    ] {
+        let [cut, whole] = clusters.each_ref().map(|it| it.search("--size 200", query).found().0);
+        assert_eq!(whole.len(), count, "{query}");
+        assert_eq!(cut, whole, "{query}");
+    }
+}
+
+#[test]
+fn prefixes_that_stand_for_too_many_words_are_refused() {
+    let cluster = many_words_after_red(120);
+    let phrases = |count| String::from_iter((0..count).map(|number| format!("\"a{number} w\"* ")));
+    let most = 65_536 / 120;
+    assert_eq!(total(&cluster, &phrases(most)), 0);
+    cluster.search("", &phrases(most + 1)).assert_fails(1, &["65536 words", "\"w\" longer"]);
+}
+
+#[test]
+fn a_part_that_is_repeated_within_brackets_does_not_become_required_outside_them() {
+    let cluster = loaded(9, &["a", "b", "a b"]);
+    for query in ["a (b AND b)", "a (+b +b)", "a ((b AND b) (b AND b))"] {
+        assert_eq!(total(&cluster, query), 3, "{query}");
+    }
+    assert_eq!(total(&cluster, "a (NOT b NOT b)"), 1);
+}
+
+#[test]
+fn a_word_that_is_repeated_is_scored_once() {
+    let cluster = loaded(9, &["a", "b", "a b"]);
+    assert_eq!(cluster.search("", "a b a").found().0, cluster.search("", "a b").found().0);
+}
+
+#[test]
+fn brackets_that_close_before_they_open_are_refused() {
+    let cluster = loaded(9, &["a"]);
+    for query in ["a) (b", "a)^2 (a", "a\\"] {
+        cluster.search("", query).assert_fails(1, &["not valid"]);
+    }
+}
+
+#[test]
+fn unclosed_brackets_are_refused_at_once_whatever_separates_them() {
+    let cluster = loaded(9, &["a"]);
+    // The last two open no quote for the grammar.
+    for start in ["", "tag:>'a ", "/\"/ "] {
+        for space in ["\n", "\t", "\r", "\r\n", "\u{a0}"] {
+            let query = format!("{start}{}a", format!("NOT{space}t:(").repeat(30));
+            cluster.search("--timeout 5s", &query).assert_fails(1, &["not valid"]);
+        }
+    }
+}
+
+#[test]
+fn any_whitespace_separates_parts_unless_it_is_quoted_or_escaped() {
+    let cluster = Cluster::single();
+    let tags = ["x\ty", "x y", "x\\"].map(|tag| json!({"tag": tag, "year": 1, "text": "a"}));
+    cluster.fill("a.jsonl", format!("{}\n{}\n{}\n{{\"tag\": \"x y\"}}", tags[0], tags[1], tags[2]));
+    for (query, count) in [
+        ("a\nAND\nyear:1", 3),
+        ("a\u{3000}tag:'x y'", 4),
+        ("tag:\"x\ty\"", 1),
+        ("tag:x\\\ty", 1),
+        ("tag:\"x\\\\\"\nAND\na", 1),
+        ("tag:>o'brien\nAND\na", 3),
+    ] {
+        assert_eq!(total(&cluster, query), count, "{query:?}");
+    }
+}
+
+#[test]
+fn a_negative_number_can_be_boosted() {
+    let cluster = Cluster::single();
+    cluster.fill("a.jsonl", r#"{"year": -4, "price": -1e5}"#);
+    for query in ["year:>-5^2", "price:<=-1.5^2", "year:-4^2", "price:-1e5^2"] {
+        assert_eq!(total(&cluster, query), 1, "{query}");
+    }
+}
+
+#[test]
+fn boosts_that_could_overflow_a_score_are_refused() {
+    let cluster = loaded(9, &["a"]);
+    let [large, huge] = [20, 50].map(|digits| "9".repeat(digits));
+    assert!(cluster.search("", &format!("a^{large}")).found().0[0]["sort"][0].is_f64());
+    for query in [format!("a^{huge}"), format!("(a^{large})^{large}"), format!("(a^{huge})^0")] {
+        cluster.search("", &query).assert_fails(1, &["boosts", "1e30"]);
+    }
+}
