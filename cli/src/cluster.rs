@@ -35,19 +35,22 @@ pub async fn ask(client: &Client, addresses: &[String], timeout: Duration) -> Ve
     join_all(distinct(addresses).map(|address| ask_one(client, address, timeout))).await
 }
 
-/// Like [`ask`], but once `hedge_delay` has passed it goes on as soon as every shard has a copy.
+/// Like [`ask`], but once `hedge_delay` has passed it goes on as soon as every shard has a copy
+/// on a node that `is_usable`.
 pub async fn ask_until_covered(
     client: &Client,
     addresses: &[String],
     timeout: Duration,
     hedge_delay: Duration,
+    is_usable: impl Fn(&Remote) -> bool,
 ) -> Vec<InfoReply> {
     let addresses = Vec::from_iter(distinct(addresses));
     let question = async |index: usize| (index, ask_one(client, addresses[index], timeout).await);
     let mut questions: FuturesUnordered<_> = (0..addresses.len()).map(question).collect();
-    let (mut answers, mut time) = (BTreeMap::new(), pin!(sleep(hedge_delay)));
+    let (mut answers, mut time) = (BTreeMap::<usize, InfoReply>::new(), pin!(sleep(hedge_delay)));
     loop {
-        let is_covered = covers_every_shard(answers.values());
+        let usable = answers.values().flatten().filter(|node| is_usable(&node.remote));
+        let is_covered = covers_every_shard(usable);
         tokio::select! {
             biased;
             next = questions.next() => match next {
@@ -86,8 +89,8 @@ async fn ask_one(client: &Client, address: &str, timeout: Duration) -> InfoReply
     }
 }
 
-fn covers_every_shard<'a>(answers: impl Iterator<Item = &'a InfoReply>) -> bool {
-    let infos = Vec::from_iter(answers.flatten().map(|node| &node.info));
+fn covers_every_shard<'a>(nodes: impl Iterator<Item = &'a KnownNode>) -> bool {
+    let infos = Vec::from_iter(nodes.map(|node| &node.info));
     let held: BTreeSet<_> = infos.iter().flat_map(|info| &info.shards).collect();
     infos.first().is_some_and(|info| held.len() >= info.of as usize)
 }

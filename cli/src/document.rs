@@ -13,6 +13,9 @@ pub const MAX_ID_BYTES: usize = 512;
 const MAX_KEYWORD_BYTES: usize = 32_766;
 const MAX_DEPTH: usize = 64;
 
+/// What a JSON string must be. Its escapes can spell half of a character.
+const VALID_UNICODE: &str = "valid Unicode, without half a surrogate pair";
+
 /// How much of a bad value an error shows.
 const SHOWN_VALUE_CHARS: usize = 80;
 
@@ -50,7 +53,7 @@ impl<'a> Object<'a> {
         else {
             return Ok(None);
         };
-        match scalar(raw) {
+        match scalar(raw).map_err(|expected| refuse("id", raw, expected))? {
             _ if raw == "null" => Ok(None),
             Some(id) if (1..=MAX_ID_BYTES).contains(&id.len()) && !raw.starts_with(['t', 'f']) => {
                 Ok(Some(id))
@@ -99,12 +102,12 @@ fn walk<'a>(
         _ => return Ok(()),
     };
     let depth_left = depth_left.checked_sub(1).ok_or((raw, "nested at most 64 deep"))?;
-    let within = within.map_err(|_| (raw, "valid Unicode"))?;
+    let within = within.map_err(|_| (raw, VALID_UNICODE))?;
     within.into_iter().try_for_each(|inner| walk(inner.get(), kind, depth_left, found))
 }
 
 fn convert(raw: &str, kind: FieldType) -> Result<Value, &'static str> {
-    let text = scalar(raw);
+    let text = scalar(raw)?;
     match kind {
         FieldType::I64 => {
             let number = text.and_then(|text| whole_number(text.trim(), raw.starts_with('"')));
@@ -120,7 +123,7 @@ fn convert(raw: &str, kind: FieldType) -> Result<Value, &'static str> {
             let short = text.filter(|text| text.len() <= MAX_KEYWORD_BYTES);
             short.map(Value::Text).ok_or("a keyword of at most 32,766 bytes")
         }
-        FieldType::Text => text.map(Value::Text).ok_or("text in valid Unicode"),
+        FieldType::Text => text.map(Value::Text).ok_or("text"),
     }
 }
 
@@ -137,12 +140,12 @@ fn whole_number(text: &str, is_quoted: bool) -> Option<i64> {
         .ok()
 }
 
-/// A string's contents, or a number or a boolean as it is written.
-fn scalar(raw: &str) -> Option<String> {
-    match raw.as_bytes().first()? {
-        b'"' => serde_json::from_str(raw).ok(),
-        b'[' | b'{' => None,
-        _ => Some(raw.to_owned()),
+/// A string's contents, or a number or a boolean as it is written. An array or an object is `None`.
+fn scalar(raw: &str) -> Result<Option<String>, &'static str> {
+    match raw.as_bytes().first() {
+        Some(b'"') => serde_json::from_str(raw).map(Some).map_err(|_| VALID_UNICODE),
+        Some(b'[' | b'{') | None => Ok(None),
+        Some(_) => Ok(Some(raw.to_owned())),
     }
 }
 

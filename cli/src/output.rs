@@ -1,18 +1,20 @@
-//! Printing for people: text stays text, and a closed pipe is no error.
+//! Printing: text stays text on a terminal, and a closed pipe is no error.
 
 use std::fmt::{self, Display};
 use std::io::{self, Write};
 
 use bytesize::ByteSize;
+use serde::Serialize;
+use serde_json::ser::{Formatter, Serializer};
 
 /// How many shards a message names.
 pub const MAX_LISTED_SHARDS: usize = 16;
 
-/// Escapes what a terminal would act on: control characters, and those that reorder text.
+/// Escapes what a terminal would act on.
 pub fn escape(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for c in text.chars() {
-        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+        if acts_on_a_terminal(c) {
             escaped.extend(c.escape_default());
         } else {
             escaped.push(c);
@@ -42,6 +44,19 @@ pub fn line(text: impl Display) -> io::Result<()> {
     out.flush()
 }
 
+/// Writes one line of JSON to standard output, and flushes it.
+pub fn json_line(value: &impl Serialize) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    write_json_line(&mut out, value)?;
+    out.flush()
+}
+
+/// Writes what a terminal would act on as `\uXXXX`, which leaves the JSON's value the same.
+pub fn write_json_line(out: &mut impl Write, value: &impl Serialize) -> io::Result<()> {
+    value.serialize(&mut Serializer::with_formatter(&mut *out, EscapingFormatter))?;
+    writeln!(out)
+}
+
 /// Writes one line to standard error. If that is closed, there is nobody left to tell.
 pub fn tell(level: &str, message: fmt::Arguments<'_>) {
     writeln!(io::stderr(), "{level}: {}", escape(&message.to_string())).ok();
@@ -49,4 +64,26 @@ pub fn tell(level: &str, message: fmt::Arguments<'_>) {
 
 pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// Whether `c` is a control character, or one that reorders text.
+fn acts_on_a_terminal(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+struct EscapingFormatter;
+
+impl Formatter for EscapingFormatter {
+    fn write_string_fragment<W: Write + ?Sized>(
+        &mut self,
+        out: &mut W,
+        fragment: &str,
+    ) -> io::Result<()> {
+        let mut rest = fragment;
+        while let Some((at, c)) = rest.char_indices().find(|&(_, c)| acts_on_a_terminal(c)) {
+            write!(out, "{}\\u{:04x}", &rest[..at], u32::from(c))?;
+            rest = &rest[at + c.len_utf8()..];
+        }
+        out.write_all(rest.as_bytes())
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 use rustls::crypto::{CryptoProvider, ring};
@@ -68,7 +69,9 @@ fn identity(
         return Ok(None);
     };
     let unreadable = || format!("cannot read a private key in PEM from {}", key.display());
-    Ok(Some((certificates(chain)?, PrivateKeyDer::from_pem_file(key).with_context(unreadable)?)))
+    let chain = certificates(chain)?;
+    let pem = read_pem(key).with_context(unreadable)?;
+    Ok(Some((chain, PrivateKeyDer::from_pem_slice(pem.as_bytes()).with_context(unreadable)?)))
 }
 
 fn authorities(path: &Path) -> Result<Arc<RootCertStore>> {
@@ -82,12 +85,15 @@ fn authorities(path: &Path) -> Result<Arc<RootCertStore>> {
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let all: Result<Vec<_>, _> = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
-    let all = all.with_context(|| format!("cannot read certificates from {}", path.display()))?;
-    ensure!(
-        !all.is_empty(),
-        "{} has no certificate; it must be PEM, without a byte order mark",
-        path.display()
-    );
+    let unreadable = || format!("cannot read certificates from {}", path.display());
+    let pem = read_pem(path).with_context(unreadable)?;
+    let all: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect();
+    let all = all.with_context(unreadable)?;
+    ensure!(!all.is_empty(), "{} has no certificate; it must be PEM", path.display());
     Ok(all)
+}
+
+/// A byte order mark would hide the section after it, and files that were concatenated have several.
+fn read_pem(path: &Path) -> io::Result<String> {
+    Ok(String::from_utf8_lossy(&fs::read(path)?).replace('\u{feff}', ""))
 }

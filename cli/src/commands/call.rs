@@ -95,7 +95,7 @@ struct Printer<'a> {
 impl Printer<'_> {
     fn print(&self, described: DescribedMessage<'_>, message: &Raw) -> Result<()> {
         let json = described.decode(message, self.versions, self.budget);
-        Ok(output::line(json.context("an answer cannot be shown")?)?)
+        Ok(output::json_line(&*json.context("an answer cannot be shown")?)?)
     }
 
     async fn print_all(

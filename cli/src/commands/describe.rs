@@ -14,9 +14,9 @@ pub async fn run(describe: Describe) -> Result<()> {
     let description = ask(&client.remote(&describe.target.node)).await?;
     client.close().await;
     if describe.json {
-        return Ok(output::line(description.to_json().parse::<serde_json::Value>()?)?);
+        return Ok(output::json_line(&description.to_json().parse::<serde_json::Value>()?)?);
     }
-    Ok(output::line(description)?)
+    Ok(description.to_string().split('\n').map(output::escape).try_for_each(output::line)?)
 }
 
 /// It speaks whatever application version the node does, since it goes by the node's description.

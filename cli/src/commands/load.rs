@@ -21,7 +21,7 @@ pub async fn run(load: Load) -> Result<()> {
     let result = index(&load, indexer).await;
     let Status { documents, pages, write_failures, read_failures, retries, .. } = progress.status();
     let printed = if load.json {
-        output::line(json!({
+        output::json_line(&json!({
             "state": if result.is_ok() { "finished" } else { "failed" },
             "documents": documents,
             "pages": pages,
@@ -53,19 +53,23 @@ async fn index(load: &Load, indexer: Indexer) -> Result<()> {
     };
     // A permanent failure is reported now. A node that is only away is left to the first page's
     // retries.
-    if let Err(failure) = nodes.discover().await
-        && !failure.is_temporary()
-    {
-        return Err(failure.into());
-    }
+    let unanswered = match nodes.discover().await {
+        Ok(_) => None,
+        Err(failure) if failure.is_temporary() => Some(failure),
+        Err(failure) => return Err(failure.into()),
+    };
     input
         .progress
         .set_style(ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, {eta} left")?);
     let result = indexer.run(&mut input, &mut nodes, &mut cursor).await;
     input.progress.finish_and_clear();
-    let outcome = match result {
-        Ok(_) => nodes.confirm().await,
-        Err(error) => Err(explain(&error, &input, load, nodes.discovered.is_some())),
+    let outcome = match (result, unanswered) {
+        (Ok(_), Some(failure)) if nodes.discovered.is_none() => Err(anyhow!(
+            "nothing is left to load, but the copies could not be checked: {failure}; load again \
+             when every node answers"
+        )),
+        (Ok(_), _) => nodes.confirm().await,
+        (Err(error), _) => Err(explain(&error, &input, load, nodes.discovered.is_some())),
     };
     client.close().await;
     outcome

@@ -14,7 +14,7 @@ pub async fn run(stats: Stats) -> Result<()> {
     let version = remote.connect().await?.versions().transport().get();
     client.close().await;
     if stats.json {
-        return Ok(output::line(json!({
+        return Ok(output::json_line(&json!({
             "documents": info.documents,
             "open_contexts": info.open_contexts,
             "budget": {

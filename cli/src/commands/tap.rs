@@ -52,12 +52,6 @@ struct Relay {
     inspector: Mutex<Inspector>,
 }
 
-enum Stop {
-    /// One end is gone, which the other learns when its socket closes.
-    Socket,
-    Output(io::Error),
-}
-
 impl Relay {
     /// Fails only if standard output does.
     async fn run(self, mut caller: TcpStream, to: String) -> io::Result<()> {
@@ -72,26 +66,31 @@ impl Relay {
         caller.set_nodelay(true).and(listener.set_nodelay(true)).ok();
         let ((from_caller, to_caller), (from_listener, to_listener)) =
             (caller.split(), listener.split());
-        let relayed = tokio::try_join!(
+        tokio::try_join!(
             self.pump(Direction::ToListener, from_caller, to_listener),
             self.pump(Direction::ToCaller, from_listener, to_caller),
-        );
-        if let Err(Stop::Output(error)) = relayed { Err(error) } else { Ok(()) }
+        )?;
+        Ok(())
     }
 
+    /// Relays until `from` ends. If `to` is gone it reads on, because closing `from` would lose the
+    /// last bytes of the other direction, whose end then tells `from`.
     async fn pump(
         &self,
         direction: Direction,
         mut from: ReadHalf<'_>,
         mut to: WriteHalf<'_>,
-    ) -> Result<(), Stop> {
+    ) -> io::Result<()> {
         let mut buffer = vec![0; RELAY_BUFFER_BYTES];
-        while let length @ 1.. = from.read(&mut buffer).await.map_err(|_| Stop::Socket)? {
+        let mut is_open = true;
+        while let Ok(length @ 1..) = from.read(&mut buffer).await {
             // Printed before it is passed on, so that no answer is printed before its question.
-            self.print(direction, &buffer[..length]).map_err(Stop::Output)?;
-            to.write_all(&buffer[..length]).await.map_err(|_| Stop::Socket)?;
+            self.print(direction, &buffer[..length])?;
+            is_open = is_open && to.write_all(&buffer[..length]).await.is_ok();
         }
-        to.shutdown().await.map_err(|_| Stop::Socket)
+        // This fails only if `to` is gone already.
+        to.shutdown().await.ok();
+        Ok(())
     }
 
     fn print(&self, direction: Direction, bytes: &[u8]) -> io::Result<()> {
@@ -99,10 +98,10 @@ impl Relay {
         inspector
             .feed(direction, bytes)
             .iter()
-            .try_for_each(|record| output::line(self.describe(direction, record)))
+            .try_for_each(|record| self.print_record(direction, record))
     }
 
-    fn describe(&self, direction: Direction, record: &Record) -> String {
+    fn print_record(&self, direction: Direction, record: &Record) -> io::Result<()> {
         let time = self.started.elapsed().as_micros() as f64 / 1e6;
         let frame = record.kind().map(|kind| kind.to_string());
         let kind = record.fetch_part().or(frame.as_deref()).unwrap_or("UNDECODABLE");
@@ -124,7 +123,7 @@ impl Relay {
                 "fields": record.fields(),
                 "error": record.error(),
             });
-            return line.to_string();
+            return output::json_line(&line);
         }
         let credit = record.credit().map_or("-".to_owned(), |credit| credit.to_string());
         let fields =
@@ -136,6 +135,6 @@ impl Relay {
         let line = format!(
             "{time:>10.6} #{number} {arrow} call {call:<3} {kind:<7} {bytes:>7} B  credit {credit:<7} {codec}{details}"
         );
-        line.trim_end().to_owned()
+        output::line(line.trim_end())
     }
 }

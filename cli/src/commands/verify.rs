@@ -155,7 +155,7 @@ impl Findings {
         if as_json {
             let unchecked =
                 |Unchecked { node, reason }: &Unchecked| json!({ "node": node, "reason": reason });
-            output::line(json!({
+            output::json_line(&json!({
                 "agree": agree,
                 "shards": shards,
                 "copies": copies,

@@ -91,11 +91,13 @@ impl Input {
         // A byte order mark is dropped on any line, since files that were concatenated have
         // several.
         let line = line.strip_prefix(BOM).unwrap_or(line);
-        if number == 1 && line.iter().filter(|&&byte| byte == 0).count() * 3 > line.len() {
-            return Err("it is full of zero bytes, as UTF-16 is; save the file as UTF-8".into());
+        if line.contains(&0) {
+            return Err("it has a zero byte, as UTF-16 and compressed files do; save the file as \
+                UTF-8 text without any"
+                .into());
         }
-        if number == 1 && ended.is_none() && line.contains(&b'\r') {
-            return Err("the file's lines end in CR alone; save it with LF or CRLF".into());
+        if line.trim_ascii().contains(&b'\r') {
+            return Err("it has lines that end in CR alone; save the file with LF or CRLF".into());
         }
         if line.len() > self.max_line_bytes || (is_cut && ended.is_none()) {
             return Err(format!(

@@ -108,3 +108,25 @@ fn every_kind_of_action_is_called_at_the_nodes_own_version_and_with_its_headers(
     let silent = listen(Server::builder(Config::default()).build().unwrap());
     run("describe", &[&silent]).assert_fails(1, &["serve_description"]);
 }
+
+#[test]
+fn json_output_escapes_what_a_terminal_would_act_on() {
+    const TEXT: &str = "é\u{9b}31m\u{7f}\u{202e}\u{1b}.";
+    const ESCAPED: &str = r"é\u009b31m\u007f\u202e\u001b.";
+    let runtime = Runtime::new().unwrap();
+    let server = Server::builder(Config::default())
+        .handle(Action::new("text"), async |(), _| Ok(TEXT.to_owned()))
+        .serve_description()
+        .build()
+        .unwrap();
+    let address = runtime.block_on(server.listen("127.0.0.1:0")).unwrap().to_string();
+    let called = run("call", &[&address, "text"]);
+    assert_eq!(called.out, format!("\"{ESCAPED}\"\n"));
+    assert_eq!(called.lines(), [TEXT]);
+
+    let cluster = Cluster::single();
+    cluster.fill("a.jsonl", json!({"id": TEXT, "tag": TEXT}).to_string());
+    let searched = cluster.search("--count-by tag", "*");
+    assert_eq!(searched.out.lines().filter(|line| line.contains(ESCAPED)).count(), 2);
+    assert!(!searched.out.contains(['\u{9b}', '\u{7f}', '\u{202e}']), "{searched:?}");
+}

@@ -152,3 +152,31 @@ fn an_old_copy_is_passed_over_and_an_old_node_without_another_is_named() {
     let words = ["--collapse needs", &cluster.nodes[0].address, "version 3"];
     cluster.search("--collapse tag --allow-partial", "*").assert_fails(1, &words);
 }
+
+#[test]
+fn all_from_a_deep_rank_fits_the_budget_that_all_fits() {
+    let cluster = Cluster::single();
+    let line = |number| format!("{{\"id\": \"{number:0500}\"}}\n");
+    cluster.fill("a.jsonl", String::from_iter((0..3000).map(line)));
+    let from = |rank| cluster.search(&format!("--all --budget 1MiB --from {rank}"), "*").found();
+    let ((all, whole), (last, summary)) = (from(0), from(2900));
+    assert_eq!(last, all[2900..]);
+    assert_eq!(summary["next"], whole["next"]);
+    let (none, summary) = from(3000);
+    assert_eq!(none.len(), 0);
+    assert_eq!(summary["total"], 3000);
+    assert_eq!(summary["next"], Value::Null);
+    cluster.assert_no_contexts();
+}
+
+#[test]
+fn a_slow_copy_is_waited_for_when_the_other_is_too_old() {
+    let cluster = Cluster::start(&["--shards 0 --of 1 --max-version 3", "--shards 0 --of 1"]);
+    cluster.fill("a.jsonl", books(30));
+    signal(&cluster.nodes[1].child, "STOP");
+    let search = cluster.command("search --json --all --hedge-after 1ms", "*").spawn().unwrap();
+    // Long enough for the old copy to answer, and for a search that does not wait to give up.
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    signal(&cluster.nodes[1].child, "CONT");
+    assert_eq!(wait(search).found().0.len(), 30);
+}

@@ -1,4 +1,4 @@
-//! `search` through a relay that cuts the connection, or flips a bit.
+//! `search` through a relay that cuts the connection, or flips a bit, and `tap` when one is cut.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -111,5 +111,28 @@ fn sweep(node: String, version: u32, is_cut: bool, step: usize) {
             }
             _ => panic!("{place}"),
         }
+    }
+}
+
+#[test]
+fn tap_passes_on_the_last_bytes_of_an_end_that_it_can_no_longer_write_to() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let to = listener.local_addr().unwrap().to_string();
+    let tap = Listener::start(command("tap --listen 127.0.0.1:0 --to", &[&to]));
+    // The tap may come to either direction first, so one round could pass by luck.
+    for _ in 0..8 {
+        let mut caller = TcpStream::connect(&tap.address).unwrap();
+        caller.write_all(b"first").unwrap();
+        let mut node = listener.accept().unwrap().0;
+        node.peek(&mut [0]).unwrap();
+        signal(&tap.child, "STOP");
+        node.write_all(b"last").unwrap();
+        // With bytes unread this resets the connection, so the tap's next write to it fails.
+        drop(node);
+        caller.write_all(b"second").unwrap();
+        signal(&tap.child, "CONT");
+        let mut received = String::new();
+        caller.read_to_string(&mut received).unwrap();
+        assert_eq!(received, "last");
     }
 }

@@ -200,3 +200,58 @@ async fn a_node_refuses_an_input_format_that_it_does_not_know() {
     let codes: Vec<_> = response.outcomes().map(|outcome| outcome.unwrap_err().code()).collect();
     assert_eq!((codes, cluster.sources().len()), (vec![Code::UNSUPPORTED], 0));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_finished_cursor_is_not_accepted_while_a_node_is_away() {
+    use shardwire::{Action, Code, Config, Failure, Server};
+
+    let away = Server::builder(Config::default())
+        .handle(Action::<(), ()>::new("reference/info"), async |(), _| {
+            Err(Failure::temporary(Code::UNAVAILABLE, "it is away"))
+        })
+        .build()
+        .unwrap();
+    let away_address = away.listen("127.0.0.1:0").await.unwrap();
+    let cluster = Cluster::start(&["--shards 0 --of 1"; 2]);
+    let (file, cursor) = (cluster.file("a.txt", "a\nb\n"), cluster.folder.path().join("cursor"));
+    let load = |nodes: &str| {
+        let last = [cursor.to_str().unwrap(), file.to_str().unwrap()];
+        run(&format!("load --nodes {nodes} --cursor"), &last)
+    };
+    let [full, empty] = [0, 1].map(|node| &cluster.nodes[node].address);
+    assert_eq!(load(full).code, Some(0));
+    load(&format!("{full},{empty},{away_address}"))
+        .assert_fails(1, &["could not be checked", "it is away"]);
+    assert_eq!(load(full).code, Some(0));
+}
+
+#[test]
+fn utf_16_without_a_mark_is_refused_whatever_its_first_line() {
+    let cluster = Cluster::single();
+    for text in ["\nhello\nworld\n", "привет мир\nпока\n"] {
+        for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+            let bytes = Vec::from_iter(text.encode_utf16().flat_map(to_bytes));
+            cluster.load("", &cluster.file("a.txt", bytes)).assert_fails(1, &["UTF-16"]);
+        }
+    }
+    assert_eq!(cluster.nodes[0].stats()["documents"], 0);
+}
+
+#[test]
+fn lines_that_end_in_cr_are_refused_whatever_is_around_them() {
+    let cluster = Cluster::single();
+    for text in ["one\rtwo\rthree\r\n", "one\rtwo\n\n", "\none\rtwo\r"] {
+        cluster.load("", &cluster.file("a.txt", text)).assert_fails(1, &["CR alone"]);
+    }
+    cluster.fill("a.txt", "one\r\r\ntwo\r\r\n");
+    assert_eq!(cluster.sources().len(), 2);
+}
+
+#[test]
+fn half_a_surrogate_pair_is_named_as_the_cause_in_any_field() {
+    let cluster = Cluster::single();
+    for field in ["text", "tag", "id", "year"] {
+        let file = cluster.file("a.jsonl", format!(r#"{{"{field}": "a\ud83d"}}"#));
+        cluster.load("", &file).assert_fails(1, &[field, "surrogate"]);
+    }
+}

@@ -187,3 +187,30 @@ fn messages_stay_short_however_many_shards_are_missing() {
         assert!(ran.err.len() + ran.out.len() < 4000, "{ran:?}");
     }
 }
+
+#[test]
+fn a_byte_order_mark_hides_no_certificate_and_no_key() {
+    let folder = tempfile::tempdir().unwrap();
+    let write_marked = |name: &str, sections: &[String]| {
+        let marked = sections.iter().map(|section| format!("\u{feff}{section}"));
+        fs::write(folder.path().join(name), String::from_iter(marked)).unwrap();
+        folder.path().join(name).display().to_string()
+    };
+    let [ours, other] = [(); 2].map(|()| {
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap()
+    });
+    let key = KeyPair::generate().unwrap();
+    let own = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap().signed_by(&key, &ours);
+    let options = format!(
+        "--shards 0 --of 1 --tls-cert {} --tls-key {}",
+        write_marked("own.pem", &[own.unwrap().pem()]),
+        write_marked("own.key", &[key.serialize_pem()])
+    );
+    let node = serve(&folder.path().join("data"), &options);
+    for bundle in [[ours.pem(), other.pem()], [other.pem(), ours.pem()]] {
+        let ran = run("stats --tls-ca", &[&write_marked("ca.pem", &bundle), &node.address]);
+        assert_eq!(ran.code, Some(0), "{ran:?}");
+    }
+}

@@ -85,12 +85,15 @@ pub async fn search_with(client: &Client, search: &Search) -> Result<()> {
     let mut printer = Printer::new(search, &layout.mapping).map_err(|message| anyhow!(message))?;
     let searching = prepare(client, search, &layout).map_err(|message| anyhow!(message))?;
     if search.all {
-        let mut pages = searching.pages(MAX_PAGE_HITS);
+        // The skipped hits are paged through like the others, since all at once they may not fit.
+        let (mut pages, mut left_to_skip) = (searching.pages(MAX_PAGE_HITS), search.from);
         while let Some(page) = pages.next().await.transpose() {
-            print_page(page, search, &mut printer).await?;
+            let skipped = page.as_ref().map_or(0, |page| page.hits().len().min(left_to_skip));
+            left_to_skip -= skipped;
+            print_page(page, skipped, search, &mut printer).await?;
         }
     } else {
-        print_page(searching.await, search, &mut printer).await?;
+        print_page(searching.skip(search.from).await, 0, search, &mut printer).await?;
     }
     Ok(printer.finish(client.budget())?)
 }
@@ -113,7 +116,6 @@ fn prepare(
         .zip(&layout.copies)
         .map(|(shard, copies)| Shard::new(shard, copies.iter().map(|node| node.address())));
     let mut searching = search::Search::new(client, query, shards)
-        .skip(search.from)
         .size(search.size)
         .allow_partial(search.allow_partial)
         .fail_fast(search.fail_fast)
@@ -136,8 +138,10 @@ fn prepare(
     Ok(searching)
 }
 
+/// The first `skipped` hits are neither fetched nor printed.
 async fn print_page(
     results: Result<SearchResults<TextQuery>, SearchError>,
+    skipped: usize,
     search: &Search,
     printer: &mut Printer<'_>,
 ) -> Result<()> {
@@ -155,7 +159,10 @@ async fn print_page(
         output::tell("warning", format_args!("{more} more shards are missing; --json lists all"));
     }
 
-    let mut fetch = results.fetch(());
+    let mut fetch = match skipped {
+        0 => results.fetch(()),
+        _ => results.fetch_only(skipped..results.hits().len(), ()),
+    };
     if search.collect {
         let all = fetch.collect().await?;
         all.iter().try_for_each(|fetched| printer.hit(&fetched.hit(), fetched.source()))?;
@@ -172,22 +179,13 @@ async fn print_page(
             batch.iter().try_for_each(|fetched| printer.hit(&fetched.hit(), fetched.source()))?;
         }
     }
-    Ok(printer.end_page(results)?)
+    Ok(printer.end_page(results, skipped)?)
 }
 
 /// Leaves out the copies whose transport version is too old for the search's options. Fails if that
 /// leaves a shard without a copy.
 fn leave_out_old_copies(layout: &mut Layout, search: &Search) -> Result<()> {
-    let options = [
-        (search.all, "--all"),
-        (search.after.is_some(), "--after"),
-        (search.collapse.is_some(), "--collapse"),
-        (!search.also.is_empty(), "--also"),
-    ];
-    let Some((_, option)) = options.iter().find(|(is_given, _)| *is_given) else { return Ok(()) };
-    let old_version = |node: &Remote| {
-        node.versions().map(|agreed| agreed.transport()).filter(|&it| it < Version::CURSORS)
-    };
+    let Some(option) = option_that_needs_cursors(search) else { return Ok(()) };
     for (shard, copies) in layout.copies.iter_mut().enumerate() {
         let old = copies.iter().find_map(|node| Some((node.clone(), old_version(node)?)));
         copies.retain(|node| old_version(node).is_none());
@@ -203,11 +201,29 @@ fn leave_out_old_copies(layout: &mut Layout, search: &Search) -> Result<()> {
     Ok(())
 }
 
+/// The first of the search's options that old transport versions do not have.
+fn option_that_needs_cursors(search: &Search) -> Option<&'static str> {
+    let options = [
+        (search.all, "--all"),
+        (search.after.is_some(), "--after"),
+        (search.collapse.is_some(), "--collapse"),
+        (!search.also.is_empty(), "--also"),
+    ];
+    options.into_iter().find_map(|(is_given, option)| is_given.then_some(option))
+}
+
+/// The transport version in which `node` is spoken to, if that has no cursors.
+fn old_version(node: &Remote) -> Option<Version> {
+    node.versions().map(|agreed| agreed.transport()).filter(|&version| version < Version::CURSORS)
+}
+
 async fn find_shards(client: &Client, search: &Search) -> Result<Layout> {
     let timeout = search.timeout.min(DISCOVERY_TIMEOUT);
     let answers = match search.hedge_after {
         Hedge::After(delay) => {
-            cluster::ask_until_covered(client, &search.nodes, timeout, delay).await
+            let takes_any_version = option_that_needs_cursors(search).is_none();
+            let is_usable = |node: &Remote| takes_any_version || old_version(node).is_none();
+            cluster::ask_until_covered(client, &search.nodes, timeout, delay, is_usable).await
         }
         Hedge::Off => cluster::ask(client, &search.nodes, timeout).await,
     };

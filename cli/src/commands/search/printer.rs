@@ -11,7 +11,7 @@ use shardwire::search::{Cursor, Hit, Order, SearchResults, SortKeyError, SortKey
 use crate::arguments::Search;
 use crate::bookmark::Bookmark;
 use crate::mapping::{FieldType, Mapping};
-use crate::output::{MAX_LISTED_SHARDS, escape, size};
+use crate::output::{MAX_LISTED_SHARDS, escape, size, write_json_line};
 use crate::protocol::{Buckets, SCORE, TextQuery};
 
 /// As much as a pipe holds on Linux, so that one write can fill it.
@@ -75,8 +75,7 @@ impl<'a> Printer<'a> {
         if self.search.json {
             let line =
                 HitLine { id: &id, shard: hit.shard().to_u32(), sort: &sort, source: &source };
-            serde_json::to_writer(&mut self.out, &line).map_err(io::Error::from)?;
-            return Ok(writeln!(self.out)?);
+            return Ok(write_json_line(&mut self.out, &line)?);
         }
         let (rank, sort) = (self.search.from + self.summary.shown, Value::from(sort));
         let title = format!("{rank:>3}. {id}  shard {}  {sort}", hit.shard());
@@ -101,12 +100,17 @@ impl<'a> Printer<'a> {
         values.collect()
     }
 
-    pub fn end_page(&mut self, results: SearchResults<TextQuery>) -> io::Result<()> {
+    /// The first `skipped` hits of the page were not printed.
+    pub fn end_page(
+        &mut self,
+        results: SearchResults<TextQuery>,
+        skipped: usize,
+    ) -> io::Result<()> {
         let Summary { total, buckets, missing, last, .. } = &mut self.summary;
         *total = results.total().value();
         *missing = results.missing().iter().filter_map(|it| it.shard().to_u32()).collect();
         missing.sort_unstable();
-        *last = results.hits().next_back().map(|hit| hit.cursor()).or(last.take());
+        *last = results.hits().skip(skipped).next_back().map(|hit| hit.cursor()).or(last.take());
         buckets.get_or_insert_with(|| results.into_aggregation());
         self.flush()
     }
@@ -128,7 +132,7 @@ impl<'a> Printer<'a> {
             if let Some(last) = last.filter(|_| self.search.collapse.is_none()) {
                 summary["next"] = Bookmark::new(last, self.search).to_string().into();
             }
-            return writeln!(self.out, "{}", json!({ "summary": summary }));
+            return write_json_line(&mut self.out, &json!({ "summary": summary }));
         }
         let mut buckets: Vec<_> = buckets.iter().collect();
         buckets.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
