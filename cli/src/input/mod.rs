@@ -22,6 +22,10 @@ use crate::output::size;
 const PAGE_BYTES: usize = 4 << 20;
 const BOM: &[u8] = b"\xef\xbb\xbf";
 
+/// A wrong encoding or line end shows in so many of a file's first lines. Further on, a zero byte or
+/// a CR is part of a document, as in the log of a progress bar.
+const TELLING_LINES: u64 = 2;
+
 /// How much of the hash of the file's path goes into the ids of its lines. Stored ids depend on it.
 const ID_PREFIX_BYTES: usize = 6;
 
@@ -91,12 +95,13 @@ impl Input {
         // A byte order mark is dropped on any line, since files that were concatenated have
         // several.
         let line = line.strip_prefix(BOM).unwrap_or(line);
-        if line.contains(&0) {
+        let tells_the_format = number <= TELLING_LINES;
+        if tells_the_format && line.contains(&0) {
             return Err("it has a zero byte, as UTF-16 and compressed files do; save the file as \
                 UTF-8 text without any"
                 .into());
         }
-        if line.trim_ascii().contains(&b'\r') {
+        if tells_the_format && line.trim_ascii().contains(&b'\r') {
             return Err("it has lines that end in CR alone; save the file with LF or CRLF".into());
         }
         if line.len() > self.max_line_bytes || (is_cut && ended.is_none()) {

@@ -243,8 +243,8 @@ fn lines_that_end_in_cr_are_refused_whatever_is_around_them() {
     for text in ["one\rtwo\rthree\r\n", "one\rtwo\n\n", "\none\rtwo\r"] {
         cluster.load("", &cluster.file("a.txt", text)).assert_fails(1, &["CR alone"]);
     }
-    cluster.fill("a.txt", "one\r\r\ntwo\r\r\n");
-    assert_eq!(cluster.sources().len(), 2);
+    cluster.fill("a.txt", "one\r\r\ntwo\r\r\n50%\r100%\0\n");
+    assert_eq!(cluster.sources().len(), 3);
 }
 
 #[test]
