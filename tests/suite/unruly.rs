@@ -107,12 +107,12 @@ async fn a_listener_stops_reading_when_end_frames_pile_up_behind_a_blocked_write
 async fn a_node_that_stood_still_does_not_blame_a_peer_whose_bytes_are_all_there() {
     let server = serve(Config::default());
     let mut raw = RawCaller::connect(&server, MIB).await;
-    let mut long = request(1, "echo", None, &bytes(200 * KIB)).body().clone();
+    let mut long = named("echo", 1, None, &encode(&bytes(200 * KIB))).body().clone();
     let first = Frame::new(Kind::Request, 1, long.split_to(70 * KIB));
     raw.send([first.with_remaining(long.len() as u32)]).await;
     sleep(ms(1)).await;
     // More small calls than one turn reads come before the rest of the long one.
-    let small = (2..22).map(|call| request(call, "echo", None, &bytes(10)));
+    let small = (2..22).map(|call| named("echo", call, None, &encode(&bytes(10))));
     raw.send(small.chain([Frame::new(Kind::More, 1, long)])).await;
     advance(ms(11_000)).await;
     let frames = raw.frames().await;
