@@ -10,6 +10,7 @@ use shardwire::{Action, Bytes, Code, DuplexAction, Failure, Remote, StreamAction
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+use crate::chunk::{self, Chunk};
 use crate::fairness::{fair_wait, wait_for_a_budget};
 use crate::memory::content;
 use crate::node::{ACTIONS, HANDLER_FAILED, REQUEST, Request, SENT, pause};
@@ -115,7 +116,7 @@ impl<'a> Call<'a> {
             self.take(0, &reply).await;
             return Ok(());
         };
-        let action = StreamAction::<Request, Bytes>::new(self.action).priority(flow.priority);
+        let action = StreamAction::<Request, Chunk>::new(self.action).priority(flow.priority);
         let call = self.with_options(remote.stream(action, request));
         // One that sizes itself is never less than 1 MiB, and so keeps up with any of these.
         let sizes_itself = ((256 << 10)..=(1 << 20)).contains(&window_bytes);
@@ -125,13 +126,13 @@ impl<'a> Call<'a> {
             // Only the whole is seen, so no single wait can be judged.
             self.wait = None;
             for chunk in call.collect().await?.chunks.iter() {
-                self.check(received, chunk);
+                self.check(received, &chunk.0);
                 received += 1;
             }
         } else {
             let mut stream = call.await?;
-            while let Some(chunk) = stream.try_next().await? {
-                self.take(received, &chunk).await;
+            while let Some(chunk) = chunk::next(self.world, &mut stream).await? {
+                self.take(received, &chunk.0).await;
                 received += 1;
                 self.begin_waiting();
             }

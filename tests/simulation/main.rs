@@ -2,6 +2,7 @@
 //!
 //! Each seed has a run of calls and a run of searches. `SEEDS=20000` runs that many, `SEED_SECONDS=60` as many as fit, and `SEED=7` replays one.
 
+mod chunk;
 mod fairness;
 mod faults;
 mod load;

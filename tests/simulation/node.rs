@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use futures_util::TryStreamExt;
 use shardwire::breaker::Breaker;
 use shardwire::{
     Action, Bytes, CallContext, ChunkReceiver, ChunkSender, Client, Code, Config, DuplexAction,
     Failure, Server, StreamAction, UploadAction,
 };
 
+use crate::chunk::{self, Chunk};
 use crate::memory::{Gauge, Held, content};
 use crate::plan::{Foresight, KIB, Kind, MAX_FLOWS, Mischief, NodePlan, SendBudget};
 use crate::report::Violation;
@@ -159,16 +159,16 @@ impl Handler {
     async fn receive(
         &self,
         running: &Running,
-        mut chunks: ChunkReceiver<Bytes>,
+        mut chunks: ChunkReceiver<Chunk>,
         mut answers: Option<ChunkSender<Bytes>>,
     ) -> Result<(), Failure> {
         let (world, call) = (&self.world, running.request.0);
         let (flow, mut count) = (&world.plan.flows[self.flow], 0);
-        while let Some(chunk) = chunks.try_next().await? {
-            if *chunk != content(call, SENT + count, flow.request_bytes) {
+        while let Some(chunk) = chunk::next(world, &mut chunks).await? {
+            if chunk.0 != content(call, SENT + count, flow.request_bytes) {
                 world.violate(Violation::WrongData, || format!("a chunk of call {call} changed"));
             }
-            let held = world.hold_received(flow.listener, chunk.len());
+            let held = world.hold_received(flow.listener, chunk.0.len());
             pause(flow.handler_wait).await;
             drop((held, chunk));
             if let Some(answers) = &mut answers {
