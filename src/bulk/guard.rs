@@ -51,9 +51,11 @@ impl PageStamp {
                 Failure::permanent(Code::BAD_MESSAGE, message)
             })
         };
-        let page_id = match header(LOAD) {
-            Some(_) => Some(PageId { load: number(LOAD)?, page: number(PAGE)? }),
-            None => None,
+        let page_id = match (header(LOAD), header(PAGE)) {
+            (Some(_), _) => Some(PageId { load: number(LOAD)?, page: number(PAGE)? }),
+            // A page of no load has no order, but its number must be well formed all the same.
+            (None, Some(_)) => number(PAGE).map(|_| None)?,
+            (None, None) => None,
         };
         Ok(Self { copies: copies.transpose()?, page_id })
     }

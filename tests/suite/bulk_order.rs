@@ -108,7 +108,7 @@ async fn a_request_without_the_headers_is_stored_and_one_with_a_malformed_header
         node.link.node.call(BULK, BulkRequest::new("".into(), vec![Item::new(0, "id", source)]))
     };
     call("plain").await.unwrap();
-    for (name, value) in [("load", "7"), ("load", "seven"), ("copies", "\x09")] {
+    for (name, value) in [("load", "7"), ("load", "seven"), ("page", "seven"), ("copies", "\x09")] {
         let failure = call("bad").header(format!("shardwire/{name}"), value).await.unwrap_err();
         assert_eq!(failure.code(), Code::BAD_MESSAGE, "{failure}");
     }
