@@ -37,7 +37,7 @@ pub(super) enum AttemptKind {
 pub enum AttemptOutcome {
     /// Its answer is in the results, but for the [shards that failed](Attempt::failed_shards).
     Answered,
-    /// The node answered, and another copy's answer was taken instead, or the search started over.
+    /// The node answered, but another answer was taken instead, or its second round failed.
     Unused,
     /// It was cancelled, because other copies had answered or the search had failed.
     Cancelled,
@@ -100,13 +100,6 @@ impl Attempt {
 
     pub(super) fn end(&mut self, ended: Duration, outcome: AttemptOutcome) {
         (self.elapsed, self.outcome) = (ended - self.started, outcome);
-    }
-
-    pub(super) fn unused(mut self) -> Self {
-        if let AttemptOutcome::Answered = self.outcome {
-            self.outcome = AttemptOutcome::Unused;
-        }
-        self
     }
 }
 

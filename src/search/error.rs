@@ -41,7 +41,7 @@ pub enum SearchError {
         /// What went wrong.
         failure: Failure,
     },
-    /// A node did not deliver its hits: in a fetch, or in a second round that left no time to start over.
+    /// A node did not deliver its hits: in a fetch, or after a second round that asked for too few.
     #[non_exhaustive]
     Fetch {
         /// The address of the node.

@@ -34,6 +34,9 @@ pub(super) const EVERY_COPY_DETAIL: &str = "every_copy";
 /// The detail of a fetch's failure that names the shard at fault.
 pub(super) const SHARD_DETAIL: &str = "shard";
 
+/// The detail that gives that shard's index in the request, since two ids can have the same text.
+pub(super) const SHARD_INDEX_DETAIL: &str = "shard_index";
+
 /// A node may shorten a lease without saying so, but not to less than this.
 pub(super) const GUARANTEED_LEASE: Duration = Duration::from_secs(30);
 

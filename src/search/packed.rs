@@ -186,7 +186,8 @@ impl Items {
         Packed { count: self.left, bytes: self.bytes.clone().into(), item: PhantomData }
     }
 
-    fn ranked_len(&self, count: usize) -> usize {
+    /// The bytes that the first `count` hits take.
+    pub(crate) fn ranked_len(&self, count: usize) -> usize {
         let mut rest = &self.bytes[..];
         for _ in 0..count.min(self.left) {
             HitRef::take(&mut rest).ok();

@@ -7,14 +7,3 @@ use std::time::Duration;
 pub(super) fn overdue_after(timeout: Duration) -> Duration {
     timeout / 3
 }
-
-/// The least time that must be left for a search to start over in one round.
-pub(super) fn time_to_start_over(timeout: Duration) -> Duration {
-    timeout / 5
-}
-
-/// How long a partial search with a failed second round waits for its other answers. The quarter
-/// that remains is more than [`time_to_start_over`], so the search can still do that.
-pub(super) fn start_over_by(timeout: Duration) -> Duration {
-    timeout / 4 * 3
-}

@@ -55,7 +55,7 @@ async fn all_the_best_hits_on_one_node_take_two_rounds() {
 
 /// RND-4
 #[tokio::test(start_paused = true)]
-async fn a_search_starts_over_when_its_held_hits_have_made_way() {
+async fn a_node_is_queried_again_when_its_held_hits_have_made_way() {
     let mut library = library(4000, |id| id / 1000, &[0, 0, 0, 500], Config::default());
     let data = library.nodes[0].0.clone().max_held_hits_bytes(30_000);
     let server = data.register(Server::builder(Config::default())).build().unwrap();
@@ -68,7 +68,7 @@ async fn a_search_starts_over_when_its_held_hits_have_made_way() {
         requests.push(results.attempts().len());
     }
     requests.sort_unstable();
-    assert_eq!((requests[0], requests[2]), (4 + 3, 4 + 3 + 4));
+    assert_eq!((requests[0], requests[2]), (4 + 3, 4 + 3 + 1));
     library.finish().await;
 }
 

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use futures_util::StreamExt;
 use futures_util::future::{AbortHandle, Abortable, Either, abortable};
@@ -17,7 +17,7 @@ use super::finished_query::{FetchTarget, FinishedQuery, QueriedShard};
 use super::lease::Lease;
 use super::merger::{AnsweredShard, CheckedAnswer, Fault, Merger, rank};
 use super::nodes::Nodes;
-use super::second_round::{SecondRound, first_round_hits};
+use super::second_round::{Decision, Progress, SecondRound, first_round_hits};
 use super::{Search, SearchResults, Snapshots, now};
 use crate::breaker::{Charged, Tally};
 use crate::failure::{Code, Failure};
@@ -27,7 +27,7 @@ use crate::search::messages::{
     PARTIAL_HEADER, QueryShard,
 };
 use crate::search::query::reduction_failed;
-use crate::search::timing::{overdue_after, start_over_by, time_to_start_over};
+use crate::search::timing::overdue_after;
 use crate::search::{Abilities, Aggregation, Attempt, AttemptOutcome, Query, Reducer, SearchError};
 use crate::util::{after, millis};
 use crate::wire::Version;
@@ -41,16 +41,8 @@ const EXPECTED_OTHER_BYTES: usize = 8 << 10;
 /// The end of a call.
 enum Reply<Q: Query> {
     Query(AttemptId, Lease, Result<Charged<NodeQueryResponse<Aggregation<Q>>>, Failure>),
-    /// The number is the index of the request's record in `other_requests`.
+    /// The number is the index of the request's record in `second_requests`.
     MoreHits(AttemptId, usize, Result<Charged<MoreHits>, Failure>),
-}
-
-/// Why a fan-out ends before its time.
-enum Stop {
-    /// This node cannot go on.
-    Own(Failure),
-    /// The node of this attempt did not give the hits that it had held back.
-    SecondRound(AttemptId, Failure),
 }
 
 struct ReductionFailure {
@@ -73,55 +65,41 @@ pub(super) async fn run<Q: Query>(mut search: Search<Q>) -> Result<SearchResults
                 Vec::from_iter(point.snapshot_of(&shard.id).map(|at| at.node.to_string()));
         }
     }
-    let timeout = search.settings.timeout;
-    let mut fan_out = FanOut::new(search, timeout);
-    loop {
-        match fan_out.run().await {
-            Ok(()) => return fan_out.finish(),
-            Err(Stop::Own(failure)) => return Err(SearchError::coordinator(failure)),
-            Err(Stop::SecondRound(..)) if fan_out.has_time_to_start_over(Duration::ZERO) => {
-                fan_out = fan_out.start_over();
-            }
-            Err(Stop::SecondRound(id, failure)) => {
-                return Err(SearchError::Fetch {
-                    node: fan_out.address_of(id).to_string(),
-                    failure,
-                });
-            }
-        }
-    }
+    let mut fan_out = FanOut::new(search);
+    fan_out.run().await.map_err(SearchError::coordinator)?;
+    fan_out.finish()
 }
 
 struct FanOut<Q: Query> {
     search: Search<Q>,
-    /// When the search began. It stays the same when the search starts over.
-    began: Instant,
     attempts: Attempts,
     kept: Arc<Tally>,
     /// Cancels each attempt's latest call.
     cancel: Vec<AbortHandle>,
-    /// The answers that wait for `attempts` to say whether they are merged or discarded.
+    /// The answers that are neither merged nor discarded yet.
     held: BTreeMap<AttemptId, (CheckedAnswer<Q>, Lease)>,
     merger: Merger<Q>,
     second_round: SecondRound,
     /// One item for each shard, which is set when an answer for it is merged.
     answered: Vec<Option<QueriedShard>>,
     leases: Vec<Lease>,
-    /// The requests that `attempts` does not know of: second rounds, and all from before a new start.
-    other_requests: Vec<Attempt>,
+    /// The records of the second rounds.
+    second_requests: Vec<Attempt>,
+    /// The first attempt that was made after a second round. From it on no hits may be held back,
+    /// so that no shard needs more than one.
+    one_round_from: Option<AttemptId>,
     /// The first reduction failure. It is reported only when the fan-out is complete.
     reduction_failure: Option<ReductionFailure>,
 }
 
 impl<Q: Query> FanOut<Q> {
-    fn new(search: Search<Q>, timeout: Duration) -> Self {
+    fn new(search: Search<Q>) -> Self {
         let Search { settings, shards, router, allow_partial, .. } = &search;
         let (nodes, copies) = Nodes::of(&settings.client, shards, router.clone());
         nodes.dial_those_down();
         let (kept, now) = (Arc::new(settings.budget.tally()), now());
         Self {
-            began: now,
-            attempts: Attempts::new(now, (nodes, copies), timeout, *allow_partial),
+            attempts: Attempts::new(now, (nodes, copies), settings.timeout, *allow_partial),
             merger: Merger::new(&search, &kept),
             kept,
             cancel: Vec::new(),
@@ -129,45 +107,49 @@ impl<Q: Query> FanOut<Q> {
             second_round: SecondRound::default(),
             answered: shards.iter().map(|_| None).collect(),
             leases: Vec::new(),
-            other_requests: Vec::new(),
+            second_requests: Vec::new(),
+            one_round_from: None,
             reduction_failure: None,
             search,
         }
     }
 
-    async fn run(&mut self) -> Result<(), Stop> {
+    /// An error is the coordinator's own, and ends the search.
+    async fn run(&mut self) -> Result<(), Failure> {
         let mut calls = FuturesUnordered::new();
         loop {
             while let Some(step) = self.attempts.poll_step() {
                 match step {
                     Step::Ask(id) => calls.push(Either::Left(self.ask(id))),
-                    Step::Merge(id) => self.merge(id).map_err(Stop::Own)?,
+                    Step::Merge(id) => self.take(id)?,
                     Step::Discard(id) => self.discard(id),
                 }
             }
-            let is_finished = self.attempts.is_finished();
-            if self.attempts.must_fail() && (is_finished || self.search.fail_fast) {
+            let is_first_round_finished = self.attempts.is_first_round_finished();
+            if self.attempts.must_fail() && (is_first_round_finished || self.search.fail_fast) {
                 return Ok(());
             }
-            if !self.second_round.is_empty() && (is_finished || self.second_round_time() <= now()) {
-                for (id, request) in self.second_round.ask_needed(&self.merger.rankers[0]) {
-                    calls.push(Either::Right(self.ask_more(id, request)));
+            let mut second_round_time = None;
+            if !self.second_round.is_empty() {
+                let is_late = self.second_round_time() <= now();
+                let decisions = self.decide(is_first_round_finished, is_late);
+                let has_decided = !decisions.is_empty();
+                for (id, decision) in decisions {
+                    match decision {
+                        Decision::Ask(more) => calls.push(Either::Right(self.ask_more(id, more))),
+                        Decision::Merge => self.settle(id)?,
+                        Decision::Withdraw(failure) => self.attempts.withdraw(now(), id, failure),
+                    }
                 }
-            }
-            if is_finished && self.second_round.is_empty() {
+                if has_decided {
+                    continue;
+                }
+                second_round_time = (!is_late).then(|| self.second_round_time());
+            } else if self.attempts.is_finished() {
                 return Ok(());
-            }
-            let start_over_time = self.start_over_time();
-            if let Some((id, failure)) = self.second_round.first_failure()
-                && ((is_finished && !self.second_round.has_asked())
-                    || start_over_time.is_some_and(|at| at <= now()))
-            {
-                return Err(Stop::SecondRound(id, failure.clone()));
             }
 
-            let second_round_time =
-                self.second_round.has_unasked().then(|| self.second_round_time());
-            let due = [self.attempts.poll_timeout(), second_round_time, start_over_time];
+            let due = [self.attempts.poll_timeout(), second_round_time];
             let next = match due.into_iter().flatten().min() {
                 // A timeout polls the calls first, so that no answer which has come gets a backup.
                 Some(due) => timeout_at(due.into(), calls.next()).await.ok(),
@@ -175,10 +157,10 @@ impl<Q: Query> FanOut<Q> {
             };
             match next {
                 Some(Some(Ok(Reply::Query(id, lease, response)))) => {
-                    self.handle_response(now(), id, lease, response).map_err(Stop::Own)?;
+                    self.handle_response(now(), id, lease, response)?;
                 }
                 Some(Some(Ok(Reply::MoreHits(id, record, more)))) => {
-                    self.handle_more_hits(id, record, more).map_err(Stop::Own)?;
+                    self.handle_more_hits(id, record, more)?;
                 }
                 Some(_aborted) => {}
                 None => self.attempts.handle_timeout(now()),
@@ -189,23 +171,23 @@ impl<Q: Query> FanOut<Q> {
     /// From this time on, the second round no longer waits for the first to end. The first may take
     /// until the deadline, which would leave the second no time.
     fn second_round_time(&self) -> Instant {
-        after(self.began, overdue_after(self.search.settings.timeout))
+        after(self.attempts.started(), overdue_after(self.search.settings.timeout))
     }
 
-    /// When to start over after a failed second round. Until then, answers that are still to come
-    /// may show that the missing hits do not matter. A partial search could otherwise wait for
-    /// those up to its deadline, and then have no result.
-    fn start_over_time(&self) -> Option<Instant> {
-        let applies = self.search.allow_partial
-            && self.second_round.first_failure().is_some()
-            && self.has_time_to_start_over(Duration::ZERO);
-        applies.then(|| after(self.began, start_over_by(self.search.settings.timeout)))
+    fn decide(
+        &mut self,
+        is_first_round_finished: bool,
+        is_late: bool,
+    ) -> Vec<(AttemptId, Decision)> {
+        let allows_partial = self.search.allow_partial;
+        let progress = Progress { is_first_round_finished, is_late, allows_partial };
+        self.second_round.decide(progress, &self.merger.rankers[0], |id| &self.held[&id].0.lists[0])
     }
 
     fn ask(&mut self, id: AttemptId) -> Abortable<impl Future<Output = Reply<Q>> + use<Q>> {
         let Search { allow_partial, settings, .. } = &self.search;
         let node = self.attempts.nodes.remote(self.attempts.node_of(id));
-        let lease = Lease::start(&settings.client, node, self.search.lease);
+        let lease = Lease::start(settings, node, self.search.lease);
         let request = self.request(id, &lease);
         let (needs, hits) = (request.needs(), request.first_round.unwrap_or(request.top) as usize);
         let call = settings
@@ -240,7 +222,7 @@ impl<Q: Query> FanOut<Q> {
             },
         }));
         let part = shards.len() as f64 / search.shards.len() as f64;
-        let first_round = (self.takes_two_rounds() && now() < self.second_round_time())
+        let first_round = (self.may_hold_back(id) && now() < self.second_round_time())
             .then(|| first_round_hits(search.top(), part));
         NodeQueryRequest {
             count_up_to: search.count_up_to,
@@ -254,9 +236,10 @@ impl<Q: Query> FanOut<Q> {
         }
     }
 
-    fn takes_two_rounds(&self) -> bool {
+    fn may_hold_back(&self, id: AttemptId) -> bool {
         let search = &self.search;
-        search.two_rounds_from.is_some_and(|hits| search.top() >= hits)
+        search.top() >= search.two_rounds_from
+            && self.one_round_from.is_none_or(|first| id < first)
             && !search.is_collapsed
             && search.fusion.is_none()
     }
@@ -273,26 +256,20 @@ impl<Q: Query> FanOut<Q> {
         id: AttemptId,
         request: MoreHitsRequest,
     ) -> Abortable<impl Future<Output = Reply<Q>> + use<Q>> {
-        let (elapsed, time_left) = (now() - self.began, self.attempts.time_left(now()));
-        // No other copy has these hits, so the backup for a second round is to start over.
-        let hedge = self
-            .attempts
-            .nodes
-            .hedge_delay()
-            .map(|delay| delay.saturating_add(elapsed).saturating_mul(2));
-        let timeout = hedge.unwrap_or(Duration::MAX).min(overdue_after(time_left));
+        self.one_round_from.get_or_insert(self.cancel.len());
         let node = self.attempts.nodes.remote(self.attempts.node_of(id));
         let call = (self.search.settings.apply(node.call(MORE_HITS, request)))
-            .timeout(if self.has_time_to_start_over(timeout) { timeout } else { time_left })
+            .timeout(self.attempts.time_left(now()))
             .wait_for_room(self.expected_bytes(request.count as usize))
             .keeping(&self.kept);
         let shards = self.attempts.shards_of(id).map(|shard| self.search.shards[shard].id.clone());
-        let record = self.other_requests.len();
-        self.other_requests.push(Attempt::second_round(
+        let record = self.second_requests.len();
+        self.second_requests.push(Attempt::second_round(
             self.address_of(id).clone(),
             shards,
-            elapsed,
+            now() - self.attempts.started(),
         ));
+        self.reopen_if_asked(id);
         let (call, cancel) = abortable(async move { Reply::MoreHits(id, record, call.await) });
         self.cancel[id] = cancel;
         call
@@ -347,7 +324,7 @@ impl<Q: Query> FanOut<Q> {
             return Ok(answer);
         }
         let (sent, count) = (&answer.lists[0], answer.held_back);
-        if !self.takes_two_rounds() || count > self.search.top() - sent.count {
+        if !self.may_hold_back(id) || count > self.search.top() - sent.count {
             return Err(wrong_answer("it holds back hits that it may not"));
         }
         let shard_indexes = mem::take(&mut answer.shard_indexes);
@@ -362,7 +339,7 @@ impl<Q: Query> FanOut<Q> {
         record: usize,
         more: Result<Charged<MoreHits>, Failure>,
     ) -> Result<(), Failure> {
-        if !self.second_round.is_awaited(id) {
+        if !self.second_round.lacks_hits(id) {
             return Ok(());
         }
         let received = more.and_then(|more| {
@@ -370,20 +347,49 @@ impl<Q: Query> FanOut<Q> {
         });
         let outcome =
             received.clone().map_or_else(AttemptOutcome::Failed, |()| AttemptOutcome::Answered);
-        self.other_requests[record].end(now() - self.began, outcome);
+        self.second_requests[record].end(now() - self.attempts.started(), outcome);
+        let is_taken = self.second_round.is_taken(id);
         match received {
-            Ok(()) if self.held.contains_key(&id) => Ok(()),
-            Ok(()) => self.merge_more(id),
-            Err(failure) if failure.is_own_trip() => Err(failure),
-            Err(failure) => {
+            Ok(()) if is_taken => self.settle(id)?,
+            Ok(()) => {}
+            Err(failure) if failure.is_own_trip() => return Err(failure),
+            Err(failure) if is_taken && !self.attempts.is_replaceable(id, &failure) => {
                 self.second_round.fail(id, failure);
-                Ok(())
             }
+            Err(failure) => self.attempts.withdraw(now(), id, failure),
         }
+        Ok(())
+    }
+
+    /// An answer has won. It is merged now, unless it lacks hits that were held back.
+    fn take(&mut self, id: AttemptId) -> Result<(), Failure> {
+        if !self.second_round.lacks_hits(id) {
+            return self.merge(id);
+        }
+        self.second_round.note_taken(id);
+        self.reopen_if_asked(id);
+        Ok(())
+    }
+
+    /// An attempt runs again once its answer is taken and its second round has begun, in any order.
+    fn reopen_if_asked(&mut self, id: AttemptId) {
+        if let Some(size_factor) = self.second_round.size_factor(id)
+            && self.second_round.is_taken(id)
+        {
+            self.attempts.reopen(now(), id, size_factor);
+        }
+    }
+
+    /// Merges a taken answer that needs no more of the hits that were held back.
+    fn settle(&mut self, id: AttemptId) -> Result<(), Failure> {
+        self.cancel[id].abort();
+        self.attempts.settle(now(), id);
+        self.merge(id)
     }
 
     /// Adds a held answer to the results. An error is the coordinator's own, and ends the search.
     fn merge(&mut self, id: AttemptId) -> Result<(), Failure> {
+        let more_hits = self.second_round.remove(id);
         let Some((answer, lease)) =
             self.held.remove(&id).filter(|_| self.reduction_failure.is_none())
         else {
@@ -404,48 +410,42 @@ impl<Q: Query> FanOut<Q> {
             self.answered[shard] = Some(QueriedShard { target, has_context, copies, statistics });
         }
         self.leases.push(lease);
-        self.merge_more(id)
-    }
-
-    fn merge_more(&mut self, id: AttemptId) -> Result<(), Failure> {
-        self.second_round.take(id).map_or(Ok(()), |run| self.merger.rankers[0].add(run))
+        more_hits.map_or(Ok(()), |run| self.merger.rankers[0].add(run))
     }
 
     fn discard(&mut self, id: AttemptId) {
         self.cancel[id].abort();
         self.held.remove(&id);
-        self.second_round.forget(id);
+        self.second_round.remove(id);
     }
 
     fn address_of(&self, id: AttemptId) -> &Arc<str> {
         self.attempts.nodes.address(self.attempts.node_of(id))
     }
 
-    fn has_time_to_start_over(&self, after: Duration) -> bool {
-        self.attempts.time_left(now()).saturating_sub(after)
-            >= time_to_start_over(self.search.settings.timeout)
-    }
-
-    /// An answer that was merged cannot be taken out again, so all are asked for anew, in one round.
-    fn start_over(self) -> Self {
-        let Self { mut search, began, attempts, other_requests, .. } = self;
-        let time_left = attempts.time_left(now());
-        let (_, made, _) = attempts.finish(began, now(), &search.shards);
-        let other_requests = made.into_iter().chain(other_requests).map(Attempt::unused).collect();
-        search.two_rounds_from = None;
-        Self { began, other_requests, ..Self::new(search, time_left) }
+    /// Refuses hits that those which a node has dropped could have displaced.
+    fn check_second_rounds(&self) -> Result<(), SearchError> {
+        match self.second_round.cut_too_short(&self.merger.rankers[0]) {
+            Some(id) if !self.attempts.must_fail() => {
+                let message = "it has dropped hits that came to matter when a copy with other \
+                               documents stood in for another node; search again";
+                let failure = Failure::temporary(Code::CONTEXT_LOST, message);
+                Err(SearchError::Fetch { node: self.address_of(id).to_string(), failure })
+            }
+            _ => Ok(()),
+        }
     }
 
     fn finish(self) -> Result<SearchResults<Q>, SearchError> {
+        self.check_second_rounds()?;
         let mut search = self.search;
         let Merger { rankers, reducer, total, best_score, .. } = self.merger;
-        let (nodes, mut attempts, mut missing) =
-            self.attempts.finish(self.began, now(), &search.shards);
+        let (nodes, mut attempts, mut missing) = self.attempts.finish(now(), &search.shards);
         if matches!(search.snapshots, Snapshots::At(_)) {
             missing.iter_mut().for_each(|shard| shard.needs_snapshot = true);
         }
-        if !self.other_requests.is_empty() {
-            attempts.splice(..0, self.other_requests);
+        if !self.second_requests.is_empty() {
+            attempts.splice(..0, self.second_requests);
             attempts.sort_by_key(|attempt| (attempt.started(), attempt.is_second_round()));
         }
         let is_enough =

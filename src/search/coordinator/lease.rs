@@ -10,10 +10,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
+use bytes::Bytes;
 use futures_util::future::{Either, join, select};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
+use super::{Settings, with_headers};
 use crate::rpc::{Client, Remote};
 use crate::search::messages::{GUARANTEED_LEASE, RELEASE, RENEW, SearchId};
 
@@ -43,7 +45,8 @@ impl Lease {
     ///
     /// The work is done by a task that is there from the start, because a destructor can neither
     /// await nor count on a runtime to spawn on.
-    pub(super) fn start(client: &Client, node: &Remote, duration: Duration) -> Self {
+    pub(super) fn start(settings: &Settings, node: &Remote, duration: Duration) -> Self {
+        let Settings { client, headers, .. } = settings;
         // Each `RandomState` has fresh keys, seeded by the system.
         let halves = [0, 1].map(|half: u8| u128::from(RandomState::new().hash_one(half)));
         let id = SearchId { id: (halves[0] << 64 | halves[1]).to_be_bytes() };
@@ -53,6 +56,7 @@ impl Lease {
             id,
             client: client.clone(),
             node: node.clone(),
+            headers: headers.clone(),
             was_answered: was_answered.clone(),
         };
         client.spawn(task.run(duration, ended));
@@ -73,6 +77,9 @@ struct LeaseTask {
     id: SearchId,
     client: Client,
     node: Remote,
+    /// The search's headers, without which an interceptor may deny a call. Its budget is not used,
+    /// because a release must go out even when that is full.
+    headers: Vec<(String, Bytes)>,
     was_answered: Arc<AtomicBool>,
 }
 
@@ -98,10 +105,17 @@ impl LeaseTask {
         let interval =
             (lease.min(GUARANTEED_LEASE) / RENEWALS_PER_LEASE).max(Duration::from_millis(1));
         sleep(interval).await;
+        let mut has_warned = false;
         loop {
-            // One that fails is made up for by the next, or the fetch reports the loss.
-            let renewal = self.node.call(RENEW, self.id).timeout(interval).into_future();
-            drop(join(sleep(interval), renewal).await);
+            let renewal = with_headers(self.node.call(RENEW, self.id), &self.headers);
+            let ((), renewed) =
+                join(sleep(interval), renewal.timeout(interval).into_future()).await;
+            // A temporary failure is made up for by the next renewal, or the fetch reports the loss.
+            if let Some(failure) = renewed.err().filter(|it| !it.is_temporary() && !has_warned) {
+                let node = self.node.address();
+                tracing::warn!(node, %failure, "a renewal was refused, so a search will lose its contexts");
+                has_warned = true;
+            }
         }
     }
 
@@ -111,7 +125,8 @@ impl LeaseTask {
             .with_max_delay(LONGEST_RELEASE_PAUSE)
             .without_max_times();
         for pause in pauses.build() {
-            let Err(failure) = self.node.call(RELEASE, self.id).await else { return };
+            let release = with_headers(self.node.call(RELEASE, self.id), &self.headers);
+            let Err(failure) = release.await else { return };
             tracing::debug!(node = self.node.address(), %failure, "a release failed");
             if !failure.is_temporary() {
                 return;

@@ -90,8 +90,7 @@ pub struct Search<Q> {
     snapshots: Snapshots,
     is_collapsed: bool,
     fusion: Option<Fusion>,
-    /// This is `None` once the search has started over, which it does in one round.
-    two_rounds_from: Option<usize>,
+    two_rounds_from: usize,
     count_up_to: Option<u64>,
     allow_partial: bool,
     fail_fast: bool,
@@ -147,7 +146,7 @@ impl<Q: Query> Search<Q> {
             snapshots: Snapshots::ForFetch,
             is_collapsed: false,
             fusion: None,
-            two_rounds_from: Some(256),
+            two_rounds_from: 256,
             count_up_to: None,
             allow_partial: false,
             fail_fast: false,
@@ -182,8 +181,12 @@ impl<Q: Query> Search<Q> {
 
     /// Has the nodes keep the snapshot of every shard, for [`SearchResults::point_in_time`]. The
     /// engines need [`Abilities::SNAPSHOTS`](super::Abilities::SNAPSHOTS).
+    ///
+    /// A search [at](Search::at) a point in time stays at that point, whose snapshots are kept already.
     pub fn keep_snapshots(mut self) -> Self {
-        self.snapshots = Snapshots::Keep;
+        if let Snapshots::ForFetch = self.snapshots {
+            self.snapshots = Snapshots::Keep;
+        }
         self
     }
 
@@ -210,7 +213,7 @@ impl<Q: Query> Search<Q> {
         self
     }
 
-    /// Reads every match, in pages that size themselves to the budget, up to `max_hits` each.
+    /// Reads every match, in pages that size themselves to the budget and the timeout, up to `max_hits` each.
     ///
     /// Each page is a search [after](Search::after) the last, [at](Search::at) the first one's point
     /// in time, so the engines need both of those abilities. `skip` holds for the first page, and
@@ -236,7 +239,7 @@ impl<Q: Query> Search<Q> {
     /// hits, and the rest if they could matter. The result is the same. `usize::MAX` turns this off.
     /// Default: 256.
     pub fn two_rounds_from(mut self, hits: usize) -> Self {
-        self.two_rounds_from = Some(hits);
+        self.two_rounds_from = hits;
         self
     }
 
@@ -282,7 +285,8 @@ impl<Q: Query> Search<Q> {
         self
     }
 
-    /// Adds a header to the query and the fetches.
+    /// Adds a header to every call of the search, including those that renew and release its
+    /// contexts. A credential must therefore stay valid for as long as the results are held.
     pub fn header(mut self, name: impl Into<String>, value: impl Into<Bytes>) -> Self {
         self.settings.headers.push((name.into(), value.into()));
         self
@@ -378,11 +382,15 @@ impl<Q> fmt::Debug for Search<Q> {
 
 impl Settings {
     fn apply<A, Request>(&self, call: Call<A, Request>) -> Call<A, Request> {
-        let with_header = |call: Call<A, Request>, (name, value): &(String, Bytes)| {
-            call.header(name, value.clone())
-        };
-        self.headers.iter().fold(call.budget(&self.budget), with_header)
+        with_headers(call.budget(&self.budget), &self.headers)
     }
+}
+
+fn with_headers<A, Request>(
+    call: Call<A, Request>,
+    headers: &[(String, Bytes)],
+) -> Call<A, Request> {
+    headers.iter().fold(call, |call, (name, value)| call.header(name, value.clone()))
 }
 
 /// A shard to search, and the addresses of the nodes that hold a copy of it.

@@ -1,9 +1,11 @@
 //! Every match of a search, as a run of searches that each go on where the last one ended.
 
 use std::fmt;
+use std::time::Duration;
 
-use super::{Search, SearchResults, Snapshots};
+use super::{Search, SearchResults, Snapshots, now};
 use crate::failure::{Code, Failure};
+use crate::search::timing::overdue_after;
 use crate::search::{Query, SearchError, ShardFailure, Total};
 
 /// The first page is small, because nothing is known yet of how long the hits are.
@@ -28,7 +30,7 @@ pub struct Pages<Q: Query> {
     /// The search for the next page, or `None` after the last.
     next: Option<Search<Q>>,
     max_hits: usize,
-    /// Whether a page has ever been too large, after which they grow slowly.
+    /// Whether a page has ever been too large or too slow, after which they grow slowly.
     has_tripped: bool,
     /// The total of the first page. Later pages do not count their matches.
     total: Option<Total>,
@@ -54,16 +56,25 @@ impl<Q: Query> Pages<Q> {
             )));
         }
         search.check_exact(true)?;
-        let (mut page, fitting) = loop {
+        let mut has_timed_out = false;
+        let (mut page, fitting, elapsed) = loop {
+            let started = now();
             let searched = search.duplicate().await;
             if search.size > 1 && is_too_large(&searched) {
                 (search.size, self.has_tripped) = (search.size / 2, true);
                 continue;
             }
+            if search.size > FIRST_PAGE_HITS && is_too_slow(&searched) {
+                // Each try at a node that is frozen costs a timeout, so there is only one halving.
+                let half = (search.size / 2).max(FIRST_PAGE_HITS);
+                search.size = if has_timed_out { FIRST_PAGE_HITS } else { half };
+                (has_timed_out, self.has_tripped) = (true, true);
+                continue;
+            }
             let page = searched?;
             let fitting = fitting_hits(search, &page);
             if page.hits().len().div_ceil(2) <= fitting {
-                break (page, fitting);
+                break (page, fitting, now() - started);
             }
             // It fits, but may leave its fetch no room.
             search.size = fitting;
@@ -84,31 +95,45 @@ impl<Q: Query> Pages<Q> {
         } else {
             count.saturating_mul(FAST_GROWTH_FACTOR)
         };
-        search.size = fitting.min(grown).min(self.max_hits);
+        let timely = timely_hits(count, elapsed, search.settings.timeout);
+        search.size = fitting.min(grown).min(timely).min(self.max_hits);
         (search.after, search.snapshots) = (Some(last.cursor()), Snapshots::At(point));
         (search.from, search.count_up_to) = (0, Some(0));
         Ok(Some(page))
     }
 
-    pub(super) fn new(mut search: Search<Q>, max_hits: usize) -> Self {
+    pub(super) fn new(search: Search<Q>, max_hits: usize) -> Self {
         let max_hits = max_hits.max(1);
-        search.size = max_hits.min(FIRST_PAGE_HITS);
-        if let Snapshots::ForFetch = search.snapshots {
-            search.snapshots = Snapshots::Keep;
-        }
+        let search = search.size(max_hits.min(FIRST_PAGE_HITS)).keep_snapshots();
         Self { next: Some(search), max_hits, has_tripped: false, total: None, missing: Vec::new() }
     }
 }
 
 /// Whether the page was too large for the coordinator's budget, or for one message.
 fn is_too_large<Q: Query>(searched: &Result<SearchResults<Q>, SearchError>) -> bool {
+    matches!(searched, Err(SearchError::Coordinator { failure }) if failure.is_own_trip())
+        || has_lost_shard(searched, Code::TOO_LARGE)
+}
+
+fn is_too_slow<Q: Query>(searched: &Result<SearchResults<Q>, SearchError>) -> bool {
+    has_lost_shard(searched, Code::TIMED_OUT)
+}
+
+/// Whether the page lacks a shard of which any copy has failed with `code`.
+fn has_lost_shard<Q: Query>(searched: &Result<SearchResults<Q>, SearchError>, code: Code) -> bool {
     let lost = match searched {
         Ok(page) => &page.missing,
         Err(SearchError::Shards { failed, .. }) => failed,
-        Err(SearchError::Coordinator { failure }) => return failure.is_own_trip(),
         Err(_) => return false,
     };
-    lost.iter().any(|shard| shard.failure().code() == Code::TOO_LARGE)
+    lost.iter().flat_map(ShardFailure::copies).any(|(_, failure)| failure.code() == code)
+}
+
+/// How many hits would come before a search is overdue, if `count` took `elapsed`. It is at least
+/// `count`, since the time may be the query's own, which fewer hits would not shorten.
+fn timely_hits(count: usize, elapsed: Duration, timeout: Duration) -> usize {
+    let hits = overdue_after(timeout).as_nanos().saturating_mul(count as u128);
+    usize::try_from(hits / elapsed.as_nanos().max(1)).unwrap_or(usize::MAX).max(count)
 }
 
 /// How many hits like those of `page` fit a page's part of the budget, and at least one. What a page

@@ -12,7 +12,7 @@ use super::node_fetch::NodeFetch;
 use super::nodes::NodeId;
 use super::ranking::{Hit, IdTotals, Route};
 use crate::failure::{Code, Failure};
-use crate::search::messages::SHARD_DETAIL;
+use crate::search::messages::{SHARD_DETAIL, SHARD_INDEX_DETAIL};
 use crate::search::packed::{wanted_capacity, wanted_len};
 
 pub(super) struct FetchPlan {
@@ -114,7 +114,14 @@ impl FetchPlan {
             None => false,
         };
         let named: BTreeSet<_> = all.clone().filter(is_named).collect();
-        if named.is_empty() { all.collect() } else { named }
+        let index = failure.detail(SHARD_INDEX_DETAIL).and_then(|index| index.parse().ok());
+        match index.and_then(|index| all.clone().nth(index)) {
+            Some(shard) if named.contains(&shard) && failure.code() != Code::CONTEXT_LOST => {
+                BTreeSet::from([shard])
+            }
+            _ if named.is_empty() => all.collect(),
+            _ => named,
+        }
     }
 
     /// If the next hit has another copy that `may_use` allows, moves every shard of the due node

@@ -128,9 +128,15 @@ impl Ranker {
         })
     }
 
-    /// For each of `hits`, which ascend, how many of the best could still come after it.
-    pub(super) fn ranks_left_after(&self, hits: &[HitRef<'_>]) -> Vec<usize> {
-        let (mut best, mut ranks_left) = (self.best().peekable(), self.cut.top);
+    /// For each of `hits`, which ascend, how many of the best could still come after it, if the
+    /// `unmerged` runs were added.
+    pub(super) fn ranks_left_after<'a>(
+        &'a self,
+        hits: &[HitRef<'_>],
+        unmerged: impl Iterator<Item = &'a Run>,
+    ) -> Vec<usize> {
+        let runs = self.runs.iter().chain(unmerged).map(|run| &run.bytes[..]);
+        let (mut best, mut ranks_left) = (best(self.cut, runs).peekable(), self.cut.top);
         let behind = |&hit: &HitRef<'_>| {
             while best.next_if(|ahead| !hit.ranks_before(ahead.hit_ref)).is_some() {
                 ranks_left -= 1;

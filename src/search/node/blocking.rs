@@ -1,6 +1,7 @@
 //! Runs a plain blocking engine shard by shard, off the I/O threads.
 
 use std::mem;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -10,6 +11,7 @@ use super::{Engine, FetchWindow, ShardQuery, ShardResult, Sources, Wanted};
 use crate::failure::{Code, Failure};
 use crate::rpc::CallContext;
 use crate::search::{Abilities, Query};
+use crate::util::lock;
 
 /// A search engine that blocks, and sees one shard or one document at a time.
 ///
@@ -94,7 +96,12 @@ impl<E: BlockingEngine> Engine for Blocking<E> {
     ) -> Vec<Result<ShardResult<E::Query, E::Context>, Failure>> {
         let queries = stream::iter(shards.into_iter().enumerate()).map(|(index, shard)| {
             let (engine, lent) = (self.engine.clone(), shard.clone());
-            let work = move || still_wanted(lent.call()).and_then(|()| engine.query(&lent));
+            let turn = lock(&shard.job.turn).clone();
+            let work = move || {
+                // A shard that is given up still makes its hits, so it keeps the query's turn.
+                let _turn = turn;
+                still_wanted(lent.call()).and_then(|()| engine.query(&lent))
+            };
             async move { (index, shard.in_time(off_thread(work)).await) }
         });
         // In any order, so that a shard which hangs takes up only its own place.
@@ -113,9 +120,13 @@ impl<E: BlockingEngine> Engine for Blocking<E> {
         sources: &mut Sources,
     ) -> Result<(), Failure> {
         let (engine, mut lent) = (self.engine.clone(), mem::replace(sources, Sources::new(0)));
+        let work = move || {
+            // The documents before a panic must come back, since they show whose shard it was.
+            let read = catch_unwind(AssertUnwindSafe(|| read_window(&*engine, &window, &mut lent)));
+            Ok((read.unwrap_or_else(|_| Err(panicked())), lent))
+        };
         let read;
-        (read, *sources) =
-            off_thread(move || Ok((read_window(&*engine, &window, &mut lent), lent))).await?;
+        (read, *sources) = off_thread(work).await?;
         read
     }
 }
@@ -142,9 +153,12 @@ pub(super) async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
 ) -> Result<T, Failure> {
     let span = tracing::Span::current();
-    let panicked =
-        |_| Err(Failure::permanent(Code::INTERNAL, "the engine panicked; see that node's log"));
-    tokio::task::spawn_blocking(move || span.in_scope(work)).await.unwrap_or_else(panicked)
+    let ended = tokio::task::spawn_blocking(move || span.in_scope(work)).await;
+    ended.unwrap_or_else(|_| Err(panicked()))
+}
+
+fn panicked() -> Failure {
+    Failure::permanent(Code::INTERNAL, "the engine panicked; see that node's log")
 }
 
 fn still_wanted(call: &CallContext) -> Result<(), Failure> {

@@ -13,7 +13,7 @@ use crate::rpc::{CallContext, ChunkReceiver, ChunkSender};
 use crate::search::Query;
 use crate::search::messages::{
     FetchChunk, FetchFinal, FetchHits, FetchPageRequest, FetchRequest, FetchStart,
-    LongFetchRequest, MoreIds, SHARD_DETAIL,
+    LongFetchRequest, MoreIds, SHARD_DETAIL, SHARD_INDEX_DETAIL,
 };
 use crate::search::packed::{Document, Items, Packed, skip_alike, take_wanted};
 use crate::util::lock;
@@ -96,10 +96,12 @@ impl<E: Engine> FetchResponder<E> {
         let hold = node.contexts.hold(request.search);
         // A search that fetches has finished its query, so it needs no hits that were held back.
         drop(hold.take_held_hits());
-        let shards = request.shards.into_iter().map(|shard| match hold.get(&shard.id) {
-            _ if !shard.has_context => Ok(ShardToFetch { shard, context: None }),
-            Some(open) => Ok(ShardToFetch { shard, context: Some(open) }),
-            None => Err(name_shard(context_lost(), &shard.id)),
+        let shards = request.shards.into_iter().enumerate().map(|(index, shard)| {
+            match hold.get(&shard.id) {
+                _ if !shard.has_context => Ok(ShardToFetch { shard, context: None }),
+                Some(open) => Ok(ShardToFetch { shard, context: Some(open) }),
+                None => Err(name_shard(context_lost(), &shard.id, index)),
+            }
         });
         let shards = shards.collect::<Result<_, _>>()?;
         let job =
@@ -163,7 +165,7 @@ impl<E: Engine> FetchResponder<E> {
         let read = self.engine.fetch(window.clone(), &mut self.sources).await;
         let given = self.sources.count();
         read.map_err(|failure| match window.documents().nth(given.min(count - 1)) {
-            Some(wanted) => name_shard(failure, wanted.shard()),
+            Some(wanted) => name_shard(failure, wanted.shard(), wanted.shard),
             None => failure,
         })?;
         if !(1..=count).contains(&given) {
@@ -196,8 +198,11 @@ impl<E: Engine> FetchResponder<E> {
     }
 }
 
-fn name_shard(failure: Failure, shard: &crate::ShardId) -> Failure {
-    failure.with_context(format_args!("shard {shard}")).with_first_detail(SHARD_DETAIL, shard)
+fn name_shard(failure: Failure, shard: &crate::ShardId, index: usize) -> Failure {
+    failure
+        .with_context(format_args!("shard {shard}"))
+        .with_first_detail(SHARD_INDEX_DETAIL, index)
+        .with_first_detail(SHARD_DETAIL, shard)
 }
 
 fn bad_list(error: &DecodeError) -> Failure {

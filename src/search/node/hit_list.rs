@@ -1,4 +1,4 @@
-//! One ranked list of one shard, as its engine adds to it.
+//! The ranked lists of one shard, as its engine adds to them.
 
 use crate::search::After;
 use crate::search::packed::{HitRef, Items, key_prefix};
@@ -10,6 +10,14 @@ const MOST_FORESEEN_BYTES: usize = 1 << 20;
 
 /// Spare capacity up to this is not worth a reallocation.
 const SPARE_BYTES: usize = 256;
+
+/// A shard's lists. A peer chooses how many there are, so each is made only when it is needed.
+pub(super) struct HitLists {
+    /// The lists up to the last that has a hit.
+    pub made: Vec<HitList>,
+    count: usize,
+    expected_hits: usize,
+}
 
 /// Packed hits. The list checks their order as they are pushed, so it is sorted only if it has to
 /// be.
@@ -23,11 +31,31 @@ pub(super) struct HitList {
     needs_sorting: bool,
 }
 
-impl HitList {
-    pub(super) fn expecting(hits: usize) -> Self {
-        Self { expected_hits: hits, ..Self::default() }
+impl HitLists {
+    pub(super) fn new(count: usize, expected_hits: usize) -> Self {
+        Self { made: Vec::new(), count, expected_hits }
     }
 
+    /// The list to push a hit to, unless the query has no such list.
+    #[inline(always)]
+    pub(super) fn get_mut(&mut self, list: usize) -> Option<&mut HitList> {
+        if list >= self.made.len() {
+            self.make_up_to(list);
+        }
+        self.made.get_mut(list)
+    }
+
+    #[cold]
+    fn make_up_to(&mut self, list: usize) {
+        if list < self.count {
+            let empty = HitList { expected_hits: self.expected_hits, ..HitList::default() };
+            self.made.reserve_exact(list + 1 - self.made.len());
+            self.made.resize(list + 1, empty);
+        }
+    }
+}
+
+impl HitList {
     #[inline(always)]
     pub(super) fn push(&mut self, hit: HitRef<'_>) {
         let (prefix, start) = (key_prefix(hit.key), self.bytes.len());
@@ -95,6 +123,15 @@ mod tests {
         let mut key = vec![[0, 0xff][random.usize(..2)]; [0, 1, 7, 8, 9, 200][random.usize(..6)]];
         key.extend((0..random.usize(..3)).map(|_| [0, 1, 0xff][random.usize(..3)]));
         key
+    }
+
+    #[test]
+    fn lists_take_no_memory_until_they_have_hits() {
+        let mut lists = HitLists::new(64, 10);
+        assert!(lists.get_mut(64).is_none());
+        assert_eq!(lists.made.capacity(), 0);
+        assert!(lists.get_mut(1).is_some());
+        assert_eq!(lists.made.len(), 2);
     }
 
     #[test]

@@ -93,7 +93,7 @@ impl<E: Engine> DataNode<E> {
     }
 
     /// The memory for the hits that a deep search leaves here between its two rounds. When that is
-    /// full the oldest are dropped, and their search starts over. Default: an eighth of the call's budget.
+    /// full the oldest are dropped, and their shards are queried again. Default: an eighth of the call's budget.
     #[must_use]
     pub fn max_held_hits_bytes(mut self, bytes: usize) -> Self {
         self.max_held_hits_bytes = Some(bytes);

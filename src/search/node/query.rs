@@ -11,7 +11,7 @@ use super::contexts::context_lost;
 use super::engine::QueryJob;
 use super::held_hits::HeldHitsHandle;
 use super::hit_list::HitList;
-use super::reduce::{MaybeContext, ReducedShards, reduce};
+use super::reduce::{MaybeContext, ReducedShards, Results, reduce};
 use super::{DataNode, Engine, ShardQuery, ShardResult};
 use crate::failure::{Code, Failure};
 use crate::rpc::CallContext;
@@ -45,24 +45,21 @@ pub(super) async fn answer<E: Engine>(
 ) -> Result<NodeQueryResponse<Aggregation<E::Query>>, Failure> {
     check_request(&node, &request)?;
     let hold = node.contexts.hold_for_query(request.search, &searches, request.uses_snapshots())?;
-    let opened = find_snapshots(&node, &request)?;
+    let opened = find_snapshots(&node, &request);
     let (count, cutoff) = (request.shards.len(), cutoff(&call));
     let hold_back_until =
         call.time_left().map(|left| after(Instant::now().into_std(), overdue_after(left)).into());
     let allowance_bytes =
         node.max_query_bytes.unwrap_or_else(|| call.budget().limit() / QUERY_BUDGET_DIVISOR);
-    let most_hits = (saturating_usize(request.top).saturating_mul(count))
-        .saturating_mul(request.more_lists as usize + 1);
-    let turn = Mutex::new(node.turns.take(most_hits, allowance_bytes).await);
+    let (lists, top) = (request.more_lists as usize + 1, saturating_usize(request.top));
+    let turn = Mutex::new(node.turns.take(count, lists, top, allowance_bytes).await.map(Arc::new));
     let snapshots = opened.iter().map(|open| Some(open.as_ref()?.context.clone() as _)).collect();
     let job = Arc::new(QueryJob { request, snapshots, call, cutoff, hold_back_until, turn });
     let QueryJob { request, call, .. } = &*job;
 
-    let queries = (0..count).map(|index| ShardQuery { job: job.clone(), index });
-    let results = node.engine.query(queries.collect()).await;
-    check_results(&results, count)?;
-    let hit_bytes: usize =
-        results.iter().flatten().flat_map(|result| &result.lists).map(HitList::bytes).sum();
+    let results = query_shards(&*node.engine, &job).await?;
+    let lists = results.iter().flatten().flat_map(|result| &result.lists.made);
+    let hit_bytes: usize = lists.map(HitList::bytes).sum();
     let reducing = {
         let (node, job) = (node.clone(), job.clone());
         move || reduce(&node, &job, results, &opened)
@@ -105,8 +102,31 @@ pub(super) async fn more_hits<E: Engine>(
         let message = "the hits that were held back have made way; search again, in one round";
         Failure::temporary(Code::CONTEXT_LOST, message)
     })?;
-    call.reserve_answer(held.bytes.len()).await?;
-    Ok(MoreHits { hits: held.split_ranked(saturating_usize(request.count)) })
+    let count = saturating_usize(request.count);
+    call.reserve_answer(held.ranked_len(count)).await?;
+    Ok(MoreHits { hits: held.split_ranked(count) })
+}
+
+/// A result for each shard of the request. The engine does not see those whose snapshot is gone.
+async fn query_shards<E: Engine>(
+    engine: &E,
+    job: &Arc<QueryJob<E::Query>>,
+) -> Result<Results<E::Query, E::Context>, Failure> {
+    let shards = &job.request.shards;
+    let is_lost = |index: usize| shards[index].snapshot.is_some() && job.snapshots[index].is_none();
+    let indexes = || (0..shards.len()).filter(|&index| !is_lost(index));
+    let mut queries = Vec::with_capacity(shards.len());
+    queries.extend(indexes().map(|index| ShardQuery { job: job.clone(), index }));
+    let count = queries.len();
+    let results = if count == 0 { Vec::new() } else { engine.query(queries).await };
+    check_results(&results, count, indexes())?;
+    if count == shards.len() {
+        return Ok(results);
+    }
+    let (mut results, lost) =
+        (results.into_iter(), context_lost().with_context("a shard's snapshot"));
+    let result_of = |index| if is_lost(index) { Some(Err(lost.clone())) } else { results.next() };
+    Ok((0..shards.len()).filter_map(result_of).collect())
 }
 
 fn check_request<E: Engine>(
@@ -131,21 +151,13 @@ fn check_request<E: Engine>(
     Ok(())
 }
 
-/// The context that each shard is to see, or nothing if none is named.
+/// For each shard, the context that it is to see, unless that is gone. It is empty if none is named.
 fn find_snapshots<E: Engine>(
     node: &DataNode<E>,
     request: &NodeQueryRequest<E::Query>,
-) -> Result<Vec<MaybeContext<E>>, Failure> {
-    let find = |shard: &QueryShard| {
-        let lost =
-            || context_lost().with_context(format_args!("the snapshot of shard {}", shard.id));
-        shard.snapshot.map(|id| node.contexts.hold(id).get(&shard.id).ok_or_else(lost)).transpose()
-    };
-    if request.uses_snapshots() {
-        request.shards.iter().map(find).collect()
-    } else {
-        Ok(Vec::new())
-    }
+) -> Vec<MaybeContext<E>> {
+    let find = |shard: &QueryShard| node.contexts.hold(shard.snapshot?).get(&shard.id);
+    if request.uses_snapshots() { request.shards.iter().map(find).collect() } else { Vec::new() }
 }
 
 /// When to answer without the shards that have not finished, if the search may be partial.
@@ -157,6 +169,7 @@ fn cutoff(call: &CallContext) -> Option<Instant> {
 fn check_results<Q: Query, C>(
     results: &[Result<ShardResult<Q, C>, Failure>],
     shards: usize,
+    indexes: impl Iterator<Item = usize>,
 ) -> Result<(), Failure> {
     if results.len() != shards {
         let message = format_args!("the engine gave {} results for {shards} shards", results.len());
@@ -165,7 +178,7 @@ fn check_results<Q: Query, C>(
     let is_in_place = |(index, result): (usize, &Result<ShardResult<_, _>, _>)| {
         result.as_ref().ok().is_none_or(|result| result.index == index)
     };
-    if !results.iter().enumerate().all(is_in_place) {
+    if !indexes.zip(results).all(is_in_place) {
         let message = "the engine's results are not in the order of their shards; keep that order";
         return Err(Failure::permanent(Code::INTERNAL, message));
     }

@@ -16,7 +16,7 @@ use crate::search::messages::{NodeQueryRequest, QueryShard, Reduced, ShardAnswer
 use crate::search::packed::{Items, Packed, RankedHit};
 use crate::search::{Aggregation, Query, Reducer, Stage, Total};
 use crate::util::saturating_usize;
-use crate::wire::Nested;
+use crate::wire::{self, Nested};
 
 /// Each round of admitting contexts costs a merge, so the last one admits those of all shards.
 const ADMISSION_ROUNDS: usize = 8;
@@ -24,8 +24,11 @@ const ADMISSION_ROUNDS: usize = 8;
 /// By default, the hits that are held back may take an eighth of the budget.
 const HELD_HITS_BUDGET_DIVISOR: usize = 8;
 
+/// An aggregation of up to this size is no reason to send all hits at once.
+const SMALL_AGGREGATION_BYTES: usize = 4 << 10;
+
 pub(super) type MaybeContext<E> = Option<Arc<OpenContext<<E as Engine>::Context>>>;
-type Results<Q, C> = Vec<Result<ShardResult<Q, C>, Failure>>;
+pub(super) type Results<Q, C> = Vec<Result<ShardResult<Q, C>, Failure>>;
 type Reduction<Q> = Result<Reduced<Aggregation<Q>>, Failure>;
 
 /// What came of each shard of a request, and what the node is to keep for its search.
@@ -96,7 +99,7 @@ fn prepare<Q: Query, C>(
 ) -> Vec<Items> {
     let Ok(result) = outcome else { return Vec::new() };
     let after = || request.after.as_ref().map(|cursor| cursor.seen_from(&shard.id));
-    let lists = mem::take(&mut result.lists).into_iter().map(|hits| hits.into_ranked(after()));
+    let lists = mem::take(&mut result.lists.made).into_iter().map(|hits| hits.into_ranked(after()));
     let lists = lists.collect();
     if shard.snapshot.is_none() && request.keeps_snapshots && result.context.is_none() {
         let message = "the engine gave no context for a point in time; use `with_context`";
@@ -114,6 +117,14 @@ fn hold_back<E: Engine>(
         return None;
     }
     let (first, budget) = (saturating_usize(job.request.first_round?), job.call.budget());
+    // The coordinator keeps this answer unmerged until its second round. The aggregations of all
+    // nodes together must then take no more room than their hits do.
+    let sent_bytes =
+        (reduced.hits.bytes().checked_div(reduced.hits.count())?).saturating_mul(first);
+    let aggregation = wire::to_payload(&reduced.aggregation, job.call.peer().versions()).ok()?;
+    if aggregation.len() > sent_bytes.max(SMALL_AGGREGATION_BYTES) {
+        return None;
+    }
     let allowance_bytes =
         node.max_held_hits_bytes.unwrap_or(budget.limit() / HELD_HITS_BUDGET_DIVISOR);
     let handle = node.held_hits.hold_back(&mut reduced.hits, first, &budget, allowance_bytes)?;
@@ -166,7 +177,7 @@ fn add_up<Q: Query, C>(
 }
 
 impl BestHits {
-    /// `ranked` has the lists of each shard.
+    /// `ranked` has the lists of each shard, up to the last that has a hit.
     fn of<Q: Query, C>(
         request: &NodeQueryRequest<Q>,
         results: &Results<Q, C>,
@@ -177,7 +188,7 @@ impl BestHits {
         let cut = request.cut();
         let merge = |list: usize| {
             let answered = (0..results.len()).filter(|&shard| results[shard].is_ok());
-            let runs = answered.map(|shard| (shard, &ranked[shard][list]));
+            let runs = answered.filter_map(|shard| Some((shard, ranked[shard].get(list)?)));
             let mut runs = runs.filter(|(_, run)| run.left > 0);
             if runs.clone().count() == 1
                 && !cut.is_collapsed

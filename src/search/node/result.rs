@@ -5,7 +5,7 @@ use std::fmt;
 use bytes::Bytes;
 
 use super::ShardQuery;
-use super::hit_list::HitList;
+use super::hit_list::HitLists;
 use crate::search::packed::HitRef;
 use crate::search::{Aggregation, Query, Total};
 use crate::util::saturating_usize;
@@ -19,8 +19,7 @@ pub struct ShardResult<Q: Query, C = ()> {
     pub(super) aggregation: Option<Aggregation<Q>>,
     pub(super) context: Option<C>,
     pub(super) statistics: Bytes,
-    /// For each of the query's lists.
-    pub(super) lists: Vec<HitList>,
+    pub(super) lists: HitLists,
     selected_list: usize,
     is_collapsed: bool,
 }
@@ -37,7 +36,7 @@ impl<Q: Query, C> ShardResult<Q, C> {
             aggregation,
             context,
             statistics,
-            lists: vec![HitList::expecting(expected_hits); shard.lists()],
+            lists: HitLists::new(shard.lists(), expected_hits),
             selected_list: 0,
             is_collapsed: shard.is_collapsed(),
         }
@@ -129,7 +128,7 @@ impl<Q: Query, C> ShardResult<Q, C> {
 
     #[cfg(feature = "testing")]
     pub(crate) fn ranked_docs(&self, list: usize) -> Vec<&[u8]> {
-        let hits = self.lists.get(list).map(HitList::sorted).unwrap_or_default();
+        let hits = self.lists.made.get(list).map(|list| list.sorted()).unwrap_or_default();
         hits.into_iter().map(|hit| hit.doc).collect()
     }
 

@@ -21,6 +21,10 @@ const SMALL_BYTES: usize = 32 << 10;
 /// A hit is taken to be at least this long, for what the engine holds besides its key and id.
 const LEAST_HIT_BYTES: usize = 64;
 
+/// What a node keeps for each shard of a query, and for each list of a shard, beside the hits.
+const SHARD_BYTES: usize = 256;
+const LIST_BYTES: usize = 128;
+
 /// The allowance is counted in parts, because its size depends on the call's budget.
 const PARTS: u32 = 1 << 16;
 
@@ -48,9 +52,18 @@ impl Default for Turns {
 }
 
 impl Turns {
-    /// Waits for the turn of a query whose shards may give this many `hits` in all.
-    pub(super) async fn take(&self, hits: usize, allowance_bytes: usize) -> Option<Turn> {
-        let bytes = hits.saturating_mul(self.hit_bytes.load(Relaxed));
+    /// Waits for the turn of a query that wants `top` hits in each of the `lists` of its `shards`.
+    pub(super) async fn take(
+        &self,
+        shards: usize,
+        lists: usize,
+        top: usize,
+        allowance_bytes: usize,
+    ) -> Option<Turn> {
+        let list_bytes =
+            top.saturating_mul(self.hit_bytes.load(Relaxed)).saturating_add(LIST_BYTES);
+        let shard_bytes = lists.saturating_mul(list_bytes).saturating_add(SHARD_BYTES);
+        let bytes = shards.saturating_mul(shard_bytes);
         if bytes <= SMALL_BYTES {
             return None;
         }

@@ -1,6 +1,7 @@
 //! What the tests share: a small service, a cluster, a recorder, and a scripted peer.
 
 pub mod cluster;
+pub mod counting;
 pub mod observed;
 pub mod recorder;
 pub mod script;

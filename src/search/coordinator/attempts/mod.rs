@@ -15,11 +15,16 @@
 //!
 //! A running attempt is *overtaken* once others have answered for some of its shards. One of those
 //! may be what holds it up, so the rest are asked for apart, and it runs on beside that.
+//!
+//! In a deep page, an answered attempt can be [`reopened`] for its second round.
+
+mod reopened;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use self::reopened::FirstRound;
 use super::Shard;
 use super::copies::{Copies, CopyState};
 use super::failures::Failures;
@@ -97,6 +102,8 @@ struct TrackedAttempt {
     started: Instant,
     ended: Instant,
     state: AttemptState,
+    /// It is set once the attempt has been reopened.
+    first_round: Option<FirstRound>,
 }
 
 enum AttemptState {
@@ -156,6 +163,10 @@ impl Attempts {
 
     pub(super) fn shards_of(&self, id: AttemptId) -> impl ExactSizeIterator<Item = usize> {
         self.all[id].shards.iter().map(|&(shard, _)| shard)
+    }
+
+    pub(super) fn started(&self) -> Instant {
+        self.started
     }
 
     pub(super) fn time_left(&self, now: Instant) -> Duration {
@@ -272,15 +283,14 @@ impl Attempts {
         })
     }
 
-    /// The record of all attempts, with their times from when the search `began`, and the shards that
-    /// were lost.
+    /// The record of all attempts, and the shards that were lost.
     pub(super) fn finish(
         self,
-        began: Instant,
         now: Instant,
         shards: &[Shard],
     ) -> (Nodes, Vec<Attempt>, Vec<ShardFailure>) {
-        let attempts = self.all.into_iter().map(|attempt| {
+        let attempts = self.all.into_iter().map(|mut attempt| {
+            attempt.restore_first_round();
             let (ended, outcome) = match attempt.state {
                 AttemptState::Running(_) => (now, AttemptOutcome::Cancelled),
                 AttemptState::Held => (attempt.ended, AttemptOutcome::Unused),
@@ -291,7 +301,7 @@ impl Attempts {
                 node: self.nodes.address(attempt.node).clone(),
                 shards: attempt.shards.into_iter().map(named).collect(),
                 kind: attempt.kind,
-                started: attempt.started - began,
+                started: attempt.started - self.started,
                 elapsed: ended - attempt.started,
                 outcome,
             }
@@ -424,12 +434,14 @@ impl Attempts {
             started: now,
             ended: now,
             state: AttemptState::Running(self.nodes.begin_attempt(node)),
+            first_round: None,
         });
-        self.running.insert(id, self.new_timers(now, id));
+        self.running.insert(id, self.new_timers(now, id, 1));
         self.steps.push_back(Step::Ask(id));
     }
 
-    fn new_timers(&self, now: Instant, id: AttemptId) -> Timers {
+    /// `size_factor` is how many times as long as a usual answer this one may take.
+    fn new_timers(&self, now: Instant, id: AttemptId, size_factor: u32) -> Timers {
         let node = self.node_of(id);
         let spare_copies = self.shards_of(id).map(|shard| {
             let is_spare = |&copy: &NodeId| copy != node && !self.is_busy(shard, copy);
@@ -442,7 +454,9 @@ impl Attempts {
         let failed_dial = self.nodes.failed_dial(node);
         let delay = match failed_dial {
             Some(_) => Duration::ZERO,
-            None => self.nodes.hedge_delay().map_or(part, |delay| delay.min(part)),
+            None => {
+                self.nodes.hedge_delay().map_or(part, |it| it.saturating_mul(size_factor).min(part))
+            }
         };
         let optional = failed_dial.filter(|_| self.allows_partial);
         Timers {
