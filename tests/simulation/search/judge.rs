@@ -11,9 +11,9 @@ use shardwire::search::{
 };
 use tokio::time::{sleep, sleep_until, timeout};
 
-use super::Cluster;
 use super::engine::{Ranked, document};
 use super::plan::{Answer, FaultKind, Kind, Place, SearchPlan};
+use super::{Cluster, TENANT_HEADER};
 use crate::report::Violation;
 
 /// How long after a fault its node may still be held against it: a dial's back-off and a round trip.
@@ -120,6 +120,7 @@ impl Judge<'_> {
         let (Cluster { plan, client, router, .. }, planned) = (self.cluster, self.search);
         let shards = (0..).zip(&plan.shards).map(|(id, shard)| Shard::new(id, &shard.copies));
         let mut search = Search::new(client, planned.query.clone(), shards)
+            .header(TENANT_HEADER, "simulation")
             .skip(planned.skip)
             .size(planned.size)
             .allow_partial(planned.allows_partial)
@@ -196,9 +197,6 @@ impl Judge<'_> {
             SearchError::Reduction { .. } if all_buckets > self.search.query.max_buckets => {
                 self.cluster.count("failed to reduce");
             }
-            SearchError::Fetch { node, .. } if self.has_been_cut_off(node.parse().unwrap()) => {
-                self.cluster.count("failed in its second round");
-            }
             SearchError::Coordinator { failure, .. }
                 if has_tiny_budget && failure.message().contains("budget") =>
             {
@@ -210,6 +208,7 @@ impl Judge<'_> {
 
     /// Each lost shard must have had no healthy copy, and must name one that has failed.
     fn check_lost(&self, lost: &[ShardFailure], attempts: &[Attempt]) {
+        self.check_repeats(attempts);
         // Six calls at once leave no room for an answer in the smallest budget, until one ends.
         let is_crowded = self.search.child_budget_bytes.is_some_and(|bytes| bytes <= 12 << 10)
             && attempts.iter().filter(|it| it.elapsed() > self.cluster.plan.timeout / 2).count()
@@ -218,6 +217,31 @@ impl Judge<'_> {
             if self.has_healthy_copy(number(shard)) || shard.copies().len() == 0 {
                 let story = Vec::from_iter(attempts.iter().map(Attempt::to_string));
                 self.violate(Violation::HealthyCopyUnused, format_args!("{shard}: {story:#?}"));
+            }
+        }
+    }
+
+    /// A copy that has failed a shard is not asked for it again. Nor is work thrown away: unless
+    /// backups compete, an answer goes unused only if its own second round has failed.
+    fn check_repeats(&self, attempts: &[Attempt]) {
+        let has_backups = attempts.iter().any(Attempt::is_backup);
+        for attempt in attempts.iter().filter(|it| !it.is_second_round()) {
+            let ended = attempt.started() + attempt.elapsed();
+            let on_node = || attempts.iter().filter(|other| other.node() == attempt.node());
+            let is_asked_again = |(shard, _)| {
+                let mut later =
+                    on_node().filter(|it| !it.is_second_round() && it.started() > ended);
+                later.any(|other| other.shards().any(|own| own == shard))
+            };
+            let has_failed = |it: &Attempt| {
+                it.is_second_round() && !matches!(it.outcome(), AttemptOutcome::Answered)
+            };
+            let is_wasted = matches!(attempt.outcome(), AttemptOutcome::Unused)
+                && !has_backups
+                && !on_node().any(has_failed);
+            if is_wasted || attempt.failed_shards().any(is_asked_again) {
+                let story = Vec::from_iter(attempts.iter().map(Attempt::to_string));
+                self.violate(Violation::HealthyCopyUnused, format_args!("{attempt}: {story:#?}"));
             }
         }
     }
@@ -285,11 +309,6 @@ impl Judge<'_> {
             && self.faults_of(node).next().is_none()
             && !plan.shards[shard as usize].recovering.contains(&node)
             && !self.known_down.contains(&node)
-    }
-
-    /// A node whose engine is only slow still answers a second round at once.
-    fn has_been_cut_off(&self, node: usize) -> bool {
-        self.faults_of(node).any(|kind| !matches!(kind, FaultKind::Slow(_) | FaultKind::Hangs(_)))
     }
 
     /// Since the search began.

@@ -11,7 +11,7 @@ use futures_util::future::{join, join_all};
 use shardwire::search::{DataNode, Router};
 use shardwire::testing::{Network, Shape};
 use shardwire::wire::Version;
-use shardwire::{Client, Config, Server};
+use shardwire::{Client, Code, Config, Failure, Server};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use self::engine::Planned;
@@ -33,12 +33,16 @@ pub const OUTCOMES: &[&str] = &[
     "fetched past a faulty node",
     "a hit was missing",
     "a second round",
+    "a second round was lost",
     "after a cursor",
     "collapsed",
     "fused",
     "a later page",
     "a snapshot was lost",
 ];
+
+/// Every node denies a call without this header.
+const TENANT_HEADER: &str = "tenant";
 
 type Life = (DataNode<Planned>, Server);
 
@@ -115,6 +119,10 @@ impl Cluster {
     fn start(&self, node: usize) {
         let data = DataNode::new(Planned::new(self.plan.clone(), node, self.started));
         let server = data.register(Server::builder(pinned(self.plan.nodes[node].version)));
+        let server = server.intercept(|call| match call.header(TENANT_HEADER) {
+            Some(_) => Ok(()),
+            None => Err(Failure::permanent(Code::DENIED, "name a tenant")),
+        });
         let server = server.build().unwrap();
         self.network.node(&node.to_string()).serve(&server);
         self.lives[node].lock().unwrap().push((data, server));

@@ -7,6 +7,9 @@ use fastrand::Rng;
 
 use super::engine::{Ranked, group, key_in_list};
 
+/// By chance alone, a fault seldom strikes between the two rounds of a deep page.
+const DEEP_PAGES_ONE_IN: u64 = 4;
+
 #[derive(Debug)]
 pub struct Plan {
     pub nodes: Vec<NodePlan>,
@@ -104,6 +107,29 @@ pub struct Answer {
 impl Plan {
     pub fn new(seed: u64) -> Self {
         let random = &mut Rng::with_seed(seed);
+        let mut plan = Self::mixed(random);
+        if seed.is_multiple_of(DEEP_PAGES_ONE_IN) {
+            plan.aim_at_second_rounds(random);
+        }
+        plan
+    }
+
+    /// Has deep pages begin just before the faults, while one slow node keeps their rounds apart.
+    fn aim_at_second_rounds(&mut self, random: &mut Rng) {
+        self.coordinator_version = 5;
+        self.nodes.iter_mut().for_each(|node| node.version = 5);
+        let slow = FaultKind::Slow(self.timeout.mul_f64(random.f64() * 0.8));
+        self.nodes[0].faults =
+            vec![Fault { kind: slow, from: Duration::ZERO, until: self.timeout * 9 }];
+        let faults = self.nodes[1..].iter().flat_map(|node| &node.faults);
+        for (search, fault) in self.searches.iter_mut().zip(faults.cycle()) {
+            search.at = fault.from.saturating_sub(self.timeout.mul_f64(random.f64() / 3.0));
+            (search.kind, search.two_rounds_from) = (Kind::Plain, 0);
+            (search.skip, search.size) = (pick(random, [30, 60]), 10);
+        }
+    }
+
+    fn mixed(random: &mut Rng) -> Self {
         let timeout = Duration::from_secs(pick(random, [4, 10, 60]));
         let (node_count, shard_count) = (random.usize(2..=5), random.u32(1..=9));
         let nodes = (0..node_count).map(|_| NodePlan::new(random, timeout, shard_count)).collect();
