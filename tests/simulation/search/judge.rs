@@ -222,9 +222,8 @@ impl Judge<'_> {
     }
 
     /// A copy that has failed a shard is not asked for it again. Nor is work thrown away: unless
-    /// backups compete, an answer goes unused only if its own second round has failed.
+    /// it has a rival, an answer goes unused only if its own second round has failed.
     fn check_repeats(&self, attempts: &[Attempt]) {
-        let has_backups = attempts.iter().any(Attempt::is_backup);
         for attempt in attempts.iter().filter(|it| !it.is_second_round()) {
             let ended = attempt.started() + attempt.elapsed();
             let on_node = || attempts.iter().filter(|other| other.node() == attempt.node());
@@ -237,7 +236,7 @@ impl Judge<'_> {
                 it.is_second_round() && !matches!(it.outcome(), AttemptOutcome::Answered)
             };
             let is_wasted = matches!(attempt.outcome(), AttemptOutcome::Unused)
-                && !has_backups
+                && !attempts.iter().any(|other| are_rivals(attempt, other))
                 && !on_node().any(has_failed);
             if is_wasted || attempt.failed_shards().any(is_asked_again) {
                 let story = Vec::from_iter(attempts.iter().map(Attempt::to_string));
@@ -322,6 +321,16 @@ impl Judge<'_> {
     fn violate(&self, violation: Violation, sign: impl std::fmt::Display) {
         self.cluster.violate(violation, || format!("the search at {:?}: {sign}", self.search.at));
     }
+}
+
+/// Whether two queries ran at the same time, and had a shard in common.
+fn are_rivals(one: &Attempt, other: &Attempt) -> bool {
+    let has_begun_by_end = |a: &Attempt, b: &Attempt| a.started() <= b.started() + b.elapsed();
+    !std::ptr::eq(one, other)
+        && !other.is_second_round()
+        && has_begun_by_end(one, other)
+        && has_begun_by_end(other, one)
+        && one.shards().any(|shard| other.shards().any(|own| own == shard))
 }
 
 /// The node whose answer was taken for the shard.

@@ -114,18 +114,26 @@ impl Plan {
         plan
     }
 
-    /// Has deep pages begin just before the faults, while one slow node keeps their rounds apart.
+    /// Has a fault strike soon after each deep page begins, while one slow node keeps their rounds apart.
     fn aim_at_second_rounds(&mut self, random: &mut Rng) {
         self.coordinator_version = 5;
         self.nodes.iter_mut().for_each(|node| node.version = 5);
-        let slow = FaultKind::Slow(self.timeout.mul_f64(random.f64() * 0.8));
+        let slow = FaultKind::Slow(self.timeout.mul_f64(0.1 + random.f64() * 0.6));
         self.nodes[0].faults =
-            vec![Fault { kind: slow, from: Duration::ZERO, until: self.timeout * 9 }];
-        let faults = self.nodes[1..].iter().flat_map(|node| &node.faults);
-        for (search, fault) in self.searches.iter_mut().zip(faults.cycle()) {
-            search.at = fault.from.saturating_sub(self.timeout.mul_f64(random.f64() / 3.0));
+            vec![Fault { kind: slow, from: Duration::ZERO, until: self.timeout * 40 }];
+        for shard in self.shards.iter_mut().filter(|shard| shard.copies.len() > 2) {
+            shard.recovering = Vec::from_iter(random.bool().then_some(shard.copies[0]));
+        }
+        let others = self.nodes.len() - 1;
+        self.nodes[1..].iter_mut().for_each(|node| node.faults.clear());
+        for (index, search) in self.searches.iter_mut().enumerate() {
+            search.at = self.timeout * 2 * index as u32;
             (search.kind, search.two_rounds_from) = (Kind::Plain, 0);
             (search.skip, search.size) = (pick(random, [30, 60]), 10);
+            let from = search.at + self.timeout / 20;
+            let until = from + self.timeout.mul_f64(random.f64());
+            let kind = pick(random, [FaultKind::Crashed, FaultKind::Frozen]);
+            self.nodes[1 + index % others].faults.push(Fault { kind, from, until });
         }
     }
 
