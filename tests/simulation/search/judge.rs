@@ -323,11 +323,11 @@ impl Judge<'_> {
     }
 }
 
-/// Whether two queries ran at the same time, and had a shard in common.
+/// Whether `other` ran beside the query `one` on one of its shards, and is not its second round.
 fn are_rivals(one: &Attempt, other: &Attempt) -> bool {
     let has_begun_by_end = |a: &Attempt, b: &Attempt| a.started() <= b.started() + b.elapsed();
     !std::ptr::eq(one, other)
-        && !other.is_second_round()
+        && (!other.is_second_round() || other.started() <= one.started())
         && has_begun_by_end(one, other)
         && has_begun_by_end(other, one)
         && one.shards().any(|shard| other.shards().any(|own| own == shard))
