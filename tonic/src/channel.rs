@@ -19,6 +19,7 @@ use tonic::{GrpcMethod, Status};
 use tower_service::Service;
 
 use crate::protocol::{IMPLIED_HEADERS, METHOD, Part, next_chunk};
+use crate::read_ahead::ReadAhead;
 use crate::response_body::{Aftermath, ResponseBody};
 use crate::status::{failure_of, parse_timeout, status_of};
 
@@ -30,10 +31,13 @@ const FIRST_CHUNK_BYTES: usize = 64 << 10;
 const FIRST_CREDIT_BYTES: usize = 32 << 10;
 
 /// The longest chunk of a request's body. The client does not know the server's budget, and the
-/// default chunk fits any.
+/// default chunk fits any that a `Config` takes.
 const MAX_CHUNK_BYTES: usize = 255 << 10;
 
 const DEFAULT_LINGER: Duration = Duration::from_secs(60);
+
+/// As much as the window of tonic's own channel.
+const DEFAULT_READ_AHEAD_BYTES: usize = 2 << 20;
 
 /// What a generated client takes in place of tonic's own `Channel`. Cheap to clone.
 ///
@@ -45,6 +49,7 @@ const DEFAULT_LINGER: Duration = Duration::from_secs(60);
 pub struct Channel {
     remote: Remote,
     linger: Duration,
+    read_ahead_bytes: usize,
     /// The runtime on which it was made. It serves calls from threads that have none.
     runtime: Option<Handle>,
 }
@@ -52,7 +57,12 @@ pub struct Channel {
 impl Channel {
     /// A channel to a node that [serves](crate::serve) gRPC methods.
     pub fn new(remote: Remote) -> Self {
-        Self { remote, linger: DEFAULT_LINGER, runtime: Handle::try_current().ok() }
+        Self {
+            remote,
+            linger: DEFAULT_LINGER,
+            read_ahead_bytes: DEFAULT_READ_AHEAD_BYTES,
+            runtime: Handle::try_current().ok(),
+        }
     }
 
     /// How long a server that has sent its status may go on reading a request that has ended. The
@@ -60,6 +70,14 @@ impl Channel {
     #[must_use]
     pub fn linger(self, linger: Duration) -> Self {
         Self { linger, ..self }
+    }
+
+    /// How much of a response is read ahead of its user while the request is still being sent. A
+    /// client that sends everything before it reads stands still beyond that. No budget counts these
+    /// bytes, and a slow reader can have twice as many. The default is 2 MiB.
+    #[must_use]
+    pub fn read_ahead_bytes(self, read_ahead_bytes: usize) -> Self {
+        Self { read_ahead_bytes, ..self }
     }
 
     fn prepare(&self, head: &http::request::Parts) -> Call<DuplexAction<(), Raw, Part, Part>, ()> {
@@ -98,7 +116,8 @@ impl Service<Request<Body>> for Channel {
         let (head, body) = request.into_parts();
         let call = self.prepare(&head);
         let mut body = RequestBody { body: Some(body), data: Bytes::new() };
-        let (linger, runtime) = (self.linger, self.runtime.clone());
+        let Self { linger, read_ahead_bytes, .. } = *self;
+        let runtime = self.runtime.clone();
         let mut responding = Box::pin(async move {
             let first = poll_fn(|cx| Poll::Ready(body.take_ready(cx))).await?;
             let is_whole = body.has_ended();
@@ -111,7 +130,11 @@ impl Service<Request<Body>> for Channel {
                 // The body goes on while nobody reads the response. The task ends with the call.
                 aftermath.sending = Some(tokio::spawn(body.send_rest(sink)));
             }
-            Ok(ResponseBody::open(answers, aftermath).await?.map(Body::new))
+            let response = ResponseBody::open(answers, aftermath).await?;
+            Ok(response.map(|body| match body.is_request_open() {
+                true => Body::new(ReadAhead::start(body, read_ahead_bytes)),
+                false => Body::new(body),
+            }))
         });
         Box::pin(poll_fn(move |cx| {
             let _entered =

@@ -25,6 +25,7 @@
 
 mod channel;
 mod protocol;
+mod read_ahead;
 mod response_body;
 mod server;
 mod status;

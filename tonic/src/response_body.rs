@@ -70,6 +70,11 @@ impl ResponseBody {
         Ok(response)
     }
 
+    /// Whether the request is still being sent.
+    pub(crate) fn is_request_open(&self) -> bool {
+        self.aftermath.sending.as_ref().is_some_and(|sending| !sending.is_finished())
+    }
+
     /// Puts the next part in place.
     fn poll_part(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Status>> {
         let Some(answers) = &mut self.answers else { return Poll::Ready(Ok(())) };

@@ -31,6 +31,9 @@ use crate::status::{failure_of, status_of};
 /// Up to this much data is held for as long as it takes to see whether the trailers are ready too.
 const MAX_HELD_BYTES: usize = 16 << 10;
 
+/// A reply up to this length needs no room reserved.
+const SMALL_PART_BYTES: usize = 4096;
+
 /// The chunk length that a caller asks for is clamped to this range.
 const MIN_CHUNK_BYTES: usize = 1 << 10;
 const MAX_CHUNK_BYTES: usize = 1 << 20;
@@ -123,12 +126,12 @@ fn request_of(call: &Arc<CallContext>, body: RequestBody) -> Result<Request<Body
 /// The call's headers as gRPC metadata.
 ///
 /// A header that HTTP/2 forbids is meant for a shardwire interceptor. It is left out together with
-/// all others of its name, so that a handler never reads another value than an interceptor checked.
+/// all others of its name in either case, so that a handler never reads another value than an interceptor checked.
 fn metadata_of(call: &CallContext) -> HeaderMap {
     let (mut metadata, mut left_out) = (HeaderMap::new(), Vec::new());
     for (name, value) in call.headers() {
         if append(&mut metadata, name.as_bytes(), value).is_err() {
-            left_out.extend(HeaderName::from_lowercase(name.as_bytes()));
+            left_out.extend(HeaderName::from_bytes(name.as_bytes()));
         }
     }
     for name in left_out {
@@ -173,13 +176,16 @@ async fn send_response(
     let code = early_code.or_else(|| code_in(&trailers)).unwrap_or(tonic::Code::Unknown);
     let trailers = Metadata::from(trailers);
     if !part.data.is_empty() && part.most_bytes() + trailers.most_bytes() > part_bytes(&answers) {
-        send(&mut answers, &mut part).await?;
+        send(&mut answers, &mut part, call).await?;
     }
     part.trailers = Some(trailers);
     if code == tonic::Code::Ok && request_end.try_recv() != Err(TryRecvError::Empty) {
+        if part.most_bytes() > SMALL_PART_BYTES {
+            Box::pin(call.reserve_answer(part.most_bytes())).await?;
+        }
         return Ok(part);
     }
-    send(&mut answers, &mut part).await?;
+    send(&mut answers, &mut part, call).await?;
     if code != tonic::Code::Ok {
         return Err(failure_of(code, code.description()));
     }
@@ -203,13 +209,10 @@ async fn send_data(
             Poll::Pending if part.is_empty() => {
                 // A stream may now be quiet for hours.
                 answers.release_reserved();
-                let frame = poll_fn(|cx| body.as_mut().poll_frame(cx)).await;
-                let data = frame.as_ref().and_then(|it| it.as_ref().ok()?.data_ref());
-                Box::pin(call.reserve_answer(data.map_or(0, Bytes::len).min(chunk_bytes))).await?;
-                frame
+                poll_fn(|cx| body.as_mut().poll_frame(cx)).await
             }
             Poll::Pending => {
-                send(answers, part).await?;
+                send(answers, part, call).await?;
                 continue;
             }
         };
@@ -223,12 +226,12 @@ async fn send_data(
         };
         while !data.is_empty() {
             if !part.data.is_empty() || part.most_bytes() >= chunk_bytes {
-                send(answers, part).await?;
+                send(answers, part, call).await?;
             }
             part.data = next_chunk(&mut data, chunk_bytes - part.most_bytes());
         }
         if part.data.len() > MAX_HELD_BYTES {
-            send(answers, part).await?;
+            send(answers, part, call).await?;
         }
     }
 }
@@ -243,8 +246,15 @@ fn part_bytes(answers: &ChunkSender<Part>) -> usize {
 fn send<'a>(
     answers: &'a mut ChunkSender<Part>,
     part: &mut Part,
+    call: &'a CallContext,
 ) -> BoxFuture<'a, Result<(), Failure>> {
-    Box::pin(answers.send(mem::take(part)))
+    let part = mem::take(part);
+    Box::pin(async move {
+        // A gRPC method cannot declare how long its answers are, and a hard send budget drops one
+        // that finds no room.
+        call.reserve_answer(part.most_bytes()).await?;
+        answers.send(part).await
+    })
 }
 
 fn code_in(metadata: &HeaderMap) -> Option<tonic::Code> {

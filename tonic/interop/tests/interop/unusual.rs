@@ -64,7 +64,7 @@ async fn grp_1_a_handler_sees_the_header_that_the_interceptor_has_checked() {
         timeout(LONG, answers.reply()).await.unwrap().ok();
     }
     let served = served.lock().unwrap();
-    assert_eq!(*served, ["mine", "mine"]);
+    assert_eq!(*served, ["mine"]);
 }
 
 async fn large_call(server: Config, client: Config) {
@@ -244,5 +244,33 @@ async fn a_request_stream_that_was_read_to_its_end_and_is_kept_is_no_running_cal
     for number in 0..20 {
         let sum = timeout(LONG, grpc.gather(stream::iter([ask(1, &[])]))).await.unwrap();
         sum.unwrap_or_else(|status| panic!("call {number}: {}", status.message()));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_that_reads_only_after_it_has_sent_all_does_not_stand_still() {
+    for (count, request_bytes, answer_bytes) in [(1000, 10_000, 1), (1500, 2000, 1000)] {
+        let mut link = Simulated::start(plain(), Config::default()).await;
+        let (sender, mut receiver) = tokio::sync::mpsc::channel(1);
+        let asks = stream::poll_fn(move |cx| receiver.poll_recv(cx));
+        let answers = link.grpc.duplex(asks).await.unwrap().into_inner();
+        for _ in 0..count {
+            let sending = sender.send(ask(request_bytes, &[answer_bytes]));
+            timeout(LONG, sending).await.expect("it stands still").unwrap();
+        }
+        drop(sender);
+        assert_eq!(lengths(answers).await.unwrap(), vec![answer_bytes as usize; count]);
+        link.assert_idle().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_burst_of_large_responses_waits_for_a_hard_send_budget() {
+    let budget = Breaker::new(8 << 20);
+    let server = Server::builder(Config::default().budget(budget.clone()).send_budget(budget));
+    let link = Simulated::start(server, Config::default()).await;
+    for answer_bytes in [10_000, 300_000] {
+        let call = async |_| link.grpc.clone().unary(ask(0, &[answer_bytes])).await;
+        futures_util::future::try_join_all((0..64).map(call)).await.unwrap();
     }
 }
