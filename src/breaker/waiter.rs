@@ -64,8 +64,12 @@ impl Waiter {
         }
         // A request of over half the budget would seldom fit below the streams' mark, or never, so
         // it starts with a higher one.
-        let is_huge_request = purpose != Purpose::Chunk && bytes > self.budget.limit() / 2;
-        let class = if is_huge_request { Class::Unfinished } else { Class::Stream };
+        let is_huge_request = purpose.is_request() && bytes > self.budget.limit() / 2;
+        let class = match purpose {
+            Purpose::Decoding => Class::Call,
+            _ if is_huge_request => Class::Unfinished,
+            _ => Class::Stream,
+        };
         let tally = self.tally.as_ref().map(|tally| tally.0.id);
         let want = WantedRoom {
             account: self.budget.0.id,

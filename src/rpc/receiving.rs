@@ -14,9 +14,6 @@ use crate::breaker::waiter::{QueueTimer, Waiter};
 use crate::breaker::{Reservation, Trip};
 use crate::wire::DecodeError;
 
-/// The most room that a chunk waits for before its second try at decoding.
-const MAX_FIRST_WAIT_BYTES: usize = 64 << 10;
-
 /// A place in the budget's queue, while there is a message to wait for.
 #[derive(Default)]
 pub(super) struct RoomWait(Option<Box<Waiter>>);
@@ -51,8 +48,8 @@ impl RoomWait {
 
 /// A chunk that has come, but whose decoding found the budget full.
 ///
-/// How much it needs is known only once it is decoded. So it queues for a little room and tries
-/// again, and each time for twice as much. It fails as any stream does, when the queue stands still.
+/// All that it needs is known only once it is decoded. So it waits for what the failed try had
+/// reached, and each try gets further. It fails as any stream does, when the queue stands still.
 pub(super) struct UndecodedChunk {
     pub bytes: Bytes,
     /// Why the latest try failed.
@@ -63,27 +60,19 @@ pub(super) struct UndecodedChunk {
 
 impl UndecodedChunk {
     /// Keeps a chunk after a failed try, unless waiting cannot help.
-    pub(super) fn after_try(
-        earlier: Option<Box<Self>>,
-        bytes: Bytes,
-        error: DecodeError,
-    ) -> Result<Box<Self>, DecodeError> {
-        let Some(trip) = error.trip().filter(|trip| trip.is_temporary()) else { return Err(error) };
-        let wanted_bytes = match earlier {
-            Some(earlier) => earlier.wanted_bytes.saturating_mul(2),
-            None => trip.wanted().clamp(1, MAX_FIRST_WAIT_BYTES),
-        };
+    pub(super) fn new(bytes: Bytes, error: DecodeError) -> Result<Box<Self>, DecodeError> {
+        let Some(wanted_bytes) = error.room_to_wait_for() else { return Err(error) };
         Ok(Box::new(Self { bytes, error, wanted_bytes, room_wait: RoomWait::default() }))
     }
 
-    /// Waits until another try is worth making, as the waiter that `begin` makes for so many bytes.
+    /// Waits for the room for another try, as the waiter that `begin` makes for so many bytes.
     pub(super) fn poll_room(
         &mut self,
         cx: &mut Context<'_>,
         runtime: &Handle,
         begin: impl FnOnce(usize) -> Waiter,
-    ) -> Poll<Result<(), Trip>> {
-        self.room_wait.poll(cx, runtime, || begin(self.wanted_bytes)).map_ok(drop)
+    ) -> Poll<Result<Reservation, Trip>> {
+        self.room_wait.poll(cx, runtime, || begin(self.wanted_bytes))
     }
 }
 

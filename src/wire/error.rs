@@ -37,6 +37,8 @@ struct Details {
     reason: Cow<'static, str>,
     place: Option<&'static str>,
     trip: Option<Trip>,
+    /// With a trip: what decoding had built, and what it wanted next.
+    needed_bytes: usize,
 }
 
 /// What was wrong with the bytes.
@@ -85,7 +87,13 @@ impl DecodeError {
 
     #[cold]
     pub(crate) fn new(kind: DecodeErrorKind, reason: impl Into<Cow<'static, str>>) -> Self {
-        Self(Box::new(Details { kind, reason: reason.into(), place: None, trip: None }))
+        Self(Box::new(Details {
+            kind,
+            reason: reason.into(),
+            place: None,
+            trip: None,
+            needed_bytes: 0,
+        }))
     }
 
     #[cold]
@@ -99,10 +107,15 @@ impl DecodeError {
     }
 
     #[cold]
-    pub(super) fn over_budget(trip: Trip) -> Self {
+    pub(super) fn over_budget(trip: Trip, needed_bytes: usize) -> Self {
         let mut error = Self::new(DecodeErrorKind::OverBudget, trip.describe("decoding"));
-        error.0.trip = Some(trip);
+        (error.0.trip, error.0.needed_bytes) = (Some(trip), needed_bytes);
         error
+    }
+
+    /// The least room with which another try could get further, if waiting for room can help.
+    pub(crate) fn room_to_wait_for(&self) -> Option<usize> {
+        self.trip().filter(|trip| trip.is_temporary()).map(|_| self.0.needed_bytes)
     }
 
     pub(crate) fn trip(&self) -> Option<&Trip> {

@@ -10,11 +10,12 @@ use crate::util::saturating_usize;
 
 pub(crate) const DEFAULT_MAX_DEPTH: usize = 128;
 
-/// A large item counts as one more level of nesting for each so many of its bytes.
-const ITEM_BYTES_PER_LEVEL: usize = 1024;
+/// The items that are being read, one inside the other, may take this much stack for each level of
+/// `max_depth`, or of the default depth if that is more.
+const STACK_BYTES_PER_LEVEL: usize = 1024;
 
-/// No one value counts as more levels than this, so that a type of any size can be received.
-pub(super) const MOST_LEVELS: usize = 32;
+/// No one item counts as larger than this, so that a type of any size can be received.
+const MAX_ITEM_STACK_BYTES: usize = 32 << 10;
 
 /// What an allocator spends on each allocation, beyond the bytes asked for.
 const ALLOCATION_OVERHEAD_BYTES: usize = 16;
@@ -31,6 +32,7 @@ pub struct Reader<'a> {
     rest: &'a [u8],
     versions: Versions,
     depth_left: usize,
+    stack_bytes_left: usize,
     /// `None` for the few messages whose size has a small fixed limit.
     budget: Option<&'a Breaker>,
     admission: Admission,
@@ -74,14 +76,22 @@ impl<'a> Reader<'a> {
         self.descend_by(1, read)
     }
 
-    /// Runs `read` inside a list, a map or a box of `Item`s. An item is built on the stack, so a large
-    /// one counts as several levels.
+    /// Runs `read` inside a list, a map or a box of `Item`s. An item is built on the stack, so large
+    /// ones may not nest as deeply.
     #[inline]
     pub(super) fn descend_into<Item, T>(
         &mut self,
         read: impl FnOnce(&mut Self) -> Result<T, DecodeError>,
     ) -> Result<T, DecodeError> {
-        self.descend_by((1 + size_of::<Item>() / ITEM_BYTES_PER_LEVEL).min(MOST_LEVELS), read)
+        let item_bytes = size_of::<Item>().min(MAX_ITEM_STACK_BYTES);
+        if self.stack_bytes_left < item_bytes {
+            let reason = "the message's large values nest too deeply for the receiver's max_depth";
+            return Err(DecodeError::new(DecodeErrorKind::TooDeep, reason));
+        }
+        self.stack_bytes_left -= item_bytes;
+        let value = self.descend(read);
+        self.stack_bytes_left += item_bytes;
+        value
     }
 
     #[inline]
@@ -106,6 +116,7 @@ impl<'a> Reader<'a> {
             rest: source,
             versions,
             depth_left: DEFAULT_MAX_DEPTH,
+            stack_bytes_left: DEFAULT_MAX_DEPTH * STACK_BYTES_PER_LEVEL,
             budget,
             admission: Admission::Ordinary,
             held_bytes: source.len(),
@@ -121,7 +132,14 @@ impl<'a> Reader<'a> {
         admission: Admission,
         held_bytes: usize,
     ) -> Self {
-        Self { depth_left: max_depth, admission, held_bytes, ..self }
+        let stack_bytes_left =
+            max_depth.max(DEFAULT_MAX_DEPTH).saturating_mul(STACK_BYTES_PER_LEVEL);
+        Self { depth_left: max_depth, stack_bytes_left, admission, held_bytes, ..self }
+    }
+
+    /// Has what is built use up `room` first.
+    pub(crate) fn with_room(self, room: Option<Reservation>) -> Self {
+        Self { spare_bytes: room.as_ref().map_or(0, Reservation::bytes), charge: room, ..self }
     }
 
     /// Reads a value that must be all that is left.
@@ -215,7 +233,9 @@ impl<'a> Reader<'a> {
         let is_ahead = charge.bytes() > 0
             && charge.grow_if_room(Class::Stream, lacking_bytes.saturating_add(ahead_bytes));
         if !is_ahead {
-            charge.grow(class, lacking_bytes, self.held_bytes).map_err(DecodeError::over_budget)?;
+            let needed_bytes = charge.bytes().saturating_add(lacking_bytes);
+            let grown = charge.grow(class, lacking_bytes, self.held_bytes);
+            grown.map_err(|trip| DecodeError::over_budget(trip, needed_bytes))?;
         }
         self.spare_bytes = if is_ahead { ahead_bytes } else { 0 };
         Ok(())

@@ -4,7 +4,8 @@ use std::future::pending;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::TryStreamExt;
+use futures_util::future::try_join_all;
+use futures_util::{TryStreamExt, stream};
 use shardwire::breaker::{Breaker, Reservation};
 use shardwire::{Action, Code, Config, Priority, ServerBuilder, StreamAction, UploadAction};
 use tokio::time::{Instant, sleep};
@@ -16,6 +17,7 @@ const VOTE: Action<Bytes, ()> = Action::new("vote").priority(Priority::Urgent);
 // Decoding these copies their chunks.
 const PUT_COPIES: UploadAction<(), Vec<u8>, usize> = UploadAction::new("put-copies");
 const GET_COPY: StreamAction<(), Vec<u8>> = StreamAction::new("get-copy");
+const PUT_NUMBERS: UploadAction<(), Vec<u64>, ()> = UploadAction::new("put-numbers");
 
 const CHUNK_BYTES: usize = 200 * KIB;
 const MOMENT: Duration = Duration::from_millis(200);
@@ -26,6 +28,12 @@ fn serve(config: Config) -> ServerBuilder {
         .handle(VOTE, async |_, _| Ok(()))
         .handle_upload(PUT_COPIES, |(), chunks, _| {
             chunks.try_fold(0, async |sum, chunk| Ok(sum + chunk.len()))
+        })
+        .handle_upload(PUT_NUMBERS, |(), chunks, _| {
+            chunks.try_for_each(async |_kept| {
+                sleep(Duration::from_millis(10)).await;
+                Ok(())
+            })
         })
         .handle_stream(GET_COPY, async |(), mut chunks, _| {
             chunks.send(vec![0; CHUNK_BYTES]).await?;
@@ -99,4 +107,32 @@ async fn a_caller_holds_no_room_between_its_chunks() {
     upload.send(bytes(CHUNK_BYTES)).await.unwrap();
     sleep(MOMENT).await;
     assert_eq!(link.client.stats().send_budget.used_bytes, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn chunks_that_wait_to_be_decoded_do_not_block_each_other() {
+    let link = Link::simulated(serve(with_budget(4 * MIB)), Config::default());
+    let began = Instant::now();
+    let upload = async |number: usize| {
+        let client = link.network.node(&number.to_string()).client(Config::default()).build()?;
+        let mut upload = client.remote("server").upload(PUT_NUMBERS, ()).await?;
+        // Each decodes to eight times its length, which is almost a fifth of the budget.
+        upload.send_all(stream::iter([(); 3].map(|()| Ok(vec![1; 90_000])))).await?;
+        Ok::<_, Box<dyn std::error::Error>>(upload.finish().await?)
+    };
+    try_join_all((0..40).map(upload)).await.unwrap();
+    assert!(began.elapsed() < Duration::from_secs(5), "{:?}", began.elapsed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_queues_in_a_budget_that_has_no_limit() {
+    let budget = Breaker::new(usize::MAX);
+    let tenant = budget.child("tenant", 128 * KIB);
+    let _held = tenant.try_reserve(90 * KIB).unwrap();
+    let server = serve(Config::default().budget(budget))
+        .charge_to(move |call| (call.action() == "hold").then(|| tenant.clone()));
+    let link = Link::simulated(server, Config::default());
+    tokio::spawn(link.node.call(HOLD, bytes(50 * KIB)).queue_request().into_future());
+    sleep(MOMENT).await;
+    link.node.call(ECHO, bytes(8 * MIB)).queue_request().await.unwrap();
 }

@@ -372,3 +372,11 @@ async fn bytes_that_keep_their_own_call_alive_can_be_thrown_away() {
     }
     link.finish().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_flat_list_of_large_items_is_within_a_small_max_depth() {
+    const BLOCKS: Action<Vec<[u8; 8192]>, ()> = Action::new("blocks");
+    let server = service(Config::default().max_depth(8)).handle(BLOCKS, async |_, _| Ok(()));
+    let link = Link::simulated(server, Config::default());
+    link.node.call(BLOCKS, vec![[0; 8192]]).await.unwrap();
+}

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{TryStreamExt, stream};
+use shardwire::wire::{Decode, DecodeError, Encode, EncodeError, Reader, Writer};
 use shardwire::{Code, Config, Server, UploadAction};
 use tokio::time::sleep;
 
@@ -16,6 +17,29 @@ async fn chunks_after_the_only_chunk_are_refused() {
     let failure = upload.send_all(stream::iter([Ok(bytes(100))])).await.unwrap_err();
     assert_eq!(failure.code(), Code::INVALID_REQUEST);
     assert_eq!(*upload.finish().await.unwrap(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_that_lost_a_chunk_to_its_encoder_does_not_look_whole() {
+    struct Unwritable;
+
+    impl Encode for Unwritable {
+        fn encode(&self, _: &mut Writer) -> Result<(), EncodeError> {
+            Err(EncodeError::new("it cannot be written"))
+        }
+    }
+
+    impl Decode for Unwritable {
+        fn decode(_: &mut Reader<'_>) -> Result<Self, DecodeError> {
+            Ok(Self)
+        }
+    }
+
+    let link = Link::simulated(service(Config::default()), Config::default());
+    let action = UploadAction::<(), Unwritable, usize>::new("put");
+    let mut upload = link.node.upload(action, ()).await.unwrap();
+    upload.send_all(stream::iter([Ok(Unwritable)])).await.unwrap_err();
+    upload.finish().await.unwrap_err();
 }
 
 #[tokio::test(start_paused = true)]

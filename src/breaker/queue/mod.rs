@@ -30,9 +30,8 @@ use crate::util::after;
 /// wants.
 const PARTS_OF_PROGRESS: usize = 32;
 
-/// Each pass over the queue tries this many urgent waiters against the reserve, which bounds its
-/// cost.
-const URGENT_WAITERS_TRIED: usize = 64;
+/// Each pass over the queue tries this many waiters of each [`Lane`], which bounds its work.
+const LANE_WAITERS_TRIED: usize = 64;
 
 /// What a stream or a request waits for.
 #[derive(Clone, Copy)]
@@ -56,6 +55,8 @@ pub(super) struct Queue {
     line: BTreeSet<QueueTicket>,
     /// Those of them that are urgent.
     urgent: BTreeSet<QueueTicket>,
+    /// Those of them that wait to decode.
+    decoding: BTreeSet<QueueTicket>,
     offers: BTreeSet<(Instant, QueueTicket)>,
     /// How many of the line wait at or below each account.
     waiters: SubtreeSums,
@@ -120,6 +121,15 @@ enum WaiterState {
     Absent,
 }
 
+/// Waiters that need not wait their turn in the line, because they may use room that the others may not.
+#[derive(Clone, Copy)]
+enum Lane {
+    /// They have the urgent reserve.
+    Urgent,
+    /// They have the room above the streams' mark, and free a chunk below it once they are served.
+    Decoding,
+}
+
 impl Queue {
     pub(super) fn new(wait: Duration) -> Self {
         Self {
@@ -128,6 +138,7 @@ impl Queue {
             entries: BTreeMap::new(),
             line: BTreeSet::new(),
             urgent: BTreeSet::new(),
+            decoding: BTreeSet::new(),
             offers: BTreeSet::new(),
             waiters: SubtreeSums::default(),
             held_up: BTreeSet::new(),
@@ -175,7 +186,7 @@ impl Queue {
         let room_at_best = |id: AccountId| {
             let (class, beside) = match want.tally {
                 Some(_) => (want.class, self.collectors.kept_at(id)),
-                None if want.purpose == Purpose::Chunk => (want.class, 0),
+                None if !want.purpose.is_request() => (want.class, 0),
                 // What waiting requests hold counts twice, so that the first in line has a margin
                 // for other traffic.
                 None => (Class::Unfinished, want.held_bytes + 2 * self.held_by_requests.at(id)),
@@ -293,7 +304,8 @@ impl Queue {
         wake: &mut Vec<Waker>,
     ) -> Option<Instant> {
         self.withdraw_missed_offers(ledger, now, wake);
-        self.offer_the_reserve(ledger, now, wake);
+        self.offer_out_of_turn(ledger, now, Lane::Urgent, wake);
+        self.offer_out_of_turn(ledger, now, Lane::Decoding, wake);
         self.held_up.clear();
 
         let (mut deadline, mut restart, mut from) = (None, None, QueueTicket::default());
@@ -336,25 +348,38 @@ impl Queue {
         self.offers.first().map_or(deadline, |&(until, _)| earliest(deadline, until))
     }
 
-    /// Offers the urgent reserve to urgent waiters. No other waiter may use it, so they need not
-    /// wait their turn in the line.
-    fn offer_the_reserve(&mut self, ledger: &mut Ledger, now: Instant, wake: &mut Vec<Waker>) {
+    fn waiters_in(&self, lane: Lane) -> &BTreeSet<QueueTicket> {
+        match lane {
+            Lane::Urgent => &self.urgent,
+            Lane::Decoding => &self.decoding,
+        }
+    }
+
+    fn offer_out_of_turn(
+        &mut self,
+        ledger: &mut Ledger,
+        now: Instant,
+        lane: Lane,
+        wake: &mut Vec<Waker>,
+    ) {
+        let (class, category) = match lane {
+            Lane::Urgent => (Class::UrgentReserve, Category::Urgent),
+            Lane::Decoding => (Class::Call, Category::Received),
+        };
         let mut has_moved = false;
-        for ticket in Vec::from_iter(self.urgent.iter().copied().take(URGENT_WAITERS_TRIED)) {
+        for ticket in Vec::from_iter(self.waiters_in(lane).iter().copied().take(LANE_WAITERS_TRIED))
+        {
             let QueuedWaiter { want, missed_offers, .. } = self.entries[&ticket];
-            if ledger.lacking(want.account, Class::UrgentReserve, want.bytes).is_none() {
+            if ledger.lacking(want.account, class, want.bytes).is_none() {
                 let until = after(now, self.policy.offer_time(missed_offers));
-                self.set_state(
-                    ledger,
-                    ticket,
-                    WaiterState::Offered { until, category: Category::Urgent },
-                    wake,
-                );
+                self.set_state(ledger, ticket, WaiterState::Offered { until, category }, wake);
                 has_moved |= self.policy.restarts_waits(now, missed_offers, self.last_trip);
             }
         }
-        for ticket in self.urgent.iter().take_while(|_| has_moved) {
-            self.entries.entry(*ticket).and_modify(|entry| entry.waiting_since = now);
+        for ticket in
+            Vec::from_iter(self.waiters_in(lane).iter().copied().take_while(|_| has_moved))
+        {
+            self.entry(ticket).waiting_since = now;
         }
     }
 
@@ -384,23 +409,25 @@ impl Queue {
         let QueuedWaiter { mut want, waiting_since, missed_offers, .. } = *entry;
         let WantedRoom { account, purpose, .. } = want;
         let (mut still_since, mut earned_class) = (waiting_since, None);
-        if purpose != Purpose::Chunk {
+        if purpose.is_request() {
             let room = ledger.room(account, Class::Essential);
             let most_room =
                 entry.most_room.get_or_insert(RoomSeen { bytes: room, at: waiting_since });
-            if room > most_room.bytes + want.bytes / PARTS_OF_PROGRESS {
+            if room > most_room.bytes.saturating_add(want.bytes / PARTS_OF_PROGRESS) {
                 *most_room = RoomSeen { bytes: room, at: now };
             }
             still_since = most_room.at;
             earned_class = policy.raised_class(now, want.class, still_since);
-            let raised = ledger[account].raised.filter(|raised| room + want.bytes >= raised.room);
+            let raised = ledger[account]
+                .raised
+                .filter(|raised| room.saturating_add(want.bytes) >= raised.room);
             let classes = [earned_class, raised.map(|raised| raised.class)].into_iter().flatten();
             let widest =
                 classes.chain([want.class]).max_by_key(|&class| ledger.room(account, class));
             want.class = widest.unwrap_or(want.class);
         }
         let is_held_up = self.is_held_up(ledger, account)
-            || (purpose != Purpose::Chunk
+            || (purpose.is_request()
                 && ledger.path(account).any(|id| requests_held_up.contains(&id)));
         WaiterStatus {
             purpose,
@@ -442,6 +469,7 @@ impl Queue {
             WaiterState::InLine => {
                 self.line.remove(&ticket);
                 self.urgent.remove(&ticket);
+                self.decoding.remove(&ticket);
                 self.pass_restart(ticket, restart);
                 self.waiters.subtract(ledger, want.account, 1);
             }
@@ -455,6 +483,7 @@ impl Queue {
             WaiterState::InLine => {
                 self.line.insert(ticket);
                 self.urgent.extend((want.priority == Priority::Urgent).then_some(ticket));
+                self.decoding.extend((want.purpose == Purpose::Decoding).then_some(ticket));
                 self.waiters.add(ledger, want.account, 1);
             }
             WaiterState::Offered { until, category } => {
@@ -486,7 +515,7 @@ impl Queue {
 /// Updates the raised mark for a request that is about to get its room. If the request needed a
 /// raised mark, later ones may use it at once: the room that is in their way is known not to move.
 fn note_mark(ledger: &mut Ledger, want: WantedRoom, earned_class: Option<Class>) {
-    if want.purpose == Purpose::Chunk {
+    if !want.purpose.is_request() {
         return;
     }
     if lacking(ledger, want).is_none() {

@@ -41,10 +41,18 @@ pub(super) struct Policy {
 pub(crate) enum Purpose {
     /// The next message of a call that is under way.
     Chunk,
+    /// What a chunk that has come decodes to.
+    Decoding,
     /// The body of a request that has no deadline.
     Request,
     /// The body of a request whose own deadline ends its wait.
     RequestWithDeadline,
+}
+
+impl Purpose {
+    pub(crate) fn is_request(self) -> bool {
+        matches!(self, Self::Request | Self::RequestWithDeadline)
+    }
 }
 
 /// How things stand for one waiter in the line.
@@ -88,7 +96,7 @@ impl Policy {
         let hold_up_ends = after(status.still_since, self.hold_up_time())
             .min(after(status.waiting_since, self.base));
         let request_hold_up_ends = after(status.still_since, self.base);
-        let is_request = status.purpose != Purpose::Chunk;
+        let is_request = status.purpose.is_request();
         match status.lacking {
             None if !status.is_held_up => {
                 Verdict::Offer { until: after(now, self.offer_time(status.missed_offers)) }

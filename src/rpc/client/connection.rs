@@ -208,7 +208,8 @@ impl CallerConnection {
     /// Waits for the call to time out, for a reader that is not reading.
     pub(super) fn poll_timed_out(&self, key: Key, waker: &Waker) -> Poll<Failure> {
         let State { connection, readers, .. } = &mut *lock(&self.state);
-        if let Some(failure) = connection.failure(key).filter(|it| it.code() == Code::TIMED_OUT) {
+        let is_own_timeout = |it: &&Failure| it.code() == Code::TIMED_OUT && !it.is_remote();
+        if let Some(failure) = connection.failure(key).filter(is_own_timeout) {
             return Poll::Ready(failure.clone());
         }
         readers.get_mut(key).into_iter().for_each(|reader| register(reader, Some(waker)));

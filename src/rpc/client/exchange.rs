@@ -22,8 +22,8 @@ use super::connection::ConnectionHandle;
 use super::hooks::Observation;
 use super::plan::CallPlan;
 use super::watchdog::LazyWatchdog;
-use crate::breaker::Charged;
 use crate::breaker::waiter::{Purpose, Waiter};
+use crate::breaker::{Charged, Reservation};
 use crate::connection::{CallOptions, Key, MESSAGE_BYTES, Received, Request};
 use crate::failure::{Code, Failure};
 use crate::rpc::driver::Endpoint;
@@ -187,38 +187,39 @@ impl Exchange {
     }
 
     pub(super) fn decode<T: Decode>(&mut self, bytes: &Bytes) -> Result<Charged<T>, Failure> {
-        self.try_decode(bytes).map_err(|error| self.note_undecodable(&error))
+        self.try_decode(bytes, None).map_err(|error| self.note_undecodable(&error))
     }
 
     /// Decodes a chunk, or else keeps it in `undecoded` if it has to wait for room.
     pub(super) fn decode_chunk<T: Decode>(
         &mut self,
         bytes: Bytes,
+        room: Option<Reservation>,
         undecoded: &mut Option<Box<UndecodedChunk>>,
     ) -> Result<Option<Charged<T>>, Failure> {
-        let earlier = undecoded.take();
-        let kept = match self.try_decode(&bytes) {
+        *undecoded = None;
+        let kept = match self.try_decode(&bytes, room) {
             Ok(chunk) => return Ok(Some(chunk)),
-            Err(error) => UndecodedChunk::after_try(earlier, bytes, error),
+            Err(error) => UndecodedChunk::new(bytes, error),
         };
         *undecoded = Some(kept.map_err(|error| self.note_undecodable(&error))?);
         Ok(None)
     }
 
-    /// Waits until a chunk is worth decoding again. The call's deadline holds meanwhile.
+    /// Waits for the room to decode a chunk again. The call's deadline holds meanwhile.
     pub(super) fn poll_room_to_decode(
         &mut self,
         cx: &mut Context<'_>,
         chunk: &mut UndecodedChunk,
-    ) -> Poll<Result<(), Failure>> {
+    ) -> Poll<Result<Reservation, Failure>> {
         let Stage::Open(open_call) = &self.stage else { return Poll::Ready(Err(has_ended())) };
         let (connection, options) = (&open_call.handle.connection, &self.plan.options);
         let begin = |bytes| {
-            let waiter = Waiter::new(&options.budget, bytes, options.priority, Purpose::Chunk);
+            let waiter = Waiter::new(&options.budget, bytes, options.priority, Purpose::Decoding);
             waiter.keeping(options.tally.as_ref())
         };
         Poll::Ready(match chunk.poll_room(cx, &connection.runtime, begin) {
-            Poll::Ready(Ok(())) => Ok(()),
+            Poll::Ready(Ok(room)) => Ok(room),
             Poll::Ready(Err(_)) => Err(self.note_undecodable(&chunk.error)),
             Poll::Pending => {
                 let timed_out = ready!(connection.poll_timed_out(open_call.key, cx.waker()));
@@ -227,7 +228,11 @@ impl Exchange {
         })
     }
 
-    fn try_decode<T: Decode>(&self, bytes: &Bytes) -> Result<Charged<T>, DecodeError> {
+    fn try_decode<T: Decode>(
+        &self,
+        bytes: &Bytes,
+        room: Option<Reservation>,
+    ) -> Result<Charged<T>, DecodeError> {
         let CallPlan { remote, options, .. } = &self.plan;
         Reader::new(bytes, self.versions, Some(&options.budget))
             .received(
@@ -235,6 +240,7 @@ impl Exchange {
                 options.admission,
                 bytes.len() + MESSAGE_BYTES,
             )
+            .with_room(room)
             .finish()
     }
 

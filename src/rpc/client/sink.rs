@@ -182,16 +182,16 @@ impl<Chunk: Message> DuplexSender<Chunk> {
                 Either::Right((stopped, _)) => return stopped,
             }
         };
-        match next {
+        let sent = match next {
             Ok(Some(chunk)) => self.try_send(chunk).await,
             Ok(None) => Ok(false),
-            Err(failure) => {
-                // It may be that of another call, which says nothing of whether this one ran.
-                let failure = failure.with_never_ran(false);
-                self.handle.connection.update(|connection| connection.interrupt(key, &failure));
-                Err(failure)
-            }
-        }
+            // It may be that of another call, which says nothing of whether this one ran.
+            Err(failure) => Err(failure.with_never_ran(false)),
+        };
+        // The source has lost a chunk, so the stream must not be ended as if it were whole.
+        sent.inspect_err(|failure| {
+            self.handle.connection.update(|connection| connection.interrupt(key, failure));
+        })
     }
 
     async fn claim(&mut self, bytes: usize) -> Result<bool, Failure> {

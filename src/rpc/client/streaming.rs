@@ -83,9 +83,10 @@ impl<Chunk: Message, Reply: Message> Streaming<Chunk, Reply> {
     ) -> Poll<Result<Option<Charged<Chunk>>, Failure>> {
         let State::Open(exchange, request) = &mut self.state else { return Poll::Ready(Ok(None)) };
         loop {
+            let mut room = None;
             let answer = match &mut self.undecoded {
                 Some(undecoded) => {
-                    ready!(exchange.poll_room_to_decode(cx, undecoded))?;
+                    room = Some(ready!(exchange.poll_room_to_decode(cx, undecoded))?);
                     Answer::Chunk(undecoded.bytes.clone())
                 }
                 None => {
@@ -95,7 +96,7 @@ impl<Chunk: Message, Reply: Message> Streaming<Chunk, Reply> {
             *request = None;
             match answer {
                 Answer::Chunk(bytes) => {
-                    if let Some(chunk) = exchange.decode_chunk(bytes, &mut self.undecoded)? {
+                    if let Some(chunk) = exchange.decode_chunk(bytes, room, &mut self.undecoded)? {
                         return Poll::Ready(Ok(Some(chunk)));
                     }
                 }

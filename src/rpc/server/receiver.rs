@@ -13,7 +13,7 @@ use tokio::io::AsyncBufRead;
 use super::connection::ReadError;
 use super::context::{CallContext, CallState, UploadState, was_cancelled};
 use crate::breaker::waiter::{Purpose, Waiter};
-use crate::breaker::{Breaker, Charged};
+use crate::breaker::{Breaker, Charged, Reservation};
 use crate::connection::MESSAGE_BYTES;
 use crate::failure::Failure;
 use crate::rpc::byte_streams::ChunkReader;
@@ -94,27 +94,25 @@ impl<Chunk: Message> ChunkReceiver<Chunk> {
         cx: &mut Context<'_>,
     ) -> Poll<Result<Option<Charged<Chunk>>, Failure>> {
         let error = loop {
-            let bytes = if let Some(undecoded) = &mut self.undecoded {
+            let (bytes, room) = if let Some(undecoded) = &mut self.undecoded {
                 let CallState { connection, sending, .. } = &*self.call.0;
                 let priority = sending.terms.priority;
-                let begin = |bytes| Waiter::new(&self.budget, bytes, priority, Purpose::Chunk);
-                if ready!(undecoded.poll_room(cx, &connection.runtime, begin)).is_err() {
-                    break undecoded.error.clone();
+                let begin = |bytes| Waiter::new(&self.budget, bytes, priority, Purpose::Decoding);
+                match ready!(undecoded.poll_room(cx, &connection.runtime, begin)) {
+                    Ok(room) => (undecoded.bytes.clone(), Some(room)),
+                    Err(_) => break undecoded.error.clone(),
                 }
-                undecoded.bytes.clone()
             } else {
                 let Some(bytes) = ready!(self.poll_bytes(cx))? else {
                     return Poll::Ready(Ok(None));
                 };
-                bytes
+                (bytes, None)
             };
-            let earlier = self.undecoded.take();
-            match self.decode(&bytes) {
+            self.undecoded = None;
+            match self.decode(&bytes, room).map_err(|error| UndecodedChunk::new(bytes, error)) {
                 Ok(chunk) => return Poll::Ready(Ok(Some(chunk))),
-                Err(error) => match UndecodedChunk::after_try(earlier, bytes, error) {
-                    Ok(undecoded) => self.undecoded = Some(undecoded),
-                    Err(error) => break error,
-                },
+                Err(Ok(undecoded)) => self.undecoded = Some(undecoded),
+                Err(Err(error)) => break error,
             }
         };
         self.undecoded = None;
@@ -122,7 +120,11 @@ impl<Chunk: Message> ChunkReceiver<Chunk> {
         Poll::Ready(Err(self.fail_call(Failure::undecodable(what, &error))))
     }
 
-    fn decode(&self, bytes: &Bytes) -> Result<Charged<Chunk>, DecodeError> {
+    fn decode(
+        &self,
+        bytes: &Bytes,
+        room: Option<Reservation>,
+    ) -> Result<Charged<Chunk>, DecodeError> {
         let CallState { connection, sending, .. } = &*self.call.0;
         Reader::new(bytes, self.call.peer().versions(), Some(&self.budget))
             .received(
@@ -130,6 +132,7 @@ impl<Chunk: Message> ChunkReceiver<Chunk> {
                 sending.terms.admission,
                 bytes.len() + MESSAGE_BYTES,
             )
+            .with_room(room)
             .finish()
     }
 }
