@@ -7,6 +7,7 @@ mod disk;
 mod files;
 mod folder;
 mod numbers;
+mod prefix_phrase;
 mod prefixes;
 mod query;
 mod rank;

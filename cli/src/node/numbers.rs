@@ -6,6 +6,7 @@ use tantivy::schema::{Schema, Type};
 use super::syntax;
 
 /// Gives the values their hidden characters back, and makes `-0.0` and `[* TO *]` match what they say.
+/// Takes single quotes off a range's bounds, as the grammar does for any other value.
 pub fn mend(leaf: &mut UserInputLeaf, schema: &Schema) {
     let entry = |name: &Option<String>| {
         Some(schema.get_field_entry(schema.get_field(name.as_deref()?).ok()?))
@@ -37,6 +38,11 @@ pub fn mend(leaf: &mut UserInputLeaf, schema: &Schema) {
         UserInputLeaf::Range { field, lower, upper } => {
             for bound in [lower, upper] {
                 if let UserInputBound::Inclusive(value) | UserInputBound::Exclusive(value) = bound {
+                    if let Some(bare) =
+                        value.strip_prefix('\'').and_then(|it| it.strip_suffix('\''))
+                    {
+                        *value = bare.to_owned();
+                    }
                     mend_value(field, value);
                 }
             }

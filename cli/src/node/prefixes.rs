@@ -1,16 +1,14 @@
-//! Makes a phrase that ends in a prefix, such as `"red w"*`, find every match.
-//!
-//! Tantivy tries only a set number of each segment's words for the prefix, and allocates room for
-//! that many. So the words are counted first.
+//! Builds a query's phrases that end in a prefix, such as `"red w"*`, and limits how many words
+//! their prefixes stand for.
 
 use std::collections::HashSet;
 
 use shardwire::{Code, Failure};
-use tantivy::Searcher;
-use tantivy::query::PhrasePrefixQuery;
 use tantivy::schema::Field;
+use tantivy::{Searcher, Term};
 
 use super::index_failure;
+use super::prefix_phrase::{PrefixPhrase, visit_endings};
 
 /// How many of a shard's words the prefixes of one query may stand for together. Each takes a few
 /// KiB while the query runs.
@@ -27,40 +25,40 @@ impl<'a> Prefixes<'a> {
         Self { snapshot, words_left: MAX_WORDS }
     }
 
-    /// Lets `query`, which was built from `phrase`, try all the words that have its prefix.
-    pub fn widen(&mut self, query: &mut PhrasePrefixQuery, phrase: &str) -> Result<(), Failure> {
-        let prefix = self.last_word(query.field(), phrase).map_err(index_failure)?;
-        let words = self.count_words(query.field(), &prefix).map_err(index_failure)?;
-        self.words_left = self.words_left.checked_sub(words).ok_or_else(|| {
+    /// `text` has at least two words, which Tantivy's parser has checked.
+    pub fn phrase(&mut self, field: Field, text: &str) -> Result<PrefixPhrase, Failure> {
+        let mut words = self.split(field, text).map_err(index_failure)?;
+        let (prefix_position, prefix) = words.pop().expect("the phrase has words");
+        let count = self.count_words(&prefix).map_err(index_failure)?;
+        self.words_left = self.words_left.checked_sub(count).ok_or_else(|| {
+            let prefix = String::from_utf8_lossy(prefix.serialized_value_bytes());
             let message = format!(
                 "the query's prefixes stand for more than {MAX_WORDS} words of a shard; make \
                  {prefix:?} longer, or use fewer prefixes"
             );
             Failure::permanent(Code::INVALID_REQUEST, message)
         })?;
-        query.set_max_expansions(words as u32);
-        Ok(())
+        Ok(PrefixPhrase { words, prefix, prefix_position })
     }
 
-    fn last_word(&self, field: Field, phrase: &str) -> tantivy::Result<String> {
+    /// Gives each word with its position. A word that the tokenizer drops leaves a gap.
+    fn split(&self, field: Field, text: &str) -> tantivy::Result<Vec<(usize, Term)>> {
         let mut tokenizer = self.snapshot.index().tokenizer_for_field(field)?;
-        let mut last = String::new();
-        tokenizer.token_stream(phrase).process(&mut |token| last.clone_from(&token.text));
-        Ok(last)
+        let mut words = Vec::new();
+        tokenizer.token_stream(text).process(&mut |token| {
+            words.push((token.position, Term::from_field_text(field, &token.text)));
+        });
+        Ok(words)
     }
 
     /// A word counts once however many segments have it. Counting stops just above the limit.
-    fn count_words(&self, field: Field, prefix: &str) -> tantivy::Result<usize> {
+    fn count_words(&self, prefix: &Term) -> tantivy::Result<usize> {
         let mut found = HashSet::new();
         for segment in self.snapshot.segment_readers() {
-            let index = segment.inverted_index(field)?;
-            let mut words = index.terms().range().ge(prefix).into_stream()?;
-            while found.len() <= self.words_left
-                && words.advance()
-                && words.key().starts_with(prefix.as_bytes())
-            {
-                found.insert(words.key().to_vec());
-            }
+            visit_endings(&*segment.inverted_index(prefix.field())?, prefix, |word, _| {
+                found.insert(word.to_vec());
+                Ok(found.len() <= self.words_left)
+            })?;
         }
         Ok(found.len())
     }

@@ -2,7 +2,9 @@
 
 use shardwire::{Code, Failure};
 use tantivy::Searcher;
-use tantivy::query::{BooleanQuery, EmptyQuery, Query, QueryParser, QueryParserError};
+use tantivy::query::{
+    BooleanQuery, EmptyQuery, PhrasePrefixQuery, Query, QueryParser, QueryParserError,
+};
 use tantivy::query_grammar::{Occur, UserInputAst, UserInputLeaf};
 use tantivy::schema::Schema;
 
@@ -108,8 +110,9 @@ fn leaf_scores(
         return Ok(None);
     }
     let mut in_one_field = |mut query: Box<dyn Query>| {
-        if let (UserInputLeaf::Literal(literal), Some(phrase)) = (leaf, query.downcast_mut()) {
-            prefixes.widen(phrase, &literal.phrase)?;
+        let field = query.downcast_ref().map(PhrasePrefixQuery::field);
+        if let (UserInputLeaf::Literal(literal), Some(field)) = (leaf, field) {
+            query = Box::new(prefixes.phrase(field, &literal.phrase)?);
         }
         Ok::<_, Failure>(ScoreTree::Leaf(query))
     };

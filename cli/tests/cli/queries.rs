@@ -18,6 +18,10 @@ fn total(cluster: &Cluster, query: &str) -> Value {
     cluster.search("", query).found().1["total"].take()
 }
 
+fn ids(cluster: &Cluster, query: &str) -> Vec<Value> {
+    cluster.search("", query).found().0.iter().map(|hit| hit["id"].clone()).collect()
+}
+
 fn many_words_after_red(page: usize) -> Cluster {
     loaded(page, &Vec::from_iter((0..120).map(|number| format!("the red w{number:03}"))))
 }
@@ -37,6 +41,53 @@ fn a_phrase_with_a_prefix_finds_every_match_however_pages_cut_the_shard() {
         assert_eq!(whole.len(), count, "{query}");
         assert_eq!(cut, whole, "{query}");
     }
+}
+
+#[test]
+fn a_word_that_is_dropped_keeps_its_place_in_a_phrase_with_a_prefix() {
+    let long = "x".repeat(40);
+    let cluster = loaded(9, &[format!("fixed in {long} yesterday"), "fixed in yellow".to_owned()]);
+    for start in ["fixed in", "in"] {
+        assert_eq!(ids(&cluster, &format!("\"{start} {long} ye\"*")), ["0"], "{start}");
+        assert_eq!(ids(&cluster, &format!("\"{start} ye\"*")), ["1"], "{start}");
+    }
+    assert_eq!(ids(&cluster, &format!("\"fixed {long} {long} ye\"*")), ["0"]);
+}
+
+#[test]
+fn a_phrase_with_a_prefix_matches_exactly_the_texts_that_hold_it() {
+    const WORDS: [&str; 5] = ["a", "ab", "abc", "b", "ba"];
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut text = || String::from_iter((0..8).map(|_| format!(" {}", WORDS[random.usize(..5)])));
+    let texts = Vec::from_iter((0..900).map(|_| text()));
+    let cluster = loaded(600, &texts);
+    for phrase in ["a a", "b ab", "a a a", "ab b b", "abc ba a ab"] {
+        let holders = texts.iter().filter(|text| text.contains(&format!(" {phrase}")));
+        let with_ba = holders.clone().filter(|text| text.contains(" ba")).count();
+        let count = holders.count();
+        assert_eq!(total(&cluster, &format!("\"{phrase}\"*")), count, "{phrase}");
+        assert_eq!(total(&cluster, &format!("ba AND \"{phrase}\"*")), with_ba, "{phrase}");
+        assert_eq!(total(&cluster, &format!("NOT \"{phrase}\"*")), texts.len() - count, "{phrase}");
+    }
+}
+
+#[test]
+fn a_phrase_with_a_prefix_scores_as_its_whole_words_do() {
+    let cluster = loaded(9, &["the red wine", "the red fox and the red wolf", "the end"]);
+    let hits = |query| cluster.search("", query).found().0;
+    assert_eq!(hits("\"the red w\"*"), hits("\"the red\""));
+    assert_eq!(hits("\"red w\"*")[0]["sort"], json!([1.0]));
+}
+
+/// If each document tried each word, this search would outlast its timeout.
+#[test]
+fn a_prefix_may_stand_for_another_word_in_each_of_many_documents() {
+    const DOCUMENTS: usize = 60_000;
+    let cluster = Cluster::single();
+    let lines = String::from_iter((0..DOCUMENTS).map(|number| format!("red w{number}\n")));
+    let ran = cluster.load(&format!("--page {DOCUMENTS}"), &cluster.file("a.txt", lines));
+    assert_eq!(ran.code, Some(0), "{ran:?}");
+    assert_eq!(total(&cluster, "\"red w\"*"), DOCUMENTS);
 }
 
 #[test]
@@ -116,5 +167,15 @@ fn boosts_that_could_overflow_a_score_are_refused() {
     assert!(cluster.search("", &format!("a^{large}")).found().0[0]["sort"][0].is_f64());
     for query in [format!("a^{huge}"), format!("(a^{large})^{large}"), format!("(a^{huge})^0")] {
         cluster.search("", &query).assert_fails(1, &["boosts", "1e30"]);
+    }
+}
+
+#[test]
+fn single_quotes_around_the_bounds_of_a_range_are_not_part_of_them() {
+    let cluster = Cluster::single();
+    let line = |year: i64| format!("{}\n", json!({"tag": format!("t{}", year + 2), "year": year}));
+    cluster.fill("a.jsonl", String::from_iter((-2..3).map(line)));
+    for query in ["tag:['t1' TO 't3']", "tag:>'t1'", "tag:{* TO 't3'}", "year:['-1' TO '1']"] {
+        assert_eq!(total(&cluster, query), 3, "{query}");
     }
 }
