@@ -1,5 +1,7 @@
 //! Sums up a shard's ids and sources, so that copies can be compared whatever their segments.
 
+use std::path::Path;
+
 use sha2::{Digest as _, Sha256};
 use shardwire::{CallContext, Code, Failure};
 use tantivy::schema::Value;
@@ -10,9 +12,11 @@ use super::{files, index_failure, still_wanted};
 use crate::protocol::Digest;
 
 /// Fails for a shard with a damaged file, even if its ids and sources can still be read.
-pub fn of(snapshot: &Searcher, call: &CallContext) -> Result<Digest, Failure> {
-    files::check_contents(snapshot.index())
-        .map_err(|error| Failure::temporary(Code::INTERNAL, error.to_string()))?;
+pub fn of(snapshot: &Searcher, folder: &Path, call: &CallContext) -> Result<Digest, Failure> {
+    let checked = files::check_contents(snapshot.index(), folder, call);
+    // A check that was cancelled says nothing about the files.
+    still_wanted(call)?;
+    checked.map_err(|error| Failure::temporary(Code::INTERNAL, format!("{error:#}")))?;
     let source = snapshot.schema().get_field(SOURCE).map_err(index_failure)?;
     let (mut sum, mut id) = (0_u128, Vec::new());
     for segment in snapshot.segment_readers() {

@@ -1,31 +1,73 @@
 //! Checks the files of a shard's segments. Tantivy opens a segment that lacks its positions, and
 //! does not look at a file's checksum when it reads it.
 
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
-use tantivy::directory::META_LOCK;
+use anyhow::{Context, Result, ensure};
+use shardwire::CallContext;
+use tantivy::directory::footer::Footer;
+use tantivy::directory::{FileSlice, META_LOCK};
 use tantivy::index::SegmentComponent::{
     Delete, FastFields, FieldNorms, Positions, Postings, Store, Terms,
 };
 use tantivy::{Directory, Index, SegmentMeta};
 
+use super::still_wanted;
+
 const ADVICE: &str = "stop the node, and either replace the shard's folder with another copy's and \
     delete the copy.json in it, or remove the folder and load again";
+
+/// How much is read between two looks at whether the check is still wanted. A footer fits in it.
+const BLOCK_BYTES: u64 = 256 << 10;
+
+/// A footer ends in its length and a magic number. Tantivy panics on a file too short for them.
+const MIN_FILE_BYTES: u64 = 8;
 
 /// Fails if a file is missing. This reads none of them, so it is quick however large they are.
 pub fn check_present(index: &Index) -> Result<()> {
     present_segments(index).map(drop)
 }
 
-/// Fails if a file is missing or does not match its checksum.
-pub fn check_contents(index: &Index) -> Result<()> {
+/// Fails if a file in `folder` is missing or does not match its checksum.
+pub fn check_contents(index: &Index, folder: &Path, call: &CallContext) -> Result<()> {
     let segments = present_segments(index)?;
     for file in segments.iter().flat_map(files_of) {
-        let is_intact = index.directory().validate_checksum(&file)?;
+        let is_intact = matches_checksum(&folder.join(&file), call)
+            .with_context(|| format!("the file {} was not checked", file.display()))?;
         ensure!(is_intact, "the file {} is damaged; {ADVICE}", file.display());
     }
     Ok(())
+}
+
+/// Opens the file anew, since Tantivy goes on reading the old one after a file has been replaced.
+fn matches_checksum(path: &Path, call: &CallContext) -> Result<bool> {
+    let mut file = File::open(path)?;
+    let Some((checksum, mut bytes_left)) = read_footer(&mut file)? else { return Ok(false) };
+    file.rewind()?;
+    let (mut hasher, mut block) = (crc32fast::Hasher::new(), Vec::new());
+    while bytes_left > 0 {
+        still_wanted(call)?;
+        block.resize(bytes_left.min(BLOCK_BYTES) as usize, 0);
+        file.read_exact(&mut block)?;
+        hasher.update(&block);
+        bytes_left -= block.len() as u64;
+    }
+    Ok(hasher.finalize() == checksum)
+}
+
+/// Gives the file's checksum and how many bytes that covers, or `None` if the footer is damaged.
+fn read_footer(file: &mut File) -> io::Result<Option<(u32, u64)>> {
+    let length = file.metadata()?.len();
+    if length < MIN_FILE_BYTES {
+        return Ok(None);
+    }
+    let tail_start = file.seek(SeekFrom::Start(length.saturating_sub(BLOCK_BYTES)))?;
+    let mut tail = vec![0; (length - tail_start) as usize];
+    file.read_exact(&mut tail)?;
+    let parts = Footer::extract_footer(FileSlice::from(tail)).ok();
+    Ok(parts.map(|(footer, before)| (footer.crc, tail_start + before.num_bytes().get_bytes())))
 }
 
 /// Tantivy deletes no file of these segments for as long as they are held.

@@ -80,7 +80,8 @@ impl Node {
     }
 
     pub fn digest(&self, shard: u32, call: &CallContext) -> Result<Digest, Failure> {
-        digest::of(&self.shard(&shard.into())?.snapshot(), call)
+        let shard = self.shard(&shard.into())?;
+        digest::of(&shard.snapshot(), &shard.folder, call)
     }
 
     /// Ends the writers that have done nothing since this was last called.

@@ -1,6 +1,6 @@
 //! One shard as a Tantivy index: its schema, its writes, and reading a document back.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::anyhow;
@@ -33,6 +33,7 @@ const CACHED_STORE_BLOCKS: usize = 4;
 pub struct Shard {
     /// Tells this copy from any other of the shard.
     pub copy_id: String,
+    pub folder: PathBuf,
     schema: Schema,
     reader: IndexReader,
 
@@ -97,7 +98,17 @@ impl Shard {
             guard: CopyGuard::new(number, &copy_id),
             writer: Writer::new(index, disk, slots.clone()),
         });
-        Ok(Self { copy_id, schema, reader, writing, parser, id, source, text })
+        Ok(Self {
+            copy_id,
+            folder: path.to_owned(),
+            schema,
+            reader,
+            writing,
+            parser,
+            id,
+            source,
+            text,
+        })
     }
 
     pub fn snapshot(&self) -> Searcher {

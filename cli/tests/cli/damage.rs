@@ -54,3 +54,26 @@ fn another_copy_stands_in_for_one_whose_index_cannot_be_read() {
     cluster.nodes.pop();
     cluster.search("", "red").assert_fails(1, &["index failed"]);
 }
+
+#[test]
+fn verify_checks_the_file_that_is_on_the_disk_now() {
+    let cluster = two_copies();
+    let path = segment_file(&cluster, "pos");
+    let intact = fs::read(&path).unwrap();
+    let mut flipped = intact.clone();
+    flipped[0] ^= 1;
+    for damaged in [&[], &intact[..5], &intact[..intact.len() - 1], &flipped] {
+        fs::rename(cluster.file("new", damaged), &path).unwrap();
+        cluster.verify().assert_fails(1, &[".pos is damaged"]);
+    }
+    fs::rename(cluster.file("new", intact), &path).unwrap();
+    assert_eq!(cluster.verify().code, Some(0));
+}
+
+#[test]
+fn verify_accepts_a_file_that_it_reads_in_several_blocks() {
+    let cluster = Cluster::single();
+    let mut random = fastrand::Rng::with_seed(1);
+    cluster.fill("a.txt", String::from_iter((0..1 << 20).map(|_| random.alphanumeric())));
+    assert_eq!(cluster.verify().code, Some(0));
+}
