@@ -22,8 +22,8 @@ use crate::output::size;
 const PAGE_BYTES: usize = 4 << 20;
 const BOM: &[u8] = b"\xef\xbb\xbf";
 
-/// A wrong encoding or line end shows in so many of a file's first lines. Further on, a zero byte or
-/// a CR is part of a document, as in the log of a progress bar.
+/// UTF-16 has a zero byte in so many of a file's first lines, even if they are blank, since its line
+/// end has one. Further on, a zero byte is part of a document.
 const TELLING_LINES: u64 = 2;
 
 /// How much of the hash of the file's path goes into the ids of its lines. Stored ids depend on it.
@@ -68,48 +68,66 @@ impl Input {
 
     /// Reads up to the next document, and moves `position` past it. `None` is the end.
     fn next_item(&mut self, position: &mut Position) -> Result<Option<Item>, Failure> {
-        loop {
-            let mut line = Vec::new();
-            let most = self.max_line_bytes.saturating_add(BOM.len() + b"\r\n".len());
-            let mut reader = self.reader.by_ref().take(most as u64);
-            if reader.read_until(b'\n', &mut line).map_err(unreadable)? == 0 {
-                return Ok(None);
-            }
-            let number = position.line + 1;
-            let refuse = |cause| {
+        // A page ends after a document, so only the first one is read from the file's start.
+        let is_first = position.offset == 0;
+        while let Some(line) = self.read_line()? {
+            let (number, content) = (position.line + 1, line.content());
+            let refuse = |cause: &str| {
                 Failure::permanent(Code::INVALID_DOCUMENT, format!("line {number}: {cause}"))
             };
-            let item = self.parse(&line, number, line.len() == most).map_err(refuse)?;
-            position.advance(&line);
+            if number <= TELLING_LINES && content.contains(&0) {
+                return Err(refuse(
+                    "it has a zero byte, as UTF-16 and compressed files do; save the file as \
+                     UTF-8 text without any",
+                ));
+            }
+            let is_too_long = line.is_cut || content.len() > self.max_line_bytes;
+            // Among other lines, a CR is part of a document, as in the log of a progress bar.
+            if is_first
+                && content.trim_ascii().contains(&b'\r')
+                && (is_too_long || self.is_blank_from(position.offset + line.raw.len() as u64)?)
+            {
+                return Err(refuse(
+                    "it has lines that end in CR alone; save the file with LF or CRLF",
+                ));
+            }
+            if is_too_long {
+                return Err(refuse(&format!(
+                    "it is longer than the limit of {}; split it, or raise --max-line",
+                    size(self.max_line_bytes)
+                )));
+            }
+            let item = self.parse(content, number).map_err(|cause| refuse(&cause))?;
+            position.advance(&line.raw);
             if item.is_some() {
                 return Ok(item);
             }
         }
+        Ok(None)
+    }
+
+    fn read_line(&mut self) -> Result<Option<Line>, Failure> {
+        let mut raw = Vec::new();
+        let most = self.max_line_bytes.saturating_add(BOM.len() + b"\r\n".len());
+        self.reader.by_ref().take(most as u64).read_until(b'\n', &mut raw).map_err(unreadable)?;
+        let is_cut = raw.len() == most && !raw.ends_with(b"\n");
+        Ok((!raw.is_empty()).then_some(Line { raw, is_cut }))
+    }
+
+    /// Whether only blank lines follow `offset`. The reader is there before and after.
+    fn is_blank_from(&mut self, offset: u64) -> Result<bool, Failure> {
+        while let Some(line) = self.read_line()? {
+            if !str::from_utf8(line.content()).is_ok_and(|text| text.trim().is_empty()) {
+                self.reader.go_to(offset);
+                return Ok(false);
+            }
+        }
+        self.reader.go_to(offset);
+        Ok(true)
     }
 
     /// A blank line is no document.
-    fn parse(&self, raw: &[u8], number: u64, is_cut: bool) -> Result<Option<Item>, String> {
-        let ended = raw.strip_suffix(b"\n");
-        let line = ended.unwrap_or(raw);
-        let line = line.strip_suffix(b"\r").unwrap_or(line);
-        // A byte order mark is dropped on any line, since files that were concatenated have
-        // several.
-        let line = line.strip_prefix(BOM).unwrap_or(line);
-        let tells_the_format = number <= TELLING_LINES;
-        if tells_the_format && line.contains(&0) {
-            return Err("it has a zero byte, as UTF-16 and compressed files do; save the file as \
-                UTF-8 text without any"
-                .into());
-        }
-        if tells_the_format && line.trim_ascii().contains(&b'\r') {
-            return Err("it has lines that end in CR alone; save the file with LF or CRLF".into());
-        }
-        if line.len() > self.max_line_bytes || (is_cut && ended.is_none()) {
-            return Err(format!(
-                "it is longer than the limit of {}; split it, or raise --max-line",
-                size(self.max_line_bytes)
-            ));
-        }
+    fn parse(&self, line: &[u8], number: u64) -> Result<Option<Item>, String> {
         let text = str::from_utf8(line).map_err(|error| {
             format!(
                 "byte {} is not UTF-8; unpack the file if it is compressed, and save it as UTF-8",
@@ -148,6 +166,23 @@ impl PageSource for Input {
             }
         }
         Ok((!items.is_empty()).then(|| Page::new(items, position)))
+    }
+}
+
+struct Line {
+    /// The bytes as the file has them.
+    raw: Vec<u8>,
+    /// Whether reading stopped before the line's end, because it is too long.
+    is_cut: bool,
+}
+
+impl Line {
+    /// Leaves out the line end. A byte order mark is dropped on any line, since files that were
+    /// concatenated have several.
+    fn content(&self) -> &[u8] {
+        let line = self.raw.strip_suffix(b"\n").unwrap_or(&self.raw);
+        let line = line.strip_suffix(b"\r").unwrap_or(line);
+        line.strip_prefix(BOM).unwrap_or(line)
     }
 }
 

@@ -228,7 +228,7 @@ async fn a_finished_cursor_is_not_accepted_while_a_node_is_away() {
 #[test]
 fn utf_16_without_a_mark_is_refused_whatever_its_first_line() {
     let cluster = Cluster::single();
-    for text in ["\nhello\nworld\n", "привет мир\nпока\n"] {
+    for text in ["\nhello\nworld\n", "\n\n\nhello\n", "привет мир\nпока\n"] {
         for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
             let bytes = Vec::from_iter(text.encode_utf16().flat_map(to_bytes));
             cluster.load("", &cluster.file("a.txt", bytes)).assert_fails(1, &["UTF-16"]);
@@ -240,11 +240,28 @@ fn utf_16_without_a_mark_is_refused_whatever_its_first_line() {
 #[test]
 fn lines_that_end_in_cr_are_refused_whatever_is_around_them() {
     let cluster = Cluster::single();
-    for text in ["one\rtwo\rthree\r\n", "one\rtwo\n\n", "\none\rtwo\r"] {
+    for text in ["one\rtwo\rthree\r\n", "one\rtwo\n\n", "\none\rtwo\r", "\n \n\r\none\rtwo\r"] {
         cluster.load("", &cluster.file("a.txt", text)).assert_fails(1, &["CR alone"]);
     }
     cluster.fill("a.txt", "one\r\r\ntwo\r\r\n50%\r100%\0\n");
     assert_eq!(cluster.sources().len(), 3);
+}
+
+#[test]
+fn lines_that_end_in_cr_are_named_as_the_cause_of_a_line_that_is_too_long() {
+    let cluster = Cluster::single();
+    let file = cluster.file("a.txt", format!("\n\n{}\nlast\n", "one\r".repeat(1000)));
+    cluster.load("--max-line 1KiB", &file).assert_fails(1, &["line 3:", "CR alone"]);
+}
+
+#[test]
+fn a_cr_in_one_of_several_lines_is_part_of_the_document() {
+    for text in ["10%\r100%\n\ndone\n", "starting\n10%\r100%\n", "a\rb\nc\rd"] {
+        let cluster = Cluster::single();
+        let ran = cluster.load("--page 1", &cluster.file("a.txt", text));
+        assert_eq!(ran.code, Some(0), "{ran:?}");
+        assert_eq!(cluster.sources(), sorted_lines(&text.replace("\n\n", "\n")));
+    }
 }
 
 #[test]
