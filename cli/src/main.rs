@@ -26,8 +26,17 @@ use tracing_subscriber::prelude::*;
 
 use crate::arguments::{Arguments, Command};
 
+const USAGE_EXIT_CODE: u8 = 2;
+
 fn main() -> ExitCode {
-    let Arguments { command, log } = Arguments::parse();
+    let Arguments { command, log } = match Arguments::try_parse() {
+        Ok(arguments) => arguments,
+        Err(error) if error.use_stderr() => {
+            output::tell_usage(&error);
+            return ExitCode::from(USAGE_EXIT_CODE);
+        }
+        Err(help_or_version) => help_or_version.exit(),
+    };
     let default =
         if matches!(command, Command::Serve(_)) { LevelFilter::INFO } else { LevelFilter::WARN };
     let level = log.unwrap_or(default);

@@ -62,13 +62,22 @@ pub fn tell(level: &str, message: fmt::Arguments<'_>) {
     writeln!(io::stderr(), "{level}: {}", escape(&message.to_string())).ok();
 }
 
+/// Writes clap's message to standard error. It quotes arguments as they are, so it is escaped too.
+pub fn tell_usage(error: &clap::Error) {
+    let lines = Vec::from_iter(error.render().to_string().split('\n').map(escape));
+    write!(io::stderr(), "{}", lines.join("\n")).ok();
+}
+
 pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
 /// Whether `c` is a control character, or one that reorders text.
 fn acts_on_a_terminal(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    let is_direction_mark = matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}');
+    c.is_control()
+        || is_direction_mark
+        || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 struct EscapingFormatter;

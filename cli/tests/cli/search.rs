@@ -184,6 +184,23 @@ fn control_characters_are_stored_as_they_are_and_escaped_when_printed() {
 }
 
 #[test]
+fn marks_of_direction_are_escaped_when_printed() {
+    let cluster = Cluster::single();
+    cluster.fill("a.txt", "1\u{200e} 2\u{200f} 3\u{61c}\n");
+    let ran = wait(cluster.command("search", "*").spawn().unwrap());
+    assert!(ran.out.contains(r"1\u{200e} 2\u{200f} 3\u{61c}"), "{ran:?}");
+}
+
+#[test]
+fn a_usage_error_escapes_the_argument_that_it_quotes() {
+    for line in ["search a --nodes", "search a --size", ""] {
+        let ran = run(line, &["x\u{202e}y"]);
+        ran.assert_fails(2, &[r"x\u{202e}y"]);
+        assert!(!ran.err.contains('\u{202e}'), "{ran:?}");
+    }
+}
+
+#[test]
 fn a_bad_query_or_option_is_refused_with_its_cause() {
     let cluster = Cluster::single();
     cluster.fill("one.txt", "a");
