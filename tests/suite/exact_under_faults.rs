@@ -55,7 +55,8 @@ fn a_second_round_that_fails_while_the_search_seems_doomed_does_not_spin() {
         });
     });
     let outcome = ended.recv_timeout(Duration::from_secs(60)).expect("the search never ends");
-    assert_eq!(outcome, Err(Code::INVALID_REQUEST));
+    // The slow copy answers for the shard that its backup refused, so only the crashed node's is lost.
+    assert_eq!(outcome, Err(Code::UNAVAILABLE));
 }
 
 #[tokio::test(start_paused = true)]
