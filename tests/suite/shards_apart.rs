@@ -92,14 +92,13 @@ async fn a_panic_in_a_blocking_fetch_is_blamed_on_its_own_shard() {
 }
 
 #[tokio::test]
-async fn a_blocking_shard_that_was_given_up_keeps_its_turn_until_it_ends() {
+async fn a_blocking_shard_that_was_given_up_leaves_the_healthy_ones_their_turn() {
     let (nodes, blocker) = troubled_node();
     let deepest = |shards| nodes.search(&[&["a"][..]; 3][..shards]).size(usize::MAX);
     let partial = deepest(3).allow_partial(true).timeout(secs(3.0)).await.unwrap();
     assert_eq!(partial.missing().len(), 1);
-    assert_eq!(deepest(1).timeout(secs(0.3)).await.unwrap_err().code(), Code::TIMED_OUT);
+    deepest(1).timeout(secs(10.0)).await.unwrap();
     drop(blocker);
-    deepest(1).await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]

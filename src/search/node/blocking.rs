@@ -11,7 +11,6 @@ use super::{Engine, FetchWindow, ShardQuery, ShardResult, Sources, Wanted};
 use crate::failure::{Code, Failure};
 use crate::rpc::CallContext;
 use crate::search::{Abilities, Query};
-use crate::util::lock;
 
 /// A search engine that blocks, and sees one shard or one document at a time.
 ///
@@ -96,12 +95,7 @@ impl<E: BlockingEngine> Engine for Blocking<E> {
     ) -> Vec<Result<ShardResult<E::Query, E::Context>, Failure>> {
         let queries = stream::iter(shards.into_iter().enumerate()).map(|(index, shard)| {
             let (engine, lent) = (self.engine.clone(), shard.clone());
-            let turn = lock(&shard.job.turn).clone();
-            let work = move || {
-                // A shard that is given up still makes its hits, so it keeps the query's turn.
-                let _turn = turn;
-                still_wanted(lent.call()).and_then(|()| engine.query(&lent))
-            };
+            let work = move || still_wanted(lent.call()).and_then(|()| engine.query(&lent));
             async move { (index, shard.in_time(off_thread(work)).await) }
         });
         // In any order, so that a shard which hangs takes up only its own place.

@@ -82,8 +82,8 @@ pub(super) struct QueryJob<Q> {
     /// After this time no hits are held back, since the search may have no time for a second round.
     pub hold_back_until: Option<Instant>,
     /// The query's turn. It is kept here so that it lasts until the blocking work of a cancelled
-    /// query has really ended. Work that may outlast the answer keeps a clone.
-    pub turn: Mutex<Option<Arc<Turn>>>,
+    /// query has really ended.
+    pub turn: Mutex<Option<Turn>>,
 }
 
 /// One shard's part of a query. Cheap to clone.

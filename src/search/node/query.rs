@@ -52,7 +52,7 @@ pub(super) async fn answer<E: Engine>(
     let allowance_bytes =
         node.max_query_bytes.unwrap_or_else(|| call.budget().limit() / QUERY_BUDGET_DIVISOR);
     let (lists, top) = (request.more_lists as usize + 1, saturating_usize(request.top));
-    let turn = Mutex::new(node.turns.take(count, lists, top, allowance_bytes).await.map(Arc::new));
+    let turn = Mutex::new(node.turns.take(count, lists, top, allowance_bytes).await);
     let snapshots = opened.iter().map(|open| Some(open.as_ref()?.context.clone() as _)).collect();
     let job = Arc::new(QueryJob { request, snapshots, call, cutoff, hold_back_until, turn });
     let QueryJob { request, call, .. } = &*job;
