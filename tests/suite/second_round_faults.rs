@@ -171,3 +171,38 @@ async fn an_answer_with_a_large_aggregation_holds_nothing_back() {
         assert_eq!(results.attempts().iter().any(|it| it.is_second_round()), holds_back);
     }
 }
+
+/// RND-4
+#[tokio::test(start_paused = true)]
+async fn the_only_copy_is_asked_again_at_once_when_its_second_round_loses_its_connection() {
+    let mut nodes = Nodes::new();
+    nodes.add("only", holding([(0, 0..1000)]).taking(16.0));
+    nodes.add("quick", holding([(1, 2000..2010)]));
+    nodes.add("slow", holding([(2, 3000..3010)]).taking(45.0));
+    let search = nodes.search(&[&["only"], &["quick"], &["slow"]]).skip(990);
+    // The second round begins after 20 s.
+    let results = struck(search, 19.0, async {
+        let answers = nodes.network.link("only", COORDINATOR);
+        answers.set_shape(Shape::default().delay(secs(0.5)));
+        sleep(secs(1.3)).await;
+        answers.cut();
+    });
+    assert_eq!(ids(&results.await), Vec::from_iter(990..1000));
+}
+
+/// RND-4
+#[tokio::test(start_paused = true)]
+async fn an_answer_is_kept_if_its_missing_hits_cannot_matter_and_no_copy_stands_in() {
+    let mut nodes = Nodes::new();
+    for (shard, name) in (0..6).zip(EIGHT) {
+        nodes.add(name, holding([(shard, shard * 1000..(shard + 1) * 1000)]));
+    }
+    nodes.add("dies", holding([(6, 9000..10_000)]));
+    nodes.add("recovering", holding([]).taking(0.02));
+    nodes.add("slow", holding([(7, 0..0)]).taking(25.0));
+    nodes.network.link("0", COORDINATOR).set_shape(Shape::default().delay(secs(0.05)));
+    let copies = [&one_copy_each()[..6], &[&["dies", "recovering"], &["slow"]]].concat();
+    let search = nodes.search(&copies).skip(990).allow_partial(true);
+    let results = struck(search, 1.0, nodes.network.node("dies").crash()).await;
+    assert_eq!(results.total().value(), 7000);
+}

@@ -138,7 +138,7 @@ impl<Q: Query> FanOut<Q> {
                     match decision {
                         Decision::Ask(more) => calls.push(Either::Right(self.ask_more(id, more))),
                         Decision::Merge => self.settle(id)?,
-                        Decision::Withdraw(failure) => self.attempts.withdraw(now(), id, failure),
+                        Decision::Withdraw => self.attempts.withdraw(now(), id),
                     }
                 }
                 if has_decided {
@@ -353,10 +353,10 @@ impl<Q: Query> FanOut<Q> {
             Ok(()) if is_taken => self.settle(id)?,
             Ok(()) => {}
             Err(failure) if failure.is_own_trip() => return Err(failure),
-            Err(failure) if is_taken && !self.attempts.is_replaceable(id, &failure) => {
-                self.second_round.fail(id, failure);
+            Err(failure) => {
+                self.second_round.fail(id);
+                self.attempts.handle_failed_second_round(now(), id, failure);
             }
-            Err(failure) => self.attempts.withdraw(now(), id, failure),
         }
         Ok(())
     }

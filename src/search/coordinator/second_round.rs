@@ -52,7 +52,7 @@ pub(super) enum Decision {
     Ask(MoreHitsRequest),
     /// Merge its answer without the hits that were held back.
     Merge,
-    Withdraw(Failure),
+    Withdraw,
 }
 
 struct HeldBack {
@@ -74,9 +74,9 @@ enum State {
     Asked(usize),
     /// The hits have come, and wait for their answer to be taken.
     Received(Run),
-    /// The request failed, and no copy is likely to stand in. That does no harm if it turns out
-    /// that the hits cannot be among the best.
-    Failed(Failure),
+    /// The request failed. That does no harm if another answer takes this one's place, or if it
+    /// turns out that the hits cannot be among the best.
+    Failed,
 }
 
 impl SecondRound {
@@ -137,8 +137,8 @@ impl SecondRound {
         Some(u32::try_from(count.div_ceil(held_back.sent_count)).unwrap_or(u32::MAX))
     }
 
-    pub(super) fn fail(&mut self, id: AttemptId, failure: Failure) {
-        self.unmerged.entry(id).and_modify(|held_back| held_back.state = State::Failed(failure));
+    pub(super) fn fail(&mut self, id: AttemptId) {
+        self.unmerged.entry(id).and_modify(|held_back| held_back.state = State::Failed);
     }
 
     /// Says what to do now. `first_hits` gives the hits of an answer that is not merged.
@@ -168,7 +168,7 @@ impl SecondRound {
         let needed = ranks_left.iter().filter(|&&(_, left)| left > 0);
         let needed = needed.map(|&(id, _)| (id, &self.unmerged[&id].state));
         let failed = needed.map(|(id, state)| match state {
-            State::Failed(failure) => Some((id, Decision::Withdraw(failure.clone()))),
+            State::Failed => Some((id, Decision::Withdraw)),
             _ => None,
         });
         // Any hits that are still to come may show that the missing ones do not matter.

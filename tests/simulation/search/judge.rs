@@ -222,7 +222,7 @@ impl Judge<'_> {
     }
 
     /// A copy that has failed a shard is not asked for it again. Nor is work thrown away: unless
-    /// it has a rival, an answer goes unused only if its own second round has failed.
+    /// it has a rival, an answer goes unused only if a second round for one of its shards has failed.
     fn check_repeats(&self, attempts: &[Attempt]) {
         for attempt in attempts.iter().filter(|it| !it.is_second_round()) {
             let ended = attempt.started() + attempt.elapsed();
@@ -237,7 +237,7 @@ impl Judge<'_> {
             };
             let is_wasted = matches!(attempt.outcome(), AttemptOutcome::Unused)
                 && !attempts.iter().any(|other| are_rivals(attempt, other))
-                && !on_node().any(has_failed);
+                && !attempts.iter().any(|other| has_failed(other) && share_a_shard(attempt, other));
             if is_wasted || attempt.failed_shards().any(is_asked_again) {
                 let story = Vec::from_iter(attempts.iter().map(Attempt::to_string));
                 self.violate(Violation::HealthyCopyUnused, format_args!("{attempt}: {story:#?}"));
@@ -330,7 +330,11 @@ fn are_rivals(one: &Attempt, other: &Attempt) -> bool {
         && (!other.is_second_round() || other.started() <= one.started())
         && has_begun_by_end(one, other)
         && has_begun_by_end(other, one)
-        && one.shards().any(|shard| other.shards().any(|own| own == shard))
+        && share_a_shard(one, other)
+}
+
+fn share_a_shard(one: &Attempt, other: &Attempt) -> bool {
+    one.shards().any(|shard| other.shards().any(|own| own == shard))
 }
 
 /// The node whose answer was taken for the shard.

@@ -356,7 +356,9 @@ impl Attempts {
         let may_ask = self.may_ask && (self.all.is_empty() || !self.time_left(now).is_zero());
         let (mut batches, mut apart) = (Batches::new(), Batches::new());
         for shard in shards {
-            let is_on_course = |id| self.running.contains_key(&id) && !self.is_overtaken(id);
+            let is_on_course = |id| {
+                self.running.contains_key(&id) && !self.is_overtaken(id) && !self.is_stranded(id)
+            };
             if self.shards[shard].state != ShardState::Open {
                 continue;
             }
@@ -549,7 +551,7 @@ impl Attempts {
     }
 
     fn is_busy(&self, shard: usize, copy: NodeId) -> bool {
-        self.running_on(shard).any(|id| self.node_of(id) == copy)
+        self.running_on(shard).any(|id| self.node_of(id) == copy && !self.is_stranded(id))
     }
 
     fn running_on(&self, shard: usize) -> impl Iterator<Item = AttemptId> {

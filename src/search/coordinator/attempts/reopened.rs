@@ -18,7 +18,6 @@ use crate::failure::{Code, Failure};
 use crate::search::AttemptOutcome;
 use crate::search::coordinator::copies::CopyState;
 use crate::search::coordinator::failures::Failures;
-use crate::search::coordinator::nodes::NodeId;
 use crate::search::router::Verdict;
 
 /// What a reopened attempt keeps of its first round, for the record.
@@ -26,6 +25,8 @@ pub(super) struct FirstRound {
     ended: Instant,
     /// The shards that its answer failed, in which it takes no further part.
     failed_shards: Vec<(usize, Option<Arc<Failure>>)>,
+    /// Whether its second round has failed. It then counts as running, but has no call.
+    is_stranded: bool,
 }
 
 impl Attempts {
@@ -54,7 +55,8 @@ impl Attempts {
             self.shards[shard].attempts.push(id);
         }
         let attempt = &mut self.all[id];
-        attempt.first_round = Some(FirstRound { ended: attempt.ended, failed_shards });
+        attempt.first_round =
+            Some(FirstRound { ended: attempt.ended, failed_shards, is_stranded: false });
         (attempt.shards, attempt.answered) = (answered, 0);
         attempt.state = AttemptState::Running(None);
         self.running.insert(id, self.new_timers(now, id, size_factor));
@@ -79,9 +81,11 @@ impl Attempts {
         self.propagate(now, changed);
     }
 
-    /// Discards a held or reopened answer whose second round has failed, and asks for its shards
-    /// again. Its node may be asked too, since it did answer the query.
-    pub(in crate::search::coordinator) fn withdraw(
+    /// The attempt's second round has failed, so its shards are asked for again at once. Its own node
+    /// may be asked too, since it did answer the query.
+    ///
+    /// An answer that was taken stays meanwhile, because its missing hits may turn out not to matter.
+    pub(in crate::search::coordinator) fn handle_failed_second_round(
         &mut self,
         now: Instant,
         id: AttemptId,
@@ -96,28 +100,28 @@ impl Attempts {
         for &(shard, _) in self.all[id].shards.iter().filter(|(_, failure)| failure.is_none()) {
             self.shards[shard].copies.fail(node, copy_state, &kept);
         }
+        match &mut self.all[id].first_round {
+            Some(first_round) => first_round.is_stranded = true,
+            None => self.discard(now, id, Verdict::Unknown),
+        }
+        self.propagate(now, vec![id]);
+    }
+
+    /// Discards a stranded answer, whose missing hits do matter.
+    pub(in crate::search::coordinator) fn withdraw(&mut self, now: Instant, id: AttemptId) {
         self.discard(now, id, Verdict::Unknown);
         self.propagate(now, vec![id]);
     }
 
-    /// Whether each of the attempt's shards has a copy that is likely to answer after this
-    /// `failure`. The attempt's own node is one only if it has sent the failure.
-    pub(in crate::search::coordinator) fn is_replaceable(
-        &self,
-        id: AttemptId,
-        failure: &Failure,
-    ) -> bool {
-        let is_up = |copy: NodeId| {
-            !self.nodes.is_down(copy) && (copy != self.node_of(id) || failure.is_remote())
-        };
-        self.shards_of(id).all(|shard| self.shards[shard].copies.left().any(is_up))
+    pub(super) fn is_stranded(&self, id: AttemptId) -> bool {
+        self.all[id].first_round.as_ref().is_some_and(|first_round| first_round.is_stranded)
     }
 }
 
 impl TrackedAttempt {
     /// Makes this the record of the first round again. The second has a record of its own.
     pub(super) fn restore_first_round(&mut self) {
-        let Some(FirstRound { ended, failed_shards }) = self.first_round.take() else { return };
+        let Some(FirstRound { ended, failed_shards, .. }) = self.first_round.take() else { return };
         self.ended = ended;
         self.shards.extend(failed_shards);
         self.shards.sort_unstable_by_key(|&(shard, _)| shard);
