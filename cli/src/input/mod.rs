@@ -22,10 +22,6 @@ use crate::output::size;
 const PAGE_BYTES: usize = 4 << 20;
 const BOM: &[u8] = b"\xef\xbb\xbf";
 
-/// UTF-16 has a zero byte in so many of a file's first lines, even if they are blank, since its line
-/// end has one. Further on, a zero byte is part of a document.
-const TELLING_LINES: u64 = 2;
-
 /// How much of the hash of the file's path goes into the ids of its lines. Stored ids depend on it.
 const ID_PREFIX_BYTES: usize = 6;
 
@@ -75,16 +71,15 @@ impl Input {
             let refuse = |cause: &str| {
                 Failure::permanent(Code::INVALID_DOCUMENT, format!("line {number}: {cause}"))
             };
-            if number <= TELLING_LINES && content.contains(&0) {
-                return Err(refuse(
-                    "it has a zero byte, as UTF-16 and compressed files do; save the file as \
-                     UTF-8 text without any",
-                ));
+            if number == 1 && self.begins_as_utf_16(content)? {
+                return Err(refuse("it has the zero bytes of UTF-16; save the file as UTF-8"));
             }
             let is_too_long = line.is_cut || content.len() > self.max_line_bytes;
             // Among other lines, a CR is part of a document, as in the log of a progress bar.
+            let has_no_lf = number == 1 && !line.raw.ends_with(b"\n");
+            let inner = if has_no_lf { content } else { content.trim_ascii() };
             if is_first
-                && content.trim_ascii().contains(&b'\r')
+                && inner.contains(&b'\r')
                 && (is_too_long || self.is_blank_from(position.offset + line.raw.len() as u64)?)
             {
                 return Err(refuse(
@@ -112,6 +107,15 @@ impl Input {
         self.reader.by_ref().take(most as u64).read_until(b'\n', &mut raw).map_err(unreadable)?;
         let is_cut = raw.len() == most && !raw.ends_with(b"\n");
         Ok((!raw.is_empty()).then_some(Line { raw, is_cut }))
+    }
+
+    /// Whether the file is UTF-16 without a byte order mark, judged after its first line. In any
+    /// script, that has a zero byte just before or after each LF. A stray one is part of a document.
+    fn begins_as_utf_16(&mut self, first_line: &[u8]) -> Result<bool, Failure> {
+        let zeros = first_line.iter().filter(|&&byte| byte == 0).count();
+        Ok(zeros * 3 > first_line.len()
+            || first_line.ends_with(&[0])
+            || self.reader.fill_buf().map_err(unreadable)?.starts_with(&[0]))
     }
 
     /// Whether only blank lines follow `offset`. The reader is there before and after.

@@ -8,15 +8,17 @@ use tantivy::schema::Value;
 use tantivy::{Searcher, TantivyDocument};
 
 use super::shard::{ID, SOURCE};
-use super::{files, index_failure, still_wanted};
+use super::{files, folder, index_failure, still_wanted};
 use crate::protocol::Digest;
 
-/// Fails for a shard with a damaged file, even if its ids and sources can still be read.
-pub fn of(snapshot: &Searcher, folder: &Path, call: &CallContext) -> Result<Digest, Failure> {
-    let checked = files::check_contents(snapshot.index(), folder, call);
+/// Sums up what is on the disk now. Fails for a shard with a damaged file, even if its ids and
+/// sources can still be read.
+pub fn of(served: &Searcher, path: &Path, call: &CallContext) -> Result<Digest, Failure> {
+    let reopened = folder::stored_copy_id(path).and_then(|_| files::reopen(served, path, call));
     // A check that was cancelled says nothing about the files.
     still_wanted(call)?;
-    checked.map_err(|error| Failure::temporary(Code::INTERNAL, format!("{error:#}")))?;
+    let snapshot =
+        reopened.map_err(|error| Failure::temporary(Code::INTERNAL, format!("{error:#}")))?;
     let source = snapshot.schema().get_field(SOURCE).map_err(index_failure)?;
     let (mut sum, mut id) = (0_u128, Vec::new());
     for segment in snapshot.segment_readers() {

@@ -3,16 +3,17 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::panic::{self, AssertUnwindSafe};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use shardwire::CallContext;
 use tantivy::directory::footer::Footer;
 use tantivy::directory::{FileSlice, META_LOCK};
 use tantivy::index::SegmentComponent::{
     Delete, FastFields, FieldNorms, Positions, Postings, Store, Terms,
 };
-use tantivy::{Directory, Index, SegmentMeta};
+use tantivy::{Directory, Index, ReloadPolicy, Searcher, SegmentMeta};
 
 use super::still_wanted;
 
@@ -30,18 +31,34 @@ pub fn check_present(index: &Index) -> Result<()> {
     present_segments(index).map(drop)
 }
 
-/// Fails if a file in `folder` is missing or does not match its checksum.
-pub fn check_contents(index: &Index, folder: &Path, call: &CallContext) -> Result<()> {
-    let segments = present_segments(index)?;
+/// Opens the shard in `folder` as a restart would, since a running node goes on reading the files
+/// that it once opened. Fails if a file is missing or damaged, or if documents have been lost.
+pub fn reopen(served: &Searcher, folder: &Path, call: &CallContext) -> Result<Searcher> {
+    let segments = present_segments(served.index())?;
     for file in segments.iter().flat_map(files_of) {
         let is_intact = matches_checksum(&folder.join(&file), call)
             .with_context(|| format!("the file {} was not checked", file.display()))?;
         ensure!(is_intact, "the file {} is damaged; {ADVICE}", file.display());
     }
-    Ok(())
+    let reader = Index::open_in_dir(folder)
+        .and_then(|index| index.reader_builder().reload_policy(ReloadPolicy::Manual).try_into())
+        .map_err(|error| anyhow!("a restart could not open it: {error}; {ADVICE}"))?;
+    let (stored, served) = (reader.searcher(), served.num_docs());
+    // A document is only ever added or replaced, so a later commit never has fewer.
+    ensure!(
+        stored.num_docs() >= served,
+        "the disk has only {} of the {served} documents that the node serves; {ADVICE}",
+        stored.num_docs()
+    );
+    Ok(stored)
 }
 
-/// Opens the file anew, since Tantivy goes on reading the old one after a file has been replaced.
+/// Runs `open`, which reads a shard's files. Tantivy panics on some damaged ones.
+pub fn open_despite_damage<T>(open: impl FnOnce() -> Result<T>) -> Result<T> {
+    panic::catch_unwind(AssertUnwindSafe(open))
+        .unwrap_or_else(|_| Err(anyhow!("one of its files is damaged; {ADVICE}")))
+}
+
 fn matches_checksum(path: &Path, call: &CallContext) -> Result<bool> {
     let mut file = File::open(path)?;
     let Some((checksum, mut bytes_left)) = read_footer(&mut file)? else { return Ok(false) };
@@ -67,6 +84,7 @@ fn read_footer(file: &mut File) -> io::Result<Option<(u32, u64)>> {
     let mut tail = vec![0; (length - tail_start) as usize];
     file.read_exact(&mut tail)?;
     let parts = Footer::extract_footer(FileSlice::from(tail)).ok();
+    let parts = parts.filter(|(footer, _)| footer.is_compatible().is_ok());
     Ok(parts.map(|(footer, before)| (footer.crc, tail_start + before.num_bytes().get_bytes())))
 }
 

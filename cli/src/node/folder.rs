@@ -96,13 +96,23 @@ pub fn prepare_shard(path: &Path) -> Result<()> {
 
 /// The id of the shard in `path`, whose index exists. It is made at random when first asked for.
 pub fn copy_id(path: &Path) -> Result<String> {
+    if let Some(id) = stored_copy_id(path)? {
+        return Ok(id);
+    }
+    let copy = ShardCopy { id: format!("{:016x}", fastrand::u64(..)) };
+    replace_file(&path.join(COPY), &copy)?;
+    Ok(copy.id)
+}
+
+/// The id of the shard in `path`, if one has been made.
+pub fn stored_copy_id(path: &Path) -> Result<Option<String>> {
     let file = path.join(COPY);
     if !file.try_exists()? {
-        replace_file(&file, &ShardCopy { id: format!("{:016x}", fastrand::u64(..)) })?;
+        return Ok(None);
     }
     let copy: ShardCopy = serde_json::from_slice(&fs::read(file)?)
         .with_context(|| format!("{COPY} is damaged; delete it, and a new one is made"))?;
-    Ok(copy.id)
+    Ok(Some(copy.id))
 }
 
 fn shard_names(data: &Path) -> io::Result<BTreeSet<String>> {

@@ -6,8 +6,13 @@ use tantivy::schema::{Schema, Type};
 use super::syntax;
 
 /// Gives the values their hidden characters back, and makes `-0.0` and `[* TO *]` match what they say.
-/// Takes single quotes off a range's bounds, as the grammar does for any other value.
-pub fn mend(leaf: &mut UserInputLeaf, schema: &Schema) {
+/// Takes single quotes off a range's bounds, as the grammar does for any other value. Fails with
+/// the cause if Tantivy would misread the leaf even so.
+pub fn mend(leaf: &mut UserInputLeaf, schema: &Schema) -> Result<(), &'static str> {
+    if let UserInputLeaf::Range { lower, upper, .. } = leaf {
+        unquote(lower)?;
+        unquote(upper)?;
+    }
     let entry = |name: &Option<String>| {
         Some(schema.get_field_entry(schema.get_field(name.as_deref()?).ok()?))
     };
@@ -38,15 +43,33 @@ pub fn mend(leaf: &mut UserInputLeaf, schema: &Schema) {
         UserInputLeaf::Range { field, lower, upper } => {
             for bound in [lower, upper] {
                 if let UserInputBound::Inclusive(value) | UserInputBound::Exclusive(value) = bound {
-                    if let Some(bare) =
-                        value.strip_prefix('\'').and_then(|it| it.strip_suffix('\''))
-                    {
-                        *value = bare.to_owned();
-                    }
                     mend_value(field, value);
                 }
             }
         }
         UserInputLeaf::All | UserInputLeaf::Exists { .. } | UserInputLeaf::Regex { .. } => {}
     }
+    Ok(())
+}
+
+fn unquote(bound: &mut UserInputBound) -> Result<(), &'static str> {
+    let (UserInputBound::Inclusive(value) | UserInputBound::Exclusive(value)) = bound else {
+        return Ok(());
+    };
+    if value == "*" {
+        // The grammar knows an open end only in brackets, and not in `tag:>*`.
+        *bound = UserInputBound::Unbounded;
+    } else if let Some(quoted) = value.strip_prefix('\'').and_then(|it| it.strip_suffix('\'')) {
+        let (mut chars, mut bare) = (quoted.chars(), String::new());
+        while let Some(c) = chars.next() {
+            bare.push(if c == '\\' { chars.next().unwrap_or(c) } else { c });
+        }
+        if bare == "*" {
+            return Err(
+                "a range's bound cannot be a quoted star; for an open end, drop the quotes",
+            );
+        }
+        *value = bare;
+    }
+    Ok(())
 }

@@ -43,7 +43,7 @@ pub fn parse(
             "its boosts multiply to more than {MAX_BOOST:e}; lower them"
         )));
     }
-    mend(&mut tree, snapshot.schema());
+    mend(&mut tree, snapshot.schema()).map_err(invalid)?;
     // Tantivy checks the query as a whole. What it builds is not used, because the phrases within
     // its boosts cannot be reached.
     parser.build_query_from_user_input_ast(tree.clone()).map_err(explain)?;
@@ -129,7 +129,7 @@ fn leaf_scores(
 
 /// In Tantivy a clause that only excludes matches nothing, so `a AND NOT b` would never match.
 /// This gives each such clause all the documents to exclude from, with no score.
-fn mend(tree: &mut UserInputAst, schema: &Schema) {
+fn mend(tree: &mut UserInputAst, schema: &Schema) -> Result<(), &'static str> {
     match tree {
         UserInputAst::Leaf(leaf) => numbers::mend(leaf, schema),
         UserInputAst::Boost(inner, _) => mend(inner, schema),
@@ -139,12 +139,13 @@ fn mend(tree: &mut UserInputAst, schema: &Schema) {
                 if let (None, Some(excluded)) = (*occur, negated(part)) {
                     (*occur, *part) = (Some(Occur::MustNot), excluded.clone());
                 }
-                mend(part, schema);
+                mend(part, schema)?;
             }
             if !parts.is_empty() && parts.iter().all(|(occur, _)| *occur == Some(Occur::MustNot)) {
                 let all = UserInputAst::Boost(Box::new(UserInputLeaf::All.into()), 0.0.into());
                 parts.push((Some(Occur::Must), all));
             }
+            Ok(())
         }
     }
 }

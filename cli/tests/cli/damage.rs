@@ -77,3 +77,50 @@ fn verify_accepts_a_file_that_it_reads_in_several_blocks() {
     cluster.fill("a.txt", String::from_iter((0..1 << 20).map(|_| random.alphanumeric())));
     assert_eq!(cluster.verify().code, Some(0));
 }
+
+#[test]
+fn verify_fails_for_what_would_stop_the_next_start() {
+    let cluster = Cluster::start(&[ONE_SHARD]);
+    cluster.fill("a.txt", "red fox\n");
+    let shard = cluster.folder.path().join("0/shard-0");
+    let postings = segment_file(&cluster, "idx");
+    // The checksum does not cover the footer, which names the format.
+    let mut unknown_format = fs::read(&postings).unwrap();
+    let key = b"\"index_format_version\":";
+    let at = unknown_format.windows(key.len()).rposition(|found| found == key).unwrap();
+    unknown_format[at + key.len()] = b'1';
+    for (path, damaged, cause) in [
+        (postings, unknown_format, ".idx is damaged"),
+        (shard.join(".managed.json"), b"[".to_vec(), ".managed.json"),
+        (shard.join("copy.json"), Vec::new(), "copy.json is damaged"),
+    ] {
+        let intact = fs::read(&path).unwrap();
+        fs::rename(cluster.file("new", damaged), &path).unwrap();
+        cluster.verify().assert_fails(1, &[cause]);
+        fs::rename(cluster.file("new", intact), &path).unwrap();
+    }
+    assert_eq!(cluster.verify().code, Some(0));
+}
+
+#[test]
+fn verify_fails_if_the_disk_has_gone_back_to_an_earlier_commit() {
+    let cluster = Cluster::start(&[ONE_SHARD]);
+    let commit = cluster.folder.path().join("0/shard-0/meta.json");
+    cluster.fill("a.txt", "red fox\n");
+    let earlier = fs::read(&commit).unwrap();
+    cluster.fill("b.txt", "grey wolf\n");
+    fs::write(commit, earlier).unwrap();
+    cluster.verify().assert_fails(1, &["only 1 of the 2 documents"]);
+}
+
+#[test]
+fn a_file_that_makes_the_index_panic_fails_the_start_with_advice() {
+    let mut cluster = two_copies();
+    cluster.nodes[0].kill();
+    fs::write(segment_file(&cluster, "term"), "short").unwrap();
+    let data = cluster.folder.path().join("0");
+    let start = format!("serve --listen 127.0.0.1:0 {ONE_SHARD} --data");
+    let ran = run(&start, &[data.to_str().unwrap()]);
+    assert_eq!(ran.code, Some(1), "{ran:?}");
+    assert!(ran.err.contains("shard-0: one of its files is damaged"), "{ran:?}");
+}

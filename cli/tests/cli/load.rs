@@ -228,7 +228,8 @@ async fn a_finished_cursor_is_not_accepted_while_a_node_is_away() {
 #[test]
 fn utf_16_without_a_mark_is_refused_whatever_its_first_line() {
     let cluster = Cluster::single();
-    for text in ["\nhello\nworld\n", "\n\n\nhello\n", "привет мир\nпока\n"] {
+    for text in ["\nhello\nworld\n", "\n\n\nhello\n", "привет мир\nпока\n", "привет\nпока", "hello"]
+    {
         for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
             let bytes = Vec::from_iter(text.encode_utf16().flat_map(to_bytes));
             cluster.load("", &cluster.file("a.txt", bytes)).assert_fails(1, &["UTF-16"]);
@@ -238,9 +239,22 @@ fn utf_16_without_a_mark_is_refused_whatever_its_first_line() {
 }
 
 #[test]
+fn a_stray_zero_byte_is_part_of_its_document() {
+    let (cluster, text) = (Cluster::single(), "first\0line\nsecond\0line\n");
+    cluster.fill("a.txt", text);
+    assert_eq!(cluster.sources(), sorted_lines(text));
+}
+
+#[test]
 fn lines_that_end_in_cr_are_refused_whatever_is_around_them() {
     let cluster = Cluster::single();
-    for text in ["one\rtwo\rthree\r\n", "one\rtwo\n\n", "\none\rtwo\r", "\n \n\r\none\rtwo\r"] {
+    for text in [
+        "one\rtwo\rthree\r\n",
+        "one\rtwo\n\n",
+        "\none\rtwo\r",
+        "\n \n\r\none\rtwo\r",
+        "\r\rone\r\r",
+    ] {
         cluster.load("", &cluster.file("a.txt", text)).assert_fails(1, &["CR alone"]);
     }
     cluster.fill("a.txt", "one\r\r\ntwo\r\r\n50%\r100%\0\n");

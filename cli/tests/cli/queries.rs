@@ -179,3 +179,16 @@ fn single_quotes_around_the_bounds_of_a_range_are_not_part_of_them() {
         assert_eq!(total(&cluster, query), 3, "{query}");
     }
 }
+
+#[test]
+fn a_quoted_bound_has_the_escapes_of_any_quoted_value_and_is_never_an_open_end() {
+    let cluster = Cluster::single();
+    let line = |tag| format!("{}\n", json!({"tag": tag, "text": "red"}));
+    let tagged = String::from_iter(["#", "*", "o'brien", "t1"].map(line));
+    cluster.fill("a.jsonl", tagged + r#"{"text": "red"}"#);
+    assert_eq!(total(&cluster, r"tag:['o\'brien' TO 'p']"), 1);
+    assert_eq!(total(&cluster, "red AND tag:>*"), 4);
+    for query in ["tag:>='*'", r"red AND tag:['#' TO '\*']"] {
+        cluster.search("", query).assert_fails(1, &["quoted star"]);
+    }
+}
