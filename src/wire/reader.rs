@@ -11,11 +11,9 @@ use crate::util::saturating_usize;
 pub(crate) const DEFAULT_MAX_DEPTH: usize = 128;
 
 /// The items that are being read, one inside the other, may take this much stack for each level of
-/// `max_depth`, or of the default depth if that is more.
+/// `max_depth`, or of the default depth if that is more. The largest is not counted, so that a type
+/// of any size can be received. An unoptimised build has about ten copies of each on the stack.
 const STACK_BYTES_PER_LEVEL: usize = 1024;
-
-/// No one item counts as larger than this, so that a type of any size can be received.
-const MAX_ITEM_STACK_BYTES: usize = 32 << 10;
 
 /// What an allocator spends on each allocation, beyond the bytes asked for.
 const ALLOCATION_OVERHEAD_BYTES: usize = 16;
@@ -33,6 +31,8 @@ pub struct Reader<'a> {
     versions: Versions,
     depth_left: usize,
     stack_bytes_left: usize,
+    /// The largest of the items that are being read, one inside the other.
+    largest_item_bytes: usize,
     /// `None` for the few messages whose size has a small fixed limit.
     budget: Option<&'a Breaker>,
     admission: Admission,
@@ -76,21 +76,24 @@ impl<'a> Reader<'a> {
         self.descend_by(1, read)
     }
 
-    /// Runs `read` inside a list, a map or a box of `Item`s. An item is built on the stack, so large
-    /// ones may not nest as deeply.
+    /// Runs `read` inside a list, a map or a box whose items have `item_bytes`. An item is built on
+    /// the stack, so large ones may not nest as deeply.
     #[inline]
-    pub(super) fn descend_into<Item, T>(
+    pub(super) fn descend_into<T>(
         &mut self,
+        item_bytes: usize,
         read: impl FnOnce(&mut Self) -> Result<T, DecodeError>,
     ) -> Result<T, DecodeError> {
-        let item_bytes = size_of::<Item>().min(MAX_ITEM_STACK_BYTES);
-        if self.stack_bytes_left < item_bytes {
+        let outer = (self.stack_bytes_left, self.largest_item_bytes);
+        let counted_bytes = item_bytes.min(self.largest_item_bytes);
+        if self.stack_bytes_left < counted_bytes {
             let reason = "the message's large values nest too deeply for the receiver's max_depth";
             return Err(DecodeError::new(DecodeErrorKind::TooDeep, reason));
         }
-        self.stack_bytes_left -= item_bytes;
+        self.stack_bytes_left -= counted_bytes;
+        self.largest_item_bytes = self.largest_item_bytes.max(item_bytes);
         let value = self.descend(read);
-        self.stack_bytes_left += item_bytes;
+        (self.stack_bytes_left, self.largest_item_bytes) = outer;
         value
     }
 
@@ -117,6 +120,7 @@ impl<'a> Reader<'a> {
             versions,
             depth_left: DEFAULT_MAX_DEPTH,
             stack_bytes_left: DEFAULT_MAX_DEPTH * STACK_BYTES_PER_LEVEL,
+            largest_item_bytes: 0,
             budget,
             admission: Admission::Ordinary,
             held_bytes: source.len(),

@@ -285,3 +285,28 @@ fn large_items_count_as_more_levels_so_that_nesting_cannot_overflow_the_stack() 
     assert_eq!(decode(10), Ok(()));
     assert_eq!(decode(127), Err(DecodeErrorKind::TooDeep));
 }
+
+#[test]
+fn no_depth_of_maps_or_of_huge_items_overflows_the_stack_of_a_worker() {
+    #[derive(shardwire::Message)]
+    struct Tree {
+        data: [u8; 960],
+        children: BTreeMap<u8, Tree>,
+    }
+    #[derive(shardwire::Message)]
+    struct Page {
+        data: [u8; 65_536],
+        next: Option<Box<Page>>,
+    }
+    fn deepest<T: wire::Decode>(data_bytes: usize, link: &[u8]) -> usize {
+        let decodes = |&depth: &usize| {
+            let mut message = [&vec![0; data_bytes], link].concat().repeat(depth);
+            message.resize(message.len() + data_bytes + 1, 0);
+            wire::from_bytes::<T>(&message.into(), LATEST, &Breaker::new(64 << 20)).is_ok()
+        };
+        (1..).take_while(decodes).count()
+    }
+    let worker = std::thread::Builder::new().stack_size(2 << 20);
+    let depths = worker.spawn(|| (deepest::<Tree>(960, &[1, 0]), deepest::<Page>(65_536, &[1])));
+    assert_eq!(depths.unwrap().join().unwrap(), (66, 2));
+}
