@@ -12,9 +12,13 @@ use super::{BudgetStats, Trip};
 
 pub(super) type AccountId = usize;
 
+/// Tells the budgets of one tree apart. Unlike an [`AccountId`], it is never used again.
+pub(crate) type BudgetSerial = u64;
+
 #[derive(Default)]
 pub(super) struct Account {
     parent: Option<AccountId>,
+    serial: BudgetSerial,
     /// `None` for a tally, which has no limit of its own and is not listed.
     name: Option<Arc<str>>,
     limit: usize,
@@ -56,6 +60,7 @@ impl Account {
 #[derive(Default)]
 pub(super) struct Ledger {
     accounts: Slab<Account>,
+    last_serial: BudgetSerial,
 }
 
 impl Ledger {
@@ -65,7 +70,9 @@ impl Ledger {
         name: Option<Arc<str>>,
         limit: usize,
     ) -> AccountId {
-        self.accounts.insert(Account { parent, name, limit, ..Account::default() })
+        self.last_serial += 1;
+        let serial = self.last_serial;
+        self.accounts.insert(Account { parent, serial, name, limit, ..Account::default() })
     }
 
     pub(super) fn close(&mut self, id: AccountId) {
@@ -152,7 +159,11 @@ impl Ledger {
         }
     }
 
-    pub(super) fn stats(&self, top: AccountId, waiters: &SubtreeSums) -> Vec<BudgetStats> {
+    pub(super) fn stats(
+        &self,
+        top: AccountId,
+        waiters: &SubtreeSums,
+    ) -> Vec<(BudgetSerial, BudgetStats)> {
         let listed = self.accounts.iter().filter(|&(id, account)| {
             account.name.is_some() && self.path(id).any(|above| above == top)
         });
@@ -161,17 +172,18 @@ impl Ledger {
                 let mut names: Vec<_> =
                     self.path(id).filter_map(|id| self[id].name.as_deref()).collect();
                 names.reverse();
-                BudgetStats {
+                let stats = BudgetStats {
                     path: names.join("/"),
                     limit_bytes: account.limit,
                     used_bytes: account.used(),
                     peak_bytes: account.peak,
                     waiters: waiters.at(id),
                     trips: account.trips,
-                }
+                };
+                (account.serial, stats)
             })
             .collect();
-        stats.sort_by(|a, b| a.path.cmp(&b.path));
+        stats.sort_by(|(_, a), (_, b)| a.path.cmp(&b.path));
         stats
     }
 }

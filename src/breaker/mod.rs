@@ -31,6 +31,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 pub(crate) use self::class::{Admission, Class};
+pub(crate) use self::ledger::BudgetSerial;
 use self::ledger::{AccountId, Ledger};
 pub(crate) use self::priority::Priority;
 use self::queue::Queue;
@@ -102,6 +103,10 @@ impl Breaker {
 
     /// The counters of this budget, followed by those of its descendants.
     pub fn stats(&self) -> Vec<BudgetStats> {
+        self.stats_by_serial().into_iter().map(|(_, stats)| stats).collect()
+    }
+
+    pub(crate) fn stats_by_serial(&self) -> Vec<(BudgetSerial, BudgetStats)> {
         let tree = self.tree();
         tree.ledger.stats(self.0.id, tree.queue.waiters())
     }
@@ -136,16 +141,17 @@ impl Breaker {
         least: usize,
         most: usize,
     ) -> Option<Reservation> {
-        let mut tree = self.tree();
-        // Those who wait have no claim on what is kept for urgent calls.
-        let may_pass = class.category() == class::Category::Urgent;
-        let room = match !may_pass && tree.queue.is_held_up(&tree.ledger, self.0.id) {
+        let Tree { ledger, queue, .. } = &mut *self.tree();
+        let room = match queue.bars_read_ahead(ledger, self.0.id, class) {
             true => 0,
-            false => tree.ledger.room(self.0.id, class),
+            false => ledger.room(self.0.id, class),
         };
         let (category, bytes) = (class.category(), room.min(most));
         (bytes >= least).then(|| {
-            tree.ledger.add(self.0.id, category, bytes);
+            if bytes > 0 {
+                queue.note_read_ahead(ledger, self.0.id, class);
+            }
+            ledger.add(self.0.id, category, bytes);
             Reservation::adopt(self.clone(), category, bytes)
         })
     }

@@ -4,7 +4,6 @@ use std::collections::btree_map::Entry;
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
-use super::class::Category;
 pub(crate) use super::queue::{Purpose, RuntimeId};
 use super::queue::{QueueTicket, WantedRoom};
 use super::{Breaker, Class, Priority, Reservation, Tree, Trip};
@@ -56,12 +55,6 @@ impl Waiter {
     /// Takes the bytes if it is this waiter's turn. While this is pending, a [`QueueTimer`] must run.
     pub(crate) fn poll(&mut self, now: Instant, waker: &Waker) -> Poll<Result<Reservation, Trip>> {
         let Self { bytes, held_bytes, priority, purpose, .. } = *self;
-        if priority == Priority::Urgent
-            && self.ticket.is_none()
-            && let Some(room) = self.budget.read_ahead(Class::UrgentReserve, bytes, bytes)
-        {
-            return Poll::Ready(Ok(room));
-        }
         // A request of over half the budget would seldom fit below the streams' mark, or never, so
         // it starts with a higher one.
         let is_huge_request = purpose.is_request() && bytes > self.budget.limit() / 2;
@@ -83,8 +76,10 @@ impl Waiter {
         let taken = with_tree(&self.budget, |Tree { ledger, queue, .. }, wake| {
             let ticket = match self.ticket.take() {
                 Some(ticket) => ticket,
-                None if queue.try_skip(ledger, want) => return Poll::Ready(Ok(Category::Received)),
-                None => queue.join(ledger, now, want)?,
+                None => match queue.try_skip(ledger, want) {
+                    Some(category) => return Poll::Ready(Ok(category)),
+                    None => queue.join(ledger, now, want)?,
+                },
             };
             let taken = queue.poll(ledger, now, ticket, waker, wake);
             self.ticket = taken.is_pending().then_some(ticket);

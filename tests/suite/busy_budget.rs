@@ -116,7 +116,7 @@ async fn chunks_that_wait_to_be_decoded_do_not_block_each_other() {
     let upload = async |number: usize| {
         let client = link.network.node(&number.to_string()).client(Config::default()).build()?;
         let mut upload = client.remote("server").upload(PUT_NUMBERS, ()).await?;
-        // Each decodes to eight times its length, which is almost a fifth of the budget.
+        // Each decodes to eight times its length, which is a sixth of the budget.
         upload.send_all(stream::iter([(); 3].map(|()| Ok(vec![1; 90_000])))).await?;
         Ok::<_, Box<dyn std::error::Error>>(upload.finish().await?)
     };

@@ -28,6 +28,7 @@ mod fuzz_targets;
 mod fuzzing;
 mod handlers;
 mod interceptors;
+mod lanes;
 mod long_fetch;
 mod memory;
 mod metrics;

@@ -91,11 +91,14 @@ async fn a_dropped_clients_budget_is_not_exported_as_used_for_ever() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn two_children_of_one_name_add_up() {
+async fn two_children_of_one_name_add_up_whoever_reports_them() {
     let recorder = PrometheusBuilder::new().build_recorder();
     let _recording = metrics::set_default_local_recorder(&recorder);
     let server = service(with_budget(8 * MIB).export_metrics()).build().unwrap();
     let children = [(); 2].map(|()| server.budget().child("tenant", MIB));
+    let client_of =
+        |budget| shardwire::Client::new(Config::default().budget(budget).export_metrics());
+    let _clients = children.clone().map(|child| client_of(child).unwrap());
     let _held = [children[0].try_reserve(500_000).unwrap(), children[1].try_reserve(1).unwrap()];
     sleep(Duration::from_secs(3)).await;
     let page = recorder.handle().render();

@@ -1,11 +1,12 @@
 //! Who gets room next, when streams and requests wait for it. This file keeps the line,
-//! [`tickets`] has its order, and [`policy`] the rules.
+//! [`tickets`] has its order, [`lanes`] the exceptions to that, and [`policy`] the rules.
 //!
 //! A `Stream` cannot tell that its consumer has stopped waiting. So room is only *offered*: the
 //! bytes are set aside and the waiter is woken, and if it is not polled soon they go to the next
 //! one. Time is an argument, and wakers are handed back to be called outside the lock.
 
 mod collectors;
+mod lanes;
 mod policy;
 #[cfg(test)]
 mod tests;
@@ -17,6 +18,7 @@ use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use self::collectors::Collectors;
+use self::lanes::Lane;
 pub(crate) use self::policy::Purpose;
 use self::policy::{Policy, Verdict, WaiterStatus};
 pub(super) use self::tickets::QueueTicket;
@@ -24,14 +26,10 @@ use self::tickets::Tickets;
 use super::class::Category;
 use super::ledger::{AccountId, Ledger, RaisedMark, SubtreeSums};
 use super::{Class, Priority, Trip};
-use crate::util::after;
 
 /// A waiting request has seen progress when its budget's room has grown by this part of what it
 /// wants.
 const PARTS_OF_PROGRESS: usize = 32;
-
-/// Each pass over the queue tries this many waiters of each [`Lane`], which bounds its work.
-const LANE_WAITERS_TRIED: usize = 64;
 
 /// What a stream or a request waits for.
 #[derive(Clone, Copy)]
@@ -121,15 +119,6 @@ enum WaiterState {
     Absent,
 }
 
-/// Waiters that need not wait their turn in the line, because they may use room that the others may not.
-#[derive(Clone, Copy)]
-enum Lane {
-    /// They have the urgent reserve.
-    Urgent,
-    /// They have the room above the streams' mark, and free a chunk below it once they are served.
-    Decoding,
-}
-
 impl Queue {
     pub(super) fn new(wait: Duration) -> Self {
         Self {
@@ -158,18 +147,45 @@ impl Queue {
     }
 
     /// Whether a waiter has first claim on this account's room, or an ancestor's.
-    pub(super) fn is_held_up(&self, ledger: &Ledger, account: AccountId) -> bool {
+    fn is_held_up(&self, ledger: &Ledger, account: AccountId) -> bool {
         !self.held_up.is_empty() && ledger.path(account).any(|id| self.held_up.contains(&id))
     }
 
-    /// Takes the bytes at once if they fit and nobody is in line.
-    pub(super) fn try_skip(&self, ledger: &mut Ledger, want: WantedRoom) -> bool {
-        let free = self.line.is_empty() && lacking(ledger, want).is_none();
-        if free {
-            note_mark(ledger, want, None);
-            ledger.add(want.account, Category::Received, want.bytes);
+    /// Whether read-ahead of `class` must leave this account's room to those who wait. Only urgent
+    /// waiters have a claim on what is kept for urgent calls.
+    pub(super) fn bars_read_ahead(
+        &self,
+        ledger: &Ledger,
+        account: AccountId,
+        class: Class,
+    ) -> bool {
+        let may_pass = class.category() == Category::Urgent && self.urgent.is_empty();
+        !may_pass && self.is_held_up(ledger, account)
+    }
+
+    /// A stream has got room without waiting, and so has overtaken all who wait.
+    pub(super) fn note_read_ahead(&mut self, ledger: &Ledger, account: AccountId, class: Class) {
+        if !self.line.is_empty() && class.category() != Category::Urgent {
+            ledger.path(account).for_each(|budget| self.tickets.note_all_overtaken(budget));
         }
-        free
+    }
+
+    /// Takes the bytes at once if they fit and nobody waits for the same room. Gives the category
+    /// in which they have been reserved.
+    pub(super) fn try_skip(&self, ledger: &mut Ledger, want: WantedRoom) -> Option<Category> {
+        let category = if want.priority == Priority::Urgent
+            && self.urgent.is_empty()
+            && ledger.lacking(want.account, Class::UrgentReserve, want.bytes).is_none()
+        {
+            Category::Urgent
+        } else if self.line.is_empty() && lacking(ledger, want).is_none() {
+            note_mark(ledger, want, None);
+            Category::Received
+        } else {
+            return None;
+        };
+        ledger.add(want.account, category, want.bytes);
+        Some(category)
     }
 
     /// Hands out a ticket, unless waiting could not help.
@@ -317,12 +333,15 @@ impl Queue {
             match self.policy.judge(now, status) {
                 Verdict::Offer { until } => {
                     let QueuedWaiter { want, contest, .. } = self.entries[&ticket];
-                    self.tickets.note_served(contest, ticket);
+                    if want.purpose != Purpose::Decoding {
+                        self.tickets.note_served(contest, ticket);
+                    }
                     note_mark(ledger, want, status.earned_class);
                     let offered = WaiterState::Offered { until, category: Category::Received };
                     self.set_state(ledger, ticket, offered, wake);
                     if self.policy.restarts_waits(now, status.missed_offers, self.last_trip) {
                         restart = Some(now);
+                        self.note_if_decoded(ledger, now, want);
                     }
                 }
                 Verdict::Expire => {
@@ -348,41 +367,6 @@ impl Queue {
         self.offers.first().map_or(deadline, |&(until, _)| earliest(deadline, until))
     }
 
-    fn waiters_in(&self, lane: Lane) -> &BTreeSet<QueueTicket> {
-        match lane {
-            Lane::Urgent => &self.urgent,
-            Lane::Decoding => &self.decoding,
-        }
-    }
-
-    fn offer_out_of_turn(
-        &mut self,
-        ledger: &mut Ledger,
-        now: Instant,
-        lane: Lane,
-        wake: &mut Vec<Waker>,
-    ) {
-        let (class, category) = match lane {
-            Lane::Urgent => (Class::UrgentReserve, Category::Urgent),
-            Lane::Decoding => (Class::Call, Category::Received),
-        };
-        let mut has_moved = false;
-        for ticket in Vec::from_iter(self.waiters_in(lane).iter().copied().take(LANE_WAITERS_TRIED))
-        {
-            let QueuedWaiter { want, missed_offers, .. } = self.entries[&ticket];
-            if ledger.lacking(want.account, class, want.bytes).is_none() {
-                let until = after(now, self.policy.offer_time(missed_offers));
-                self.set_state(ledger, ticket, WaiterState::Offered { until, category }, wake);
-                has_moved |= self.policy.restarts_waits(now, missed_offers, self.last_trip);
-            }
-        }
-        for ticket in
-            Vec::from_iter(self.waiters_in(lane).iter().copied().take_while(|_| has_moved))
-        {
-            self.entry(ticket).waiting_since = now;
-        }
-    }
-
     fn withdraw_missed_offers(&mut self, ledger: &mut Ledger, now: Instant, wake: &mut Vec<Waker>) {
         while let Some(&(_, ticket)) = self.offers.first().filter(|(until, _)| *until <= now) {
             self.entry(ticket).missed_offers += 1;
@@ -401,10 +385,11 @@ impl Queue {
         restart: &mut Option<Instant>,
     ) -> WaiterStatus {
         let policy = self.policy;
+        let decoded_ahead = self.tickets.decoded_ahead_of(self.entries[&ticket].contest, ticket);
         let entry = self.entry(ticket);
         *restart = entry.restart.take().max(*restart);
-        if let Some(restart) = restart.filter(|&restart| restart > entry.waiting_since) {
-            (entry.waiting_since, entry.most_room) = (restart, None);
+        if let Some(moved) = decoded_ahead.max(*restart).filter(|&at| at > entry.waiting_since) {
+            (entry.waiting_since, entry.most_room) = (moved, None);
         }
         let QueuedWaiter { mut want, waiting_since, missed_offers, .. } = *entry;
         let WantedRoom { account, purpose, .. } = want;

@@ -6,6 +6,7 @@
 //! the last ticket that was served, so it has saved nothing up.
 
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 use crate::breaker::Priority;
 use crate::breaker::ledger::AccountId;
@@ -37,6 +38,10 @@ struct Contest {
     waiters: [usize; Priority::ALL.len()],
     last_ranks: [u64; Priority::ALL.len()],
     served_rank: u64,
+    /// A waiter with a lower ticket has seen a later stream get room.
+    overtaken_below: QueueTicket,
+    /// When a chunk in this budget last got the room to be decoded.
+    decoded_at: Option<Instant>,
 }
 
 impl Tickets {
@@ -63,7 +68,31 @@ impl Tickets {
     pub(super) fn note_served(&mut self, budget: AccountId, ticket: QueueTicket) {
         if let Some(contest) = self.contests.get_mut(&budget) {
             contest.served_rank = contest.served_rank.max(ticket.rank);
+            contest.overtaken_below = contest.overtaken_below.max(ticket);
         }
+    }
+
+    pub(super) fn note_all_overtaken(&mut self, budget: AccountId) {
+        if let Some(contest) = self.contests.get_mut(&budget) {
+            let highest = QueueTicket { rank: self.highest_rank, serial: self.last_serial };
+            contest.overtaken_below = highest.successor();
+        }
+    }
+
+    pub(super) fn note_decoded(&mut self, budget: AccountId, now: Instant) {
+        if let Some(contest) = self.contests.get_mut(&budget) {
+            contest.decoded_at = Some(now);
+        }
+    }
+
+    /// When a chunk that came before this waiter's turn last got the room to be decoded. Once the
+    /// waiter has been overtaken, there is no end to further chunks, and they do not count.
+    pub(super) fn decoded_ahead_of(
+        &self,
+        budget: AccountId,
+        ticket: QueueTicket,
+    ) -> Option<Instant> {
+        self.contests.get(&budget).filter(|contest| ticket >= contest.overtaken_below)?.decoded_at
     }
 
     /// A waiter has left, served or not.

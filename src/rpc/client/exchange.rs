@@ -206,7 +206,8 @@ impl Exchange {
         Ok(None)
     }
 
-    /// Waits for the room to decode a chunk again. The call's deadline holds meanwhile.
+    /// Waits for the room to decode a chunk again. The call's deadline holds until its reply has
+    /// arrived, and after that only the queue's wait does.
     pub(super) fn poll_room_to_decode(
         &mut self,
         cx: &mut Context<'_>,

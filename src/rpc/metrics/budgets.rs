@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use metrics::{Label, counter, gauge};
 
 use super::node_label;
-use crate::breaker::BudgetStats;
+use crate::breaker::{BudgetSerial, BudgetStats};
 use crate::connection::Config;
 use crate::util::lock;
 
@@ -21,15 +21,16 @@ const GAUGES: [&str; 4] = [
 /// Those of the whole process, as its recorder is.
 static OPEN: Mutex<Vec<Weak<Series>>> = Mutex::new(Vec::new());
 
+/// One of the budgets of a [`Config`].
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Direction {
-    Receive,
+pub(super) enum Budget {
+    Receive(BudgetSerial),
     Send,
 }
 
 pub(super) struct Series {
     config: Arc<Config>,
-    direction: Direction,
+    budget: Budget,
     labels: [Label; 3],
     reported: Mutex<Reported>,
 }
@@ -43,11 +44,11 @@ impl Series {
     /// The one that this budget has, or a new one that does not count its `old_trips`.
     pub(super) fn open(
         config: &Arc<Config>,
-        direction: Direction,
+        budget: Budget,
         path: &str,
         old_trips: u64,
     ) -> Arc<Self> {
-        let word = if direction == Direction::Send { "send" } else { "receive" };
+        let word = if budget == Budget::Send { "send" } else { "receive" };
         let labels = [
             node_label(config),
             Label::new("budget", path.to_owned()),
@@ -55,10 +56,12 @@ impl Series {
         ];
         let mut open = lock(&OPEN);
         open.retain(|series| series.strong_count() > 0);
-        let is_it = |series: &Arc<Self>| series.labels == labels && series.is_of(config);
+        let is_it = |series: &Arc<Self>| {
+            series.budget == budget && series.labels == labels && series.is_of(config)
+        };
         open.iter().filter_map(Weak::upgrade).find(is_it).unwrap_or_else(|| {
             let reported = Mutex::new(Reported { gauges: Default::default(), trips: old_trips });
-            let series = Arc::new(Self { config: config.clone(), direction, labels, reported });
+            let series = Arc::new(Self { config: config.clone(), budget, labels, reported });
             open.push(Arc::downgrade(&series));
             series
         })
@@ -83,11 +86,9 @@ impl Series {
     }
 
     fn is_of(&self, config: &Config) -> bool {
-        match self.direction {
-            Direction::Receive => self.config.budget.shares_tree_with(&config.budget),
-            Direction::Send => {
-                ptr::eq(self.config.shared_send_budget(), config.shared_send_budget())
-            }
+        match self.budget {
+            Budget::Receive(_) => self.config.budget.shares_tree_with(&config.budget),
+            Budget::Send => ptr::eq(self.config.shared_send_budget(), config.shared_send_budget()),
         }
     }
 }

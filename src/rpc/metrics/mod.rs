@@ -12,10 +12,9 @@ use metrics::{Label, SharedString, Unit, counter, describe_histogram, gauge, his
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
-use self::budgets::{Direction, Series};
+use self::budgets::{Budget, Series};
 use super::observers::{EndedCall, Observers};
 use super::stats::{Counters, Stats};
-use crate::breaker::BudgetStats;
 use crate::connection::Config;
 use crate::failure::{CODES, Code};
 use crate::util::lock;
@@ -103,7 +102,7 @@ struct State {
     counters: Arc<Counters>,
     /// What was last reported.
     counts: BTreeMap<&'static str, u64>,
-    budgets: BTreeMap<(Direction, String), Arc<Series>>,
+    budgets: BTreeMap<Budget, Arc<Series>>,
 }
 
 impl Sampler {
@@ -154,36 +153,19 @@ impl State {
     }
 
     fn report_budgets(&mut self, stats: &Stats) {
-        let by_path = sum_by_path(&stats.budgets);
-        let received = by_path.values().map(|budget| (Direction::Receive, budget));
+        let received = self.config.budget.stats_by_serial();
+        let received = received.iter().map(|(serial, it)| (Budget::Receive(*serial), it));
         let is_first = self.budgets.is_empty();
         let mut known = mem::take(&mut self.budgets);
-        for (direction, budget) in received.chain([(Direction::Send, &stats.send_budget)]) {
-            let key = (direction, budget.path.clone());
+        for (key, budget) in received.chain([(Budget::Send, &stats.send_budget)]) {
             // Trips from before this was built may have been reported by one that is gone.
             let old_trips = if is_first { budget.trips } else { 0 };
-            let open = || Series::open(&self.config, direction, &budget.path, old_trips);
+            let open = || Series::open(&self.config, key, &budget.path, old_trips);
             let series = known.remove(&key).unwrap_or_else(open);
             series.report(budget);
             self.budgets.insert(key, series);
         }
     }
-}
-
-/// Children of one name have the same labels, and so add up.
-fn sum_by_path(budgets: &[BudgetStats]) -> BTreeMap<&str, BudgetStats> {
-    let mut sums = BTreeMap::new();
-    for budget in budgets {
-        let add = |sum: &mut BudgetStats| {
-            sum.limit_bytes = sum.limit_bytes.saturating_add(budget.limit_bytes);
-            sum.used_bytes += budget.used_bytes;
-            sum.peak_bytes += budget.peak_bytes;
-            sum.waiters += budget.waiters;
-            sum.trips += budget.trips;
-        };
-        sums.entry(&*budget.path).and_modify(add).or_insert_with(|| budget.clone());
-    }
-    sums
 }
 
 /// Reports the last counts, and takes its calls and connections out of the node's.

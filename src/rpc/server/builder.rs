@@ -122,12 +122,10 @@ impl ServerBuilder {
         Reply: Message,
         F: Future<Output = Result<Reply, Failure>> + Send + 'static,
     {
-        let handler = move |request, call: CallContext| {
-            handler(request, ChunkReceiver::open(call.clone()), call)
-        };
         let estimate = new_estimate(action.declaration());
         let signature = Signature::of::<Request, Reply>().with_caller_chunk::<Chunk>();
-        self.route(Route::new((action.declaration(), signature), estimate, handler))
+        let declared = (action.declaration(), signature);
+        self.route(Route::with_chunks(declared, estimate, ChunkReceiver::open, handler))
     }
 
     /// Answers `action` with a `handler` that reads the caller's chunks, sends its own, and then
@@ -149,13 +147,13 @@ impl ServerBuilder {
     {
         let estimate = new_estimate(action.declaration());
         let of_chunks = estimate.clone();
-        let handler = move |request, call: CallContext| {
+        let handler = move |request, chunks, call: CallContext| {
             let answers = ChunkSender::new(call.clone(), &of_chunks);
-            handler(request, ChunkReceiver::open(call.clone()), answers, call)
+            handler(request, chunks, answers, call)
         };
         let signature = Signature::of::<Request, Reply>().with_caller_chunk::<Sent>();
-        let signature = signature.with_handler_chunk::<Answer>();
-        self.route(Route::new((action.declaration(), signature), estimate, handler))
+        let declared = (action.declaration(), signature.with_handler_chunk::<Answer>());
+        self.route(Route::with_chunks(declared, estimate, ChunkReceiver::open, handler))
     }
 
     /// Shows `interceptor` every call before its request is decoded: those of built-in actions, of

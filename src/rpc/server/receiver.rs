@@ -1,7 +1,6 @@
 //! The handler's end of a caller's stream.
 
 use std::fmt;
-use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Context, Poll, ready};
@@ -33,11 +32,13 @@ use crate::wire::{DecodeError, Reader};
 pub struct ChunkReceiver<Chunk> {
     call: CallContext,
     budget: Breaker,
-    first_chunk: Option<Bytes>,
+    first_chunk: Option<Charged<Chunk>>,
     undecoded: Option<Box<UndecodedChunk>>,
     state: State,
-    chunk: PhantomData<fn() -> Chunk>,
 }
+
+/// No chunk is ever pinned.
+impl<Chunk> Unpin for ChunkReceiver<Chunk> {}
 
 enum State {
     Open(RoomWait),
@@ -46,10 +47,15 @@ enum State {
 }
 
 impl<Chunk: Message> ChunkReceiver<Chunk> {
-    /// Tells the caller that the handler has started.
-    pub(super) fn open(call: CallContext) -> Self {
+    /// Tells the caller that the handler has started, unless the first chunk cannot be decoded.
+    ///
+    /// That chunk was admitted as part of the request, above the streams' mark. If such chunks
+    /// waited to be decoded, they could hold the very room that they wait for.
+    pub(super) fn open(call: &CallContext) -> Result<Self, Failure> {
         let (budget, upload) = (call.budget(), upload_of(&call.0));
-        let first_chunk = lock(&upload.first_chunk).take();
+        let first_bytes = lock(&upload.first_chunk).take();
+        let first_chunk = first_bytes.map(|bytes| decode(call, &budget, &bytes, None)).transpose();
+        let first_chunk = first_chunk.map_err(|error| undecodable(call, &error))?;
         let state = if upload.terms.has_ended {
             State::Ended
         } else {
@@ -57,13 +63,11 @@ impl<Chunk: Message> ChunkReceiver<Chunk> {
             call.0.connection.update(|connection| connection.open_intake(now(), key, &budget));
             State::Open(RoomWait::default())
         };
-        Self { call, budget, first_chunk, undecoded: None, state, chunk: PhantomData }
+        Ok(Self { call: call.clone(), budget, first_chunk, undecoded: None, state })
     }
 
     fn poll_bytes(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Failure>> {
-        let (None, State::Open(room_wait)) = (&self.first_chunk, &mut self.state) else {
-            return Poll::Ready(Ok(self.first_chunk.take()));
-        };
+        let State::Open(room_wait) = &mut self.state else { return Poll::Ready(Ok(None)) };
         let (call, priority) = (&self.call.0, self.call.0.sending.terms.priority);
         let begin = |bytes| Waiter::new(&self.budget, bytes, priority, Purpose::Chunk);
         let read = ready!(call.connection.poll_read(cx, call.sending.key, room_wait, begin));
@@ -93,6 +97,9 @@ impl<Chunk: Message> ChunkReceiver<Chunk> {
         &mut self,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Option<Charged<Chunk>>, Failure>> {
+        if let Some(chunk) = self.first_chunk.take() {
+            return Poll::Ready(Ok(Some(chunk)));
+        }
         let error = loop {
             let (bytes, room) = if let Some(undecoded) = &mut self.undecoded {
                 let CallState { connection, sending, .. } = &*self.call.0;
@@ -109,31 +116,15 @@ impl<Chunk: Message> ChunkReceiver<Chunk> {
                 (bytes, None)
             };
             self.undecoded = None;
-            match self.decode(&bytes, room).map_err(|error| UndecodedChunk::new(bytes, error)) {
+            let decoded = decode(&self.call, &self.budget, &bytes, room);
+            match decoded.map_err(|error| UndecodedChunk::new(bytes, error)) {
                 Ok(chunk) => return Poll::Ready(Ok(Some(chunk))),
                 Err(Ok(undecoded)) => self.undecoded = Some(undecoded),
                 Err(Err(error)) => break error,
             }
         };
         self.undecoded = None;
-        let what = format_args!("a chunk of {:?}", self.call.action());
-        Poll::Ready(Err(self.fail_call(Failure::undecodable(what, &error))))
-    }
-
-    fn decode(
-        &self,
-        bytes: &Bytes,
-        room: Option<Reservation>,
-    ) -> Result<Charged<Chunk>, DecodeError> {
-        let CallState { connection, sending, .. } = &*self.call.0;
-        Reader::new(bytes, self.call.peer().versions(), Some(&self.budget))
-            .received(
-                connection.config.max_depth,
-                sending.terms.admission,
-                bytes.len() + MESSAGE_BYTES,
-            )
-            .with_room(room)
-            .finish()
+        Poll::Ready(Err(self.fail_call(undecodable(&self.call, &error))))
     }
 }
 
@@ -176,6 +167,23 @@ impl<Chunk> fmt::Debug for ChunkReceiver<Chunk> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("ChunkReceiver").field(&self.call).finish()
     }
+}
+
+fn decode<Chunk: Message>(
+    call: &CallContext,
+    budget: &Breaker,
+    bytes: &Bytes,
+    room: Option<Reservation>,
+) -> Result<Charged<Chunk>, DecodeError> {
+    let CallState { connection, sending, .. } = &*call.0;
+    Reader::new(bytes, call.peer().versions(), Some(budget))
+        .received(connection.config.max_depth, sending.terms.admission, bytes.len() + MESSAGE_BYTES)
+        .with_room(room)
+        .finish()
+}
+
+fn undecodable(call: &CallContext, error: &DecodeError) -> Failure {
+    Failure::undecodable(format_args!("a chunk of {:?}", call.action()), error)
 }
 
 fn upload_of(call: &CallState) -> &UploadState {

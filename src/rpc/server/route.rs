@@ -116,13 +116,31 @@ impl Route {
         Reply: Message,
         F: Future<Output = Result<Reply, Failure>> + Send + 'static,
     {
+        let handler = move |request, (), call| handler(request, call);
+        Self::with_chunks((action, signature), estimate, |_| Ok(()), handler)
+    }
+
+    /// `open_chunks` makes the handler's end of the caller's stream, or refuses the call.
+    pub(super) fn with_chunks<Request, Chunks, Reply, F>(
+        (action, signature): (Declaration, Signature),
+        estimate: Arc<Estimate>,
+        open_chunks: impl Fn(&CallContext) -> Result<Chunks, Failure> + Send + Sync + 'static,
+        handler: impl Fn(Request, Chunks, CallContext) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        Request: Message,
+        Reply: Message,
+        F: Future<Output = Result<Reply, Failure>> + Send + 'static,
+    {
         let start = move |call: &CallContext, body: &Body| {
             let request = decode_request(call, body)?;
             charge_for_future(call, body, size_of::<F>())?;
+            let chunks = open_chunks(call)?;
             let versions = call.peer().versions();
             let encode = move |reply: Result<Reply, Failure>| encode_reply(&reply?, versions);
             // Allocated first, so that the future is made in its place and not copied there.
-            let running = Box::write(Box::new_uninit(), handler(request, call.clone()).map(encode));
+            let running =
+                Box::write(Box::new_uninit(), handler(request, chunks, call.clone()).map(encode));
             Ok(Box::into_pin(running) as HandlerFuture)
         };
         Self { action, signature, estimate, start: Box::new(start) }
