@@ -206,3 +206,40 @@ async fn an_answer_is_kept_if_its_missing_hits_cannot_matter_and_no_copy_stands_
     let results = struck(search, 1.0, nodes.network.node("dies").crash()).await;
     assert_eq!(results.total().value(), 7000);
 }
+
+/// The hits that "dies" holds back do not matter, which is known before its copy has answered.
+#[tokio::test(start_paused = true)]
+async fn a_node_that_is_lost_between_the_rounds_is_not_fetched_from_if_another_query_can_stand_in()
+{
+    for has_copy in [true, false] {
+        let (mut nodes, engine) = (Nodes::new(), holding([(1, 995..2000)]).taking(0.005));
+        nodes.add("best", holding([(0, 0..995)]));
+        nodes.add("dies", engine.clone());
+        nodes.add("copy", engine.clone());
+        nodes.add("slow", holding([(2, 0..0)]).taking(1.0));
+        nodes.network.link("best", COORDINATOR).set_shape(Shape::default().delay(secs(0.002)));
+        let copies: &[&str] = if has_copy { &["dies", "copy"] } else { &["dies"] };
+        let search = nodes.search(&[&["best"], copies, &["slow"]]).skip(990);
+        let results = match has_copy {
+            true => struck(search, 0.5, nodes.network.node("dies").crash()).await,
+            false => struck(search, 0.5, nodes.restart("dies", engine)).await,
+        };
+        assert_eq!(ids(&results), Vec::from_iter(990..1000));
+        results.fetch(()).collect().await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_partial_deep_page_does_not_wait_for_a_copy_that_is_known_to_be_down() {
+    let mut nodes = Nodes::new();
+    nodes.add("dies", holding([(0, 0..1000)]));
+    nodes.add("down", holding([(0, 0..1000)]));
+    nodes.add("slow", holding([(1, 5000..5010)]).taking(1.0));
+    nodes.network.node("down").freeze();
+    nodes.client.remote("down").connect().await.unwrap_err();
+    sleep(secs(2.0)).await;
+    let search = nodes.search(&[&["dies", "down"], &["slow"]]).allow_partial(true).skip(990);
+    let started = Instant::now();
+    let results = struck(search, 0.5, nodes.network.node("dies").crash()).await;
+    assert!(started.elapsed() < secs(1.5), "{}", story(results.attempts()));
+}

@@ -101,6 +101,15 @@ async fn a_blocking_shard_that_was_given_up_leaves_the_healthy_ones_their_turn()
     drop(blocker);
 }
 
+#[tokio::test]
+async fn a_blocking_shard_whose_query_was_cancelled_keeps_its_turn_only_for_a_while() {
+    let (nodes, blocker) = troubled_node();
+    let deepest = |shards| nodes.search(&[&["a"][..]; 3][..shards]).size(usize::MAX);
+    assert_eq!(deepest(3).timeout(secs(0.5)).await.unwrap_err().code(), Code::TIMED_OUT);
+    deepest(1).timeout(secs(10.0)).await.unwrap();
+    drop(blocker);
+}
+
 #[tokio::test(start_paused = true)]
 async fn queries_of_many_lists_take_turns_even_if_they_want_no_hits() {
     const SHARDS: u32 = 200;

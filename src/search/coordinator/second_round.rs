@@ -157,8 +157,12 @@ impl SecondRound {
         let ranks_left = ranks_left(ranker, lasts, taken.map(|(&id, _)| first_hits(id)));
 
         // Each answer's hits may be what makes the others' needless, so all are merged together.
+        // One whose second round has failed is the last resort, since its node may be gone, and its
+        // contexts with it. It waits for the queries that may replace it.
+        let has_failed = |&(id, _): &(_, _)| matches!(self.unmerged[&id].state, State::Failed);
+        let may_merge = progress.is_first_round_finished || !ranks_left.iter().any(has_failed);
         let mut decisions = Vec::new();
-        if !ranks_left.is_empty() && ranks_left.iter().all(|&(_, left)| left == 0) {
+        if may_merge && !ranks_left.is_empty() && ranks_left.iter().all(|&(_, left)| left == 0) {
             decisions.extend(ranks_left.iter().map(|&(id, _)| (id, Decision::Merge)));
             return decisions;
         }

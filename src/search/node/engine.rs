@@ -81,8 +81,8 @@ pub(super) struct QueryJob<Q> {
     pub cutoff: Option<Instant>,
     /// After this time no hits are held back, since the search may have no time for a second round.
     pub hold_back_until: Option<Instant>,
-    /// The query's turn. It is kept here so that it lasts until the blocking work of a cancelled
-    /// query has really ended.
+    /// The query's turn. It is kept here so that it lasts for a while as the blocking work of a
+    /// cancelled query goes on.
     pub turn: Mutex<Option<Turn>>,
 }
 

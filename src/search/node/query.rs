@@ -3,7 +3,8 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::runtime::Handle;
+use tokio::time::{Instant, sleep};
 use tokio_util::task::TaskTracker;
 
 use super::blocking::off_thread;
@@ -35,6 +36,10 @@ const LONGEST_MARGIN: Duration = Duration::from_secs(2);
 /// By default, the hits of running queries may take a quarter of the budget.
 const QUERY_BUDGET_DIVISOR: usize = 4;
 
+/// How long a cancelled query keeps its turn while its blocking work goes on. Most work ends within
+/// that time, and work that hangs must not keep the healthy shards from their turns.
+const CANCELLED_TURN_TIME: Duration = Duration::from_secs(1);
+
 /// Answers a query. `searches` tracks the searches of the query's server, which its drain waits
 /// for.
 pub(super) async fn answer<E: Engine>(
@@ -56,6 +61,7 @@ pub(super) async fn answer<E: Engine>(
     let snapshots = opened.iter().map(|open| Some(open.as_ref()?.context.clone() as _)).collect();
     let job = Arc::new(QueryJob { request, snapshots, call, cutoff, hold_back_until, turn });
     let QueryJob { request, call, .. } = &*job;
+    let _end_of_turn = TurnDeadline(job.clone());
 
     let results = query_shards(&*node.engine, &job).await?;
     let lists = results.iter().flatten().flat_map(|result| &result.lists.made);
@@ -89,6 +95,23 @@ pub(super) async fn answer<E: Engine>(
     // The turn must end now, because an engine may keep the job alive in a context.
     drop(lock(&job.turn).take());
     Ok(response)
+}
+
+/// Ends a query's turn [`CANCELLED_TURN_TIME`] after it is dropped, unless the turn has ended by then.
+struct TurnDeadline<Q: Query>(Arc<QueryJob<Q>>);
+
+impl<Q: Query> Drop for TurnDeadline<Q> {
+    fn drop(&mut self) {
+        if lock(&self.0.turn).is_some()
+            && let Ok(runtime) = Handle::try_current()
+        {
+            let job = Arc::downgrade(&self.0);
+            runtime.spawn(async move {
+                sleep(CANCELLED_TURN_TIME).await;
+                drop(job.upgrade().and_then(|job| lock(&job.turn).take()));
+            });
+        }
+    }
 }
 
 /// Answers a second round, once: what is not asked for then is dropped.

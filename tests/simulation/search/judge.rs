@@ -160,6 +160,7 @@ impl Judge<'_> {
             self.violate(Violation::WrongData, format_args!("{got:?} without {missing:?}"));
         }
         self.check_lost(results.missing(), results.attempts());
+        self.check_last_resorts(results.attempts());
         for attempt in results.attempts() {
             match attempt.outcome() {
                 AttemptOutcome::Answered if attempt.is_second_round() => {
@@ -241,6 +242,34 @@ impl Judge<'_> {
             if is_wasted || attempt.failed_shards().any(is_asked_again) {
                 let story = Vec::from_iter(attempts.iter().map(Attempt::to_string));
                 self.violate(Violation::HealthyCopyUnused, format_args!("{attempt}: {story:#?}"));
+            }
+        }
+    }
+
+    /// An answer whose second round has failed may be of a node that is gone, which a fetch would find.
+    /// So it is not used in place of a query that is still under way.
+    fn check_last_resorts(&self, attempts: &[Attempt]) {
+        let ended = |it: &Attempt| it.started() + it.elapsed();
+        let (seconds, queries): (Vec<_>, Vec<_>) =
+            attempts.iter().partition(|it| it.is_second_round());
+        for failed in seconds.iter().filter(|it| matches!(it.outcome(), AttemptOutcome::Failed(_)))
+        {
+            let on_its_shards = || queries.iter().filter(|it| share_a_shard(it, failed));
+            let is_used = on_its_shards().any(|it| {
+                it.node() == failed.node()
+                    && ended(it) <= failed.started()
+                    && matches!(it.outcome(), AttemptOutcome::Answered)
+                    && it.shards().eq(failed.shards())
+            });
+            let was_cut_off = on_its_shards().any(|it| {
+                it.started() >= ended(failed) && matches!(it.outcome(), AttemptOutcome::Cancelled)
+            });
+            let was_replaced = on_its_shards().any(|it| {
+                it.started() >= ended(failed) && matches!(it.outcome(), AttemptOutcome::Unused)
+            });
+            if is_used && was_cut_off && !was_replaced {
+                let story = Vec::from_iter(attempts.iter().map(Attempt::to_string));
+                self.violate(Violation::HealthyCopyUnused, format_args!("{failed}: {story:#?}"));
             }
         }
     }

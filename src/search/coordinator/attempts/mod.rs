@@ -18,12 +18,14 @@
 //!
 //! In a deep page, an answered attempt can be [`reopened`] for its second round.
 
+mod nodes_down;
 mod reopened;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use self::nodes_down::optional_from;
 use self::reopened::FirstRound;
 use super::Shard;
 use super::copies::{Copies, CopyState};
@@ -36,11 +38,6 @@ use crate::search::router::{InFlight, Verdict};
 use crate::search::timing::overdue_after;
 use crate::search::{Attempt, AttemptOutcome, ShardFailure};
 use crate::util::after;
-
-/// A failed dial this old says little about its node. A partial search then waits [`REDIAL_GRACE`]
-/// for the new dial, or the first search after a pause would lack a node that has long been back.
-const STALE_DIAL_AGE: Duration = Duration::from_secs(10);
-const REDIAL_GRACE: Duration = Duration::from_millis(100);
 
 /// A backup that the router refuses is offered again no sooner than this, so the timer cannot spin.
 const MIN_BACKUP_RETRY: Duration = Duration::from_millis(1);
@@ -460,40 +457,14 @@ impl Attempts {
                 self.nodes.hedge_delay().map_or(part, |it| it.saturating_mul(size_factor).min(part))
             }
         };
-        let optional = failed_dial.filter(|_| self.allows_partial);
         Timers {
             late: after(now, delay),
             backup: (spare_copies > 0).then(|| after(now, delay)),
             overdue: after(now, part),
-            optional: optional
-                .map(|dial| if dial.age < STALE_DIAL_AGE { now } else { now + REDIAL_GRACE }),
+            optional: failed_dial
+                .filter(|_| self.allows_partial)
+                .map(|dial| optional_from(now, &dial)),
         }
-    }
-
-    /// When a partial search stops waiting. There is such a time only if some shard is answered,
-    /// and every running attempt is on a node that was down.
-    fn give_up_time(&self) -> Option<Instant> {
-        let mut from = None;
-        for timers in self.running.values() {
-            from = from.max(Some(timers.optional?));
-        }
-        let is_answered = |shard: &TrackedShard| matches!(shard.state, ShardState::Answered(_));
-        from.filter(|_| self.shards.iter().any(is_answered))
-    }
-
-    fn give_up_on_nodes_down(&mut self, now: Instant) {
-        let mut failed = Vec::new();
-        for id in Vec::from_iter(self.running.keys().copied()) {
-            match self.nodes.failed_dial(self.node_of(id)) {
-                Some(dial) => {
-                    self.fail(now, id, CopyState::Unreachable, dial.failure);
-                    self.steps.push_back(Step::Discard(id));
-                    failed.push(id);
-                }
-                None => drop(self.running.entry(id).and_modify(|timers| timers.optional = None)),
-            }
-        }
-        self.propagate(now, failed);
     }
 
     fn fail(&mut self, now: Instant, id: AttemptId, copy_state: CopyState, failure: Failure) {
