@@ -44,7 +44,7 @@ const DEFAULT_READ_AHEAD_BYTES: usize = 2 << 20;
 /// It is always ready, and dials when it is first used. A call has no deadline but its
 /// `grpc-timeout`, though a stream that nobody reads ends after
 /// [`credit_timeout`](shardwire::Config::credit_timeout). The status for a failure of the transport has that [`Failure`] as its source.
-/// Dropping a response before its end cancels the call.
+/// Dropping a response before its status has arrived cancels the call.
 #[derive(Clone, Debug)]
 pub struct Channel {
     remote: Remote,
@@ -56,6 +56,9 @@ pub struct Channel {
 
 impl Channel {
     /// A channel to a node that [serves](crate::serve) gRPC methods.
+    ///
+    /// Make it within a tokio runtime if it is to be called from threads that have none. Otherwise
+    /// such a call panics.
     pub fn new(remote: Remote) -> Self {
         Self {
             remote,
@@ -75,6 +78,9 @@ impl Channel {
     /// How much of a response is read ahead of its user while the request is still being sent. A
     /// client that sends everything before it reads stands still beyond that. No budget counts these
     /// bytes, and a slow reader can have twice as many. The default is 2 MiB.
+    ///
+    /// Once the request has ended, only a response's first 128 KiB are read ahead, or this many if
+    /// that is less. The rest waits in the stream's [window](shardwire::Config::window_bytes).
     #[must_use]
     pub fn read_ahead_bytes(self, read_ahead_bytes: usize) -> Self {
         Self { read_ahead_bytes, ..self }
@@ -131,9 +137,9 @@ impl Service<Request<Body>> for Channel {
                 aftermath.sending = Some(tokio::spawn(body.send_rest(sink)));
             }
             let response = ResponseBody::open(answers, aftermath).await?;
-            Ok(response.map(|body| match body.is_request_open() {
-                true => Body::new(ReadAhead::start(body, read_ahead_bytes)),
-                false => Body::new(body),
+            Ok(response.map(|body| match body.is_whole() {
+                true => Body::new(body),
+                false => Body::new(ReadAhead::start(body, read_ahead_bytes)),
             }))
         });
         Box::pin(poll_fn(move |cx| {

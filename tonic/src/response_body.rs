@@ -70,6 +70,11 @@ impl ResponseBody {
         Ok(response)
     }
 
+    /// Whether all of the response has arrived.
+    pub(crate) fn is_whole(&self) -> bool {
+        self.answers.is_none()
+    }
+
     /// Whether the request is still being sent.
     pub(crate) fn is_request_open(&self) -> bool {
         self.aftermath.sending.as_ref().is_some_and(|sending| !sending.is_finished())

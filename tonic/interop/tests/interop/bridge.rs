@@ -98,7 +98,8 @@ async fn messages_and_streams_larger_than_both_budgets_pass_under_credit() {
         .inspect(move |_| *counted.lock().unwrap() += 1);
     let answers = link.grpc.duplex(asks).await.unwrap().into_inner();
     sleep(Duration::from_secs(5)).await;
-    assert!(*made.lock().unwrap() < 30, "{made:?}");
+    // The read-ahead takes 21 of them, and the windows of both budgets about ten.
+    assert!(*made.lock().unwrap() < 40, "{made:?}");
     assert_eq!(lengths(answers).await.unwrap(), [100_000; 300]);
     link.assert_idle().await;
 }

@@ -4,11 +4,14 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake};
 use std::time::Duration;
 
-use futures_util::stream;
+use futures_util::{StreamExt, stream};
 use shardwire::breaker::Breaker;
 use shardwire::wire::Raw;
 use shardwire::{Bytes, Client, Config, DuplexAction, Failure, Remote, Server, ServerBuilder};
+use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
+use tonic::codegen::BoxStream;
+use tonic::service::Routes;
 use tonic::{Code, Request, Response, Status, Streaming};
 
 use crate::support::*;
@@ -251,7 +254,7 @@ async fn a_request_stream_that_was_read_to_its_end_and_is_kept_is_no_running_cal
 async fn a_client_that_reads_only_after_it_has_sent_all_does_not_stand_still() {
     for (count, request_bytes, answer_bytes) in [(1000, 10_000, 1), (1500, 2000, 1000)] {
         let mut link = Simulated::start(plain(), Config::default()).await;
-        let (sender, mut receiver) = tokio::sync::mpsc::channel(1);
+        let (sender, mut receiver) = mpsc::channel(1);
         let asks = stream::poll_fn(move |cx| receiver.poll_recv(cx));
         let answers = link.grpc.duplex(asks).await.unwrap().into_inner();
         for _ in 0..count {
@@ -272,5 +275,39 @@ async fn a_burst_of_large_responses_waits_for_a_hard_send_budget() {
     for answer_bytes in [10_000, 300_000] {
         let call = async |_| link.grpc.clone().unary(ask(0, &[answer_bytes])).await;
         futures_util::future::try_join_all((0..64).map(call)).await.unwrap();
+    }
+}
+
+/// Each unary call puts its payload into the stream that was opened last, as a write does to a watch.
+#[derive(Default)]
+struct Watched(Mutex<Option<mpsc::Sender<Result<Answer, Status>>>>);
+
+#[tonic::async_trait]
+impl Tested for Watched {
+    async fn scatter(&self, _: Request<Ask>) -> Result<Response<BoxStream<Answer>>, Status> {
+        let (events, mut receiver) = mpsc::channel(16);
+        *self.0.lock().unwrap() = Some(events);
+        Ok(Response::new(stream::poll_fn(move |cx| receiver.poll_recv(cx)).boxed()))
+    }
+
+    async fn unary(&self, write: Request<Ask>) -> Result<Response<Answer>, Status> {
+        let events = self.0.lock().unwrap().clone().unwrap();
+        events.send(Ok(Answer { payload: write.into_inner().payload })).await.unwrap();
+        Ok(Response::new(Answer::default()))
+    }
+}
+
+#[tokio::test]
+async fn a_stream_that_is_read_only_later_does_not_hold_up_its_producer() {
+    for (count, event_bytes) in [(1000, 10), (80, 10_000)] {
+        let routes = Routes::new(TestedServer::new(Watched::default()));
+        let mut client = TestedClient::new(Transport::Shardwire.connect(routes).await);
+        let events = client.scatter(ask(0, &[])).await.unwrap().into_inner();
+        for _ in 0..count {
+            let write = client.unary(ask(event_bytes, &[]));
+            timeout(LONG, write).await.expect("it stands still").unwrap();
+        }
+        let lengths = events.take(count).map(|event| event.unwrap().payload.len());
+        assert_eq!(lengths.collect::<Vec<_>>().await, vec![event_bytes; count]);
     }
 }
