@@ -212,3 +212,19 @@ async fn an_observer_learns_whose_call_a_later_interceptor_refused() {
     settle().await;
     assert_eq!(*heard.lock().unwrap(), [Some("a")]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_observer_has_the_extensions_of_a_call_whose_interceptor_has_panicked() {
+    let heard = Arc::new(Mutex::new(Vec::new()));
+    let noted = heard.clone();
+    let server = service(Config::default())
+        .intercept(|call| {
+            call.insert_extension(7_u8);
+            panic!("the interceptor has a bug")
+        })
+        .observe(move |call| noted.lock().unwrap().push(call.extension::<u8>().copied()));
+    let link = Link::simulated(server, Config::default());
+    assert_eq!(link.node.call(BYTES, 1).await.unwrap_err().code(), Code::INTERNAL);
+    settle().await;
+    assert_eq!(*heard.lock().unwrap(), [Some(7)]);
+}

@@ -230,3 +230,10 @@ fn a_call_that_moves_to_another_runtime_keeps_its_timeout() {
     let end = runtime().block_on(async { timeout(Duration::from_secs(20), call).await });
     assert_eq!(end.expect("it hangs").unwrap_err().code(), Code::TIMED_OUT);
 }
+
+#[tokio::test]
+async fn an_address_that_is_a_url_is_named_as_the_cause() {
+    let node = shardwire::Client::new(Config::default()).unwrap().remote("http://127.0.0.1:1");
+    let failure = node.connect().await.unwrap_err().to_string();
+    assert!(failure.contains("it is a URL; write the address as HOST:PORT"), "{failure}");
+}

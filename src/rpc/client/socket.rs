@@ -19,6 +19,9 @@ pub(super) async fn open(address: &str) -> io::Result<Box<dyn Io>> {
     if let Some(path) = address.strip_prefix("unix:") {
         return Ok(Box::new(tokio::net::UnixStream::connect(path).await?));
     }
+    if address.contains("://") {
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is a URL"));
+    }
     let attempts: Vec<_> = lookup_host(address).await?.map(TcpStream::connect).collect();
     Ok(Box::new(first_to_succeed(attempts).await?))
 }

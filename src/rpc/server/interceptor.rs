@@ -1,6 +1,7 @@
 //! What a server's interceptors see of a call, and can add to it.
 
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::Duration;
 
 use tracing::Span;
@@ -82,15 +83,17 @@ pub(super) fn intercept(
     spans: &mut Vec<Span>,
 ) -> Result<(), Failure> {
     let mut incoming = IncomingCall { call, extensions: Extensions::default(), spans };
-    let verdict = interceptors.iter().try_for_each(|interceptor| {
-        let earlier = incoming.spans.clone();
-        within(&earlier, || interceptor(&mut incoming))
-    });
-    // Observers see the extensions of a call that was refused, too.
+    let verdict = catch_unwind(AssertUnwindSafe(|| {
+        interceptors.iter().try_for_each(|interceptor| {
+            let earlier = incoming.spans.clone();
+            within(&earlier, || interceptor(&mut incoming))
+        })
+    }));
+    // Observers see the extensions even of a call that was refused, or whose interceptor panicked.
     if let Some(extras) = &call.0.extras {
         extras.extensions.get_or_init(|| incoming.extensions);
     }
-    verdict
+    verdict.unwrap_or_else(|panic| resume_unwind(panic))
 }
 
 pub(super) fn within<T>(spans: &[Span], work: impl FnOnce() -> T) -> T {

@@ -78,6 +78,7 @@ impl Server {
     }
 
     /// Serves TCP connections in the background, and returns the address with its real port.
+    /// That goes on until [`drain`](Self::drain) or [`abort`](Self::abort), even if this is dropped.
     ///
     /// A server may listen on several addresses. Without TLS, anyone who reaches one is trusted.
     ///
