@@ -68,7 +68,8 @@ fn identity(
     let Some((chain, key)) = options.tls_cert.as_ref().zip(options.tls_key.as_ref()) else {
         return Ok(None);
     };
-    let unreadable = || format!("cannot read a private key in PEM from {}", key.display());
+    let unreadable =
+        || format!("cannot read an unencrypted private key in PEM from {}", key.display());
     let chain = certificates(chain)?;
     let pem = read_pem(key).with_context(unreadable)?;
     Ok(Some((chain, PrivateKeyDer::from_pem_slice(pem.as_bytes()).with_context(unreadable)?)))
@@ -89,7 +90,11 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let pem = read_pem(path).with_context(unreadable)?;
     let all: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect();
     let all = all.with_context(unreadable)?;
-    ensure!(!all.is_empty(), "{} has no certificate; it must be PEM", path.display());
+    ensure!(
+        !all.is_empty(),
+        "{} has no certificate; it must be PEM, in UTF-8 and not indented",
+        path.display()
+    );
     Ok(all)
 }
 

@@ -1,24 +1,40 @@
 //! Sums up a shard's ids and sources, so that copies can be compared whatever their segments.
 
-use std::path::Path;
-
+use anyhow::anyhow;
 use sha2::{Digest as _, Sha256};
 use shardwire::{CallContext, Code, Failure};
 use tantivy::schema::Value;
 use tantivy::{Searcher, TantivyDocument};
 
-use super::shard::{ID, SOURCE};
+use super::shard::{ID, SOURCE, Shard};
 use super::{files, folder, index_failure, still_wanted};
 use crate::protocol::Digest;
 
-/// Sums up what is on the disk now. Fails for a shard with a damaged file, even if its ids and
-/// sources can still be read.
-pub fn of(served: &Searcher, path: &Path, call: &CallContext) -> Result<Digest, Failure> {
-    let reopened = folder::stored_copy_id(path).and_then(|_| files::reopen(served, path, call));
+/// Fails for a shard with a damaged file, even if its ids and sources can still be read, and for one
+/// whose disk does not have what the node serves.
+pub fn of(shard: &Shard, call: &CallContext) -> Result<Digest, Failure> {
+    let opened = folder::stored_copy_id(&shard.folder)
+        .and_then(|_| files::check_contents(shard.snapshot().index(), &shard.folder, call))
+        .and_then(|()| shard.served_and_stored());
     // A check that was cancelled says nothing about the files.
     still_wanted(call)?;
-    let snapshot =
-        reopened.map_err(|error| Failure::temporary(Code::INTERNAL, format!("{error:#}")))?;
+    let (served, stored) = opened.map_err(damaged)?;
+    let digest = sum_up(&stored, call)?;
+    // A merge gives the disk other segments, with the same documents.
+    if served.generation().segments() != stored.generation().segments()
+        && sum_up(&served, call)? != digest
+    {
+        let cause = anyhow!("its disk has other documents than the node serves; {}", files::ADVICE);
+        return Err(damaged(cause));
+    }
+    Ok(digest)
+}
+
+pub fn damaged(error: anyhow::Error) -> Failure {
+    Failure::temporary(Code::INTERNAL, format!("{error:#}"))
+}
+
+fn sum_up(snapshot: &Searcher, call: &CallContext) -> Result<Digest, Failure> {
     let source = snapshot.schema().get_field(SOURCE).map_err(index_failure)?;
     let (mut sum, mut id) = (0_u128, Vec::new());
     for segment in snapshot.segment_readers() {

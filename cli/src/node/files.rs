@@ -13,11 +13,12 @@ use tantivy::directory::{FileSlice, META_LOCK};
 use tantivy::index::SegmentComponent::{
     Delete, FastFields, FieldNorms, Positions, Postings, Store, Terms,
 };
+use tantivy::schema::Schema;
 use tantivy::{Directory, Index, ReloadPolicy, Searcher, SegmentMeta};
 
 use super::still_wanted;
 
-const ADVICE: &str = "stop the node, and either replace the shard's folder with another copy's and \
+pub const ADVICE: &str = "stop the node, and either replace the shard's folder with another copy's and \
     delete the copy.json in it, or remove the folder and load again";
 
 /// How much is read between two looks at whether the check is still wanted. A footer fits in it.
@@ -31,26 +32,25 @@ pub fn check_present(index: &Index) -> Result<()> {
     present_segments(index).map(drop)
 }
 
-/// Opens the shard in `folder` as a restart would, since a running node goes on reading the files
-/// that it once opened. Fails if a file is missing or damaged, or if documents have been lost.
-pub fn reopen(served: &Searcher, folder: &Path, call: &CallContext) -> Result<Searcher> {
-    let segments = present_segments(served.index())?;
+/// Fails if a file in `folder` is missing or does not match its checksum. Each is opened anew, since
+/// a running node goes on reading the old one after a file has been replaced.
+pub fn check_contents(index: &Index, folder: &Path, call: &CallContext) -> Result<()> {
+    let segments = present_segments(index)?;
     for file in segments.iter().flat_map(files_of) {
         let is_intact = matches_checksum(&folder.join(&file), call)
             .with_context(|| format!("the file {} was not checked", file.display()))?;
         ensure!(is_intact, "the file {} is damaged; {ADVICE}", file.display());
     }
+    Ok(())
+}
+
+/// What a restart would serve from `folder`.
+pub fn reopen(folder: &Path, schema: &Schema) -> Result<Searcher> {
     let reader = Index::open_in_dir(folder)
         .and_then(|index| index.reader_builder().reload_policy(ReloadPolicy::Manual).try_into())
         .map_err(|error| anyhow!("a restart could not open it: {error}; {ADVICE}"))?;
-    let (stored, served) = (reader.searcher(), served.num_docs());
-    // A document is only ever added or replaced, so a later commit never has fewer.
-    ensure!(
-        stored.num_docs() >= served,
-        "the disk has only {} of the {served} documents that the node serves; {ADVICE}",
-        stored.num_docs()
-    );
-    Ok(stored)
+    ensure!(reader.searcher().schema() == schema, "the file meta.json is damaged; {ADVICE}");
+    Ok(reader.searcher())
 }
 
 /// Runs `open`, which reads a shard's files. Tantivy panics on some damaged ones.

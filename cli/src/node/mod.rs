@@ -43,6 +43,7 @@ const SHOWN_PARAMS_BYTES: usize = 64;
 pub struct Node {
     pub of: u32,
     pub mapping: Mapping,
+    data: PathBuf,
     shards: BTreeMap<u32, Shard>,
 }
 
@@ -64,7 +65,7 @@ impl Node {
             .build()?
             .install(|| numbers.par_iter().zip(&paths).map(open).collect::<anyhow::Result<_>>())?;
         stored::sync(data)?;
-        Ok(Self { of, mapping, shards })
+        Ok(Self { of, mapping, data: data.to_owned(), shards })
     }
 
     pub fn numbers(&self) -> Vec<u32> {
@@ -80,8 +81,8 @@ impl Node {
     }
 
     pub fn digest(&self, shard: u32, call: &CallContext) -> Result<Digest, Failure> {
-        let shard = self.shard(&shard.into())?;
-        digest::of(&shard.snapshot(), &shard.folder, call)
+        folder::open(&self.data, self.of, Some(self.mapping.clone())).map_err(digest::damaged)?;
+        digest::of(self.shard(&shard.into())?, call)
     }
 
     /// Ends the writers that have done nothing since this was last called.

@@ -70,6 +70,10 @@ fn unquote(bound: &mut UserInputBound) -> Result<(), &'static str> {
             );
         }
         *value = bare;
+    } else if value.rsplit_once('^').is_some_and(|(_, boost)| boost.parse::<f64>().is_ok()) {
+        return Err(
+            "a boost cannot follow a bound; write (tag:>=b)^2, or put the bound in single quotes",
+        );
     }
     Ok(())
 }

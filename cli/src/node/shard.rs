@@ -115,6 +115,12 @@ impl Shard {
         self.reader.searcher()
     }
 
+    /// What the node serves and what a restart would, with no page stored between the two.
+    pub fn served_and_stored(&self) -> anyhow::Result<(Searcher, Searcher)> {
+        let _writing = self.writing.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok((self.snapshot(), files::reopen(&self.folder, &self.schema)?))
+    }
+
     pub fn parse(&self, snapshot: &Searcher, text: &str) -> Result<ParsedQuery, Failure> {
         query::parse(&self.parser, snapshot, text)
     }

@@ -89,7 +89,11 @@ fn verify_fails_for_what_would_stop_the_next_start() {
     let key = b"\"index_format_version\":";
     let at = unknown_format.windows(key.len()).rposition(|found| found == key).unwrap();
     unknown_format[at + key.len()] = b'1';
+    let other_schema =
+        fs::read_to_string(shard.join("meta.json")).unwrap().replace("_text", "_next");
     for (path, damaged, cause) in [
+        (shard.join("meta.json"), other_schema.into_bytes(), "meta.json is damaged"),
+        (shard.join("../shardwire.json"), Vec::new(), "shardwire.json is damaged"),
         (postings, unknown_format, ".idx is damaged"),
         (shard.join(".managed.json"), b"[".to_vec(), ".managed.json"),
         (shard.join("copy.json"), Vec::new(), "copy.json is damaged"),
@@ -106,11 +110,12 @@ fn verify_fails_for_what_would_stop_the_next_start() {
 fn verify_fails_if_the_disk_has_gone_back_to_an_earlier_commit() {
     let cluster = Cluster::start(&[ONE_SHARD]);
     let commit = cluster.folder.path().join("0/shard-0/meta.json");
-    cluster.fill("a.txt", "red fox\n");
+    cluster.fill("a.txt", "red fox\nbrown bear\n");
     let earlier = fs::read(&commit).unwrap();
-    cluster.fill("b.txt", "grey wolf\n");
+    // This replaces the first line's document, so the number of documents stays the same.
+    cluster.fill("a.txt", "grey wolf\n");
     fs::write(commit, earlier).unwrap();
-    cluster.verify().assert_fails(1, &["only 1 of the 2 documents"]);
+    cluster.verify().assert_fails(1, &["other documents than the node serves"]);
 }
 
 #[test]
