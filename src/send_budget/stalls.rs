@@ -84,16 +84,14 @@ impl Books {
 
     /// Grants one stalled claim beyond the budget. Requests have filled a budget that both
     /// directions share, and they leave it only by running. If another holding is uncharged
-    /// already, only a call that has not started is let through, and its claim is written off. A
-    /// handler that has asked for room relies on having it, so it waits until it can be the
-    /// uncharged one.
+    /// already, a call is let through only if it has not started, and if its answer will find room
+    /// once its request is gone. Its claim is written off. Any other waits until it can be the
+    /// uncharged one, since its answer would be dropped.
     fn let_one_through(&mut self) {
         let is_only_uncharged = self.uncharged_holdings == 0;
-        let has_started =
-            |holding_id| self.holdings[&holding_id].stage == Stage::Waiting { unstarted_bytes: 0 };
-        let first = self
-            .stalled_flows()
-            .find(|&(holding_id, _)| is_only_uncharged || !has_started(holding_id));
+        let first = self.stalled_flows().find(|&(holding_id, _)| {
+            is_only_uncharged || self.fits_once_started(&self.holdings[&holding_id])
+        });
         if let Some((holding_id, flow)) = first {
             self.grant(holding_id, flow, |claim| {
                 claim.counting =

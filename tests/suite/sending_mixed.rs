@@ -229,3 +229,18 @@ async fn calls_that_wait_for_room_count_against_their_tenant() {
     sleep(ms(100)).await;
     assert!(link.server.budget().used() < 2 * MIB, "{}", link.server.budget().used());
 }
+
+#[tokio::test(start_paused = true)]
+async fn answers_that_requests_leave_no_room_for_go_one_by_one_and_none_is_dropped() {
+    for (held_bytes, answer_bytes) in [(1400 * KIB, 5 * MIB), (2 * MIB, 2 * MIB)] {
+        let declared = Action::<(), Bytes>::new("declared").large_answers(answer_bytes);
+        let server = node(one_number(4 * MIB))
+            .handle(declared, move |(), _| async move { Ok(bytes(answer_bytes)) });
+        let link = Link::simulated(server, Config::default());
+        link.to_client().set_shape(Shape::default().rate(MIB as u64));
+        let _held = link.server.budget().try_reserve(held_bytes).unwrap();
+        for answer in join_all((0..4).map(|_| link.node.call(declared, ()).into_future())).await {
+            assert_eq!(answer.unwrap().len(), answer_bytes);
+        }
+    }
+}
