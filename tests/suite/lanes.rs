@@ -125,6 +125,32 @@ async fn a_stream_that_has_been_overtaken_fails_although_later_chunks_are_decode
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_stream_that_a_tenant_has_overtaken_fails_although_its_chunks_are_decoded() {
+    let root = Breaker::new(8 * MIB);
+    let (tenant, _held) = (root.child("tenant", MIB), root.try_reserve(9 * MIB / 2).unwrap());
+    let server = serve(Config::default().budget(root))
+        .charge_to(move |call| (call.action() == "numbers").then(|| tenant.clone()));
+    let link = Link::simulated(server, Config::default());
+    for name in 0..8 {
+        tokio::spawn(put(caller(&link, name), (NUMBERS, SECOND), vec![1; 20_000], 1000));
+    }
+    sleep(2 * SECOND).await;
+    let stuck = put(link.node.clone(), (PLAIN, MOMENT), bytes(2 * MIB), 1);
+    let stuck = timeout(60 * SECOND, stuck).await.unwrap();
+    assert_eq!(stuck.unwrap_err().code(), Code::OVER_BUDGET);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_first_chunk_that_could_never_be_decoded_beside_its_request_is_too_large() {
+    const BOTH: UploadAction<Bytes, Vec<u64>, usize> = UploadAction::new("both");
+    let server =
+        serve(with_budget(4 * MIB)).handle_upload(BOTH, |_, chunks, _| work(MOMENT, chunks));
+    let link = Link::simulated(server, Config::default());
+    let upload = link.node.upload(BOTH, bytes(2 * MIB)).first_chunk(vec![1; 300_000]);
+    assert_eq!(upload.await.unwrap_err().code(), Code::TOO_LARGE);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_first_chunk_without_room_to_be_decoded_is_refused_and_never_waits() {
     let link = Link::simulated(serve(with_budget(4 * MIB)), Config::default());
     let upload = async |_| {

@@ -5,9 +5,9 @@ use std::task::Waker;
 use std::time::Instant;
 
 use super::{Purpose, Queue, QueuedWaiter, WaiterState, WantedRoom};
-use crate::breaker::Class;
 use crate::breaker::class::Category;
 use crate::breaker::ledger::Ledger;
+use crate::breaker::{Class, Priority};
 use crate::util::after;
 
 /// Each pass over the queue tries this many waiters of each [`Lane`], which bounds its work.
@@ -48,9 +48,10 @@ impl Queue {
     }
 
     /// A chunk that waits to be decoded has a late ticket, but got its own room before those who
-    /// still wait for theirs. So for them, serving it is the queue moving.
+    /// still wait for theirs. So for them, serving it is the queue moving. That does not hold for an
+    /// urgent one, which may have got its room out of turn.
     pub(super) fn note_if_decoded(&mut self, ledger: &Ledger, now: Instant, served: WantedRoom) {
-        if served.purpose == Purpose::Decoding {
+        if served.purpose == Purpose::Decoding && served.priority != Priority::Urgent {
             ledger.path(served.account).for_each(|budget| self.tickets.note_decoded(budget, now));
         }
     }

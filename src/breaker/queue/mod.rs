@@ -166,7 +166,7 @@ impl Queue {
     /// A stream has got room without waiting, and so has overtaken all who wait.
     pub(super) fn note_read_ahead(&mut self, ledger: &Ledger, account: AccountId, class: Class) {
         if !self.line.is_empty() && class.category() != Category::Urgent {
-            ledger.path(account).for_each(|budget| self.tickets.note_all_overtaken(budget));
+            self.tickets.note_overtaken(ledger.path(account), self.tickets.behind_all());
         }
     }
 
@@ -335,6 +335,7 @@ impl Queue {
                     let QueuedWaiter { want, contest, .. } = self.entries[&ticket];
                     if want.purpose != Purpose::Decoding {
                         self.tickets.note_served(contest, ticket);
+                        self.tickets.note_overtaken(ledger.path(want.account), ticket);
                     }
                     note_mark(ledger, want, status.earned_class);
                     let offered = WaiterState::Offered { until, category: Category::Received };

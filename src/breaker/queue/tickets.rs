@@ -68,14 +68,24 @@ impl Tickets {
     pub(super) fn note_served(&mut self, budget: AccountId, ticket: QueueTicket) {
         if let Some(contest) = self.contests.get_mut(&budget) {
             contest.served_rank = contest.served_rank.max(ticket.rank);
-            contest.overtaken_below = contest.overtaken_below.max(ticket);
         }
     }
 
-    pub(super) fn note_all_overtaken(&mut self, budget: AccountId) {
-        if let Some(contest) = self.contests.get_mut(&budget) {
-            let highest = QueueTicket { rank: self.highest_rank, serial: self.last_serial };
-            contest.overtaken_below = highest.successor();
+    /// A place behind every ticket that has been issued.
+    pub(super) fn behind_all(&self) -> QueueTicket {
+        QueueTicket { rank: self.highest_rank, serial: self.last_serial }.successor()
+    }
+
+    /// A stream at this place has got room in these budgets, before those ahead of it.
+    pub(super) fn note_overtaken(
+        &mut self,
+        budgets: impl Iterator<Item = AccountId>,
+        by: QueueTicket,
+    ) {
+        for budget in budgets {
+            if let Some(contest) = self.contests.get_mut(&budget) {
+                contest.overtaken_below = contest.overtaken_below.max(by);
+            }
         }
     }
 

@@ -11,8 +11,9 @@ use tokio::io::AsyncBufRead;
 
 use super::connection::ReadError;
 use super::context::{CallContext, CallState, UploadState, was_cancelled};
+use super::route::Body;
 use crate::breaker::waiter::{Purpose, Waiter};
-use crate::breaker::{Breaker, Charged, Reservation};
+use crate::breaker::{Breaker, Charged};
 use crate::connection::MESSAGE_BYTES;
 use crate::failure::Failure;
 use crate::rpc::byte_streams::ChunkReader;
@@ -51,10 +52,12 @@ impl<Chunk: Message> ChunkReceiver<Chunk> {
     ///
     /// That chunk was admitted as part of the request, above the streams' mark. If such chunks
     /// waited to be decoded, they could hold the very room that they wait for.
-    pub(super) fn open(call: &CallContext) -> Result<Self, Failure> {
+    pub(super) fn open(call: &CallContext, request: &Body) -> Result<Self, Failure> {
         let (budget, upload) = (call.budget(), upload_of(&call.0));
         let first_bytes = lock(&upload.first_chunk).take();
-        let first_chunk = first_bytes.map(|bytes| decode(call, &budget, &bytes, None)).transpose();
+        let first_chunk = first_bytes
+            .map(|bytes| reader(call, &budget, &bytes, request.held_bytes).finish())
+            .transpose();
         let first_chunk = first_chunk.map_err(|error| undecodable(call, &error))?;
         let state = if upload.terms.has_ended {
             State::Ended
@@ -116,7 +119,8 @@ impl<Chunk: Message> ChunkReceiver<Chunk> {
                 (bytes, None)
             };
             self.undecoded = None;
-            let decoded = decode(&self.call, &self.budget, &bytes, room);
+            let reader = reader(&self.call, &self.budget, &bytes, bytes.len() + MESSAGE_BYTES);
+            let decoded = reader.with_room(room).finish();
             match decoded.map_err(|error| UndecodedChunk::new(bytes, error)) {
                 Ok(chunk) => return Poll::Ready(Ok(Some(chunk))),
                 Err(Ok(undecoded)) => self.undecoded = Some(undecoded),
@@ -169,17 +173,16 @@ impl<Chunk> fmt::Debug for ChunkReceiver<Chunk> {
     }
 }
 
-fn decode<Chunk: Message>(
+/// `held_bytes` is what the call cannot do without while the chunk is decoded.
+fn reader<'a>(
     call: &CallContext,
-    budget: &Breaker,
-    bytes: &Bytes,
-    room: Option<Reservation>,
-) -> Result<Charged<Chunk>, DecodeError> {
+    budget: &'a Breaker,
+    bytes: &'a Bytes,
+    held_bytes: usize,
+) -> Reader<'a> {
     let CallState { connection, sending, .. } = &*call.0;
-    Reader::new(bytes, call.peer().versions(), Some(budget))
-        .received(connection.config.max_depth, sending.terms.admission, bytes.len() + MESSAGE_BYTES)
-        .with_room(room)
-        .finish()
+    let reader = Reader::new(bytes, call.peer().versions(), Some(budget));
+    reader.received(connection.config.max_depth, sending.terms.admission, held_bytes)
 }
 
 fn undecodable(call: &CallContext, error: &DecodeError) -> Failure {

@@ -117,14 +117,14 @@ impl Route {
         F: Future<Output = Result<Reply, Failure>> + Send + 'static,
     {
         let handler = move |request, (), call| handler(request, call);
-        Self::with_chunks((action, signature), estimate, |_| Ok(()), handler)
+        Self::with_chunks((action, signature), estimate, |_, _| Ok(()), handler)
     }
 
     /// `open_chunks` makes the handler's end of the caller's stream, or refuses the call.
     pub(super) fn with_chunks<Request, Chunks, Reply, F>(
         (action, signature): (Declaration, Signature),
         estimate: Arc<Estimate>,
-        open_chunks: impl Fn(&CallContext) -> Result<Chunks, Failure> + Send + Sync + 'static,
+        open_chunks: impl Fn(&CallContext, &Body) -> Result<Chunks, Failure> + Send + Sync + 'static,
         handler: impl Fn(Request, Chunks, CallContext) -> F + Send + Sync + 'static,
     ) -> Self
     where
@@ -135,7 +135,7 @@ impl Route {
         let start = move |call: &CallContext, body: &Body| {
             let request = decode_request(call, body)?;
             charge_for_future(call, body, size_of::<F>())?;
-            let chunks = open_chunks(call)?;
+            let chunks = open_chunks(call, body)?;
             let versions = call.peer().versions();
             let encode = move |reply: Result<Reply, Failure>| encode_reply(&reply?, versions);
             // Allocated first, so that the future is made in its place and not copied there.
