@@ -237,3 +237,15 @@ async fn an_address_that_is_a_url_is_named_as_the_cause() {
     let failure = node.connect().await.unwrap_err().to_string();
     assert!(failure.contains("it is a URL; write the address as HOST:PORT"), "{failure}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn closing_the_client_fails_a_call_that_is_still_dialling() {
+    let never = |_| std::future::pending::<std::io::Result<tokio::io::DuplexStream>>();
+    let client = shardwire::Client::builder(Config::default()).dialer(never).build().unwrap();
+    let call = tokio::spawn(client.remote("nowhere").call(BYTES, 1).into_future());
+    settle().await;
+    client.close().await;
+    let closed = tokio::time::Instant::now();
+    assert!(call.await.unwrap().unwrap_err().never_ran());
+    assert!(closed.elapsed().is_zero(), "{:?}", closed.elapsed());
+}

@@ -1,18 +1,19 @@
 //! One address: its connections, the dial that callers share, and the back-off.
 
 use std::mem;
+use std::pin::pin;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use futures_util::FutureExt;
-use futures_util::future::{self, BoxFuture, Either, ready};
+use futures_util::future::{self, BoxFuture, Either, ready, select};
 use tokio::runtime;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::connection::ConnectionHandle;
-use super::{Shared, dial};
+use super::{Shared, client_closed, dial};
 use crate::connection::{Config, ConnectionStatus};
 use crate::failure::{Code, Failure};
 use crate::rpc::io::lost;
@@ -197,7 +198,13 @@ impl Slot {
                 }
                 dial::connect(&shared, &self.address, &self.changed).await
             };
-            let dialled = disconnected.run_until_cancelled(Box::pin(dialling)).await;
+            let until_closed = async {
+                match select(Box::pin(dialling), pin!(shared.drivers.wait())).await {
+                    Either::Left((dialled, _)) => dialled,
+                    Either::Right(_) => Err(client_closed().with_never_ran(true)),
+                }
+            };
+            let dialled = disconnected.run_until_cancelled(until_closed).await;
             let mut state = lock(&self.state);
             let Some(dialled) = dialled.filter(|_| !disconnected.is_cancelled()) else {
                 return Err(self.was_disconnected().with_never_ran(true));
