@@ -69,7 +69,10 @@ impl FromStr for Cursor {
         let mut rest = match body.split_first() {
             _ if crc32fast::hash(body).to_be_bytes() != *checksum => return Err(damaged),
             Some((&FORMAT, rest)) => rest,
-            _ => return Err(CursorError("this cursor is of a later release; use that one")),
+            Some((&format, _)) if format > FORMAT => {
+                return Err(CursorError("this cursor is of a later release; use that one"));
+            }
+            _ => return Err(damaged),
         };
         let mut part = || take_bytes(&mut rest).map(Bytes::copy_from_slice).map_err(|_| damaged);
         let cursor = Self { key: part()?, shard: part()?.into(), doc: part()? };

@@ -243,3 +243,18 @@ async fn a_partial_deep_page_does_not_wait_for_a_copy_that_is_known_to_be_down()
     let results = struck(search, 0.5, nodes.network.node("dies").crash()).await;
     assert!(started.elapsed() < secs(1.5), "{}", story(results.attempts()));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_partial_deep_page_prefers_a_copy_of_one_shard_to_a_lost_nodes_answer_for_two() {
+    let mut nodes = Nodes::new();
+    nodes.add("best", holding([(0, 0..995)]));
+    nodes.add("dies", holding([(1, 995..2000), (2, 9000..9001)]));
+    nodes.add("copy", holding([(1, 995..2000)]));
+    nodes.add("slow", holding([(3, 0..0), (4, 0..0), (5, 0..0)]).taking(1.0));
+    let copies = [&[&["best"][..], &["dies", "copy"], &["dies"]][..], &[&["slow"][..]; 3]].concat();
+    let search = nodes.search(&copies).skip(990).allow_partial(true);
+    let results = struck(search, 0.5, nodes.network.node("dies").crash()).await;
+    assert_eq!(ids(&results), Vec::from_iter(990..1000));
+    assert_eq!(results.missing().len(), 1);
+    results.fetch(()).collect().await.unwrap();
+}

@@ -247,7 +247,8 @@ impl Judge<'_> {
     }
 
     /// An answer whose second round has failed may be of a node that is gone, which a fetch would find.
-    /// So it is not used in place of a query that is still under way.
+    /// So it is not used in place of a query that is still under way, nor of any answer if the search
+    /// may be partial.
     fn check_last_resorts(&self, attempts: &[Attempt]) {
         let ended = |it: &Attempt| it.started() + it.elapsed();
         let (seconds, queries): (Vec<_>, Vec<_>) =
@@ -267,7 +268,8 @@ impl Judge<'_> {
             let was_replaced = on_its_shards().any(|it| {
                 it.started() >= ended(failed) && matches!(it.outcome(), AttemptOutcome::Unused)
             });
-            if is_used && was_cut_off && !was_replaced {
+            let had_better = if was_replaced { self.search.allows_partial } else { was_cut_off };
+            if is_used && had_better {
                 let story = Vec::from_iter(attempts.iter().map(Attempt::to_string));
                 self.violate(Violation::HealthyCopyUnused, format_args!("{failed}: {story:#?}"));
             }

@@ -325,7 +325,9 @@ impl Attempts {
             let neighbours = self.shards_of(id).flat_map(|shard| &self.shards[shard].attempts);
             for other in BTreeSet::from_iter(neighbours.copied()) {
                 match self.all[other].state {
-                    AttemptState::Running(_) if !self.has_open_shard(other) => {
+                    AttemptState::Running(_)
+                        if !self.has_open_shard(other) || self.is_replaced(other) =>
+                    {
                         let was_late =
                             self.shards_of(other).any(|shard| self.youngest(shard) != Some(other));
                         let late = Verdict::Late(self.age(now, other));

@@ -113,6 +113,13 @@ impl Attempts {
         self.propagate(now, vec![id]);
     }
 
+    /// Whether a stranded answer gives way, although copies have answered for only some of its
+    /// shards. Its node may be gone, so a partial search would rather lack the others than be unable
+    /// to fetch from any.
+    pub(super) fn is_replaced(&self, id: AttemptId) -> bool {
+        self.allows_partial && self.is_stranded(id) && self.is_overtaken(id)
+    }
+
     pub(super) fn is_stranded(&self, id: AttemptId) -> bool {
         self.all[id].first_round.as_ref().is_some_and(|first_round| first_round.is_stranded)
     }
