@@ -287,17 +287,13 @@ fn large_items_count_as_more_levels_so_that_nesting_cannot_overflow_the_stack() 
 }
 
 #[test]
-fn no_depth_of_maps_or_of_huge_items_overflows_the_stack_of_a_worker() {
+fn no_depth_of_a_recursive_type_of_8_kib_overflows_the_stack_of_a_worker() {
     #[derive(shardwire::Message)]
-    struct Tree {
-        data: [u8; 960],
-        children: BTreeMap<u8, Tree>,
-    }
+    struct Map<const N: usize>([u8; N], BTreeMap<u8, Map<N>>);
     #[derive(shardwire::Message)]
-    struct Page {
-        data: [u8; 65_536],
-        next: Option<Box<Page>>,
-    }
+    struct Options<const N: usize>([u8; N], Vec<Option<Options<N>>>);
+    #[derive(shardwire::Message)]
+    struct Pairs<const N: usize>([u8; N], Vec<(u8, Pairs<N>)>);
     fn deepest<T: wire::Decode>(data_bytes: usize, link: &[u8]) -> usize {
         let decodes = |&depth: &usize| {
             let mut message = [&vec![0; data_bytes], link].concat().repeat(depth);
@@ -307,6 +303,15 @@ fn no_depth_of_maps_or_of_huge_items_overflows_the_stack_of_a_worker() {
         (1..).take_while(decodes).count()
     }
     let worker = std::thread::Builder::new().stack_size(2 << 20);
-    let depths = worker.spawn(|| (deepest::<Tree>(960, &[1, 0]), deepest::<Page>(65_536, &[1])));
-    assert_eq!(depths.unwrap().join().unwrap(), (66, 2));
+    let depths = worker.spawn(|| {
+        [
+            deepest::<Map<960>>(960, &[1, 0]),
+            deepest::<Options<960>>(960, &[1, 1]),
+            deepest::<Pairs<960>>(960, &[1, 0]),
+            deepest::<Map<8160>>(8160, &[1, 0]),
+            deepest::<Options<8160>>(8160, &[1, 1]),
+            deepest::<Pairs<8160>>(8160, &[1, 0]),
+        ]
+    });
+    assert_eq!(depths.unwrap().join().unwrap(), [66, 127, 127, 8, 16, 16]);
 }

@@ -44,7 +44,8 @@ const DEFAULT_READ_AHEAD_BYTES: usize = 2 << 20;
 /// It is always ready, and dials when it is first used. A call has no deadline but its
 /// `grpc-timeout`, though a stream that nobody reads ends after
 /// [`credit_timeout`](shardwire::Config::credit_timeout). The status for a failure of the transport has that [`Failure`] as its source.
-/// Dropping a response before its status has arrived cancels the call.
+/// Dropping a response before reading its status cancels the call, unless the status has been
+/// [read ahead](Self::read_ahead_bytes).
 #[derive(Clone, Debug)]
 pub struct Channel {
     remote: Remote,

@@ -22,7 +22,7 @@ const FULL_WINDOW_AFTER_BYTES: usize = 128 << 10;
 /// What a body gives. `None` is its end.
 type Next = Option<Result<Frame<Bytes>, Status>>;
 
-/// Dropping it before its status has arrived cancels the call.
+/// Dropping it before its status has been read, by the user or by its task, cancels the call.
 #[derive(Debug)]
 pub struct ReadAhead(Source);
 
