@@ -73,7 +73,11 @@ fn read_chunks(
     versions: Versions,
 ) -> impl Stream<Item = Result<Raw, Failure>> {
     let lines = stream::try_unfold(BufReader::new(stdin()).lines(), async |mut lines| {
-        Ok::<_, Failure>(lines.next_line().await?.map(|line| (line, lines)))
+        let line = lines.next_line().await.map_err(|error| {
+            let message = format_args!("cannot read standard input as lines of UTF-8: {error}");
+            Failure::permanent(Code::INVALID_REQUEST, message)
+        })?;
+        Ok::<_, Failure>(line.map(|line| (line, lines)))
     });
     let mut number = 0;
     lines.try_filter_map(move |line| {

@@ -20,10 +20,7 @@ pub fn of(shard: &Shard, call: &CallContext) -> Result<Digest, Failure> {
     still_wanted(call)?;
     let (served, stored) = opened.map_err(damaged)?;
     let digest = sum_up(&stored, call)?;
-    // A merge gives the disk other segments, with the same documents.
-    if served.generation().segments() != stored.generation().segments()
-        && sum_up(&served, call)? != digest
-    {
+    if sum_up(&served, call)? != digest {
         let cause = anyhow!("its disk has other documents than the node serves; {}", files::ADVICE);
         return Err(damaged(cause));
     }
@@ -40,6 +37,10 @@ fn sum_up(snapshot: &Searcher, call: &CallContext) -> Result<Digest, Failure> {
     for segment in snapshot.segment_readers() {
         let ids = segment.fast_fields().str(ID).map_err(index_failure)?;
         let ids = ids.ok_or_else(|| index_failure("a segment has no ids"))?;
+        // The count is from `meta.json`, which has no checksum.
+        if ids.ords().num_docs() != segment.max_doc() {
+            return Err(damaged(anyhow!("the file meta.json is damaged; {}", files::ADVICE)));
+        }
         let store = segment.get_store_reader(1).map_err(index_failure)?;
         for doc in segment.doc_ids_alive() {
             still_wanted(call)?;

@@ -32,16 +32,19 @@ struct ShardCopy {
 
 /// Makes the folder or checks it, and returns its mapping.
 pub fn open(data: &Path, of: u32, mapping: Option<Mapping>) -> Result<Mapping> {
+    if data.join(DESCRIPTION).try_exists().unwrap_or(true) {
+        return check(data, of, mapping.as_ref());
+    }
+    let mapping = mapping.unwrap_or_default();
+    create(data, of, &mapping)
+        .with_context(|| format!("cannot make the data folder {}", data.display()))?;
+    Ok(mapping)
+}
+
+/// Checks a folder that has been made, and returns its mapping. It writes nothing.
+pub fn check(data: &Path, of: u32, mapping: Option<&Mapping>) -> Result<Mapping> {
     let (path, name) = (data.join(DESCRIPTION), data.display());
-    let text = match fs::read(&path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            let mapping = mapping.unwrap_or_default();
-            create(data, of, &mapping)
-                .with_context(|| format!("cannot make the data folder {name}"))?;
-            return Ok(mapping);
-        }
-        text => text.with_context(|| format!("cannot read {}", path.display()))?,
-    };
+    let text = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
     let damaged =
         || format!("{} is damaged; restore it, or load into a new folder", path.display());
     let stored: Description = stored::parse(&text, FORMAT, &name, damaged)?;
@@ -52,7 +55,7 @@ pub fn open(data: &Path, of: u32, mapping: Option<Mapping>) -> Result<Mapping> {
         "{name} was made with --of {}, not --of {of}; give that, or use a new folder",
         stored.of
     );
-    if let Some(other) = mapping.filter(|mapping| *mapping != stored_mapping) {
+    if let Some(other) = mapping.filter(|&mapping| *mapping != stored_mapping) {
         bail!(
             "{name} was made with --mapping \"{stored_mapping}\", not \"{other}\"; give that, or use a new folder"
         );

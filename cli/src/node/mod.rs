@@ -81,7 +81,7 @@ impl Node {
     }
 
     pub fn digest(&self, shard: u32, call: &CallContext) -> Result<Digest, Failure> {
-        folder::open(&self.data, self.of, Some(self.mapping.clone())).map_err(digest::damaged)?;
+        folder::check(&self.data, self.of, Some(&self.mapping)).map_err(digest::damaged)?;
         digest::of(self.shard(&shard.into())?, call)
     }
 

@@ -70,10 +70,18 @@ fn unquote(bound: &mut UserInputBound) -> Result<(), &'static str> {
             );
         }
         *value = bare;
-    } else if value.rsplit_once('^').is_some_and(|(_, boost)| boost.parse::<f64>().is_ok()) {
+    } else if has_suffix(value) {
         return Err(
-            "a boost cannot follow a bound; write (tag:>=b)^2, or put the bound in single quotes",
+            "nothing can follow a bound; for a boost write (tag:>=b)^2, or put the bound in single quotes",
         );
     }
     Ok(())
+}
+
+/// Whether a bound that is not wholly quoted goes on with a boost, or with anything after its quotes.
+fn has_suffix(bound: &str) -> bool {
+    let is_boost =
+        |(before, boost): (&str, &str)| !before.is_empty() && boost.parse::<f64>().is_ok();
+    bound.rsplit_once('^').is_some_and(is_boost)
+        || bound.strip_prefix('\'').is_some_and(|rest| rest.contains('\''))
 }

@@ -4,8 +4,10 @@
 //! - It takes tabs and line ends both as spaces and as parts of a field's name, and tries both
 //!   readings, so each `NOT` before one can double its work.
 //! - It reduces `(b AND b)` to `+b` and drops the brackets, which makes `b` required outside them.
+//! - It reads a boost after a comparison as part of the bound, which is refused later. By then a
+//!   caret within a range's brackets, which is no boost, would look the same.
 //!
-//! So the grammar never sees such a sign, a tab or a line end. Where one is part of a value, a
+//! So the grammar never sees such a sign or caret, a tab or a line end. Where one is part of a value, a
 //! stand-in takes its place until [`reveal`] puts it back.
 
 use std::collections::HashSet;
@@ -13,8 +15,13 @@ use std::collections::HashSet;
 use tantivy::query_grammar::{self, UserInputAst};
 
 /// Each hidden character and its stand-in. Unicode reserves the stand-ins for a program's own use.
-const STAND_INS: [(char, char); 4] =
-    [('-', '\u{fdd0}'), ('\t', '\u{fdd1}'), ('\n', '\u{fdd2}'), ('\r', '\u{fdd3}')];
+const STAND_INS: [(char, char); 5] = [
+    ('^', '\u{fdd4}'),
+    ('-', '\u{fdd0}'),
+    ('\t', '\u{fdd1}'),
+    ('\n', '\u{fdd2}'),
+    ('\r', '\u{fdd3}'),
+];
 
 /// `None` if `text` is no query. The tree's values still have their stand-ins.
 pub fn parse(text: &str) -> Option<UserInputAst> {
@@ -57,7 +64,12 @@ fn hide(text: &str) -> String {
                 }
                 hidden.push(stand_in);
             }
-            Some(stand_in) if place.takes_a_sign() && needs_hidden_sign(&text[at + 1..]) => {
+            Some(stand_in) if c == '^' && place.is_in_brackets && place.is_plain() => {
+                hidden.push(stand_in);
+            }
+            Some(stand_in)
+                if c == '-' && place.takes_a_sign() && needs_hidden_sign(&text[at + 1..]) =>
+            {
                 hidden.push(stand_in);
             }
             _ => hidden.push(c),

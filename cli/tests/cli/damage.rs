@@ -129,3 +129,26 @@ fn a_file_that_makes_the_index_panic_fails_the_start_with_advice() {
     assert_eq!(ran.code, Some(1), "{ran:?}");
     assert!(ran.err.contains("shard-0: one of its files is damaged"), "{ran:?}");
 }
+
+#[test]
+fn verify_fails_for_a_wrong_count_of_documents_before_and_after_a_restart() {
+    let (mut cluster, verdict) = (Cluster::start(&[ONE_SHARD]), ["meta.json is damaged"]);
+    cluster.fill("a.txt", "red\nfox\nden\n");
+    let data = cluster.folder.path().join("0");
+    let commit = data.join("shard-0/meta.json");
+    let damaged = fs::read_to_string(&commit).unwrap().replace("max_doc\": 3", "max_doc\": 2");
+    fs::write(commit, damaged).unwrap();
+    cluster.verify().assert_fails(1, &verdict);
+    cluster.nodes[0].kill();
+    cluster.nodes[0] = serve(&data, ONE_SHARD);
+    cluster.verify().assert_fails(1, &verdict);
+}
+
+#[test]
+fn verify_names_a_data_folder_that_is_gone_and_does_not_make_it_again() {
+    let cluster = Cluster::start(&[ONE_SHARD]);
+    let data = cluster.folder.path().join("0");
+    fs::rename(&data, cluster.folder.path().join("moved")).unwrap();
+    cluster.verify().assert_fails(1, &["cannot read", "shardwire.json"]);
+    assert!(!data.exists());
+}

@@ -197,9 +197,11 @@ fn a_quoted_bound_has_the_escapes_of_any_quoted_value_and_is_never_an_open_end()
 fn a_boost_is_never_taken_for_a_part_of_a_bound() {
     let cluster = Cluster::single();
     cluster.fill("a.jsonl", "{\"tag\": \"a\"}\n{\"tag\": \"b\"}\n");
-    for query in ["tag:>=b^2", "tag:>='b'^0.5"] {
+    for query in ["tag:>=b^2", "tag:>='b'^0.5", "tag:>='b'~2"] {
         cluster.search("", query).assert_fails(1, &["boost"]);
     }
     assert_eq!(total(&cluster, "(tag:>=b)^2"), 1);
-    assert_eq!(total(&cluster, "tag:>='a^2'"), 1);
+    for query in ["tag:>='a^2'", "tag:[a^2 TO b^2]^2", "tag:{^1.0 TO b}", "tag:>^1.0 AND tag:<b"] {
+        assert_eq!(total(&cluster, query), 1, "{query}");
+    }
 }
