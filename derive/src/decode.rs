@@ -35,7 +35,8 @@ fn arm(variant: &Variant) -> TokenStream {
         Some(field) => vec![read(field, &life.place)],
         None => fields.iter().map(|field| read(field, &field.life.place)).collect(),
     };
-    quote!(#number #guard => ::core::result::Result::Ok(Self::#ident { #(#fields),* }),)
+    // Without the closure, an unoptimised build would keep every variant's fields in one stack frame.
+    quote!(#number #guard => (|| ::core::result::Result::Ok(Self::#ident { #(#fields),* }))(),)
 }
 
 fn read(Field { member, ty, life }: &Field, place: &str) -> TokenStream {

@@ -21,7 +21,7 @@ impl<T: Decode> Decode for Vec<T> {
     fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
         let count = reader.count()?;
         reader.charge(count.saturating_mul(size_of::<T>()))?;
-        reader.descend_into(size_of::<T>(), |reader| T::decode_list(count, reader))
+        reader.descend_into_list(count, |reader| T::decode_list(count, reader))
     }
 
     fn schema() -> Schema {
@@ -156,8 +156,7 @@ fn decode_ascending<K: Decode + Ord, V: Decode>(
     count: usize,
     mut insert: impl FnMut(K, V),
 ) -> Result<(), DecodeError> {
-    // Two entries are on the stack: the last, and the one that is being read.
-    reader.descend_into(2 * size_of::<(K, V)>(), |reader| {
+    reader.descend(|reader| {
         let mut last: Option<(K, V)> = None;
         for _ in 0..count {
             let entry = <(K, V)>::decode(reader)?;

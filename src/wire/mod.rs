@@ -100,16 +100,11 @@ pub trait Decode: Sized {
 
     #[doc(hidden)]
     fn decode_array<const N: usize>(reader: &mut Reader<'_>) -> Result<[Self; N], DecodeError> {
-        // An array is built on the stack, so a large one takes as much of that as many levels do.
-        const LEVEL_BYTES: usize = 256;
-        const MOST_LEVELS: usize = 32;
-        reader.descend_by((size_of::<[Self; N]>() / LEVEL_BYTES).min(MOST_LEVELS), |reader| {
-            let mut items = [const { None }; N];
-            for item in &mut items {
-                *item = Some(Self::decode(reader)?);
-            }
-            Ok(items.map(|item| item.expect("each was read")))
-        })
+        let mut items = [const { None }; N];
+        for item in &mut items {
+            *item = Some(Self::decode(reader)?);
+        }
+        Ok(items.map(|item| item.expect("each was read")))
     }
 }
 

@@ -1,6 +1,6 @@
 //! The reading half of the encoding. It cannot read past the end or allocate beyond the budget.
 
-use std::mem;
+use std::{hint, mem, ptr};
 
 use bytes::Bytes;
 
@@ -10,10 +10,10 @@ use crate::util::saturating_usize;
 
 pub(crate) const DEFAULT_MAX_DEPTH: usize = 128;
 
-/// The items that are being read, one inside the other, may take this much stack for each level of
-/// `max_depth`, or of the default depth if that is more. The largest is not counted, so that a type
-/// of any size can be received. An unoptimised build has about ten copies of each on the stack.
-const STACK_BYTES_PER_LEVEL: usize = 1024;
+/// Decoding may take this much stack for each level of `max_depth`, or of the default depth if that
+/// is more. By default that is half of a thread's usual 2 MiB. The rest is for the callers, and for
+/// the one level by which decoding can exceed this.
+const STACK_BYTES_PER_LEVEL: usize = 8 << 10;
 
 /// What an allocator spends on each allocation, beyond the bytes asked for.
 const ALLOCATION_OVERHEAD_BYTES: usize = 16;
@@ -30,9 +30,9 @@ pub struct Reader<'a> {
     rest: &'a [u8],
     versions: Versions,
     depth_left: usize,
-    stack_bytes_left: usize,
-    /// The largest of the items that are being read, one inside the other.
-    largest_item_bytes: usize,
+    /// The [`stack_position`] at which decoding began, and how far from it a level may begin.
+    stack_start: usize,
+    max_stack_bytes: usize,
     /// `None` for the few messages whose size has a small fixed limit.
     budget: Option<&'a Breaker>,
     admission: Admission,
@@ -67,50 +67,34 @@ impl<'a> Reader<'a> {
     /// Runs `read` one level deeper. A hand-written decoder that calls itself does so through this.
     ///
     /// # Errors
-    /// If the message nests deeper than [`Config::max_depth`](crate::Config::max_depth), or `read`
-    /// fails.
+    /// If the message nests deeper than [`Config::max_depth`](crate::Config::max_depth) or its part
+    /// of the stack allows, or `read` fails.
+    #[inline]
     pub fn descend<T>(
         &mut self,
         read: impl FnOnce(&mut Self) -> Result<T, DecodeError>,
     ) -> Result<T, DecodeError> {
-        self.descend_by(1, read)
-    }
-
-    /// Runs `read` inside a list, a map or a box whose items have `item_bytes`. An item is built on
-    /// the stack, so large ones may not nest as deeply.
-    #[inline]
-    pub(super) fn descend_into<T>(
-        &mut self,
-        item_bytes: usize,
-        read: impl FnOnce(&mut Self) -> Result<T, DecodeError>,
-    ) -> Result<T, DecodeError> {
-        let outer = (self.stack_bytes_left, self.largest_item_bytes);
-        let counted_bytes = item_bytes.min(self.largest_item_bytes);
-        if self.stack_bytes_left < counted_bytes {
-            let reason = "the message's large values nest too deeply for the receiver's max_depth";
-            return Err(DecodeError::new(DecodeErrorKind::TooDeep, reason));
-        }
-        self.stack_bytes_left -= counted_bytes;
-        self.largest_item_bytes = self.largest_item_bytes.max(item_bytes);
-        let value = self.descend(read);
-        (self.stack_bytes_left, self.largest_item_bytes) = outer;
-        value
-    }
-
-    #[inline]
-    pub(super) fn descend_by<T>(
-        &mut self,
-        levels: usize,
-        read: impl FnOnce(&mut Self) -> Result<T, DecodeError>,
-    ) -> Result<T, DecodeError> {
-        if self.depth_left < levels {
-            let reason = "the message nests deeper than the receiver's max_depth";
-            return Err(DecodeError::new(DecodeErrorKind::TooDeep, reason));
-        }
-        self.depth_left -= levels;
+        self.check_depth()?;
+        self.depth_left -= 1;
         let value = read(self);
-        self.depth_left += levels;
+        self.depth_left += 1;
         value
+    }
+
+    /// Reads the `count` items of a list, one level deeper.
+    #[inline]
+    pub(super) fn descend_into_list<T>(
+        &mut self,
+        count: usize,
+        read: impl FnOnce(&mut Self) -> Result<T, DecodeError>,
+    ) -> Result<T, DecodeError> {
+        let most_bytes_after = self.rest.len() - count;
+        let items = self.descend(read)?;
+        // Lists of items without bytes could each claim the whole rest of the message as their count.
+        if self.rest.len() > most_bytes_after {
+            return Err(DecodeError::invalid("a list's items take no bytes"));
+        }
+        Ok(items)
     }
 
     pub(crate) fn new(source: &'a Bytes, versions: Versions, budget: Option<&'a Breaker>) -> Self {
@@ -119,8 +103,8 @@ impl<'a> Reader<'a> {
             rest: source,
             versions,
             depth_left: DEFAULT_MAX_DEPTH,
-            stack_bytes_left: DEFAULT_MAX_DEPTH * STACK_BYTES_PER_LEVEL,
-            largest_item_bytes: 0,
+            stack_start: stack_position(),
+            max_stack_bytes: DEFAULT_MAX_DEPTH * STACK_BYTES_PER_LEVEL,
             budget,
             admission: Admission::Ordinary,
             held_bytes: source.len(),
@@ -136,9 +120,9 @@ impl<'a> Reader<'a> {
         admission: Admission,
         held_bytes: usize,
     ) -> Self {
-        let stack_bytes_left =
+        let max_stack_bytes =
             max_depth.max(DEFAULT_MAX_DEPTH).saturating_mul(STACK_BYTES_PER_LEVEL);
-        Self { depth_left: max_depth, stack_bytes_left, admission, held_bytes, ..self }
+        Self { depth_left: max_depth, max_stack_bytes, admission, held_bytes, ..self }
     }
 
     /// Has what is built use up `room` first.
@@ -229,6 +213,19 @@ impl<'a> Reader<'a> {
         Ok(value)
     }
 
+    /// The stack is measured, since what a level takes of it depends on the type and on the compiler's
+    /// settings, and can be thirty times the type's size.
+    fn check_depth(&self) -> Result<(), DecodeError> {
+        let reason = if self.depth_left == 0 {
+            "the message nests deeper than the receiver's max_depth"
+        } else if self.stack_start.saturating_sub(stack_position()) > self.max_stack_bytes {
+            "the message's large values take more stack than the receiver's max_depth allows"
+        } else {
+            return Ok(());
+        };
+        Err(DecodeError::new(DecodeErrorKind::TooDeep, reason))
+    }
+
     /// Nothing is charged ahead in a budget that is filling up, where that could have others refused.
     fn charge_more(&mut self, budget: &Breaker, lacking_bytes: usize) -> Result<(), DecodeError> {
         let class = self.admission.class();
@@ -254,6 +251,14 @@ impl<'a> Reader<'a> {
         }
         Some(charge)
     }
+}
+
+/// The address of a local, which falls as the stack grows. It is always the same function's, because
+/// AddressSanitizer moves locals to places that depend on the size of their frame.
+#[inline(never)]
+fn stack_position() -> usize {
+    let local = 0_u8;
+    ptr::from_ref(hint::black_box(&local)).addr()
 }
 
 #[inline(always)]

@@ -278,7 +278,7 @@ macro_rules! pointer {
         impl<T: Decode> Decode for $pointer<T> {
             fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
                 reader.charge(size_of::<T>() + $header_bytes)?;
-                reader.descend_into(size_of::<T>(), T::decode).map(Self::new)
+                reader.descend(T::decode).map(Self::new)
             }
 
             fn schema() -> Schema {

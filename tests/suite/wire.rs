@@ -269,49 +269,53 @@ fn many_strings_are_charged_exactly_and_fit_a_budget_that_has_just_the_room() {
     assert_eq!(tight.stats()[0].trips, 0);
 }
 
-#[test]
-fn large_items_count_as_more_levels_so_that_nesting_cannot_overflow_the_stack() {
-    #[derive(shardwire::Message)]
-    struct Page {
-        data: [u8; 8192],
-        next: Option<Box<Page>>,
-    }
-    let decode = |depth| {
-        let mut message = [&[0; 8192][..], &[1]].concat().repeat(depth);
-        *message.last_mut().unwrap() = 0;
-        let decoded = wire::from_bytes::<Page>(&message.into(), LATEST, &Breaker::new(64 << 20));
-        decoded.map(drop).map_err(|error| error.kind())
+/// How deeply `T` can nest on the stack of one of tokio's workers. Each level is `data_bytes` of zeros and
+/// then `link`, and the last has a zero in place of that.
+fn deepest<T: Decode>(data_bytes: usize, link: &'static [u8]) -> usize {
+    let too_deep = move |&depth: &usize| {
+        let mut message = [&vec![0; data_bytes], link].concat().repeat(depth);
+        message.resize(message.len() + data_bytes + 1, 0);
+        let decoded = wire::from_bytes::<T>(&message.into(), LATEST, &Breaker::new(64 << 20));
+        decoded.inspect_err(|error| assert_eq!(error.kind(), DecodeErrorKind::TooDeep)).is_err()
     };
-    assert_eq!(decode(10), Ok(()));
-    assert_eq!(decode(127), Err(DecodeErrorKind::TooDeep));
+    let worker = std::thread::Builder::new().stack_size(2 << 20);
+    worker.spawn(move || (1..).find(too_deep).unwrap() - 1).unwrap().join().unwrap()
 }
 
 #[test]
-fn no_depth_of_a_recursive_type_of_8_kib_overflows_the_stack_of_a_worker() {
+fn no_depth_of_a_large_recursive_type_overflows_the_stack() {
     #[derive(shardwire::Message)]
     struct Map<const N: usize>([u8; N], BTreeMap<u8, Map<N>>);
     #[derive(shardwire::Message)]
-    struct Options<const N: usize>([u8; N], Vec<Option<Options<N>>>);
+    struct Wrapped<const N: usize>(Wrapper<Wrapper<Wrapper<([u8; N], Vec<Option<Wrapped<N>>>)>>>);
     #[derive(shardwire::Message)]
-    struct Pairs<const N: usize>([u8; N], Vec<(u8, Pairs<N>)>);
-    fn deepest<T: wire::Decode>(data_bytes: usize, link: &[u8]) -> usize {
-        let decodes = |&depth: &usize| {
-            let mut message = [&vec![0; data_bytes], link].concat().repeat(depth);
-            message.resize(message.len() + data_bytes + 1, 0);
-            wire::from_bytes::<T>(&message.into(), LATEST, &Breaker::new(64 << 20)).is_ok()
+    struct Wrapper<T>(T);
+
+    assert!(deepest::<Map<960>>(960, &[1, 0]) >= 16);
+    assert!(deepest::<Wrapped<960>>(960, &[1, 1]) >= 16);
+    assert!((1..128).contains(&deepest::<Map<16_000>>(16_000, &[1, 0])));
+    assert!((1..128).contains(&deepest::<Wrapped<16_000>>(16_000, &[1, 1])));
+}
+
+#[test]
+fn an_enum_of_many_variants_nests_to_the_full_depth() {
+    macro_rules! tree {
+        ($($variant:ident)*) => {
+            #[derive(shardwire::Message)]
+            enum Tree {
+                Leaf,
+                Node(Box<Tree>),
+                $($variant([u8; 200], String, String),)*
+            }
         };
-        (1..).take_while(decodes).count()
     }
-    let worker = std::thread::Builder::new().stack_size(2 << 20);
-    let depths = worker.spawn(|| {
-        [
-            deepest::<Map<960>>(960, &[1, 0]),
-            deepest::<Options<960>>(960, &[1, 1]),
-            deepest::<Pairs<960>>(960, &[1, 0]),
-            deepest::<Map<8160>>(8160, &[1, 0]),
-            deepest::<Options<8160>>(8160, &[1, 1]),
-            deepest::<Pairs<8160>>(8160, &[1, 0]),
-        ]
-    });
-    assert_eq!(depths.unwrap().join().unwrap(), [66, 127, 127, 8, 16, 16]);
+    tree!(A B C D E F G H I J K L M N O P Q R S T U V W X Y Z);
+    assert_eq!(deepest::<Tree>(0, &[1]), 128);
+}
+
+#[test]
+fn a_list_whose_items_take_no_bytes_is_refused() {
+    let message = Bytes::from_static(&[1, 7]);
+    let decoded = wire::from_bytes::<(Vec<()>, u8)>(&message, LATEST, &Breaker::new(1 << 20));
+    assert_eq!(decoded.unwrap_err().kind(), DecodeErrorKind::Invalid);
 }
