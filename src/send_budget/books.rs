@@ -330,17 +330,6 @@ impl Books {
         self.charge.as_mut().is_none_or(|charge| charge.grow_if_room(Class::Crowded, weight))
     }
 
-    /// Whether a claim is that of a call which has yet to start, and whose answer could be paid for
-    /// with the room that its request frees.
-    pub(super) fn fits_once_started(&self, claim: &Holding) -> bool {
-        let Stage::Waiting { unstarted_bytes: unstarted_bytes @ 1.. } = claim.stage else {
-            return false;
-        };
-        let bytes = claim.wanted_bytes();
-        let room = self.charge.as_ref().map_or(usize::MAX, |it| it.budget().room(Class::Crowded));
-        !self.marks.is_too_large(bytes) && bytes <= room.saturating_add(unstarted_bytes)
-    }
-
     /// Whether the connection has reached its cap for the flow's priority. Queued answers count,
     /// and so do the claims of this tick. Older claims do not, since their handlers may wait for
     /// each other, or for ever.

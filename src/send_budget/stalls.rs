@@ -83,20 +83,12 @@ impl Books {
     }
 
     /// Grants one stalled claim beyond the budget. Requests have filled a budget that both
-    /// directions share, and they leave it only by running. If another holding is uncharged
-    /// already, a call is let through only if it has not started, and if its answer will find room
-    /// once its request is gone. Its claim is written off. Any other waits until it can be the
-    /// uncharged one, since its answer would be dropped.
+    /// directions share, and they leave it only by running. While another holding is uncharged, the
+    /// claim waits, since nothing could keep room for its answer. That holding either moves or gives way.
     fn let_one_through(&mut self) {
-        let is_only_uncharged = self.uncharged_holdings == 0;
-        let first = self.stalled_flows().find(|&(holding_id, _)| {
-            is_only_uncharged || self.fits_once_started(&self.holdings[&holding_id])
-        });
+        let first = self.stalled_flows().next().filter(|_| self.uncharged_holdings == 0);
         if let Some((holding_id, flow)) = first {
-            self.grant(holding_id, flow, |claim| {
-                claim.counting =
-                    if is_only_uncharged { Counting::Uncharged } else { Counting::WrittenOff };
-            });
+            self.grant(holding_id, flow, |claim| claim.counting = Counting::Uncharged);
         }
     }
 

@@ -244,3 +244,16 @@ async fn answers_that_requests_leave_no_room_for_go_one_by_one_and_none_is_dropp
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_waits_for_the_answer_outside_the_budget_and_counts_on_no_room_from_its_request() {
+    const KEEP: Action<Bytes, Bytes> = Action::new("keep").large_answers(1200 * KIB);
+    let server = node(one_number(4 * MIB)).handle(KEEP, async |request, _| Ok(request));
+    let link = Link::simulated(server, Config::default());
+    link.to_client().set_shape(Shape::default().rate(200 * KIB as u64));
+    let _held = link.server.budget().try_reserve(2 * MIB).unwrap();
+    let outside = tokio::spawn(link.node.call(ASKS, (2 * MIB + 8, 2 * MIB)).into_future());
+    sleep(ms(1500)).await;
+    link.node.call(KEEP, bytes(1200 * KIB)).await.unwrap();
+    outside.await.unwrap().unwrap();
+}
