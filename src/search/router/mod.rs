@@ -93,7 +93,8 @@ impl Router {
     }
 
     /// Prefers the copies at these addresses, such as those in this node's zone, unless they fail
-    /// or are four times as slow as another.
+    /// or are four times as slow as another was when last asked. While a preferred copy wins, the
+    /// others get no trials, and one that was never asked counts as typical.
     #[must_use]
     pub fn prefer(mut self, is_preferred: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
         self.is_preferred = Arc::new(is_preferred);

@@ -56,9 +56,9 @@ pub(super) struct NodeRecord {
 
 #[derive(Default)]
 pub(super) struct TypicalNode {
-    /// An answer that takes longer than this is later than nearly all, and deserves a backup.
+    /// The median of the nodes' recent times.
     pub latency: Option<Duration>,
-    /// Later than nearly all answers.
+    /// An answer that takes longer than this is later than nearly all, and deserves a backup.
     pub late: Option<Duration>,
 }
 
