@@ -17,13 +17,19 @@ pub fn parse<T: DeserializeOwned>(
     subject: impl Display,
     damaged: impl Fn() -> String,
 ) -> Result<T> {
-    let json: serde_json::Value = serde_json::from_slice(bytes).with_context(&damaged)?;
+    let json: serde_json::Value =
+        serde_json::from_slice(without_bom(bytes)).with_context(&damaged)?;
     let format = json["format"].as_u64().with_context(&damaged)?;
     ensure!(
         format == known_format,
         "{subject} has format version {format}, and this release reads version {known_format}; use a newer release"
     );
     serde_json::from_value(json).with_context(damaged)
+}
+
+/// An editor may have put a byte order mark before the JSON.
+pub fn without_bom(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
 }
 
 /// Writes JSON so that after a crash the file is the old one or the new one.

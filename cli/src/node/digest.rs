@@ -37,10 +37,6 @@ fn sum_up(snapshot: &Searcher, call: &CallContext) -> Result<Digest, Failure> {
     for segment in snapshot.segment_readers() {
         let ids = segment.fast_fields().str(ID).map_err(index_failure)?;
         let ids = ids.ok_or_else(|| index_failure("a segment has no ids"))?;
-        // The count is from `meta.json`, which has no checksum.
-        if ids.ords().num_docs() != segment.max_doc() {
-            return Err(damaged(anyhow!("the file meta.json is damaged; {}", files::ADVICE)));
-        }
         let store = segment.get_store_reader(1).map_err(index_failure)?;
         for doc in segment.doc_ids_alive() {
             still_wanted(call)?;

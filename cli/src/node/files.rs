@@ -16,6 +16,7 @@ use tantivy::index::SegmentComponent::{
 use tantivy::schema::Schema;
 use tantivy::{Directory, Index, ReloadPolicy, Searcher, SegmentMeta};
 
+use super::shard::ID;
 use super::still_wanted;
 
 pub const ADVICE: &str = "stop the node, and either replace the shard's folder with another copy's and \
@@ -50,7 +51,29 @@ pub fn reopen(folder: &Path, schema: &Schema) -> Result<Searcher> {
         .and_then(|index| index.reader_builder().reload_policy(ReloadPolicy::Manual).try_into())
         .map_err(|error| anyhow!("a restart could not open it: {error}; {ADVICE}"))?;
     ensure!(reader.searcher().schema() == schema, "the file meta.json is damaged; {ADVICE}");
+    check_counts(&reader.searcher())?;
     Ok(reader.searcher())
+}
+
+/// Fails if a count in `meta.json`, which has no checksum, is not that of its segment's files. A
+/// writer would drop a segment whose documents all seem deleted.
+pub fn check_counts(snapshot: &Searcher) -> Result<()> {
+    let metas = snapshot.index().searchable_segment_metas()?;
+    for segment in snapshot.segment_readers() {
+        let ids = segment.fast_fields().str(ID)?.map(|ids| ids.ords().num_docs());
+        let is_its_own = |meta: &&SegmentMeta| {
+            (meta.id(), meta.delete_opstamp()) == (segment.segment_id(), segment.delete_opstamp())
+        };
+        // A merge may have replaced the segment since the snapshot was taken.
+        let deleted = metas.iter().find(is_its_own).map(SegmentMeta::num_deleted_docs);
+        ensure!(
+            ids == Some(segment.max_doc())
+                && deleted.is_none_or(|deleted| deleted == segment.num_deleted_docs())
+                && segment.delete_opstamp().is_some() == segment.has_deletes(),
+            "the file meta.json is damaged; {ADVICE}"
+        );
+    }
+    Ok(())
 }
 
 /// Runs `open`, which reads a shard's files. Tantivy panics on some damaged ones.

@@ -113,7 +113,7 @@ pub fn stored_copy_id(path: &Path) -> Result<Option<String>> {
     if !file.try_exists()? {
         return Ok(None);
     }
-    let copy: ShardCopy = serde_json::from_slice(&fs::read(file)?)
+    let copy: ShardCopy = serde_json::from_slice(stored::without_bom(&fs::read(file)?))
         .with_context(|| format!("{COPY} is damaged; delete it, and a new one is made"))?;
     Ok(Some(copy.id))
 }

@@ -78,10 +78,10 @@ fn unquote(bound: &mut UserInputBound) -> Result<(), &'static str> {
     Ok(())
 }
 
-/// Whether a bound that is not wholly quoted goes on with a boost, or with anything after its quotes.
+/// Whether a bound that is not wholly quoted goes on with a boost, or with a slop after its quotes.
 fn has_suffix(bound: &str) -> bool {
     let is_boost =
         |(before, boost): (&str, &str)| !before.is_empty() && boost.parse::<f64>().is_ok();
     bound.rsplit_once('^').is_some_and(is_boost)
-        || bound.strip_prefix('\'').is_some_and(|rest| rest.contains('\''))
+        || bound.strip_prefix('\'').is_some_and(|rest| rest.contains("'~"))
 }

@@ -35,6 +35,9 @@ pub fn parse(
             "it may have {MAX_BYTES} bytes, and {MAX_NESTING} brackets and NOTs; shorten it"
         )));
     }
+    if syntax::has_stand_in(text) {
+        return Err(invalid("it has one of the noncharacters U+FDD0 to U+FDD4; leave that out"));
+    }
     let mut tree = syntax::parse(text).ok_or_else(|| {
         invalid("check its brackets, and put words with punctuation in double quotes")
     })?;

@@ -93,6 +93,7 @@ impl Shard {
         let reader = index.reader_builder().reload_policy(ReloadPolicy::Manual);
         let reader =
             reader.doc_store_cache_num_blocks(CACHED_STORE_BLOCKS).try_into().map_err(explain)?;
+        files::check_counts(&reader.searcher())?;
         let (parser, copy_id) = (QueryParser::for_index(&index, searched), folder::copy_id(path)?);
         let writing = Mutex::new(Writing {
             guard: CopyGuard::new(number, &copy_id),

@@ -23,6 +23,11 @@ const STAND_INS: [(char, char); 5] = [
     ('\r', '\u{fdd3}'),
 ];
 
+/// Whether `text` has a character that [`reveal`] would change.
+pub fn has_stand_in(text: &str) -> bool {
+    text.contains(STAND_INS.map(|(_, stand_in)| stand_in))
+}
+
 /// `None` if `text` is no query. The tree's values still have their stand-ins.
 pub fn parse(text: &str) -> Option<UserInputAst> {
     if text.trim().is_empty() {
@@ -64,9 +69,7 @@ fn hide(text: &str) -> String {
                 }
                 hidden.push(stand_in);
             }
-            Some(stand_in) if c == '^' && place.is_in_brackets && place.is_plain() => {
-                hidden.push(stand_in);
-            }
+            Some(stand_in) if c == '^' && place.within == Within::Range => hidden.push(stand_in),
             Some(stand_in)
                 if c == '-' && place.takes_a_sign() && needs_hidden_sign(&text[at + 1..]) =>
             {
@@ -74,7 +77,7 @@ fn hide(text: &str) -> String {
             }
             _ => hidden.push(c),
         }
-        place.pass(c);
+        place.pass(c, &text[..at]);
     }
     hidden
 }
@@ -90,14 +93,25 @@ fn needs_hidden_sign(rest: &str) -> bool {
 /// What the text so far says about its next character.
 #[derive(Default)]
 struct Place {
-    last: Option<char>,
+    within: Within,
     /// The quote that is open.
     quote: Option<char>,
     is_escaped: bool,
-    /// Whether it is within a range or a set.
-    is_in_brackets: bool,
     /// Whether it comes after a field's colon or a comparison.
     is_at_value: bool,
+}
+
+/// The grammar knows neither quotes nor escapes in a bound, whether of a range or of a comparison.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Within {
+    #[default]
+    Clause,
+    /// `IN [a b]`
+    Set,
+    /// `[a TO b]`
+    Range,
+    /// `>=a`, from the first sign to the end of the bound.
+    Comparison,
 }
 
 impl Place {
@@ -106,26 +120,45 @@ impl Place {
     }
 
     fn takes_a_sign(&self) -> bool {
-        !self.is_escaped && (self.is_in_brackets || self.is_at_value)
+        !self.is_escaped && (matches!(self.within, Within::Set | Within::Range) || self.is_at_value)
     }
 
-    fn pass(&mut self, c: char) {
-        let is_plain = self.is_plain();
+    /// Moves past `c`, which follows the text `before`.
+    fn pass(&mut self, c: char, before: &str) {
+        match self.within {
+            Within::Range if matches!(c, ']' | '}') => self.within = Within::Clause,
+            Within::Range => {}
+            Within::Comparison => {
+                self.is_at_value &= c == '=' || c.is_whitespace();
+                if !self.is_at_value && (c.is_whitespace() || "()[]{}\"".contains(c)) {
+                    self.within = Within::Clause;
+                    self.pass_outside_bounds(c, before);
+                }
+            }
+            Within::Clause | Within::Set => self.pass_outside_bounds(c, before),
+        }
+    }
+
+    fn pass_outside_bounds(&mut self, c: char, before: &str) {
+        let (is_plain, is_in_clause) = (self.is_plain(), self.within == Within::Clause);
+        let begins_a_part =
+            before.is_empty() || before.ends_with(|last: char| last.is_whitespace() || last == '(');
         match c {
             _ if !self.is_escaped && self.quote == Some(c) => self.quote = None,
-            // A range's bound may have an apostrophe, as in `name:>o'brien`.
-            '\'' if self.last.is_some_and(char::is_alphanumeric) => {}
-            '"' | '\'' if is_plain => self.quote = Some(c),
-            '[' | '{' | ']' | '}' if is_plain => self.is_in_brackets = matches!(c, '[' | '{'),
+            _ if !is_plain => {}
+            '"' | '\'' => self.quote = Some(c),
+            '[' if before.trim_end().ends_with("IN") && begins_a_part => self.within = Within::Set,
+            '[' | '{' => self.within = Within::Range,
+            ']' => self.within = Within::Clause,
+            '<' | '>' if is_in_clause && (self.is_at_value || begins_a_part) => {
+                self.within = Within::Comparison;
+            }
             _ => {}
         }
-        let begins_a_part = self.last.is_none_or(|last| last.is_whitespace() || last == '(');
-        self.is_at_value = match c {
-            ':' => is_plain,
-            '<' | '>' => self.is_at_value || begins_a_part,
-            _ => self.is_at_value && (c == '=' || c.is_whitespace()),
+        self.is_at_value = match self.within {
+            Within::Comparison => true,
+            _ => (c == ':' && is_plain) || (self.is_at_value && c.is_whitespace()),
         };
         self.is_escaped = c == '\\' && !self.is_escaped;
-        self.last = Some(c);
     }
 }

@@ -131,17 +131,23 @@ fn a_file_that_makes_the_index_panic_fails_the_start_with_advice() {
 }
 
 #[test]
-fn verify_fails_for_a_wrong_count_of_documents_before_and_after_a_restart() {
-    let (mut cluster, verdict) = (Cluster::start(&[ONE_SHARD]), ["meta.json is damaged"]);
-    cluster.fill("a.txt", "red\nfox\nden\n");
-    let data = cluster.folder.path().join("0");
-    let commit = data.join("shard-0/meta.json");
-    let damaged = fs::read_to_string(&commit).unwrap().replace("max_doc\": 3", "max_doc\": 2");
-    fs::write(commit, damaged).unwrap();
-    cluster.verify().assert_fails(1, &verdict);
-    cluster.nodes[0].kill();
-    cluster.nodes[0] = serve(&data, ONE_SHARD);
-    cluster.verify().assert_fails(1, &verdict);
+fn a_wrong_count_of_documents_or_deletes_fails_verify_and_the_next_start() {
+    for (right, wrong) in [
+        ("max_doc\": 3", "max_doc\": 2"),
+        ("deleted_docs\": 1", "deleted_docs\": 3"),
+        ("deleted_docs\": 1", "deleted_docs\": 0"),
+    ] {
+        let mut cluster = Cluster::start(&[ONE_SHARD]);
+        cluster.fill("a.txt", "red\nfox\nden\n");
+        cluster.fill("a.txt", "grey\n");
+        let data = cluster.folder.path().join("0");
+        let commit = data.join("shard-0/meta.json");
+        fs::write(&commit, fs::read_to_string(&commit).unwrap().replace(right, wrong)).unwrap();
+        cluster.verify().assert_fails(1, &["meta.json is damaged"]);
+        cluster.nodes[0].kill();
+        run(&format!("serve --listen 127.0.0.1:0 {ONE_SHARD} --data"), &[data.to_str().unwrap()])
+            .assert_fails(1, &["meta.json is damaged"]);
+    }
 }
 
 #[test]

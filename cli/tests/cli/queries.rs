@@ -1,5 +1,7 @@
 //! Queries that Tantivy by itself would get wrong, or take too long over.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -203,5 +205,25 @@ fn a_boost_is_never_taken_for_a_part_of_a_bound() {
     assert_eq!(total(&cluster, "(tag:>=b)^2"), 1);
     for query in ["tag:>='a^2'", "tag:[a^2 TO b^2]^2", "tag:{^1.0 TO b}", "tag:>^1.0 AND tag:<b"] {
         assert_eq!(total(&cluster, query), 1, "{query}");
+    }
+}
+
+#[test]
+fn no_bound_changes_how_the_rest_of_its_query_is_read() {
+    let cluster = Cluster::single();
+    let line = |(id, (tag, year))| format!("{}\n", json!({"id": id, "tag": tag, "year": year}));
+    let documents = [("'90s", 1), ("a", 2), ("b", 3), ("x^2", 4), ("y", -100_000), ("z", 6)];
+    cluster.fill("a.jsonl", String::from_iter((0..).zip(documents).map(line)));
+    let found =
+        |query: &str| BTreeSet::from_iter(ids(&cluster, query).iter().map(Value::to_string));
+    let bounds = ["'90s", "'n'roll", "o'b", r"a\^2", "a\\", "x^2", "^1", "-1", "'a'", "IN"];
+    let ranges =
+        bounds.iter().flat_map(|it| [format!("tag:[{it} TO b]"), format!("tag:{{# TO {it}}}")]);
+    let comparisons = ["tag:<'90s", "tag:<= o'b", "tag:<a\\", "tag:<'n'roll"].map(str::to_owned);
+    let rest = "tag:'b'\tOR tag:z^2 OR year: IN [-100000]";
+    let of_rest = found(rest);
+    assert_eq!(of_rest.len(), 3);
+    for range in ranges.chain(comparisons) {
+        assert_eq!(found(&format!("{range} OR {rest}")), &found(&range) | &of_rest, "{range}");
     }
 }
