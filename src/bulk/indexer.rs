@@ -184,15 +184,13 @@ impl Indexer {
                 &items[start..items.len().min(start.saturating_add(self.batch_size.items()))];
             let started = Instant::now();
             let outcomes = write_batch(sink, batch).await;
-            let is_too_large = |failure: &Failure| failure.code() == Code::TOO_LARGE;
-            if batch.len() > 1
-                && outcomes.iter().any(|outcome| outcome.as_ref().is_err_and(is_too_large))
-            {
+            let mut failures = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
+            if batch.len() > 1 && failures.clone().any(|it| it.code() == Code::TOO_LARGE) {
                 self.batch_size.was_too_large(batch.len());
                 continue;
             }
-            let is_timeout = |failure: &Failure| failure.code() == Code::TIMED_OUT;
-            let timed_out = outcomes.iter().any(|outcome| outcome.as_ref().is_err_and(is_timeout));
+            let timed_out = failures.clone().any(|it| it.code() == Code::TIMED_OUT);
+            let was_refused = failures.any(lacked_memory);
             for (index, failure) in
                 (start..).zip(outcomes).filter_map(|(index, outcome)| Some((index, outcome.err()?)))
             {
@@ -201,8 +199,11 @@ impl Indexer {
                 }
                 failed_items += 1;
                 // One document that can never fit is irrecoverable, whatever the sink thinks.
-                let failure =
-                    if is_too_large(&failure) { failure.into_permanent() } else { failure };
+                let failure = if failure.code() == Code::TOO_LARGE {
+                    failure.into_permanent()
+                } else {
+                    failure
+                };
                 if worst
                     .as_ref()
                     .is_none_or(|(_, worst)| worst.is_temporary() && !failure.is_temporary())
@@ -215,7 +216,12 @@ impl Indexer {
                 self.batch_size.timed_out(batch.len(), started.elapsed());
                 break;
             }
-            self.batch_size.was_answered(started.elapsed());
+            if !was_refused {
+                self.batch_size.was_answered(started.elapsed());
+            } else if self.batch_size.was_refused(batch.len()) {
+                // The next try begins with the smaller size.
+                break;
+            }
             start += batch.len();
         }
         worst.map_or(Ok(()), |(index, failure)| {
@@ -234,6 +240,11 @@ async fn write_batch(sink: &mut impl PageSink, batch: &[Item]) -> Vec<Result<(),
         Err(failure) => failure,
     };
     vec![Err(failure); batch.len()]
+}
+
+/// Whether a budget has refused, as opposed to an engine that is busy. Only that has to do with size.
+fn lacked_memory(failure: &Failure) -> bool {
+    failure.code() == Code::OVER_BUDGET && failure.detail("wanted").is_some()
 }
 
 pub(super) fn miscounted(outcomes: usize, items: usize) -> Failure {

@@ -1,4 +1,4 @@
-//! How the indexer finds a size of batch that is in time.
+//! How the indexer finds a size of batch that is in time, and finds room.
 
 use std::time::Duration;
 
@@ -58,4 +58,26 @@ async fn the_size_recovers_from_a_stall_when_a_commit_takes_over_half_the_timeou
     let mut sink = Timed { takes, sizes: vec![] };
     Indexer::new().run(&mut Pages(3), &mut sink, &mut None).await.unwrap();
     assert!(sink.sizes.len() < 1_000, "{} requests for 3 pages", sink.sizes.len());
+}
+
+/// A node cannot always tell that what it builds from a page will never fit beside that page.
+#[tokio::test(start_paused = true)]
+async fn a_page_that_keeps_finding_no_room_is_halved() {
+    struct Small(usize);
+
+    impl PageSink for Small {
+        async fn write(&mut self, items: &[Item]) -> Result<Vec<Result<(), Failure>>, Failure> {
+            if items.len() > 3000 {
+                return Err(
+                    Failure::temporary(Code::OVER_BUDGET, "no room").with_detail("wanted", 1)
+                );
+            }
+            self.0 += items.len();
+            Ok(vec![Ok(()); items.len()])
+        }
+    }
+
+    let mut sink = Small(0);
+    Indexer::new().run(&mut Pages(3), &mut sink, &mut None).await.unwrap();
+    assert!(sink.0 >= 30_000, "{} items were stored", sink.0);
 }
