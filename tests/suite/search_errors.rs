@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use shardwire::search::{SearchError, ShardFailure, ShardQuery};
+use shardwire::search::{Fusion, SearchError, ShardFailure, ShardQuery};
 use shardwire::{Code, Config, Failure};
 
 use crate::support::cluster::{Cluster, Numbers, all};
+use crate::support::counting::Nodes;
 
 fn failed(error: &SearchError) -> &[ShardFailure] {
     let SearchError::Shards { failed, .. } = error else { panic!("{error}") };
@@ -114,4 +115,11 @@ async fn the_one_shard_that_is_lost_keeps_its_cause_after_others_have_failed_ove
         Some(|_| Failure::permanent(Code::INTERNAL, "segment 7 is corrupt"));
     let error = cluster.search_in(&[&[0_usize, 1][..]; 100]).await.unwrap_err();
     assert!(error.to_string().contains("segment 7 is corrupt"), "{error}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn more_lists_than_any_budget_holds_are_refused_before_they_are_allocated() {
+    let fusion = Fusion::reciprocal_rank(usize::MAX);
+    let error = Nodes::new().search(&[&["a"]]).fuse(fusion).await.unwrap_err();
+    assert_eq!(error.code(), Code::INVALID_REQUEST);
 }

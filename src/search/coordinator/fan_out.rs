@@ -17,6 +17,7 @@ use super::finished_query::{FetchTarget, FinishedQuery, QueriedShard};
 use super::lease::Lease;
 use super::merger::{AnsweredShard, CheckedAnswer, Fault, Merger, rank};
 use super::nodes::Nodes;
+use super::ranking::Ranker;
 use super::second_round::{Decision, Progress, SecondRound, first_round_hits};
 use super::{Search, SearchResults, Snapshots, now};
 use crate::breaker::{Charged, Tally};
@@ -53,6 +54,10 @@ struct ReductionFailure {
 
 pub(super) async fn run<Q: Query>(mut search: Search<Q>) -> Result<SearchResults<Q>, SearchError> {
     search.check_exact(search.after.is_some())?;
+    if search.lists() > search.settings.budget.limit() / size_of::<Ranker>() {
+        let message = format_args!("{} lists are more than the budget can hold", search.lists());
+        return Err(SearchError::coordinator(Failure::permanent(Code::INVALID_REQUEST, message)));
+    }
     search.shards.sort_by(|a, b| a.id.cmp(&b.id));
     if let Some(pair) = search.shards.windows(2).find(|pair| pair[0].id == pair[1].id) {
         let message =
