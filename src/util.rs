@@ -32,6 +32,17 @@ pub(crate) fn size(bytes: usize) -> impl fmt::Display {
     bytesize::ByteSize(bytes as u64).display().iec()
 }
 
+/// As much of `text` as fits in `bytes`, without ever holding the rest.
+#[cfg(feature = "json")]
+pub(crate) fn start_of(text: impl fmt::Display, bytes: usize) -> String {
+    let mut buffer = vec![0; bytes];
+    let mut unwritten = &mut buffer[..];
+    // Writing fails when the buffer is full, and keeps what has fitted.
+    std::io::Write::write_fmt(&mut unwritten, format_args!("{text}")).ok();
+    let written = bytes - unwritten.len();
+    String::from_utf8_lossy(&buffer[..written]).into_owned()
+}
+
 /// Prints a peer's text on one line, with nothing that a terminal would act on.
 pub(crate) struct Escaped<'a>(pub &'a str);
 

@@ -1,15 +1,17 @@
-//! The real heap against what decoding charges. It is one test, so that nothing else allocates.
+//! The real heap against what decoding and encoding charge. It is one test, so that nothing else allocates.
 
 use std::collections::{HashMap, HashSet};
 use std::future::pending;
+use std::time::Duration;
 
+use futures_util::future::try_join_all;
 use peak_alloc::PeakAlloc;
 use serde_json::{Value, json};
 use shardwire::breaker::Breaker;
 use shardwire::inspect::DescribedAction;
 use shardwire::schema::Description;
 use shardwire::wire::{self, AppVersion, Encode, Json, Raw, Version, Versions};
-use shardwire::{Action, Config, Message, Server};
+use shardwire::{Action, Bytes, Client, Config, Message, Server, StreamAction};
 
 #[global_allocator]
 static HEAP: PeakAlloc = PeakAlloc;
@@ -17,7 +19,7 @@ static HEAP: PeakAlloc = PeakAlloc;
 const VERSIONS: Versions = Versions::new(Version::LATEST, AppVersion::FIRST);
 
 #[test]
-fn decoding_allocates_no_more_than_it_charges() {
+fn decoding_and_encoding_allocate_no_more_than_they_charge() {
     #[derive(Message, Clone)]
     struct Hit {
         id: u8,
@@ -43,6 +45,44 @@ fn decoding_allocates_no_more_than_it_charges() {
     as_json(vec![Ok::<_, ()>((1_u8,)); 20_000]);
     as_json(HashMap::<u64, bool>::from_iter(numbers.into_iter().map(|key| (key, true))));
     as_json(Json::<Value>(nested.into()));
+
+    an_error_keeps_no_copy_of_the_json();
+    let text = "x".repeat(1 << 20);
+    an_unread_answer_takes_only_its_length(Json(text.clone()));
+    an_unread_answer_takes_only_its_length((text, Bytes::from_static(&[0; 4096]), 7_u8));
+}
+
+fn an_error_keeps_no_copy_of_the_json() {
+    let bytes = wire::to_bytes(&Json("x".repeat(1 << 20)), VERSIONS).unwrap();
+    let error =
+        wire::from_bytes::<Json<u32>>(&bytes, VERSIONS, &Breaker::new(1 << 30)).unwrap_err();
+    assert!(error.to_string().len() < 4096, "{} bytes", error.to_string().len());
+}
+
+#[track_caller]
+fn an_unread_answer_takes_only_its_length<T: Message + Clone + Sync>(answer: T) {
+    let action = StreamAction::<(), T>::new("a");
+    let server =
+        Server::builder(Config::default()).handle_stream(action, move |(), mut chunks, _| {
+            let answer = answer.clone();
+            async move { chunks.send(answer).await }
+        });
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+    runtime.unwrap().block_on(async {
+        let server = server.build().unwrap();
+        let piped = server.clone();
+        let client =
+            Client::builder(Config::default()).dialer(move |_| piped.pipe()).build().unwrap();
+        let (node, before) = (client.remote("server"), HEAP.current_usage());
+        let opening = (0..16).map(|_| node.stream(action, ()).into_future());
+        let _unread = try_join_all(opening).await.unwrap();
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        let (heap, charged) =
+            (HEAP.current_usage() - before, server.stats().send_budget.used_bytes);
+        assert!(charged >= 16 << 20, "only {charged} bytes wait");
+        assert!(heap <= charged + (1 << 20), "allocated {heap}, charged {charged}");
+    });
 }
 
 #[track_caller]

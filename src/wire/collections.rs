@@ -156,7 +156,7 @@ fn decode_ascending<K: Decode + Ord, V: Decode>(
     count: usize,
     mut insert: impl FnMut(K, V),
 ) -> Result<(), DecodeError> {
-    reader.descend(|reader| {
+    reader.descend_into_list(count, |reader| {
         let mut last: Option<(K, V)> = None;
         for _ in 0..count {
             let entry = <(K, V)>::decode(reader)?;

@@ -5,6 +5,12 @@ use std::ops::{Deref, DerefMut};
 use bytes::Bytes;
 
 use super::{Decode, DecodeError, Encode, EncodeError, Reader, Schema, Writer};
+#[cfg(feature = "json")]
+use crate::util::start_of;
+
+/// More than a failure's message can hold.
+#[cfg(feature = "json")]
+const MAX_REASON_BYTES: usize = 2048;
 
 /// A prost message as a request, a chunk, a reply or a field. On the wire it is a [`Bytes`].
 ///
@@ -74,7 +80,8 @@ impl<T: serde::Serialize> Encode for Json<T> {
     fn encode(&self, writer: &mut Writer) -> Result<(), EncodeError> {
         let text = serde_json::to_vec(&self.0)
             .map_err(|error| EncodeError::new(format!("the value has no JSON form: {error}")))?;
-        Bytes::from(text).encode(writer)
+        // Only its length is charged, so it must have no room to spare.
+        Bytes::from(text.into_boxed_slice()).encode(writer)
     }
 }
 
@@ -84,7 +91,10 @@ impl<T: serde::de::DeserializeOwned> Decode for Json<T> {
         let text = reader.text()?;
         reader.charge(text.len())?;
         let parsed = serde_json::from_str(text);
-        parsed.map(Self).map_err(|error| DecodeError::invalid(format!("in its JSON, {error}")))
+        // The error may quote a whole string.
+        parsed.map(Self).map_err(|error| {
+            DecodeError::invalid(start_of(format_args!("in its JSON, {error}"), MAX_REASON_BYTES))
+        })
     }
 
     fn schema() -> Schema {

@@ -50,6 +50,7 @@ impl Payload {
         if bytes.len() < Self::BY_REFERENCE_BYTES {
             self.put_slice(bytes);
         } else {
+            self.trim();
             self.push_piece(bytes.clone());
         }
     }
@@ -75,7 +76,7 @@ impl Payload {
 
     /// Gives back what a buffer that grew by doubling has to spare, so that the length is the cost.
     pub(crate) fn trim(&mut self) {
-        if self.open.capacity() - self.open.len() > (self.len() / 32).max(512) {
+        if self.open.capacity() - self.open.len() > (self.open.len() / 32).max(512) {
             self.open.shrink_to_fit();
         }
     }

@@ -81,7 +81,7 @@ impl<'a> Reader<'a> {
         value
     }
 
-    /// Reads the `count` items of a list, one level deeper.
+    /// Reads the `count` items of a list or a map, one level deeper.
     #[inline]
     pub(super) fn descend_into_list<T>(
         &mut self,
