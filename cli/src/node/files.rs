@@ -60,7 +60,7 @@ pub fn reopen(folder: &Path, schema: &Schema) -> Result<Searcher> {
 pub fn check_counts(snapshot: &Searcher) -> Result<()> {
     let metas = snapshot.index().searchable_segment_metas()?;
     for segment in snapshot.segment_readers() {
-        let ids = segment.fast_fields().str(ID)?.map(|ids| ids.ords().num_docs());
+        let ids = segment.fast_fields().str(ID).ok().flatten().map(|ids| ids.ords().num_docs());
         let is_its_own = |meta: &&SegmentMeta| {
             (meta.id(), meta.delete_opstamp()) == (segment.segment_id(), segment.delete_opstamp())
         };
@@ -70,7 +70,8 @@ pub fn check_counts(snapshot: &Searcher) -> Result<()> {
             ids == Some(segment.max_doc())
                 && deleted.is_none_or(|deleted| deleted == segment.num_deleted_docs())
                 && segment.delete_opstamp().is_some() == segment.has_deletes(),
-            "the file meta.json is damaged; {ADVICE}"
+            "meta.json or a file of the segment {} is damaged; {ADVICE}",
+            segment.segment_id().uuid_string()
         );
     }
     Ok(())

@@ -12,7 +12,7 @@ use tantivy::schema::{
 };
 use tantivy::{
     DocAddress, DocSet, Index, IndexReader, IndexSettings, ReloadPolicy, Searcher, TERMINATED,
-    TantivyDocument, Term,
+    TantivyDocument, TantivyError, Term,
 };
 
 use super::disk::Disk;
@@ -84,8 +84,13 @@ impl Shard {
         let settings =
             IndexSettings { docstore_blocksize: STORE_BLOCK_BYTES, ..IndexSettings::default() };
         let (disk, schema) = (Disk::open(path)?, schema.build());
-        let explain = |error: tantivy::TantivyError| {
-            disk.failure().map_or_else(|| anyhow!(error), anyhow::Error::msg)
+        let explain = |error| match (disk.failure(), error) {
+            (Some(failure), _) => anyhow!(failure),
+            (None, TantivyError::DataCorruption(_)) => anyhow!(
+                "meta.json or .managed.json is damaged, or has a byte order mark; {}",
+                files::ADVICE
+            ),
+            (None, error) => anyhow!(error),
         };
         let index = Index::builder().schema(schema.clone()).settings(settings);
         let index = index.open_or_create(disk.clone()).map_err(explain)?;

@@ -77,7 +77,7 @@ fn hide(text: &str) -> String {
             }
             _ => hidden.push(c),
         }
-        place.pass(c, &text[..at]);
+        place.pass(c);
     }
     hidden
 }
@@ -97,8 +97,27 @@ struct Place {
     /// The quote that is open.
     quote: Option<char>,
     is_escaped: bool,
-    /// Whether it comes after a field's colon or a comparison.
-    is_at_value: bool,
+    position: Position,
+}
+
+/// What has come since the last part of a clause ended.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Position {
+    /// Nothing.
+    #[default]
+    Start,
+    /// A `+` or a `-`.
+    AfterOccur,
+    /// A `<` or a `>`.
+    AfterAngle,
+    /// A field's colon, or the whole sign of a comparison.
+    AtValue,
+    /// The letters of `IN`, and then the space after them.
+    AfterI,
+    AfterIn,
+    BeforeSet,
+    /// Anything else.
+    InWord,
 }
 
 /// The grammar knows neither quotes nor escapes in a bound, whether of a range or of a comparison.
@@ -120,45 +139,66 @@ impl Place {
     }
 
     fn takes_a_sign(&self) -> bool {
-        !self.is_escaped && (matches!(self.within, Within::Set | Within::Range) || self.is_at_value)
+        let is_in_brackets = matches!(self.within, Within::Set | Within::Range);
+        !self.is_escaped && (is_in_brackets || self.is_at_value())
     }
 
-    /// Moves past `c`, which follows the text `before`.
-    fn pass(&mut self, c: char, before: &str) {
+    fn is_at_value(&self) -> bool {
+        matches!(self.position, Position::AfterAngle | Position::AtValue)
+    }
+
+    fn pass(&mut self, c: char) {
+        let ends_sign = c == '=' && self.position == Position::AfterAngle;
         match self.within {
-            Within::Range if matches!(c, ']' | '}') => self.within = Within::Clause,
+            Within::Range if matches!(c, ']' | '}') => *self = Self::default(),
             Within::Range => {}
-            Within::Comparison => {
-                self.is_at_value &= c == '=' || c.is_whitespace();
-                if !self.is_at_value && (c.is_whitespace() || "()[]{}\"".contains(c)) {
-                    self.within = Within::Clause;
-                    self.pass_outside_bounds(c, before);
-                }
+            Within::Comparison if ends_sign || (self.is_at_value() && c.is_whitespace()) => {
+                self.position = Position::AtValue;
             }
-            Within::Clause | Within::Set => self.pass_outside_bounds(c, before),
+            Within::Comparison if c.is_whitespace() || "()[]{}\"".contains(c) => {
+                self.within = Within::Clause;
+                self.pass_outside_bounds(c);
+            }
+            Within::Comparison => self.position = Position::InWord,
+            Within::Clause | Within::Set => self.pass_outside_bounds(c),
         }
     }
 
-    fn pass_outside_bounds(&mut self, c: char, before: &str) {
-        let (is_plain, is_in_clause) = (self.is_plain(), self.within == Within::Clause);
-        let begins_a_part =
-            before.is_empty() || before.ends_with(|last: char| last.is_whitespace() || last == '(');
-        match c {
-            _ if !self.is_escaped && self.quote == Some(c) => self.quote = None,
-            _ if !is_plain => {}
-            '"' | '\'' => self.quote = Some(c),
-            '[' if before.trim_end().ends_with("IN") && begins_a_part => self.within = Within::Set,
-            '[' | '{' => self.within = Within::Range,
-            ']' => self.within = Within::Clause,
-            '<' | '>' if is_in_clause && (self.is_at_value || begins_a_part) => {
-                self.within = Within::Comparison;
+    fn pass_outside_bounds(&mut self, c: char) {
+        use Position::{
+            AfterAngle, AfterI, AfterIn, AfterOccur, AtValue, BeforeSet, InWord, Start,
+        };
+        let begins_a_value = matches!(self.position, Start | AfterOccur | AtValue);
+        self.position = match (c, self.position) {
+            _ if !self.is_escaped && self.quote == Some(c) => {
+                self.quote = None;
+                Start
             }
-            _ => {}
-        }
-        self.is_at_value = match self.within {
-            Within::Comparison => true,
-            _ => (c == ':' && is_plain) || (self.is_at_value && c.is_whitespace()),
+            _ if !self.is_plain() => InWord,
+            ('"' | '\'', _) => {
+                self.quote = Some(c);
+                InWord
+            }
+            (']', _) => self.enter(Within::Clause, Start),
+            _ if self.within == Within::Set => InWord,
+            ('[', BeforeSet) => self.enter(Within::Set, InWord),
+            ('[' | '{', _) => self.enter(Within::Range, InWord),
+            ('<' | '>', _) if begins_a_value => self.enter(Within::Comparison, AfterAngle),
+            ('I', _) if begins_a_value => AfterI,
+            ('N', AfterI) => AfterIn,
+            ('+' | '-', Start) => AfterOccur,
+            (':', _) => AtValue,
+            ('(' | ')', _) => Start,
+            (_, AfterIn | BeforeSet) if c.is_whitespace() => BeforeSet,
+            (_, AtValue) if c.is_whitespace() => AtValue,
+            _ if c.is_whitespace() => Start,
+            _ => InWord,
         };
         self.is_escaped = c == '\\' && !self.is_escaped;
+    }
+
+    fn enter(&mut self, within: Within, position: Position) -> Position {
+        self.within = within;
+        position
     }
 }

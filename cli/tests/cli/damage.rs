@@ -143,10 +143,10 @@ fn a_wrong_count_of_documents_or_deletes_fails_verify_and_the_next_start() {
         let data = cluster.folder.path().join("0");
         let commit = data.join("shard-0/meta.json");
         fs::write(&commit, fs::read_to_string(&commit).unwrap().replace(right, wrong)).unwrap();
-        cluster.verify().assert_fails(1, &["meta.json is damaged"]);
+        cluster.verify().assert_fails(1, &["meta.json or a file"]);
         cluster.nodes[0].kill();
         run(&format!("serve --listen 127.0.0.1:0 {ONE_SHARD} --data"), &[data.to_str().unwrap()])
-            .assert_fails(1, &["meta.json is damaged"]);
+            .assert_fails(1, &["meta.json or a file"]);
     }
 }
 

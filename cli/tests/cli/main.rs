@@ -9,6 +9,7 @@ mod crashes;
 mod damage;
 mod exact;
 mod faults;
+mod grammar;
 mod load;
 mod load_order;
 mod queries;
