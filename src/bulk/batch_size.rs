@@ -37,13 +37,11 @@ impl BatchSize {
         (self.time_limit, self.slow_answers) = (took, 0);
     }
 
-    /// A batch has found no room. Returns whether that has halved the size.
-    pub(super) fn was_refused(&mut self, items: usize) -> bool {
+    pub(super) fn was_refused(&mut self, items: usize) {
         self.refusals = (self.refusals + 1) % REFUSALS_BEFORE_HALVING;
         if self.refusals == 0 {
             self.was_too_large(items);
         }
-        self.refusals == 0
     }
 
     pub(super) fn was_answered(&mut self, took: Duration) {

@@ -216,12 +216,12 @@ impl Indexer {
                 self.batch_size.timed_out(batch.len(), started.elapsed());
                 break;
             }
-            if !was_refused {
-                self.batch_size.was_answered(started.elapsed());
-            } else if self.batch_size.was_refused(batch.len()) {
-                // The next try begins with the smaller size.
+            if was_refused {
+                // A later batch that is stored would make the size grow again.
+                self.batch_size.was_refused(batch.len());
                 break;
             }
+            self.batch_size.was_answered(started.elapsed());
             start += batch.len();
         }
         worst.map_or(Ok(()), |(index, failure)| {

@@ -67,7 +67,10 @@ async fn a_page_that_keeps_finding_no_room_is_halved() {
 
     impl PageSink for Small {
         async fn write(&mut self, items: &[Item]) -> Result<Vec<Result<(), Failure>>, Failure> {
-            if items.len() > 3000 {
+            // Only the first half of a page has large documents.
+            let is_large =
+                |item: &&Item| str::from_utf8(item.id()).unwrap().parse::<u32>().unwrap() < 5000;
+            if items.iter().filter(is_large).count() > 3000 {
                 return Err(
                     Failure::temporary(Code::OVER_BUDGET, "no room").with_detail("wanted", 1)
                 );
