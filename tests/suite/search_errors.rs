@@ -118,7 +118,7 @@ async fn the_one_shard_that_is_lost_keeps_its_cause_after_others_have_failed_ove
 }
 
 #[tokio::test(start_paused = true)]
-async fn more_lists_than_any_budget_holds_are_refused_before_they_are_allocated() {
+async fn absurdly_many_lists_are_refused_before_they_are_allocated() {
     let fusion = Fusion::reciprocal_rank(usize::MAX);
     let error = Nodes::new().search(&[&["a"]]).fuse(fusion).await.unwrap_err();
     assert_eq!(error.code(), Code::INVALID_REQUEST);

@@ -17,7 +17,6 @@ use super::finished_query::{FetchTarget, FinishedQuery, QueriedShard};
 use super::lease::Lease;
 use super::merger::{AnsweredShard, CheckedAnswer, Fault, Merger, rank};
 use super::nodes::Nodes;
-use super::ranking::Ranker;
 use super::second_round::{Decision, Progress, SecondRound, first_round_hits};
 use super::{Search, SearchResults, Snapshots, now};
 use crate::breaker::{Charged, Tally};
@@ -39,6 +38,9 @@ const EXPECTED_HIT_BYTES: usize = 64;
 /// A guess at the size of the rest of the answer: the shards' outcomes and the aggregation.
 const EXPECTED_OTHER_BYTES: usize = 8 << 10;
 
+/// Each list costs the coordinator a little before any node can refuse the query.
+const MAX_LISTS: usize = 1 << 14;
+
 /// The end of a call.
 enum Reply<Q: Query> {
     Query(AttemptId, Lease, Result<Charged<NodeQueryResponse<Aggregation<Q>>>, Failure>),
@@ -54,8 +56,8 @@ struct ReductionFailure {
 
 pub(super) async fn run<Q: Query>(mut search: Search<Q>) -> Result<SearchResults<Q>, SearchError> {
     search.check_exact(search.after.is_some())?;
-    if search.lists() > search.settings.budget.limit() / size_of::<Ranker>() {
-        let message = format_args!("{} lists are more than the budget can hold", search.lists());
+    if search.lists() > MAX_LISTS {
+        let message = format_args!("a fusion may have at most {MAX_LISTS} lists");
         return Err(SearchError::coordinator(Failure::permanent(Code::INVALID_REQUEST, message)));
     }
     search.shards.sort_by(|a, b| a.id.cmp(&b.id));
