@@ -47,9 +47,13 @@ fn decoding_and_encoding_allocate_no_more_than_they_charge() {
     as_json(Json::<Value>(nested.into()));
 
     an_error_keeps_no_copy_of_the_json();
-    let text = "x".repeat(1 << 20);
-    an_unread_answer_takes_only_its_length(Json(text.clone()));
-    an_unread_answer_takes_only_its_length((text, Bytes::from_static(&[0; 4096]), 7_u8));
+    let text = |bytes| "x".repeat(bytes);
+    let shared = || Bytes::from(vec![0; 4096]);
+    an_unread_answer_takes_only_its_length(move || Json(text(1 << 20)));
+    an_unread_answer_takes_only_its_length(move || (text(1 << 20), shared(), 7_u8));
+    an_unread_answer_takes_only_its_length(move || {
+        Vec::from_iter((0..250).map(|_| (text(500), shared())))
+    });
 }
 
 fn an_error_keeps_no_copy_of_the_json() {
@@ -60,11 +64,13 @@ fn an_error_keeps_no_copy_of_the_json() {
 }
 
 #[track_caller]
-fn an_unread_answer_takes_only_its_length<T: Message + Clone + Sync>(answer: T) {
+fn an_unread_answer_takes_only_its_length<T: Message>(
+    make: impl Fn() -> T + Send + Sync + 'static,
+) {
     let action = StreamAction::<(), T>::new("a");
     let server =
         Server::builder(Config::default()).handle_stream(action, move |(), mut chunks, _| {
-            let answer = answer.clone();
+            let answer = make();
             async move { chunks.send(answer).await }
         });
     let runtime =

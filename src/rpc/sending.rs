@@ -59,7 +59,8 @@ impl Encoded {
 
     /// What it counts for in the send budget, and in an estimate.
     pub(super) fn cost(&self) -> usize {
-        self.payload.len() + if self.kind == Kind::Chunk { MESSAGE_BYTES } else { 0 }
+        let fixed_bytes = if self.kind == Kind::Chunk { MESSAGE_BYTES } else { 0 };
+        self.payload.len() + self.payload.overhead_bytes() + fixed_bytes
     }
 
     fn set_blocked(&mut self, key: Key, is_blocked: bool) {

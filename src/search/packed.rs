@@ -84,8 +84,10 @@ impl<T> Packed<T> {
         self.bytes.len()
     }
 
-    /// Call when the list is complete, so that encoding it does not copy it.
+    /// Call when the list is complete, so that encoding it does not copy it. This gives back the room
+    /// that the list has to spare, since only its length is charged.
     pub(crate) fn sealed(mut self) -> Self {
+        self.bytes.trim();
         self.bytes.seal();
         self
     }
@@ -96,12 +98,6 @@ impl<T> Packed<T> {
 }
 
 impl Packed<RankedHit> {
-    /// Like [`Packed::sealed`], without the room that the list has grown to spare.
-    pub(crate) fn trimmed(mut self) -> Self {
-        self.bytes.trim();
-        self.sealed()
-    }
-
     /// Adds a hit as another list has it.
     #[inline]
     pub(crate) fn push_encoded(&mut self, hit: &[u8]) {
@@ -444,5 +440,14 @@ mod tests {
         assert_eq!(skipped(&list, 9, 2), (1, 10), "a shard that is not listed");
         assert_eq!(skipped(&list[..8], 9, 3), (2, 2), "an id that is cut short");
         assert_eq!(skipped(&[0x80, 1, 1, 7], 9, 999), (0, 4), "a shard of two bytes");
+    }
+
+    /// A chunk is charged by its length, and its room is reserved by a guess.
+    #[test]
+    fn a_sealed_list_has_no_room_to_spare() {
+        let mut documents = Packed::<Document>::with_capacity(256 << 10);
+        documents.push_copy(&[0; 64 << 10]);
+        let bytes = documents.sealed().into_items().bytes.try_into_mut().unwrap();
+        assert_eq!(bytes.capacity(), bytes.len());
     }
 }

@@ -34,6 +34,14 @@ impl Payload {
         self.len() == 0
     }
 
+    /// What keeping track of many pieces takes. That of a few is part of any message's fixed cost.
+    pub(crate) fn overhead_bytes(&self) -> usize {
+        const FEW_PIECES: usize = 4;
+        // A handle, as much again for the list's growth, and the count of its references.
+        const PIECE_BYTES: usize = 3 * size_of::<Bytes>();
+        self.sealed.len().saturating_sub(FEW_PIECES) * PIECE_BYTES
+    }
+
     /// Where to append.
     #[inline]
     pub(crate) fn end(&mut self) -> &mut Vec<u8> {
@@ -50,7 +58,7 @@ impl Payload {
         if bytes.len() < Self::BY_REFERENCE_BYTES {
             self.put_slice(bytes);
         } else {
-            self.trim();
+            self.seal_exactly();
             self.push_piece(bytes.clone());
         }
     }
@@ -62,10 +70,23 @@ impl Payload {
 
     /// Closes the open piece, so that [`Payload::append`] passes it by reference too.
     pub(crate) fn seal(&mut self) {
+        // A few bytes between two large pieces are not worth giving the buffer up for.
+        self.seal_copying_below(self.open.capacity() / 8);
+    }
+
+    /// Closes the open piece with no room to spare, since a message may have any number of them.
+    fn seal_exactly(&mut self) {
+        let copied_below = Self::BY_REFERENCE_BYTES.max(self.open.capacity() / 8);
+        if self.open.len() >= copied_below {
+            self.open.shrink_to_fit();
+        }
+        self.seal_copying_below(copied_below);
+    }
+
+    fn seal_copying_below(&mut self, bytes: usize) {
         let piece = match &self.open[self.open_start..] {
             [] => return,
-            // A few bytes between two large pieces are not worth giving the buffer up for.
-            few if few.len() < self.open.capacity() / 8 => Bytes::copy_from_slice(few),
+            few if few.len() < bytes => Bytes::copy_from_slice(few),
             _ => Bytes::from(mem::take(&mut self.open)).split_off(self.open_start),
         };
         self.open.clear();

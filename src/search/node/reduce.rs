@@ -202,7 +202,7 @@ impl BestHits {
                 is_wanted[merged.hit_ref.shard] = true;
                 hits.push_encoded(merged.encoded);
             }
-            hits.trimmed()
+            hits.sealed()
         };
         let lists = (0..=request.more_lists as usize).map(merge).collect();
         Self { lists, is_wanted }
