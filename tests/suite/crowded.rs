@@ -412,3 +412,24 @@ async fn a_first_chunk_that_is_arriving_is_not_failed_by_the_credit_timeout() {
     let upload = link.node.upload(SNAPSHOT, ()).first_chunk(bytes(8 * MIB)).await.unwrap();
     upload.finish().await.unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_child_budget_keeps_the_streams_of_a_slow_node_from_starving_those_of_others() {
+    let link = Link::simulated(service(Config::default()), with_budget(16 * MIB));
+    link.to_client().set_shape(Shape::default().rate(1_000_000));
+    let quick = service(Config::default()).build().unwrap();
+    link.network.node("quick").serve(&quick);
+    let [for_slow, for_quick] = ["slow", "quick"].map(|it| link.client.budget().child(it, 4 * MIB));
+    let read = |node: &shardwire::Remote, budget: &Breaker, sizes: Vec<usize>| {
+        let opening = node.stream(CHUNKS, sizes).budget(budget);
+        async { opening.await?.try_fold(0, async |count, _| Ok::<_, Failure>(count + 1)).await }
+    };
+    let slow =
+        Vec::from_iter((0..11).map(|_| tokio::spawn(read(&link.node, &for_slow, vec![MIB; 3]))));
+    sleep(SECOND).await;
+    let from_quick = read(&link.client.remote("quick"), &for_quick, vec![2 * MIB; 3]);
+    assert_eq!(timeout(SECOND / 2, from_quick).await.unwrap().unwrap(), 3);
+    for count in join_all(slow).await {
+        assert_eq!(count.unwrap().unwrap(), 3);
+    }
+}
