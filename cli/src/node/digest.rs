@@ -13,9 +13,11 @@ use crate::protocol::Digest;
 /// Fails for a shard with a damaged file, even if its ids and sources can still be read, and for one
 /// whose disk does not have what the node serves.
 pub fn of(shard: &Shard, call: &CallContext) -> Result<Digest, Failure> {
-    let opened = folder::stored_copy_id(&shard.folder)
-        .and_then(|_| files::check_contents(shard.snapshot().index(), &shard.folder, call))
-        .and_then(|()| shard.served_and_stored());
+    let opened = files::open_despite_damage(|| {
+        folder::stored_copy_id(&shard.folder)?;
+        files::check_contents(shard.snapshot().index(), &shard.folder, call)?;
+        shard.served_and_stored()
+    });
     // A check that was cancelled says nothing about the files.
     still_wanted(call)?;
     let (served, stored) = opened.map_err(damaged)?;

@@ -87,10 +87,10 @@ impl Shard {
         let explain = |error| match (disk.failure(), error) {
             (Some(failure), _) => anyhow!(failure),
             (None, TantivyError::DataCorruption(_)) => anyhow!(
-                "meta.json or .managed.json is damaged, or has a byte order mark; {}",
+                "a file such as meta.json is damaged, or has a byte order mark; {}",
                 files::ADVICE
             ),
-            (None, error) => anyhow!(error),
+            (None, error) => anyhow!("{error}; if one of its files is damaged, {}", files::ADVICE),
         };
         let index = Index::builder().schema(schema.clone()).settings(settings);
         let index = index.open_or_create(disk.clone()).map_err(explain)?;

@@ -71,7 +71,9 @@ fn hide(text: &str) -> String {
             }
             Some(stand_in) if c == '^' && place.within == Within::Range => hidden.push(stand_in),
             Some(stand_in)
-                if c == '-' && place.takes_a_sign() && needs_hidden_sign(&text[at + 1..]) =>
+                if c == '-'
+                    && place.takes_a_sign()
+                    && (place.within == Within::Range || needs_hidden_sign(&text[at + 1..])) =>
             {
                 hidden.push(stand_in);
             }
@@ -116,6 +118,10 @@ enum Position {
     AfterI,
     AfterIn,
     BeforeSet,
+    /// A closing quote, which a slop or a prefix's star may follow.
+    AfterQuote,
+    /// A boost or a slop. The next part may follow without a space.
+    InNumber,
     /// Anything else.
     InWord,
 }
@@ -165,14 +171,13 @@ impl Place {
     }
 
     fn pass_outside_bounds(&mut self, c: char) {
-        use Position::{
-            AfterAngle, AfterI, AfterIn, AfterOccur, AtValue, BeforeSet, InWord, Start,
-        };
-        let begins_a_value = matches!(self.position, Start | AfterOccur | AtValue);
+        use Position::*;
+        let begins_a_part = matches!(self.position, Start | AfterQuote | InNumber);
+        let begins_a_value = begins_a_part || matches!(self.position, AfterOccur | AtValue);
         self.position = match (c, self.position) {
             _ if !self.is_escaped && self.quote == Some(c) => {
                 self.quote = None;
-                Start
+                AfterQuote
             }
             _ if !self.is_plain() => InWord,
             ('"' | '\'', _) => {
@@ -186,7 +191,9 @@ impl Place {
             ('<' | '>', _) if begins_a_value => self.enter(Within::Comparison, AfterAngle),
             ('I', _) if begins_a_value => AfterI,
             ('N', AfterI) => AfterIn,
-            ('+' | '-', Start) => AfterOccur,
+            ('+' | '-', _) if begins_a_part => AfterOccur,
+            ('^', _) | ('~', AfterQuote) | ('0'..='9' | '.', InNumber) => InNumber,
+            ('*', AfterQuote) => Start,
             (':', _) => AtValue,
             ('(' | ')', _) => Start,
             (_, AfterIn | BeforeSet) if c.is_whitespace() => BeforeSet,

@@ -91,7 +91,9 @@ fn verify_fails_for_what_would_stop_the_next_start() {
     unknown_format[at + key.len()] = b'1';
     let other_schema =
         fs::read_to_string(shard.join("meta.json")).unwrap().replace("_text", "_next");
+    let field_twice = other_schema.replace("_next", "_id").into_bytes();
     for (path, damaged, cause) in [
+        (shard.join("meta.json"), field_twice, "one of its files is damaged"),
         (shard.join("meta.json"), other_schema.into_bytes(), "meta.json is damaged"),
         (shard.join("../shardwire.json"), Vec::new(), "shardwire.json is damaged"),
         (postings, unknown_format, ".idx is damaged"),

@@ -1,5 +1,6 @@
 //! The node scans a query before Tantivy's grammar does, and must see it in the same way.
 
+use serde_json::Value;
 use tantivy::query_grammar::{UserInputAst, parse_query};
 
 #[allow(dead_code)]
@@ -22,13 +23,13 @@ fn part(random: &mut fastrand::Rng, depth: u32) -> String {
         4..7 => one.to_string(),
         _ => format!("({})", clause(random, depth - 1)),
     };
-    format!("{before}{value}{}", random.choice(["", "", "^2"]).unwrap())
+    format!("{before}{value}{}", random.choice(["", "", "^2", "^0.5", "~2", "*"]).unwrap())
 }
 
 fn clause(random: &mut fastrand::Rng, depth: u32) -> String {
     let mut text = part(random, depth);
     for _ in 0..random.u8(..3) {
-        text += random.choice([" ", " AND ", " OR "]).unwrap();
+        text += random.choice(["", " ", " AND ", " OR "]).unwrap();
         text += &part(random, depth);
     }
     text
@@ -48,6 +49,18 @@ fn values(tree: &UserInputAst, all: &mut Vec<String>) {
     }
 }
 
+/// Parts without a space between them can make a field's name that no mapping has, such as `>af`.
+fn has_odd_field(tree: &Value) -> bool {
+    let is_odd = |name: &str| !["f", "g", "p"].contains(&name);
+    match tree {
+        Value::Object(fields) => fields.iter().any(|(key, value)| {
+            (key.starts_with("field") && value.as_str().is_some_and(is_odd)) || has_odd_field(value)
+        }),
+        Value::Array(items) => items.iter().any(has_odd_field),
+        _ => false,
+    }
+}
+
 /// A tab is a space between parts, and stays a tab within a value.
 #[test]
 fn a_query_has_the_same_values_whatever_its_whitespace() {
@@ -58,6 +71,9 @@ fn a_query_has_the_same_values_whatever_its_whitespace() {
         let Ok(tree) = parse_query(&query) else { continue };
         let (mut expected, mut found) = (Vec::new(), Vec::new());
         values(&tree, &mut expected);
+        if has_odd_field(&serde_json::to_value(&tree).unwrap()) {
+            continue;
+        }
         let tree = syntax::parse(&query.replace(' ', "\t"));
         values(&tree.unwrap_or_else(|| panic!("{query} is refused")), &mut found);
         assert_eq!(found, expected, "{query}");
