@@ -15,7 +15,8 @@ use crate::util::lock;
 /// One indexing job.
 ///
 /// A temporary failure has the page read again, with back-off, and sent from the first batch that
-/// failed. A timeout also halves the batches. One irrecoverable item fails the job without a retry.
+/// failed. A timeout also halves the batches, and so do three refusals by a budget in a row. One
+/// irrecoverable item fails the job without a retry.
 /// No loss is accepted: the job finishes only if every document is stored.
 #[derive(Debug)]
 #[must_use]

@@ -57,10 +57,10 @@ impl Encoded {
         self.payload.len()
     }
 
-    /// What it counts for in the send budget, and in an estimate.
+    /// What it counts for in the send budget, and in an estimate. It must follow from the length alone,
+    /// because handlers reserve by that, and credit is compared with it.
     pub(super) fn cost(&self) -> usize {
-        let fixed_bytes = if self.kind == Kind::Chunk { MESSAGE_BYTES } else { 0 };
-        self.payload.len() + self.payload.overhead_bytes() + fixed_bytes
+        self.payload.len() + if self.kind == Kind::Chunk { MESSAGE_BYTES } else { 0 }
     }
 
     fn set_blocked(&mut self, key: Key, is_blocked: bool) {

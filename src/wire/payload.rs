@@ -34,14 +34,6 @@ impl Payload {
         self.len() == 0
     }
 
-    /// What keeping track of many pieces takes. That of a few is part of any message's fixed cost.
-    pub(crate) fn overhead_bytes(&self) -> usize {
-        const FEW_PIECES: usize = 4;
-        // A handle, as much again for the list's growth, and the count of its references.
-        const PIECE_BYTES: usize = 3 * size_of::<Bytes>();
-        self.sealed.len().saturating_sub(FEW_PIECES) * PIECE_BYTES
-    }
-
     /// Where to append.
     #[inline]
     pub(crate) fn end(&mut self) -> &mut Vec<u8> {

@@ -257,3 +257,17 @@ async fn a_call_waits_for_the_answer_outside_the_budget_and_counts_on_no_room_fr
     link.node.call(KEEP, bytes(1200 * KIB)).await.unwrap();
     outside.await.unwrap().unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_answer_of_many_pieces_needs_no_more_room_than_its_length_has_reserved() {
+    const LIST: Action<(), Vec<Bytes>> = Action::new("list");
+    let server = node(one_number(16 * MIB)).handle(LIST, async |(), call| {
+        call.reserve_answer(256 * (4096 + 2) + 2).await?;
+        let budget = call.budget();
+        let all = Vec::from_iter(std::iter::from_fn(|| budget.try_reserve(KIB).ok()));
+        tokio::spawn(sleep(ms(100)).map(|()| drop(all)));
+        Ok(vec![bytes(4096); 256])
+    });
+    let link = Link::simulated(server, Config::default());
+    assert_eq!(link.node.call(LIST, ()).await.unwrap().len(), 256);
+}
