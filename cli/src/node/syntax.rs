@@ -57,9 +57,17 @@ fn drop_repeats(tree: &mut UserInputAst) {
 
 fn hide(text: &str) -> String {
     let mut hidden = String::with_capacity(text.len());
-    let mut place = Place::default();
-    for (at, c) in text.char_indices() {
+    let (mut place, mut rest) = (Place::default(), text);
+    while let Some(c) = rest.chars().next() {
+        if let Some(number) = place.number_with_suffix(rest) {
+            hidden.push_str(number);
+            rest = &rest[number.len()..];
+            place.pass_number();
+            continue;
+        }
         let stand_in = STAND_INS.iter().find(|(original, _)| *original == c).map(|pair| pair.1);
+        rest = &rest[c.len_utf8()..];
+        let is_before_number = rest.starts_with(is_of_number);
         match stand_in {
             _ if c.is_whitespace() && place.is_plain() => hidden.push(' '),
             Some(stand_in) if c.is_whitespace() => {
@@ -70,11 +78,7 @@ fn hide(text: &str) -> String {
                 hidden.push(stand_in);
             }
             Some(stand_in) if c == '^' && place.within == Within::Range => hidden.push(stand_in),
-            Some(stand_in)
-                if c == '-'
-                    && place.takes_a_sign()
-                    && (place.within == Within::Range || needs_hidden_sign(&text[at + 1..])) =>
-            {
+            Some(stand_in) if c == '-' && place.takes_a_sign() && is_before_number => {
                 hidden.push(stand_in);
             }
             _ => hidden.push(c),
@@ -84,12 +88,8 @@ fn hide(text: &str) -> String {
     hidden
 }
 
-/// Whether the text after a minus is a number that should be read as a word, and so whole. A plain
-/// number before a boost, a slop or a prefix's star should not, since a word would swallow those.
-fn needs_hidden_sign(rest: &str) -> bool {
-    let after_number = rest.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
-    let has_digit_first = rest.starts_with(|c: char| c.is_ascii_digit());
-    rest.starts_with('.') || (has_digit_first && !after_number.starts_with(['^', '~', '*']))
+fn is_of_number(c: char) -> bool {
+    c.is_ascii_digit() || c == '.'
 }
 
 /// What the text so far says about its next character.
@@ -151,6 +151,24 @@ impl Place {
 
     fn is_at_value(&self) -> bool {
         matches!(self.position, Position::AfterAngle | Position::AtValue)
+    }
+
+    /// The plain negative number that `rest` begins with, if a boost, a slop or a prefix's star
+    /// follows it. Its sign stays as it is, since a word would swallow those.
+    fn number_with_suffix<'a>(&self, rest: &'a str) -> Option<&'a str> {
+        let unsigned = rest.strip_prefix('-').filter(|_| self.is_plain() && self.is_at_value())?;
+        let suffix = unsigned.trim_start_matches(is_of_number);
+        let mut parts = unsigned[..unsigned.len() - suffix.len()].split('.');
+        let is_plain = parts.clone().count() <= 2 && parts.all(|digits| !digits.is_empty());
+        let is_boost = suffix.strip_prefix('^').is_some_and(|it| it.starts_with(is_of_number));
+        let has_suffix =
+            is_boost || (self.within == Within::Clause && suffix.starts_with(['~', '*']));
+        (is_plain && has_suffix).then(|| &rest[..rest.len() - suffix.len()])
+    }
+
+    /// The grammar ends a negative number as it ends a quoted value.
+    fn pass_number(&mut self) {
+        *self = Self { position: Position::AfterQuote, ..Self::default() };
     }
 
     fn pass(&mut self, c: char) {

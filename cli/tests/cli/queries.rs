@@ -227,3 +227,24 @@ fn no_bound_changes_how_the_rest_of_its_query_is_read() {
         assert_eq!(found(&format!("{range} OR {rest}")), &found(&range) | &of_rest, "{range}");
     }
 }
+
+#[test]
+fn what_follows_a_negative_value_is_a_part_of_it_only_in_a_bound() {
+    let cluster = Cluster::single();
+    let line = |(tag, year)| format!("{}\n", json!({"tag": tag, "year": year}));
+    cluster.fill(
+        "a.jsonl",
+        String::from_iter([("-1", -5), ("-1x", 1), ("a\tb", 2), ("z", 3)].map(line)),
+    );
+    for (query, count) in [
+        ("nothing tag:<=-1*", 1),
+        ("tag:>=-1~", 2),
+        ("year:>=-5^2", 4),
+        ("year:-5^2", 1),
+        ("tag:IN [-1* z]", 1),
+        ("tag:(q tag:-1~2>=y'b) tag:'a\tb'", 3),
+        ("tag:(q year:<=-1^0.5'a\tb')", 2),
+    ] {
+        assert_eq!(total(&cluster, query), count, "{query}");
+    }
+}
