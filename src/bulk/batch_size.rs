@@ -29,7 +29,7 @@ impl BatchSize {
     }
 
     pub(super) fn was_too_large(&mut self, items: usize) {
-        self.items = (items / 2).max(1);
+        (self.items, self.refusals) = ((items / 2).max(1), 0);
     }
 
     pub(super) fn timed_out(&mut self, items: usize, took: Duration) {
@@ -38,8 +38,8 @@ impl BatchSize {
     }
 
     pub(super) fn was_refused(&mut self, items: usize) {
-        self.refusals = (self.refusals + 1) % REFUSALS_BEFORE_HALVING;
-        if self.refusals == 0 {
+        self.refusals += 1;
+        if self.refusals == REFUSALS_BEFORE_HALVING {
             self.was_too_large(items);
         }
     }

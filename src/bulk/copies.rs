@@ -9,6 +9,7 @@ use futures_util::future::join_all;
 
 use super::guard::{COPIES, CopyIds, LOAD, PAGE};
 use super::indexer::miscounted;
+use super::severity::Severity;
 use super::{BULK, BulkRequest, BulkResponse, Item, PageSink};
 use crate::ShardId;
 use crate::breaker::{Breaker, Charged};
@@ -188,7 +189,7 @@ impl PageSink for ShardCopies {
         for (NodePage { node, indexes, .. }, response) in pages.iter().zip(responses) {
             let mut note = |index: usize, failure: &Failure| {
                 let known = outcomes[index].as_ref().err();
-                if known.is_none_or(|known| severity(failure) > severity(known)) {
+                if known.is_none_or(|known| Severity::of(failure) > Severity::of(known)) {
                     outcomes[index] = Err(failure.clone().on_node(node.address()));
                 }
             };
@@ -215,26 +216,5 @@ impl Default for Load {
 impl Clone for Load {
     fn clone(&self) -> Self {
         Self::default()
-    }
-}
-
-/// Orders the failures of an item's copies. The greatest is kept, because it decides what the
-/// indexer does next. The fields compare in their order.
-#[derive(PartialEq, PartialOrd)]
-struct Severity {
-    /// The indexer sends a smaller batch at once.
-    is_too_large: bool,
-    /// The job fails.
-    is_permanent: bool,
-    /// The indexer retries with smaller batches.
-    is_timeout: bool,
-}
-
-fn severity(failure: &Failure) -> Severity {
-    let code = failure.code();
-    Severity {
-        is_too_large: code == Code::TOO_LARGE,
-        is_permanent: !failure.is_temporary(),
-        is_timeout: code == Code::TIMED_OUT,
     }
 }

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::batch_size::BatchSize;
+use super::severity::Severity;
 use super::{CursorStore, Item, JobError, PageSink, PageSource, Progress, State, Status, Step};
 use crate::failure::{Code, Failure};
 use crate::util::lock;
@@ -185,13 +186,13 @@ impl Indexer {
                 &items[start..items.len().min(start.saturating_add(self.batch_size.items()))];
             let started = Instant::now();
             let outcomes = write_batch(sink, batch).await;
-            let mut failures = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
-            if batch.len() > 1 && failures.clone().any(|it| it.code() == Code::TOO_LARGE) {
+            let failures = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
+            let has = |severity| failures.clone().any(|it| Severity::of(it) == severity);
+            if batch.len() > 1 && has(Severity::TooLarge) {
                 self.batch_size.was_too_large(batch.len());
                 continue;
             }
-            let timed_out = failures.clone().any(|it| it.code() == Code::TIMED_OUT);
-            let was_refused = failures.any(lacked_memory);
+            let (timed_out, was_refused) = (has(Severity::TimedOut), has(Severity::Refused));
             for (index, failure) in
                 (start..).zip(outcomes).filter_map(|(index, outcome)| Some((index, outcome.err()?)))
             {
@@ -241,11 +242,6 @@ async fn write_batch(sink: &mut impl PageSink, batch: &[Item]) -> Vec<Result<(),
         Err(failure) => failure,
     };
     vec![Err(failure); batch.len()]
-}
-
-/// Whether a budget has refused, as opposed to an engine that is busy. Only that has to do with size.
-fn lacked_memory(failure: &Failure) -> bool {
-    failure.code() == Code::OVER_BUDGET && failure.detail("wanted").is_some()
 }
 
 pub(super) fn miscounted(outcomes: usize, items: usize) -> Failure {

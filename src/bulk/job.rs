@@ -44,7 +44,8 @@ pub trait PageSink: Send {
     /// is that of every item.
     ///
     /// For items that fail with [`Code::TOO_LARGE`](crate::Code::TOO_LARGE) or
-    /// [`Code::TIMED_OUT`](crate::Code::TIMED_OUT), the indexer tries fewer at a time.
+    /// [`Code::TIMED_OUT`](crate::Code::TIMED_OUT), the indexer tries fewer at a time. So it does
+    /// after three tries in a row at which a budget has refused.
     fn write(
         &mut self,
         items: &[Item],

@@ -42,6 +42,7 @@ mod guard;
 mod indexer;
 mod job;
 mod messages;
+mod severity;
 
 pub use self::copies::ShardCopies;
 pub use self::guard::{CopyGuard, PageStamp};

@@ -1,9 +1,12 @@
 //! How the indexer finds a size of batch that is in time, and finds room.
 
+use std::future::ready;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use shardwire::bulk::{Indexer, Item, Page, PageSink, PageSource};
-use shardwire::{Code, Failure};
+use shardwire::bulk::{BULK, Indexer, Item, Page, PageSink, PageSource, ShardCopies};
+use shardwire::testing::Network;
+use shardwire::{Code, Config, Failure, Server};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -83,4 +86,28 @@ async fn a_page_that_keeps_finding_no_room_is_halved() {
     let mut sink = Small(0);
     Indexer::new().run(&mut Pages(3), &mut sink, &mut None).await.unwrap();
     assert!(sink.0 >= 30_000, "{} items were stored", sink.0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_copy_that_is_busy_does_not_hide_that_another_has_no_room() {
+    let network = Network::default();
+    let requests = AtomicUsize::new(0);
+    let busy = Server::builder(Config::default()).handle(BULK, move |page, _| {
+        ready(match requests.fetch_add(1, Relaxed) % 3 {
+            2 => Err(Failure::temporary(Code::UNAVAILABLE, "it is merging")),
+            _ => Ok(page.items().iter().map(|_| Ok(())).collect()),
+        })
+    });
+    let small = Server::builder(Config::default()).handle(BULK, |page, _| {
+        ready(match page.items().len() {
+            ..=6000 => Ok(page.items().iter().map(|_| Ok(())).collect()),
+            _ => Err(Failure::temporary(Code::OVER_BUDGET, "no room").with_detail("wanted", 1)),
+        })
+    });
+    let servers = [busy.build().unwrap(), small.build().unwrap()];
+    network.node("a").serve(&servers[0]);
+    network.node("b").serve(&servers[1]);
+    let client = network.node("loader").client(Config::default()).build().unwrap();
+    let mut sink = ShardCopies::new().shard(0, ["a", "b"].map(|name| client.remote(name)));
+    Indexer::new().run(&mut Pages(1), &mut sink, &mut None).await.unwrap();
 }
