@@ -13,7 +13,7 @@ use crate::protocol::Digest;
 /// Fails for a shard with a damaged file, even if its ids and sources can still be read, and for one
 /// whose disk does not have what the node serves.
 pub fn of(shard: &Shard, call: &CallContext) -> Result<Digest, Failure> {
-    let opened = files::open_despite_damage(|| {
+    let opened = files::catch_damage(|| {
         folder::stored_copy_id(&shard.folder)?;
         files::check_contents(shard.snapshot().index(), &shard.folder, call)?;
         shard.served_and_stored()
@@ -21,8 +21,9 @@ pub fn of(shard: &Shard, call: &CallContext) -> Result<Digest, Failure> {
     // A check that was cancelled says nothing about the files.
     still_wanted(call)?;
     let (served, stored) = opened.map_err(damaged)?;
-    let digest = sum_up(&stored, call)?;
-    if sum_up(&served, call)? != digest {
+    let guarded = |snapshot| files::catch_damage(|| Ok(sum_up(snapshot, call))).map_err(damaged)?;
+    let digest = guarded(&stored)?;
+    if guarded(&served)? != digest {
         let cause = anyhow!("its disk has other documents than the node serves; {}", files::ADVICE);
         return Err(damaged(cause));
     }

@@ -77,9 +77,9 @@ pub fn check_counts(snapshot: &Searcher) -> Result<()> {
     Ok(())
 }
 
-/// Runs `open`, which reads a shard's files. Tantivy panics on some damaged ones.
-pub fn open_despite_damage<T>(open: impl FnOnce() -> Result<T>) -> Result<T> {
-    panic::catch_unwind(AssertUnwindSafe(open))
+/// Runs `read`, which reads a shard's files. Tantivy panics on some damaged ones.
+pub fn catch_damage<T>(read: impl FnOnce() -> Result<T>) -> Result<T> {
+    panic::catch_unwind(AssertUnwindSafe(read))
         .unwrap_or_else(|_| Err(anyhow!("one of its files is damaged; {ADVICE}")))
 }
 

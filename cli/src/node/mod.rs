@@ -57,7 +57,7 @@ impl Node {
         let mapping = folder::open(data, of, mapping)?;
         let (paths, slots) = (folder::shard_paths(data, numbers)?, WriterSlots::default());
         let open = |(&number, path): (&u32, &PathBuf)| {
-            let shard = files::open_despite_damage(|| Shard::open(number, path, &mapping, &slots));
+            let shard = files::catch_damage(|| Shard::open(number, path, &mapping, &slots));
             Ok((number, shard.with_context(|| format!("cannot open {}", path.display()))?))
         };
         let threads = ThreadPoolBuilder::new().num_threads(OPENING_THREADS.min(numbers.len()));

@@ -160,3 +160,20 @@ fn verify_names_a_data_folder_that_is_gone_and_does_not_make_it_again() {
     cluster.verify().assert_fails(1, &["cannot read", "shardwire.json"]);
     assert!(!data.exists());
 }
+
+/// The node has opened a damaged file, and the intact one has since been put back.
+#[test]
+fn verify_names_damage_in_the_files_that_the_node_still_has_open() {
+    let mut cluster = Cluster::start(&[ONE_SHARD]);
+    cluster.fill("a.txt", String::from_iter((0..50).map(|number| format!("word{number}\n"))));
+    let (path, data) = (segment_file(&cluster, "fast"), cluster.folder.path().join("0"));
+    let intact = fs::read(&path).unwrap();
+    cluster.nodes[0].kill();
+    // The file begins with the length of its first block of ids, and then the block.
+    let mut damaged = intact.clone();
+    damaged[5..20].fill(0xff);
+    fs::rename(cluster.file("new", damaged), &path).unwrap();
+    cluster.nodes[0] = serve(&data, ONE_SHARD);
+    fs::rename(cluster.file("new", intact), &path).unwrap();
+    cluster.verify().assert_fails(1, &["one of its files is damaged"]);
+}
