@@ -192,7 +192,8 @@ impl Indexer {
                 self.batch_size.was_too_large(batch.len());
                 continue;
             }
-            let (timed_out, was_refused) = (has(Severity::TimedOut), has(Severity::Refused));
+            let timed_out = failures.clone().any(|it| it.code() == Code::TIMED_OUT);
+            let was_refused = has(Severity::Refused);
             for (index, failure) in
                 (start..).zip(outcomes).filter_map(|(index, outcome)| Some((index, outcome.err()?)))
             {

@@ -45,7 +45,8 @@ pub trait PageSink: Send {
     ///
     /// For items that fail with [`Code::TOO_LARGE`](crate::Code::TOO_LARGE) or
     /// [`Code::TIMED_OUT`](crate::Code::TIMED_OUT), the indexer tries fewer at a time. So it does
-    /// after three tries in a row at which a budget has refused.
+    /// after three tries in a row at which a budget has refused. After a timeout or a refusal, that
+    /// is sure to help only if the page reads the same each time.
     fn write(
         &mut self,
         items: &[Item],

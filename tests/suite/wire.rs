@@ -287,7 +287,8 @@ fn no_depth_of_a_large_recursive_type_overflows_the_stack() {
     #[derive(shardwire::Message)]
     struct Map<const N: usize>([u8; N], BTreeMap<u8, Map<N>>);
     #[derive(shardwire::Message)]
-    struct Wrapped<const N: usize>(Wrapper<Wrapper<Wrapper<([u8; N], Vec<Option<Wrapped<N>>>)>>>);
+    struct Wrapped<const N: usize>(Wrapper<Wrapper<Wrapper<Fields<N>>>>);
+    type Fields<const N: usize> = ([u8; N], Vec<Option<Wrapped<N>>>);
     #[derive(shardwire::Message)]
     struct Wrapper<T>(T);
 
