@@ -23,7 +23,11 @@ pub fn of(shard: &Shard, call: &CallContext) -> Result<Digest, Failure> {
     let (served, stored) = opened.map_err(damaged)?;
     let guarded = |snapshot| files::catch_damage(|| Ok(sum_up(snapshot, call))).map_err(damaged)?;
     let digest = guarded(&stored)?;
-    if guarded(&served)? != digest {
+    let of_served = guarded(&served);
+    still_wanted(call)?;
+    let is_open_damaged =
+        |_| anyhow!("a file that the node has open is damaged, but the disk's are not; restart it");
+    if of_served.map_err(is_open_damaged).map_err(damaged)? != digest {
         let cause = anyhow!("its disk has other documents than the node serves; {}", files::ADVICE);
         return Err(damaged(cause));
     }

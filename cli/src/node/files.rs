@@ -28,21 +28,19 @@ const BLOCK_BYTES: u64 = 256 << 10;
 /// A footer ends in its length and a magic number. Tantivy panics on a file too short for them.
 const MIN_FILE_BYTES: u64 = 8;
 
-/// Fails if a file is missing. This reads none of them, so it is quick however large they are.
-pub fn check_present(index: &Index) -> Result<()> {
-    present_segments(index).map(drop)
+/// Fails if a file is missing, or if one that [`check_counts`] will read is damaged. Tantivy can
+/// loop without end on such a file. The larger ones are not read, so that a start stays quick.
+pub fn check_at_start(index: &Index, folder: &Path) -> Result<()> {
+    let segments = present_segments(index)?;
+    let mut files = segments.iter().map(|segment| segment.relative_path(FastFields));
+    files.try_for_each(|file| check_file(folder, &file, None))
 }
 
 /// Fails if a file in `folder` is missing or does not match its checksum. Each is opened anew, since
 /// a running node goes on reading the old one after a file has been replaced.
 pub fn check_contents(index: &Index, folder: &Path, call: &CallContext) -> Result<()> {
     let segments = present_segments(index)?;
-    for file in segments.iter().flat_map(files_of) {
-        let is_intact = matches_checksum(&folder.join(&file), call)
-            .with_context(|| format!("the file {} was not checked", file.display()))?;
-        ensure!(is_intact, "the file {} is damaged; {ADVICE}", file.display());
-    }
-    Ok(())
+    segments.iter().flat_map(files_of).try_for_each(|file| check_file(folder, &file, Some(call)))
 }
 
 /// What a restart would serve from `folder`.
@@ -83,13 +81,20 @@ pub fn catch_damage<T>(read: impl FnOnce() -> Result<T>) -> Result<T> {
         .unwrap_or_else(|_| Err(anyhow!("one of its files is damaged; {ADVICE}")))
 }
 
-fn matches_checksum(path: &Path, call: &CallContext) -> Result<bool> {
+fn check_file(folder: &Path, file: &Path, call: Option<&CallContext>) -> Result<()> {
+    let is_intact = matches_checksum(&folder.join(file), call)
+        .with_context(|| format!("the file {} was not checked", file.display()))?;
+    ensure!(is_intact, "the file {} is damaged; {ADVICE}", file.display());
+    Ok(())
+}
+
+fn matches_checksum(path: &Path, call: Option<&CallContext>) -> Result<bool> {
     let mut file = File::open(path)?;
     let Some((checksum, mut bytes_left)) = read_footer(&mut file)? else { return Ok(false) };
     file.rewind()?;
     let (mut hasher, mut block) = (crc32fast::Hasher::new(), Vec::new());
     while bytes_left > 0 {
-        still_wanted(call)?;
+        call.map(still_wanted).transpose()?;
         block.resize(bytes_left.min(BLOCK_BYTES) as usize, 0);
         file.read_exact(&mut block)?;
         hasher.update(&block);

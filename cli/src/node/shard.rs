@@ -94,7 +94,7 @@ impl Shard {
         };
         let index = Index::builder().schema(schema.clone()).settings(settings);
         let index = index.open_or_create(disk.clone()).map_err(explain)?;
-        files::check_present(&index)?;
+        files::check_at_start(&index, path)?;
         let reader = index.reader_builder().reload_policy(ReloadPolicy::Manual);
         let reader =
             reader.doc_store_cache_num_blocks(CACHED_STORE_BLOCKS).try_into().map_err(explain)?;

@@ -166,14 +166,25 @@ fn verify_names_a_data_folder_that_is_gone_and_does_not_make_it_again() {
 fn verify_names_damage_in_the_files_that_the_node_still_has_open() {
     let mut cluster = Cluster::start(&[ONE_SHARD]);
     cluster.fill("a.txt", String::from_iter((0..50).map(|number| format!("word{number}\n"))));
-    let (path, data) = (segment_file(&cluster, "fast"), cluster.folder.path().join("0"));
+    let (path, data) = (segment_file(&cluster, "store"), cluster.folder.path().join("0"));
     let intact = fs::read(&path).unwrap();
     cluster.nodes[0].kill();
-    // The file begins with the length of its first block of ids, and then the block.
     let mut damaged = intact.clone();
     damaged[5..20].fill(0xff);
     fs::rename(cluster.file("new", damaged), &path).unwrap();
     cluster.nodes[0] = serve(&data, ONE_SHARD);
     fs::rename(cluster.file("new", intact), &path).unwrap();
-    cluster.verify().assert_fails(1, &["one of its files is damaged"]);
+    cluster.verify().assert_fails(1, &["that the node has open is damaged"]);
+}
+
+#[test]
+fn a_damaged_file_of_columns_is_named_at_the_start_before_it_is_parsed() {
+    let mut cluster = two_copies();
+    cluster.nodes[0].kill();
+    let (path, data) = (segment_file(&cluster, "fast"), cluster.folder.path().join("0"));
+    let mut bytes = fs::read(&path).unwrap();
+    bytes[5] ^= 1;
+    fs::write(path, bytes).unwrap();
+    run(&format!("serve --listen 127.0.0.1:0 {ONE_SHARD} --data"), &[data.to_str().unwrap()])
+        .assert_fails(1, &[".fast is damaged"]);
 }
