@@ -28,7 +28,7 @@ const BLOCK_BYTES: u64 = 256 << 10;
 /// A footer ends in its length and a magic number. Tantivy panics on a file too short for them.
 const MIN_FILE_BYTES: u64 = 8;
 
-/// Fails if a file is missing, or if one that [`check_counts`] will read is damaged. Tantivy can
+/// Fails if a file is missing, or if the columns that [`check_counts`] will parse are damaged. Tantivy can
 /// loop without end on such a file. The larger ones are not read, so that a start stays quick.
 pub fn check_at_start(index: &Index, folder: &Path) -> Result<()> {
     let segments = present_segments(index)?;
