@@ -10,6 +10,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
 
+pub const BOM: &[u8] = b"\xef\xbb\xbf";
+
 /// Looks at the version before the other fields, so that a newer file is not said to be `damaged`.
 pub fn parse<T: DeserializeOwned>(
     bytes: &[u8],
@@ -27,9 +29,9 @@ pub fn parse<T: DeserializeOwned>(
     serde_json::from_value(json).with_context(damaged)
 }
 
-/// An editor may have put a byte order mark before the JSON.
+/// An editor may have put a byte order mark before a text.
 pub fn without_bom(bytes: &[u8]) -> &[u8] {
-    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
+    bytes.strip_prefix(BOM).unwrap_or(bytes)
 }
 
 /// Writes JSON so that after a crash the file is the old one or the new one.

@@ -18,9 +18,9 @@ use self::unchanged::UnchangedFile;
 use crate::arguments::{Format, Load};
 use crate::document::Object;
 use crate::output::size;
+use crate::stored::{BOM, without_bom};
 
 const PAGE_BYTES: usize = 4 << 20;
-const BOM: &[u8] = b"\xef\xbb\xbf";
 
 /// How much of the hash of the file's path goes into the ids of its lines. Stored ids depend on it.
 const ID_PREFIX_BYTES: usize = 6;
@@ -109,8 +109,8 @@ impl Input {
         Ok((!raw.is_empty()).then_some(Line { raw, is_cut }))
     }
 
-    /// Whether the file is UTF-16 without a byte order mark, judged after its first line. In any
-    /// script, that has a zero byte just before or after each LF. A stray one is part of a document.
+    /// Whether the file is UTF-16 without a byte order mark, judged after its first line. UTF-16
+    /// has a zero byte just before or after each LF. A stray one is part of a document.
     fn begins_as_utf_16(&mut self, first_line: &[u8]) -> Result<bool, Failure> {
         let zeros = first_line.iter().filter(|&&byte| byte == 0).count();
         Ok(zeros * 3 > first_line.len()
@@ -186,7 +186,7 @@ impl Line {
     fn content(&self) -> &[u8] {
         let line = self.raw.strip_suffix(b"\n").unwrap_or(&self.raw);
         let line = line.strip_suffix(b"\r").unwrap_or(line);
-        line.strip_prefix(BOM).unwrap_or(line)
+        without_bom(line)
     }
 }
 

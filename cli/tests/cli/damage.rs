@@ -20,15 +20,19 @@ fn segment_file(cluster: &Cluster, extension: &str) -> PathBuf {
     paths.find(|path| path.extension().is_some_and(|found| found == extension)).unwrap()
 }
 
+/// Starts the first copy's node after it was killed, and waits for that to fail.
+fn start_again(cluster: &Cluster) -> Ran {
+    let data = cluster.folder.path().join("0");
+    run(&format!("serve --listen 127.0.0.1:0 {ONE_SHARD} --data"), &[data.to_str().unwrap()])
+}
+
 #[test]
 fn a_missing_file_fails_verify_and_the_next_start() {
     let mut cluster = two_copies();
     fs::remove_file(segment_file(&cluster, "pos")).unwrap();
     cluster.verify().assert_fails(1, &[&cluster.nodes[0].address, ".pos is missing"]);
     cluster.nodes[0].kill();
-    let data = cluster.folder.path().join("0");
-    run(&format!("serve --listen 127.0.0.1:0 {ONE_SHARD} --data"), &[data.to_str().unwrap()])
-        .assert_fails(1, &["shard-0", ".pos is missing"]);
+    start_again(&cluster).assert_fails(1, &["shard-0", ".pos is missing"]);
 }
 
 #[test]
@@ -125,9 +129,7 @@ fn a_file_that_makes_the_index_panic_fails_the_start_with_advice() {
     let mut cluster = two_copies();
     cluster.nodes[0].kill();
     fs::write(segment_file(&cluster, "term"), "short").unwrap();
-    let data = cluster.folder.path().join("0");
-    let start = format!("serve --listen 127.0.0.1:0 {ONE_SHARD} --data");
-    let ran = run(&start, &[data.to_str().unwrap()]);
+    let ran = start_again(&cluster);
     assert_eq!(ran.code, Some(1), "{ran:?}");
     assert!(ran.err.contains("shard-0: one of its files is damaged"), "{ran:?}");
 }
@@ -142,13 +144,11 @@ fn a_wrong_count_of_documents_or_deletes_fails_verify_and_the_next_start() {
         let mut cluster = Cluster::start(&[ONE_SHARD]);
         cluster.fill("a.txt", "red\nfox\nden\n");
         cluster.fill("a.txt", "grey\n");
-        let data = cluster.folder.path().join("0");
-        let commit = data.join("shard-0/meta.json");
+        let commit = cluster.folder.path().join("0/shard-0/meta.json");
         fs::write(&commit, fs::read_to_string(&commit).unwrap().replace(right, wrong)).unwrap();
         cluster.verify().assert_fails(1, &["meta.json or a file"]);
         cluster.nodes[0].kill();
-        run(&format!("serve --listen 127.0.0.1:0 {ONE_SHARD} --data"), &[data.to_str().unwrap()])
-            .assert_fails(1, &["meta.json or a file"]);
+        start_again(&cluster).assert_fails(1, &["meta.json or a file"]);
     }
 }
 
@@ -181,10 +181,9 @@ fn verify_names_damage_in_the_files_that_the_node_still_has_open() {
 fn a_damaged_file_of_columns_is_named_at_the_start_before_it_is_parsed() {
     let mut cluster = two_copies();
     cluster.nodes[0].kill();
-    let (path, data) = (segment_file(&cluster, "fast"), cluster.folder.path().join("0"));
+    let path = segment_file(&cluster, "fast");
     let mut bytes = fs::read(&path).unwrap();
     bytes[5] ^= 1;
     fs::write(path, bytes).unwrap();
-    run(&format!("serve --listen 127.0.0.1:0 {ONE_SHARD} --data"), &[data.to_str().unwrap()])
-        .assert_fails(1, &[".fast is damaged"]);
+    start_again(&cluster).assert_fails(1, &[".fast is damaged"]);
 }

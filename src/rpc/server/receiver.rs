@@ -11,7 +11,7 @@ use tokio::io::AsyncBufRead;
 
 use super::connection::ReadError;
 use super::context::{CallContext, CallState, UploadState, was_cancelled};
-use super::route::Body;
+use super::route::{Body, reader};
 use crate::breaker::waiter::{Purpose, Waiter};
 use crate::breaker::{Breaker, Charged};
 use crate::connection::MESSAGE_BYTES;
@@ -20,7 +20,7 @@ use crate::rpc::byte_streams::ChunkReader;
 use crate::rpc::receiving::{RoomWait, UndecodedChunk};
 use crate::rpc::{Message, now};
 use crate::util::lock;
-use crate::wire::{DecodeError, Reader};
+use crate::wire::DecodeError;
 
 /// The chunks that a caller sends, in order.
 ///
@@ -171,18 +171,6 @@ impl<Chunk> fmt::Debug for ChunkReceiver<Chunk> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("ChunkReceiver").field(&self.call).finish()
     }
-}
-
-/// `held_bytes` is what the call cannot do without while the chunk is decoded.
-fn reader<'a>(
-    call: &CallContext,
-    budget: &'a Breaker,
-    bytes: &'a Bytes,
-    held_bytes: usize,
-) -> Reader<'a> {
-    let CallState { connection, sending, .. } = &*call.0;
-    let reader = Reader::new(bytes, call.peer().versions(), Some(budget));
-    reader.received(connection.config.max_depth, sending.terms.admission, held_bytes)
 }
 
 fn undecodable(call: &CallContext, error: &DecodeError) -> Failure {

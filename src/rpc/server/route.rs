@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use super::context::CallContext;
+use super::context::{CallContext, CallState};
 use crate::breaker::{Admission, Breaker};
 use crate::failure::{Code, Failure};
 use crate::frame::RequestHead;
@@ -152,12 +152,24 @@ impl Route {
     }
 }
 
+/// For a call's request or one of its chunks. `held_bytes` is what the call cannot do without
+/// while that is decoded.
+#[inline]
+pub(super) fn reader<'a>(
+    call: &CallContext,
+    budget: &'a Breaker,
+    bytes: &'a Bytes,
+    held_bytes: usize,
+) -> Reader<'a> {
+    let CallState { connection, sending, .. } = &*call.0;
+    let reader = Reader::new(bytes, call.peer().versions(), Some(budget));
+    reader.received(connection.config.max_depth, sending.terms.admission, held_bytes)
+}
+
 /// What decoding builds stays charged until the handler has ended.
 fn decode_request<Request: Message>(call: &CallContext, body: &Body) -> Result<Request, Failure> {
     let budget = body.own_budget.as_ref().unwrap_or(&call.0.connection.config.budget);
-    let decoded = Reader::new(&body.bytes, call.peer().versions(), Some(budget))
-        .received(call.0.connection.config.max_depth, body.admission, body.held_bytes)
-        .finish::<Request>();
+    let decoded = reader(call, budget, &body.bytes, body.held_bytes).finish::<Request>();
     let undecodable =
         |error| Failure::undecodable(format_args!("the request for {:?}", call.action()), &error);
     let (request, charge) = decoded.map_err(undecodable)?.into_parts();
