@@ -12,7 +12,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
-use super::promises::HeldBackTicket;
+use super::promises::HeldBack;
 use super::{Listener, ListenerEvent};
 use crate::breaker::{Breaker, Class, Priority, Reservation, Trip};
 use crate::connection::buffer::Buffer;
@@ -35,7 +35,7 @@ pub(super) struct Intake {
     stage: Stage,
     receiving: ReceiveHalf,
     promise: Option<Promise>,
-    held_back: Option<HeldBackTicket>,
+    held_back: Option<HeldBack>,
     _charge: Reservation,
 }
 
@@ -167,7 +167,9 @@ impl Connection<Listener> {
             carried_bytes: common.carried_bytes,
             ends: after(now, common.config.credit_timeout.max(common.config.call_timeout)),
         });
-        self.side.promises.of(call.sending.priority).promise(cost, common.config.budget.limit());
+        let promises = self.side.promises.of(call.sending.priority);
+        promises.leave(intake.held_back.take());
+        promises.promise(cost, common.config.budget.limit());
         call.set_timer(common, key);
     }
 
@@ -189,11 +191,12 @@ impl Listener {
     }
 
     pub(super) fn take_chunk(&mut self, common: &mut CommonState, key: Key, buffer: Buffer) {
+        // Those that were held back are woken before this call, which may want room again at once.
+        self.end_promise(common, key);
         let intake = self.calls.get_mut(key).and_then(|call| call.intake.as_mut());
         if intake.is_some_and(|intake| intake.receiving.push_chunk(Bytes::from_owner(buffer))) {
             self.events.push(ListenerEvent::Readable(key));
         }
-        self.end_promise(common, key);
     }
 
     pub(super) fn take_need(
@@ -245,9 +248,7 @@ impl Listener {
         intake.stage = Stage::Stopped;
         intake.receiving.abandon();
         common.deframer.discard(CallId(key.0));
-        if let Some(ticket) = intake.held_back.take() {
-            self.promises.of(call.sending.priority).leave(ticket);
-        }
+        self.promises.of(call.sending.priority).leave(intake.held_back.take());
         self.events.push(ListenerEvent::Readable(key));
         self.end_promise(common, key);
     }
@@ -273,10 +274,15 @@ impl Listener {
         let Some(promise) = call.intake.as_mut().and_then(|intake| intake.promise.take()) else {
             return;
         };
-        let may_go_on = self.promises.of(call.sending.priority).release(promise.cost);
-        self.events.extend(may_go_on.map(ListenerEvent::Readable));
         if call.sending.is_open() {
             call.set_timer(common, key);
         }
+        let mut may_go_on =
+            self.promises.of(call.sending.priority).release(promise.cost).peekable();
+        let oldest = may_go_on.peek().and_then(|&oldest| self.calls.get_mut(oldest));
+        if let Some(intake) = oldest.and_then(|call| call.intake.as_mut()) {
+            intake.held_back = Some(HeldBack::Excused);
+        }
+        self.events.extend(may_go_on.map(ListenerEvent::Readable));
     }
 }

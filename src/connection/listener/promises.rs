@@ -3,6 +3,9 @@
 //! A slow link takes long to fill what it is promised, and meanwhile nobody else can use that
 //! room. So each priority of a connection is promised no more than a part of the budget, and one
 //! message. Its other calls are held back, and queue again when half of that has arrived.
+//!
+//! They then race for the room with the call whose message has just come, which could win every
+//! time. So the oldest of them is excused: it is not held back again, even if it loses.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -12,9 +15,16 @@ use crate::connection::Key;
 
 const PARTS_OF_BUDGET: usize = 4;
 
-/// A call's place among those that are held back.
+/// What a call has got by being held back. It keeps this until it has its promise.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum HeldBack {
+    InLine(Ticket),
+    Excused,
+}
+
+/// A call's place among those that are held back. Lower tickets came first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct HeldBackTicket(u64);
+pub(super) struct Ticket(u64);
 
 #[derive(Debug, Default)]
 pub(super) struct Promises([PriorityPromises; Priority::ALL.len()]);
@@ -24,8 +34,8 @@ pub(super) struct PriorityPromises {
     promised_bytes: usize,
     /// Present while calls are held back. They may go on when `promised_bytes` has fallen to this.
     opens_at: Option<usize>,
-    held_back: BTreeMap<HeldBackTicket, Key>,
-    last_ticket: HeldBackTicket,
+    held_back: BTreeMap<Ticket, Key>,
+    last_ticket: Ticket,
 }
 
 impl Promises {
@@ -35,17 +45,24 @@ impl Promises {
 }
 
 impl PriorityPromises {
-    /// Whether a call that wants room is held back. It keeps a `ticket` that it has already.
-    pub(super) fn holds_back(&mut self, key: Key, ticket: &mut Option<HeldBackTicket>) -> bool {
-        if self.opens_at.is_some() && !ticket.is_some_and(|at| self.held_back.contains_key(&at)) {
-            self.last_ticket.0 += 1;
-            self.held_back.insert(*ticket.insert(self.last_ticket), key);
+    /// Whether a call that wants room is held back. It keeps a `place` that it has already.
+    pub(super) fn holds_back(&mut self, key: Key, place: &mut Option<HeldBack>) -> bool {
+        if self.opens_at.is_none() {
+            return false;
         }
-        self.opens_at.is_some()
+        let place = place.get_or_insert_with(|| {
+            self.last_ticket.0 += 1;
+            HeldBack::InLine(self.last_ticket)
+        });
+        let HeldBack::InLine(ticket) = *place else { return false };
+        self.held_back.insert(ticket, key);
+        true
     }
 
-    pub(super) fn leave(&mut self, ticket: HeldBackTicket) {
-        self.held_back.remove(&ticket);
+    pub(super) fn leave(&mut self, place: Option<HeldBack>) {
+        if let Some(HeldBack::InLine(ticket)) = place {
+            self.held_back.remove(&ticket);
+        }
     }
 
     pub(super) fn promise(&mut self, bytes: usize, budget_bytes: usize) {
