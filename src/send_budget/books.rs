@@ -96,7 +96,7 @@ pub(super) struct AccountBooks {
     pub owner: Weak<dyn AccountOwner>,
     pub peer: PeerReading,
     pub role: Role,
-    /// When credit last came for anything that was blocked.
+    /// When credit last came for anything that was blocked, or the link was last busy using it.
     pub last_credit: Tick,
     /// Each priority has its own, so that none waits for what another has queued.
     queues: [SendQueue; Priority::ALL.len()],

@@ -86,6 +86,9 @@ pub struct PeerReading {
     pub(crate) has_stopped_reading: bool,
     /// The token of the latest [`Command::Ping`] that it has answered.
     pub(crate) answered_ping: u64,
+    /// Rises while the link is still busy with messages that the peer has made room for. Until
+    /// those have arrived, the peer may give no more credit.
+    pub(crate) promised_writes_blocked: u64,
 }
 
 /// A request for room for an answer that has yet to be made.
@@ -178,7 +181,13 @@ impl Account {
     }
 
     pub(crate) fn set_peer(&self, peer: PeerReading) {
-        self.with_books(|books| books.accounts[self.0.id].peer = peer);
+        self.with_books(|books| {
+            let account = &mut books.accounts[self.0.id];
+            if peer.promised_writes_blocked != account.peer.promised_writes_blocked {
+                account.last_credit = books.now;
+            }
+            account.peer = peer;
+        });
     }
 
     /// The budget's clock, unless someone is running it already. It must run while a claim waits.

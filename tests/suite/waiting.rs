@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use futures_util::future::{join_all, try_join_all};
+use futures_util::future::{join_all, try_join, try_join_all};
+use futures_util::stream;
+use shardwire::breaker::Breaker;
 use shardwire::bulk::{BULK, Item, PageSink, ShardCopies};
 use shardwire::frame::Kind;
 use shardwire::testing::Shape;
-use shardwire::{Action, Bytes, Code, Config, Remote, Server, ServerBuilder};
+use shardwire::{Action, Bytes, Code, Config, Failure, Remote, Server, ServerBuilder};
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
@@ -174,6 +176,44 @@ async fn a_peer_on_a_slow_link_cannot_keep_the_budget_from_a_quick_one() {
     assert!(started.elapsed() < Duration::from_secs(1), "{:?}", started.elapsed());
     slow_writers.join_all().await;
     drop(slow);
+    link.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upload_whose_every_chunk_takes_all_that_is_promised_does_not_starve_a_request() {
+    let shape = Shape::default().rate(10_000_000);
+    let server = service(with_budget(4 * MIB)).handle(STORE, |_, _| async { Ok(()) });
+    let link = Link::shaped(server, Config::default(), shape);
+    let mut upload = link.node.upload(PUT, ()).await.unwrap();
+    let uploading = tokio::spawn(async move {
+        upload.send_all(stream::repeat(Ok::<_, Failure>(bytes(MIB + KIB)))).await
+    });
+    for _ in 0..10 {
+        sleep(Duration::from_millis(330)).await;
+        let call = link.node.call(STORE, bytes(20 * KIB)).queue_request();
+        call.timeout(Duration::from_millis(300)).await.unwrap();
+    }
+    assert!(!uploading.is_finished());
+    uploading.abort();
+    link.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_chunk_that_waits_behind_its_connections_promised_requests_is_not_dropped() {
+    let shape = Shape::default().rate(100_000);
+    let server = service(with_budget(16 * MIB)).handle(STORE, |_, _| async { Ok(()) });
+    let link = Link::shaped(server, Config::default().send_budget(Breaker::new(MIB)), shape);
+    let put = async |_| {
+        let mut upload = link.node.upload(PUT, ()).await?;
+        upload.send(bytes(400 * KIB)).await?;
+        upload.finish().await.map(|sum| *sum)
+    };
+    let store = async |_| {
+        let call = link.node.call(STORE, bytes(100 * KIB)).queue_request();
+        call.timeout(Duration::from_secs(200)).await
+    };
+    let all = try_join(try_join_all((0..45).map(store)), try_join_all((0..3).map(put)));
+    assert_eq!(all.await.unwrap().1, [400 * KIB; 3]);
     link.finish().await;
 }
 
