@@ -212,8 +212,9 @@ async fn make_load(case: &'static Case, config: Config, load: usize, address: &s
     }
     // The tasks are the application's own, so they are made before measuring starts.
     let start = Arc::new(Barrier::new(load + 1));
+    let all_have_begun = Arc::new(Barrier::new(load));
     let tasks = nodes.iter().cycle().take(load).cloned().map(|node| {
-        let (start, work) = (start.clone(), one(case, node));
+        let (start, work) = (start.clone(), one(case, node, all_have_begun.clone()));
         tokio::spawn(async move {
             start.wait().await;
             work.await
@@ -246,7 +247,7 @@ async fn make_load(case: &'static Case, config: Config, load: usize, address: &s
 }
 
 /// Returns whether it succeeded. The budget is all that may keep it from that.
-async fn one(case: &Case, node: Remote) -> bool {
+async fn one(case: &Case, node: Remote, all_have_begun: Arc<Barrier>) -> bool {
     let name = case.name;
     let outcome = async {
         match name {
@@ -300,7 +301,13 @@ async fn one(case: &Case, node: Remote) -> bool {
                 sleep(10 * HOLD).await;
                 Ok(())
             }
-            "streams" => node.stream(CHUNKS, (3, 32 << 10)).await?.reply().await.map(drop),
+            "streams" => {
+                // Only a stream that has begun is never refused. Beside busy ones, the budget has
+                // room for the state of no more than half of these calls.
+                let stream = node.stream(CHUNKS, (3, 32 << 10)).await;
+                all_have_begun.wait().await;
+                stream?.reply().await.map(drop)
+            }
             "kept slices" => {
                 let chunks = node.stream(CHUNKS, (8, 100 << 10)).await?;
                 hold(chunks.map_ok(|chunk| chunk.slice(..1)).try_collect::<Vec<_>>().await?).await
