@@ -115,6 +115,21 @@ pub fn fair_wait(plan: &Plan, flow: &Flow, crowd: usize) -> Duration {
         + ticks
         + 2 * flow.handler_wait
         + pauses
+        + Duration::from_secs_f64((outweighed * promised_ahead(plan, flow, crowd)) as f64 / rate)
+}
+
+/// What may have to arrive before a call is promised room, if its neighbours can take all that
+/// their connection may be promised.
+fn promised_ahead(plan: &Plan, flow: &Flow, crowd: usize) -> usize {
+    let is_rival = |other: &&Flow| {
+        (other.caller, other.listener, other.priority)
+            == (flow.caller, flow.listener, flow.priority)
+            && other.sends_under_credit()
+    };
+    let longest = plan.flows.iter().filter(is_rival).map(|other| other.request_bytes).max();
+    let (longest, quarter) = (longest.unwrap_or(0), plan.nodes[flow.listener].budget_bytes / 4);
+    let may_be_held_back = flow.sends_under_credit() && (crowd - 1) * longest >= quarter;
+    if may_be_held_back { quarter / 2 + longest } else { 0 }
 }
 
 fn weight_of(priority: Priority) -> usize {

@@ -239,7 +239,11 @@ impl Handler {
                 check("to send", unsent, limit);
                 // So does one for which a request leaves no room.
                 if longest <= limit / 2 && longest + longest_request <= plan.budget_bytes {
-                    check("in both directions", unsent + node.received.get(), plan.budget_bytes);
+                    let received = node.received.get();
+                    // And one for which many requests leave none.
+                    let is_crowded = received + longest > plan.budget_bytes / 16 * 15;
+                    let limit = plan.budget_bytes + if is_crowded { longest } else { 0 };
+                    check("in both directions", unsent + received, limit);
                 }
             }
         }

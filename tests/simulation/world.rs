@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 use crate::fairness::Crowd;
 use crate::memory::Held;
 use crate::node::{self, Node, PROBE};
-use crate::plan::{Flow, Kind, Plan};
+use crate::plan::{Flow, KIB, Kind, Plan};
 use crate::report::{Report, Violation};
 use crate::{faults, load};
 
@@ -185,6 +185,7 @@ impl World {
         }
         sleep(faults::RECOVERY).await;
         for &(caller, listener) in &pairs {
+            self.wait_for_unread_requests(caller, listener).await;
             let remote = self.nodes[caller].client.remote(listener);
             let mut probe = remote.call(PROBE, ()).await;
             // Each direction may have had one last fault ahead.
@@ -201,6 +202,26 @@ impl World {
             self.violate(Violation::LostConnection, || {
                 format!("{connections} for {} pairs", pairs.len())
             });
+        }
+    }
+
+    /// A listener whose small replies have piled up reads the cancellations only when it has answered
+    /// the requests before them. That may take a slow link minutes, in which it must keep busy.
+    async fn wait_for_unread_requests(&self, caller: usize, listener: usize) {
+        let has_small_replies = self.plan.flows.iter().any(|flow| {
+            (flow.caller, flow.listener) == (caller, listener) && flow.answer_bytes < 6 * KIB
+        });
+        let most_calls = self.state().crowds.get(&(caller, listener)).map(|it| it.most_since(0));
+        if !has_small_replies || most_calls.is_none_or(|calls| calls <= 64) {
+            return;
+        }
+        let sent_bytes = || self.server(listener).stats().sent_bytes_total;
+        while self.server(listener).stats().send_budget.used_bytes > 0 {
+            let before = sent_bytes();
+            sleep(Duration::from_secs(10)).await;
+            if ((sent_bytes() - before) as f64) < 3.0 * self.plan.links[listener][caller].rate {
+                break;
+            }
         }
     }
 
