@@ -67,7 +67,6 @@ impl<S: Side> Connection<S> {
     pub fn peer_reading(&self) -> PeerReading {
         PeerReading {
             has_stopped_reading: self.common.writing.peer_has_stopped(),
-            is_unheard: !self.common.is_reading(),
             answered_ping: self.common.answered_ping,
             promised_writes_blocked: self.common.promised_writes_blocked,
         }

@@ -98,8 +98,6 @@ pub(super) struct AccountBooks {
     pub role: Role,
     /// When credit last came for anything that was blocked, or the link was last busy using it.
     pub last_credit: Tick,
-    /// When this node last took up reading again.
-    pub heard_since: Tick,
     /// Each priority has its own, so that none waits for what another has queued.
     queues: [SendQueue; Priority::ALL.len()],
     unstarted_bytes: usize,
@@ -202,13 +200,12 @@ impl Books {
     }
 
     pub(super) fn open_account(&mut self, owner: Weak<dyn AccountOwner>, role: Role) -> usize {
-        let (peer, last_credit, heard_since, queues, unstarted_bytes) = Default::default();
+        let (peer, last_credit, queues, unstarted_bytes) = Default::default();
         self.accounts.insert(AccountBooks {
             owner,
             peer,
             role,
             last_credit,
-            heard_since,
             queues,
             unstarted_bytes,
         })

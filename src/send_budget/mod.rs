@@ -84,8 +84,6 @@ pub(crate) trait AccountOwner: Send + Sync {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct PeerReading {
     pub(crate) has_stopped_reading: bool,
-    /// Whether this node has stopped reading, and so would not hear of credit or a PONG.
-    pub(crate) is_unheard: bool,
     /// The token of the latest [`Command::Ping`] that it has answered.
     pub(crate) answered_ping: u64,
     /// Rises while the link is still busy with messages that the peer has made room for. Until
@@ -187,9 +185,6 @@ impl Account {
             let account = &mut books.accounts[self.0.id];
             if peer.promised_writes_blocked != account.peer.promised_writes_blocked {
                 account.last_credit = books.now;
-            }
-            if account.peer.is_unheard {
-                account.heard_since = books.now;
             }
             account.peer = peer;
         });

@@ -17,9 +17,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Weak;
 
 use super::AccountOwner;
-use super::books::{
-    AccountBooks, Books, Counting, FlowId, Holding, HoldingId, Need, SECOND, Stage, Tick,
-};
+use super::books::{Books, Counting, FlowId, Holding, HoldingId, Need, SECOND, Stage, Tick};
 use super::marks::SMALL_ANSWER_BYTES;
 use super::turns::{LONG_WAIT, Obstacle};
 use crate::breaker::Trip;
@@ -31,7 +29,7 @@ const STALL_CHECK_TICKS: Tick = SECOND / 4;
 /// How long after a NEED the PING goes out, which is how long its reader has to grant the credit.
 const PING_AFTER: Tick = SECOND - STALL_CHECK_TICKS;
 
-/// Once this node has read for so long without a pause, no PONG is waited for.
+/// After this long, no PONG is waited for.
 const LONGEST_ROUND_TRIP: Tick = 10 * SECOND;
 
 /// What the budget has a connection do.
@@ -114,9 +112,9 @@ impl Books {
 
     /// Whether the credit that an answer has asked for could have come by now.
     fn could_have_credit_by_now(&self, holding: &Holding) -> bool {
-        let AccountBooks { peer, heard_since, .. } = self.accounts[holding.flow.account];
-        peer.answered_ping >= holding.since + PING_AFTER
-            || (!peer.is_unheard && self.now >= holding.since.max(heard_since) + LONGEST_ROUND_TRIP)
+        let answered_ping = self.accounts[holding.flow.account].peer.answered_ping;
+        answered_ping >= holding.since + PING_AFTER
+            || self.now >= holding.since + LONGEST_ROUND_TRIP
     }
 
     /// The flows that have waited a second for something other than their own connection.

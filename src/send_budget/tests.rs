@@ -116,23 +116,6 @@ fn an_answer_without_credit_is_dropped_only_after_its_peer_has_answered_a_ping()
 }
 
 #[test]
-fn a_peer_is_not_blamed_for_silence_while_this_node_does_not_read() {
-    let fixture = Fixture::new(Some(&Breaker::new(LIMIT)));
-    let unread = fixture.hold(600 * KIB).unwrap();
-    unread.block(7, Need::Written);
-    let _waiting = fixture.claim("b", 600 * KIB);
-    let drops_within = |ticks| {
-        fixture.pass(ticks).iter().any(|command| matches!(command, Command::DropAnswer { .. }))
-    };
-
-    fixture.account.set_peer(PeerReading { is_unheard: true, ..PeerReading::default() });
-    assert!(!drops_within(30 * SECOND));
-    fixture.account.set_peer(PeerReading::default());
-    assert!(!drops_within(9 * SECOND));
-    assert!(drops_within(2 * SECOND));
-}
-
-#[test]
 fn an_estimate_rises_at_once_and_falls_by_an_eighth_with_each_shorter_answer() {
     let estimate = Estimate::new(0, false);
     estimate.learn(SMALL_ANSWER_BYTES);
