@@ -12,7 +12,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
-use super::promises::HeldBack;
+use super::promises::HeldBackTicket;
 use super::{Listener, ListenerEvent};
 use crate::breaker::{Breaker, Class, Priority, Reservation, Trip};
 use crate::connection::buffer::Buffer;
@@ -35,7 +35,7 @@ pub(super) struct Intake {
     stage: Stage,
     receiving: ReceiveHalf,
     promise: Option<Promise>,
-    held_back: Option<HeldBack>,
+    held_back: Option<HeldBackTicket>,
     _charge: Reservation,
 }
 
@@ -277,12 +277,7 @@ impl Listener {
         if call.sending.is_open() {
             call.set_timer(common, key);
         }
-        let mut may_go_on =
-            self.promises.of(call.sending.priority).release(promise.cost).peekable();
-        let oldest = may_go_on.peek().and_then(|&oldest| self.calls.get_mut(oldest));
-        if let Some(intake) = oldest.and_then(|call| call.intake.as_mut()) {
-            intake.held_back = Some(HeldBack::Excused);
-        }
+        let may_go_on = self.promises.of(call.sending.priority).release(promise.cost);
         self.events.extend(may_go_on.map(ListenerEvent::Readable));
     }
 }

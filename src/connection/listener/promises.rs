@@ -5,7 +5,8 @@
 //! message. Its other calls are held back, and queue again when half of that has arrived.
 //!
 //! They then race for the room with the call whose message has just come, which could win every
-//! time. So the oldest of them is excused: it is not held back again, even if it loses.
+//! time. So the oldest of them is excused: even if it loses, it is not held back again
+//! until another has been excused.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -15,16 +16,9 @@ use crate::connection::Key;
 
 const PARTS_OF_BUDGET: usize = 4;
 
-/// What a call has got by being held back. It keeps this until it has its promise.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum HeldBack {
-    InLine(Ticket),
-    Excused,
-}
-
-/// A call's place among those that are held back. Lower tickets came first.
+/// A call's place among those that are held back, which it keeps until it has its promise.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Ticket(u64);
+pub(super) struct HeldBackTicket(u64);
 
 #[derive(Debug, Default)]
 pub(super) struct Promises([PriorityPromises; Priority::ALL.len()]);
@@ -34,8 +28,9 @@ pub(super) struct PriorityPromises {
     promised_bytes: usize,
     /// Present while calls are held back. They may go on when `promised_bytes` has fallen to this.
     opens_at: Option<usize>,
-    held_back: BTreeMap<Ticket, Key>,
-    last_ticket: Ticket,
+    held_back: BTreeMap<HeldBackTicket, Key>,
+    excused: Option<HeldBackTicket>,
+    last_ticket: HeldBackTicket,
 }
 
 impl Promises {
@@ -45,22 +40,21 @@ impl Promises {
 }
 
 impl PriorityPromises {
-    /// Whether a call that wants room is held back. It keeps a `place` that it has already.
-    pub(super) fn holds_back(&mut self, key: Key, place: &mut Option<HeldBack>) -> bool {
-        if self.opens_at.is_none() {
+    /// Whether a call that wants room is held back. It keeps a `ticket` that it has already.
+    pub(super) fn holds_back(&mut self, key: Key, ticket: &mut Option<HeldBackTicket>) -> bool {
+        if self.opens_at.is_none() || (ticket.is_some() && *ticket == self.excused) {
             return false;
         }
-        let place = place.get_or_insert_with(|| {
+        let ticket = ticket.get_or_insert_with(|| {
             self.last_ticket.0 += 1;
-            HeldBack::InLine(self.last_ticket)
+            self.last_ticket
         });
-        let HeldBack::InLine(ticket) = *place else { return false };
-        self.held_back.insert(ticket, key);
+        self.held_back.insert(*ticket, key);
         true
     }
 
-    pub(super) fn leave(&mut self, place: Option<HeldBack>) {
-        if let Some(HeldBack::InLine(ticket)) = place {
+    pub(super) fn leave(&mut self, ticket: Option<HeldBackTicket>) {
+        if let Some(ticket) = ticket {
             self.held_back.remove(&ticket);
         }
     }
@@ -77,6 +71,8 @@ impl PriorityPromises {
     pub(super) fn release(&mut self, bytes: usize) -> impl Iterator<Item = Key> + use<> {
         self.promised_bytes -= bytes;
         let opens = self.opens_at.take_if(|opens_at| self.promised_bytes <= *opens_at).is_some();
-        if opens { mem::take(&mut self.held_back) } else { BTreeMap::new() }.into_values()
+        let released = if opens { mem::take(&mut self.held_back) } else { BTreeMap::new() };
+        self.excused = released.keys().next().copied().or(self.excused);
+        released.into_values()
     }
 }
