@@ -65,11 +65,8 @@ impl<S: Side> Connection<S> {
     }
 
     pub fn peer_reading(&self) -> PeerReading {
-        PeerReading {
-            has_stopped_reading: self.common.writing.peer_has_stopped(),
-            answered_ping: self.common.answered_ping,
-            promised_writes_blocked: self.common.promised_writes_blocked,
-        }
+        let has_stopped_reading = self.common.writing.peer_has_stopped();
+        PeerReading { has_stopped_reading, answered_ping: self.common.answered_ping }
     }
 
     /// Sends a PING behind all that is in a batch by now. Tokens must rise.

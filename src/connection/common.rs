@@ -60,8 +60,6 @@ pub struct CommonState {
     /// The latest tick of the send budget that a PING has had, and the highest that a PONG has.
     pinged_tick: u64,
     pub(super) answered_ping: u64,
-    /// How often a caller's message that the listener had made room for has waited for the link.
-    pub(super) promised_writes_blocked: u64,
     /// How many bytes have been read and written in all.
     pub(super) carried_bytes: u64,
     pub(super) codecs: AvailableCodecs,
@@ -90,7 +88,6 @@ impl CommonState {
             last_used: None,
             pinged_tick: 0,
             answered_ping: 0,
-            promised_writes_blocked: 0,
             carried_bytes: 0,
             codecs: AvailableCodecs::default(),
             saved_bytes: 0,

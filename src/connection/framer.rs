@@ -27,8 +27,6 @@ pub struct Outgoing {
     head_bytes: u32,
     /// Whether its half sends nothing after it.
     pub(super) is_last: bool,
-    /// Whether it has had to wait for its credit.
-    pub(super) was_blocked: bool,
     /// Each batch that has a slice of the message keeps all of it in memory, and so shares this.
     pub(super) room: Option<Arc<Room>>,
 }
@@ -43,7 +41,6 @@ impl Outgoing {
             payload,
             head_bytes: 0,
             is_last,
-            was_blocked: false,
             room: None,
         }
     }
@@ -72,8 +69,6 @@ pub struct Transmit {
     /// Pays for these frames until they are written.
     charge: Option<Reservation>,
     rooms: Vec<Arc<Room>>,
-    /// Whether any of the frames is of a message that has had to wait for its credit.
-    pub(super) has_unblocked: bool,
     pub(super) codecs: AvailableCodecs,
     /// Frames that are in `bytes` as they are, for a [`Compressor`](super::Compressor) to replace.
     pub(super) compressible: Vec<Compressible>,
@@ -131,7 +126,6 @@ impl Transmit {
         }
         self.bytes.put_slice(&header.to_bytes());
         message.payload.move_to(length, &mut self.bytes);
-        self.has_unblocked |= message.was_blocked;
         if let Some(room) = &message.room {
             self.rooms.push(room.clone());
         }

@@ -256,7 +256,6 @@ impl<S: Side> Connection<S> {
     pub fn handle_blocked(&mut self, now: Instant, batch: &Transmit) {
         let common = &mut self.common;
         common.writing.block(&common.config, now, batch.bytes.len());
-        common.promised_writes_blocked += u64::from(S::IS_CALLER && batch.has_unblocked);
         common.set_reading(now, S::IS_CALLER || !common.is_backed_up());
     }
 

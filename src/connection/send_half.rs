@@ -134,8 +134,7 @@ impl SendHalf {
     }
 
     /// Keeps a message until an ACK covers it. The peer must have been told how long it is.
-    pub(super) fn block(&mut self, mut message: Outgoing) {
-        message.was_blocked = true;
+    pub(super) fn block(&mut self, message: Outgoing) {
         self.state = State::Blocked(Box::new(Blocked { message, is_followed_by_end: false }));
     }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use slab::Slab;
 
 use super::marks::{Marks, SMALL_ANSWER_BYTES};
-use super::{AccountOwner, Estimate, NameId, PeerReading, SendTerms, WantedClaim};
+use super::{AccountOwner, Estimate, NameId, PeerReading, SendTerms, WaitingRequests, WantedClaim};
 use crate::breaker::{Admission, Breaker, BudgetStats, Class, Priority, Reservation, Trip};
 use crate::role::Role;
 
@@ -81,6 +81,8 @@ pub(super) enum Stage {
     Blocked {
         call: u64,
         need: Need,
+        /// The connection's newest [waiting request](WaitingRequests) when the answer was blocked.
+        last_request_ahead: u64,
     },
 }
 
@@ -95,8 +97,9 @@ pub(crate) enum Need {
 pub(super) struct AccountBooks {
     pub owner: Weak<dyn AccountOwner>,
     pub peer: PeerReading,
+    pub waiting_requests: WaitingRequests,
     pub role: Role,
-    /// When credit last came for anything that was blocked, or the link was last busy using it.
+    /// When credit last came for anything that was blocked.
     pub last_credit: Tick,
     /// Each priority has its own, so that none waits for what another has queued.
     queues: [SendQueue; Priority::ALL.len()],
@@ -200,10 +203,11 @@ impl Books {
     }
 
     pub(super) fn open_account(&mut self, owner: Weak<dyn AccountOwner>, role: Role) -> usize {
-        let (peer, last_credit, queues, unstarted_bytes) = Default::default();
+        let (peer, waiting_requests, last_credit, queues, unstarted_bytes) = Default::default();
         self.accounts.insert(AccountBooks {
             owner,
             peer,
+            waiting_requests,
             role,
             last_credit,
             queues,

@@ -86,9 +86,15 @@ pub struct PeerReading {
     pub(crate) has_stopped_reading: bool,
     /// The token of the latest [`Command::Ping`] that it has answered.
     pub(crate) answered_ping: u64,
-    /// Rises while the link is still busy with messages that the peer has made room for. Until
-    /// those have arrived, the peer may give no more credit.
-    pub(crate) promised_writes_blocked: u64,
+}
+
+/// What a caller's connection says of its requests that wait for room, by the keys of their calls.
+/// Until those that were promised room have arrived, the listener may give its chunks no credit.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct WaitingRequests {
+    pub(crate) newest: u64,
+    /// The oldest that has got its room, and is not yet written.
+    pub(crate) oldest_promised: Option<u64>,
 }
 
 /// A request for room for an answer that has yet to be made.
@@ -181,13 +187,11 @@ impl Account {
     }
 
     pub(crate) fn set_peer(&self, peer: PeerReading) {
-        self.with_books(|books| {
-            let account = &mut books.accounts[self.0.id];
-            if peer.promised_writes_blocked != account.peer.promised_writes_blocked {
-                account.last_credit = books.now;
-            }
-            account.peer = peer;
-        });
+        self.with_books(|books| books.accounts[self.0.id].peer = peer);
+    }
+
+    pub(crate) fn set_waiting_requests(&self, requests: WaitingRequests) {
+        self.with_books(|books| books.accounts[self.0.id].waiting_requests = requests);
     }
 
     /// The budget's clock, unless someone is running it already. It must run while a claim waits.
@@ -230,7 +234,11 @@ impl Room {
 
     /// Records that the answer must wait for the credit of `call`.
     pub(crate) fn block(&self, call: u64, need: Need) {
-        self.change(|holding| holding.enter(Stage::Blocked { call, need }, false));
+        let account = self.account.0.id;
+        let last_request_ahead =
+            self.account.with_books(|books| books.accounts[account].waiting_requests.newest);
+        let stage = Stage::Blocked { call, need, last_request_ahead };
+        self.change(|holding| holding.enter(stage, false));
     }
 
     pub(crate) fn unblock(&self) {

@@ -51,6 +51,7 @@ impl Books {
         if !self.now.is_multiple_of(STALL_CHECK_TICKS) {
             return Vec::new();
         }
+        self.excuse_chunks_behind_requests();
         let wanted_bytes =
             self.stalled_flows().map(|(_, flow)| self.flows[&flow].wanted_bytes).sum();
         let mut commands = if wanted_bytes > 0 { self.make_way(wanted_bytes) } else { Vec::new() };
@@ -61,6 +62,22 @@ impl Books {
             self.let_one_through();
         }
         commands
+    }
+
+    /// A caller's chunk does not stand still while an older request of its connection is on its way
+    /// into the room that it was promised. Newer ones do not count, or they could keep it for ever.
+    fn excuse_chunks_behind_requests(&mut self) {
+        if !self.is_hard() {
+            return;
+        }
+        for holding in self.holdings.values_mut() {
+            let oldest = self.accounts[holding.flow.account].waiting_requests.oldest_promised;
+            if let Stage::Blocked { last_request_ahead, .. } = holding.stage
+                && oldest.is_some_and(|oldest| oldest <= last_request_ahead)
+            {
+                holding.since = self.now;
+            }
+        }
     }
 
     /// A flow that holds a claim has no floor, so an idle stream could keep its flow waiting for as

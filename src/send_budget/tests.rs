@@ -111,7 +111,7 @@ fn an_answer_without_credit_is_dropped_only_after_its_peer_has_answered_a_ping()
     let commands = fixture.pass(2 * SECOND);
     assert!(commands.iter().all(|command| matches!(command, Command::Ping(_))));
     let Some(&Command::Ping(token)) = commands.first() else { panic!("no PING was sent") };
-    fixture.account.set_peer(PeerReading { answered_ping: token, ..PeerReading::default() });
+    fixture.account.set_peer(PeerReading { has_stopped_reading: false, answered_ping: token });
     assert!(matches!(fixture.pass(SECOND)[..], [Command::DropAnswer { call: 7, .. }, ..]));
 }
 

@@ -4,16 +4,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use futures_util::future::{join_all, try_join, try_join_all};
+use futures_util::future::{join, join_all, pending, try_join, try_join_all};
 use futures_util::stream;
 use shardwire::breaker::Breaker;
 use shardwire::bulk::{BULK, Item, PageSink, ShardCopies};
 use shardwire::frame::Kind;
 use shardwire::testing::Shape;
-use shardwire::{Action, Bytes, Code, Config, Failure, Remote, Server, ServerBuilder};
+use shardwire::{
+    Action, Bytes, Code, Config, Failure, Remote, Server, ServerBuilder, UploadAction,
+};
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::support::cluster::pinned;
 use crate::support::recorder::Recorder;
@@ -208,13 +210,40 @@ async fn a_chunk_that_waits_behind_its_connections_promised_requests_is_not_drop
         upload.send(bytes(400 * KIB)).await?;
         upload.finish().await.map(|sum| *sum)
     };
-    let store = async |_| {
-        let call = link.node.call(STORE, bytes(100 * KIB)).queue_request();
-        call.timeout(Duration::from_secs(200)).await
+    // The promised ones in turn wait for the link, behind those that were sent at once.
+    let store = async |number| {
+        let call = link.node.call(STORE, bytes(400 * KIB)).timeout(Duration::from_secs(300));
+        if number < 8 { call.await } else { call.queue_request().await }
     };
-    let all = try_join(try_join_all((0..45).map(store)), try_join_all((0..3).map(put)));
+    let all = try_join(try_join_all((0..20).map(store)), try_join_all((0..3).map(put)));
     assert_eq!(all.await.unwrap().1, [400 * KIB; 3]);
     link.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unread_upload_gives_way_although_newer_requests_are_always_on_their_way() {
+    const UNREAD: UploadAction<(), Bytes, ()> = UploadAction::new("unread");
+    let server = service(with_budget(64 * MIB))
+        .handle(STORE, |_, _| async { Ok(()) })
+        .handle_upload(UNREAD, |(), chunks, _| async move {
+            let _unread = chunks;
+            pending().await
+        });
+    let shape = Shape::default().rate(2_000_000);
+    let link = Link::shaped(server, Config::default().send_budget(Breaker::new(MIB)), shape);
+    let _writers = writers(vec![link.node.clone(); 2], 1000);
+    let unread = async {
+        let mut upload = link.node.upload(UNREAD, ()).await?;
+        upload.send_all(stream::repeat(Ok::<_, Failure>(bytes(600 * KIB)))).await
+    };
+    let healthy = async {
+        sleep(Duration::from_secs(3)).await;
+        let mut upload = link.node.upload(PUT, ()).await?;
+        upload.send(bytes(600 * KIB)).await?;
+        upload.finish().await.map(|sum| *sum)
+    };
+    let (unread, healthy) = timeout(Duration::from_secs(20), join(unread, healthy)).await.unwrap();
+    assert_eq!((unread.unwrap_err().code(), healthy.unwrap()), (Code::OVER_BUDGET, 600 * KIB));
 }
 
 /// WAIT-3

@@ -2,6 +2,7 @@
 
 mod call;
 
+use std::collections::BTreeSet;
 use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -25,6 +26,7 @@ use crate::breaker::Reservation;
 use crate::failure::{Code, Failure};
 use crate::frame::{Flags, Goodbye, Header, Kind};
 use crate::role::Role;
+use crate::send_budget::WaitingRequests;
 
 #[derive(Debug, Default)]
 pub struct Caller {
@@ -34,6 +36,11 @@ pub struct Caller {
     on_the_wire: IdMap<CallId, Key>,
     last_key: Key,
     last_id: CallId,
+    /// The newest call whose request has had to wait for room.
+    last_waiting_request: Key,
+    /// The calls whose requests have got room, and are not yet written. Those that have failed are
+    /// removed lazily.
+    promised_requests: BTreeSet<Key>,
     /// Calls that have not ended, whether or not their request was written.
     open: usize,
     ready: Vec<Key>,
@@ -75,6 +82,18 @@ impl Connection<Caller> {
             (Phase::Closed(close), _) if !self.was_closed_in_order(close) => ConnectionStatus::Lost,
             _ => ConnectionStatus::Retired,
         }
+    }
+
+    /// How far the requests that wait for room have got.
+    #[inline]
+    pub fn waiting_requests(&mut self) -> WaitingRequests {
+        let Caller { calls, promised_requests, last_waiting_request, .. } = &mut self.side;
+        let is_unsent = |key| calls.get(key).is_some_and(|call| call.sending.has_queued());
+        while promised_requests.first().is_some_and(|&key| !is_unsent(key)) {
+            promised_requests.pop_first();
+        }
+        let oldest_promised = promised_requests.first().map(|key| key.0);
+        WaitingRequests { newest: last_waiting_request.0, oldest_promised }
     }
 
     /// Opens no more calls, and closes once those that it has have ended.
@@ -122,7 +141,10 @@ impl Connection<Caller> {
         if call.sending.is_open() {
             call.sending.limit_to(0);
             call.stage = if waiting.is_some() { Stage::AwaitsRoom } else { Stage::AwaitsStart };
-            waiting.into_iter().for_each(|body| call.sending.block(*body));
+            if let Some(body) = waiting {
+                call.sending.block(*body);
+                side.last_waiting_request = key;
+            }
             call.clock.note_blocked(&common.config, now, call.waits_for_credit());
         }
         call.clock.set(&mut common.timers, key, None);
@@ -294,8 +316,12 @@ impl Caller {
             _ => Stage::Started,
         };
         call.update_timer(common, now, key);
-        if call.sends_chunks {
-            let has_just_started = call.stage == Stage::Started && stage != Stage::Started;
+        let (next_stage, sends_chunks) = (call.stage, call.sends_chunks);
+        if next_stage == Stage::SendsBody {
+            self.promised_requests.insert(key);
+        }
+        if sends_chunks {
+            let has_just_started = next_stage == Stage::Started && stage != Stage::Started;
             self.ready.extend(has_just_started.then_some(key));
             self.writable.push(key);
         }
@@ -447,6 +473,7 @@ impl Side for Caller {
         call.sending.write_frame(&mut common.scheduler, (key, id), batch);
         if call.stage == Stage::SendsBody && !call.sending.has_queued() {
             call.stage = Stage::AwaitsStart;
+            self.promised_requests.remove(&key);
         }
         if !had_room && call.sending.has_room() {
             self.writable.push(key);

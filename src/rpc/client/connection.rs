@@ -23,7 +23,7 @@ use crate::rpc::roster::{AfterEviction, Idle, Member, evict_if_idle};
 use crate::rpc::sending::{self, Encoded, SendState, Sendable, SendingCall};
 use crate::rpc::stats::Counters;
 use crate::rpc::{Peer, now};
-use crate::send_budget::{self, Account, Command, PeerReading, WantedClaim};
+use crate::send_budget::{self, Account, Command, PeerReading, WaitingRequests, WantedClaim};
 use crate::util::lock;
 use crate::wire::Versions;
 
@@ -45,6 +45,7 @@ struct State {
     senders: BTreeMap<Key, Sender>,
     /// What the send budget was last told of the peer.
     peer: PeerReading,
+    waiting_requests: WaitingRequests,
     awaits_hello: Option<Waker>,
     driver: Option<Waker>,
     /// How often the driver has been here.
@@ -93,6 +94,7 @@ impl CallerConnection {
             readers: IdMap::default(),
             senders: BTreeMap::new(),
             peer: PeerReading::default(),
+            waiting_requests: WaitingRequests::default(),
             awaits_hello: None,
             driver: None,
             turns: 0,
@@ -319,6 +321,10 @@ impl CallerConnection {
             let peer = state.connection.peer_reading();
             if peer != mem::replace(&mut state.peer, peer) {
                 self.account.set_peer(peer);
+            }
+            let requests = state.connection.waiting_requests();
+            if requests != mem::replace(&mut state.waiting_requests, requests) {
+                self.account.set_waiting_requests(requests);
             }
         }
         let connection = &state.connection;
