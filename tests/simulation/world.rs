@@ -139,7 +139,11 @@ impl World {
                 // Its handler reads on only when its last answer has had its turn.
                 let is_slow = is_slow || (flow.caller == node && flow.answers_with_chunks());
                 let has_queued = |node| self.state().waited_to_receive.contains_key(node);
+                // Credit may then lie unread for 10 s.
+                let is_unheard = self.may_have_stopped_reading(flow.caller, flow.listener)
+                    && self.plan.links[flow.listener][flow.caller].rate < 1e6;
                 is_slow
+                    || is_unheard
                     || has_queued(&flow.caller)
                     || (flow.is_upload() && has_queued(&flow.listener))
             })
@@ -184,8 +188,12 @@ impl World {
             }
         }
         sleep(faults::RECOVERY).await;
-        for &(caller, listener) in &pairs {
-            self.wait_for_unread_requests(caller, listener).await;
+        let (flooded, others): (Vec<_>, Vec<_>) =
+            pairs.iter().partition(|pair| self.may_have_stopped_reading(pair.0, pair.1));
+        for &(caller, listener) in others.iter().chain(&flooded) {
+            if flooded.contains(&(caller, listener)) {
+                self.wait_for_unread_requests(caller, listener).await;
+            }
             let remote = self.nodes[caller].client.remote(listener);
             let mut probe = remote.call(PROBE, ()).await;
             // Each direction may have had one last fault ahead.
@@ -205,21 +213,27 @@ impl World {
         }
     }
 
-    /// A listener whose small replies have piled up reads the cancellations only when it has answered
-    /// the requests before them. That may take a slow link minutes, in which it must keep busy.
-    async fn wait_for_unread_requests(&self, caller: usize, listener: usize) {
+    /// Whether small replies can have piled up on the connection.
+    fn may_have_stopped_reading(&self, caller: usize, listener: usize) -> bool {
         let has_small_replies = self.plan.flows.iter().any(|flow| {
-            (flow.caller, flow.listener) == (caller, listener) && flow.answer_bytes < 6 * KIB
+            (flow.caller, flow.listener) == (caller, listener)
+                && (256..6 * KIB).contains(&flow.answer_bytes)
+                && !flow.answers_with_chunks()
         });
         let most_calls = self.state().crowds.get(&(caller, listener)).map(|it| it.most_since(0));
-        if !has_small_replies || most_calls.is_none_or(|calls| calls <= 64) {
-            return;
-        }
-        let sent_bytes = || self.server(listener).stats().sent_bytes_total;
-        while self.server(listener).stats().send_budget.used_bytes > 0 {
-            let before = sent_bytes();
+        has_small_replies && most_calls.is_some_and(|calls| calls > 64)
+    }
+
+    /// A listener that has stopped reading sees the cancellations only when it has answered the
+    /// requests before them. That may take a slow link minutes, in which it must keep busy.
+    async fn wait_for_unread_requests(&self, caller: usize, listener: usize) {
+        let (started, server) = (Instant::now(), self.server(listener));
+        while server.stats().send_budget.used_bytes > 0 && started.elapsed() < 6 * faults::RECOVERY
+        {
+            let before = server.stats().sent_bytes_total;
             sleep(Duration::from_secs(10)).await;
-            if ((sent_bytes() - before) as f64) < 3.0 * self.plan.links[listener][caller].rate {
+            let rate = (server.stats().sent_bytes_total - before) as f64 / 10.0;
+            if rate < 0.3 * self.plan.links[listener][caller].rate {
                 break;
             }
         }
