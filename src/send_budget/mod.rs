@@ -93,8 +93,8 @@ pub struct PeerReading {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct WaitingRequests {
     pub(crate) newest: u64,
-    /// The oldest that has got its room, and is not yet written.
-    pub(crate) oldest_promised: Option<u64>,
+    /// For each priority, the oldest that has got its room, and is not yet written.
+    pub(crate) oldest_promised: [Option<u64>; Priority::ALL.len()],
 }
 
 /// A request for room for an answer that has yet to be made.

@@ -64,14 +64,15 @@ impl Books {
         commands
     }
 
-    /// A caller's chunk does not stand still while an older request of its connection is on its way
-    /// into the room that it was promised. Newer ones do not count, or they could keep it for ever.
+    /// A caller's chunk does not stand still while an older request of its connection and priority is
+    /// on its way into promised room. Newer ones do not count, or they could keep it for ever.
     fn excuse_chunks_behind_requests(&mut self) {
         if !self.is_hard() {
             return;
         }
         for holding in self.holdings.values_mut() {
-            let oldest = self.accounts[holding.flow.account].waiting_requests.oldest_promised;
+            let FlowId { account, priority, .. } = holding.flow;
+            let oldest = self.accounts[account].waiting_requests.oldest_promised[priority];
             if let Stage::Blocked { last_request_ahead, .. } = holding.stage
                 && oldest.is_some_and(|oldest| oldest <= last_request_ahead)
             {

@@ -5,13 +5,13 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::future::{join, join_all, pending, try_join, try_join_all};
-use futures_util::stream;
+use futures_util::{FutureExt, TryStreamExt, stream};
 use shardwire::breaker::Breaker;
 use shardwire::bulk::{BULK, Item, PageSink, ShardCopies};
 use shardwire::frame::Kind;
 use shardwire::testing::Shape;
 use shardwire::{
-    Action, Bytes, Code, Config, Failure, Remote, Server, ServerBuilder, UploadAction,
+    Action, Bytes, Code, Config, Failure, Priority, Remote, Server, ServerBuilder, UploadAction,
 };
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
@@ -182,9 +182,17 @@ async fn a_peer_on_a_slow_link_cannot_keep_the_budget_from_a_quick_one() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_upload_whose_every_chunk_takes_all_that_is_promised_does_not_starve_a_request() {
+async fn an_upload_whose_every_chunk_takes_all_that_is_promised_starves_no_other_call() {
+    const SLUGGISH: UploadAction<(), Bytes, ()> = UploadAction::new("sluggish");
     let shape = Shape::default().rate(10_000_000);
     let server = service(with_budget(4 * MIB)).handle(STORE, |_, _| async { Ok(()) });
+    // It never looks in the moment in which it is woken, and so loses each race for the room.
+    let server = server.handle_upload(SLUGGISH, |(), mut chunks, _| async move {
+        while chunks.try_next().now_or_never().is_none() {
+            sleep(Duration::from_millis(37)).await;
+        }
+        Ok(())
+    });
     let link = Link::shaped(server, Config::default(), shape);
     let mut upload = link.node.upload(PUT, ()).await.unwrap();
     let uploading = tokio::spawn(async move {
@@ -194,6 +202,10 @@ async fn an_upload_whose_every_chunk_takes_all_that_is_promised_does_not_starve_
         sleep(Duration::from_millis(330)).await;
         let call = link.node.call(STORE, bytes(20 * KIB)).queue_request();
         call.timeout(Duration::from_millis(300)).await.unwrap();
+        let call = link.node.upload(SLUGGISH, ()).timeout(Duration::from_millis(700));
+        let mut sluggish = call.await.unwrap();
+        sluggish.send(bytes(600 * KIB)).await.unwrap();
+        sluggish.finish().await.unwrap();
     }
     assert!(!uploading.is_finished());
     uploading.abort();
@@ -221,10 +233,12 @@ async fn a_chunk_that_waits_behind_its_connections_promised_requests_is_not_drop
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_unread_upload_gives_way_although_newer_requests_are_always_on_their_way() {
+async fn an_unread_upload_gives_way_beside_newer_requests_and_those_of_another_priority() {
     const UNREAD: UploadAction<(), Bytes, ()> = UploadAction::new("unread");
+    const LOAD: Action<Bytes, ()> = Action::new("load").priority(Priority::Bulk);
     let server = service(with_budget(64 * MIB))
         .handle(STORE, |_, _| async { Ok(()) })
+        .handle(LOAD, |_, _| async { Ok(()) })
         .handle_upload(UNREAD, |(), chunks, _| async move {
             let _unread = chunks;
             pending().await
@@ -232,6 +246,8 @@ async fn an_unread_upload_gives_way_although_newer_requests_are_always_on_their_
     let shape = Shape::default().rate(2_000_000);
     let link = Link::shaped(server, Config::default().send_budget(Breaker::new(MIB)), shape);
     let _writers = writers(vec![link.node.clone(); 2], 1000);
+    let _backlog =
+        JoinSet::from_iter((0..50).map(|_| link.node.call(LOAD, bytes(MIB)).into_future()));
     let unread = async {
         let mut upload = link.node.upload(UNREAD, ()).await?;
         upload.send_all(stream::repeat(Ok::<_, Failure>(bytes(600 * KIB)))).await

@@ -22,7 +22,7 @@ use super::{
     CallId, Close, Config, Connection, ConnectionStatus, IdMap, Key, Side, Transmit, check_length,
     control_body, handshake, violation,
 };
-use crate::breaker::Reservation;
+use crate::breaker::{Priority, Reservation};
 use crate::failure::{Code, Failure};
 use crate::frame::{Flags, Goodbye, Header, Kind};
 use crate::role::Role;
@@ -38,9 +38,9 @@ pub struct Caller {
     last_id: CallId,
     /// The newest call whose request has had to wait for room.
     last_waiting_request: Key,
-    /// The calls whose requests have got room, and are not yet written. Those that have failed are
-    /// removed lazily.
-    promised_requests: BTreeSet<Key>,
+    /// For each priority, the calls whose requests have got room, and are not yet written. Those
+    /// that have failed are removed lazily.
+    promised_requests: [BTreeSet<Key>; Priority::ALL.len()],
     /// Calls that have not ended, whether or not their request was written.
     open: usize,
     ready: Vec<Key>,
@@ -89,10 +89,12 @@ impl Connection<Caller> {
     pub fn waiting_requests(&mut self) -> WaitingRequests {
         let Caller { calls, promised_requests, last_waiting_request, .. } = &mut self.side;
         let is_unsent = |key| calls.get(key).is_some_and(|call| call.sending.has_queued());
-        while promised_requests.first().is_some_and(|&key| !is_unsent(key)) {
-            promised_requests.pop_first();
-        }
-        let oldest_promised = promised_requests.first().map(|key| key.0);
+        let oldest_promised = promised_requests.each_mut().map(|requests| {
+            while requests.first().is_some_and(|&key| !is_unsent(key)) {
+                requests.pop_first();
+            }
+            requests.first().map(|key| key.0)
+        });
         WaitingRequests { newest: last_waiting_request.0, oldest_promised }
     }
 
@@ -318,7 +320,8 @@ impl Caller {
         call.update_timer(common, now, key);
         let (next_stage, sends_chunks) = (call.stage, call.sends_chunks);
         if next_stage == Stage::SendsBody {
-            self.promised_requests.insert(key);
+            let priority = call.sending.priority;
+            self.promised_requests[priority as usize].insert(key);
         }
         if sends_chunks {
             let has_just_started = next_stage == Stage::Started && stage != Stage::Started;
@@ -473,7 +476,7 @@ impl Side for Caller {
         call.sending.write_frame(&mut common.scheduler, (key, id), batch);
         if call.stage == Stage::SendsBody && !call.sending.has_queued() {
             call.stage = Stage::AwaitsStart;
-            self.promised_requests.remove(&key);
+            self.promised_requests[call.sending.priority as usize].remove(&key);
         }
         if !had_room && call.sending.has_room() {
             self.writable.push(key);
