@@ -175,7 +175,10 @@ async fn send_response(
     let trailers = send_data(body, &mut part, &mut answers, call).await?;
     let code = early_code.or_else(|| code_in(&trailers)).unwrap_or(tonic::Code::Unknown);
     let trailers = Metadata::from(trailers);
-    if !part.data.is_empty() && part.most_bytes() + trailers.most_bytes() > part_bytes(&answers) {
+    let is_too_long = part.most_bytes() + trailers.most_bytes() > part_bytes(&answers);
+    // A response whose status is in its headers stays in one part.
+    let is_head_alone = part.data.is_empty() && trailers.0.is_empty();
+    if is_too_long && !part.is_empty() && !is_head_alone {
         send(&mut answers, &mut part, call).await?;
     }
     part.trailers = Some(trailers);
@@ -202,6 +205,9 @@ async fn send_data(
     call: &CallContext,
 ) -> Result<HeaderMap, Failure> {
     let chunk_bytes = part_bytes(answers);
+    // Later parts get no more data than fits beside the head, unless that is little. tonic sizes its
+    // buffer by the first data, and would double the buffer when longer data followed.
+    let data_bytes = chunk_bytes.saturating_sub(part.most_bytes()).max(chunk_bytes / 2);
     let mut body = pin!(body);
     loop {
         let frame = match poll_fn(|cx| Poll::Ready(body.as_mut().poll_frame(cx))).await {
@@ -228,7 +234,7 @@ async fn send_data(
             if !part.data.is_empty() || part.most_bytes() >= chunk_bytes {
                 send(answers, part, call).await?;
             }
-            part.data = next_chunk(&mut data, chunk_bytes - part.most_bytes());
+            part.data = next_chunk(&mut data, data_bytes.min(chunk_bytes - part.most_bytes()));
         }
         if part.data.len() > MAX_HELD_BYTES {
             send(answers, part, call).await?;

@@ -4,15 +4,21 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake};
 use std::time::Duration;
 
+use futures_util::future::try_join_all;
 use futures_util::{StreamExt, stream};
+use http::{HeaderMap, HeaderName};
+use http_body_util::{BodyExt, Full};
 use shardwire::breaker::Breaker;
 use shardwire::wire::Raw;
 use shardwire::{Bytes, Client, Config, DuplexAction, Failure, Remote, Server, ServerBuilder};
+use shardwire_tonic::Channel;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
+use tonic::body::Body;
 use tonic::codegen::BoxStream;
 use tonic::service::Routes;
 use tonic::{Code, Request, Response, Status, Streaming};
+use tower::{ServiceExt, service_fn};
 
 use crate::support::*;
 
@@ -28,6 +34,25 @@ fn piped(server: ServerBuilder, client: Config) -> (Client, Remote) {
     let client = Client::builder(client).dialer(move |_| server.pipe()).build().unwrap();
     let remote = client.remote("pipe");
     (client, remote)
+}
+
+fn status(code: u16) -> HeaderMap {
+    HeaderMap::from_iter([(HeaderName::from_static("grpc-status"), code.into())])
+}
+
+fn padded_response(
+    header_bytes: usize,
+    data_bytes: usize,
+    trailers: HeaderMap,
+) -> http::Result<http::Response<Body>> {
+    let body = Full::new(Bytes::from(vec![7; data_bytes]));
+    let body = body.with_trailers(async { Some(Ok(trailers)) });
+    http::Response::builder().header("padding", "x".repeat(header_bytes)).body(Body::new(body))
+}
+
+async fn any_call(channel: Channel) -> Result<Body, Status> {
+    let request = http::Request::post("/any/Method").body(Body::empty()).unwrap();
+    Ok(channel.oneshot(request).await?.into_body())
 }
 
 /// Notes the tenant that its metadata names.
@@ -80,6 +105,37 @@ async fn large_call(server: Config, client: Config) {
 async fn a_large_response_passes_when_the_clients_chunk_is_its_message_limit() {
     let client = Config::default().max_message_bytes(128 << 10).chunk_bytes(128 << 10);
     large_call(Config::default(), client).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_large_responses_first_piece_is_as_long_as_the_next() {
+    for header_bytes in [0, 1000, 20_000] {
+        let service =
+            service_fn(move |_| async move { padded_response(header_bytes, 100_000, status(0)) });
+        let server = shardwire_tonic::serve(plain(), service);
+        let (_client, node) = piped(server, Config::default().chunk_bytes(16 << 10));
+        // Reading ahead would join the pieces.
+        let body = any_call(Channel::new(node).read_ahead_bytes(0)).await.unwrap();
+        let lengths: Vec<_> = body.into_data_stream().map(|it| it.unwrap().len()).collect().await;
+        assert_eq!(lengths.iter().sum::<usize>(), 100_000);
+        assert_eq!(lengths[0], lengths[1], "with a header of {header_bytes} bytes");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn headers_and_trailers_pass_if_each_fits_a_message() {
+    for data_bytes in [0, 1, 100_000] {
+        let service = service_fn(move |_| async move {
+            let mut trailers = status(5);
+            trailers.insert("grpc-message", "y".repeat(10_000).parse().unwrap());
+            padded_response(10_000, data_bytes, trailers)
+        });
+        let client = Config::default().max_message_bytes(16 << 10).chunk_bytes(16 << 10);
+        let (_client, node) = piped(shardwire_tonic::serve(plain(), service), client);
+        let body = any_call(Channel::new(node)).await.unwrap().collect().await.unwrap();
+        assert_eq!(body.trailers().unwrap()["grpc-message"].len(), 10_000);
+        assert_eq!(body.to_bytes().len(), data_bytes);
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -157,7 +213,7 @@ async fn calls_that_have_returned_hold_nothing_whatever_the_server_does() {
     let client = Client::builder(Config::default().budget(Breaker::new(2 << 20)))
         .dialer(move |address| if &*address == "stuck" { stuck.pipe() } else { healthy.pipe() });
     let client = client.build().unwrap();
-    let grpc = |address| TestedClient::new(shardwire_tonic::Channel::new(client.remote(address)));
+    let grpc = |address| TestedClient::new(Channel::new(client.remote(address)));
     grpc("healthy").nothing(Empty {}).await.unwrap();
     let mut returned = 0;
     while returned < 100
@@ -221,7 +277,7 @@ async fn declined_chunks_are_no_error_for_a_grpc_caller() {
     }
     let server = shardwire_tonic::serve(plain(), TestedServer::new(First));
     let (client, node) = piped(server, Config::default());
-    let mut grpc = TestedClient::new(shardwire_tonic::Channel::new(node));
+    let mut grpc = TestedClient::new(Channel::new(node));
     let sum = timeout(LONG, grpc.gather(stream::repeat(ask(100_000, &[])))).await.unwrap();
     assert_eq!(sum.unwrap().into_inner().bytes, 7);
     sleep(Duration::from_secs(1)).await;
@@ -243,7 +299,7 @@ async fn a_request_stream_that_was_read_to_its_end_and_is_kept_is_no_running_cal
     let server = Server::builder(Config::default().max_calls(8));
     let server = shardwire_tonic::serve(server, TestedServer::new(Keeping(Mutex::default())));
     let (_client, node) = piped(server, Config::default());
-    let mut grpc = TestedClient::new(shardwire_tonic::Channel::new(node));
+    let mut grpc = TestedClient::new(Channel::new(node));
     for number in 0..20 {
         let sum = timeout(LONG, grpc.gather(stream::iter([ask(1, &[])]))).await.unwrap();
         sum.unwrap_or_else(|status| panic!("call {number}: {}", status.message()));
@@ -274,7 +330,22 @@ async fn a_burst_of_large_responses_waits_for_a_hard_send_budget() {
     let link = Simulated::start(server, Config::default()).await;
     for answer_bytes in [10_000, 300_000] {
         let call = async |_| link.grpc.clone().unary(ask(0, &[answer_bytes])).await;
-        futures_util::future::try_join_all((0..64).map(call)).await.unwrap();
+        try_join_all((0..64).map(call)).await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_methods_first_burst_of_large_responses_waits_for_a_small_hard_send_budget() {
+    let service = service_fn(|_| async {
+        sleep(Duration::from_millis(10)).await;
+        padded_response(3000, 300_000, status(0))
+    });
+    let server = Config::default().send_budget(Breaker::new(128 << 10)).chunk_bytes(16 << 10);
+    let server = shardwire_tonic::serve(Server::builder(server), service);
+    let (_client, node) = piped(server, Config::default());
+    let call = async |_| any_call(Channel::new(node.clone())).await?.collect().await;
+    for body in try_join_all((0..400).map(call)).await.unwrap() {
+        assert_eq!(body.to_bytes().len(), 300_000);
     }
 }
 
