@@ -49,10 +49,11 @@ impl Part {
         self.head.is_none() && self.data.is_empty()
     }
 
-    /// A bound on its encoded length, not counting the trailers.
+    /// A bound on its encoded length.
     pub fn most_bytes(&self) -> usize {
         let head_bytes = self.head.as_ref().map_or(0, |head| head.headers.most_bytes());
-        LENGTHS_BYTES + head_bytes + self.data.len()
+        let trailer_bytes = self.trailers.as_ref().map_or(0, Metadata::most_bytes);
+        LENGTHS_BYTES + head_bytes + self.data.len() + trailer_bytes
     }
 }
 

@@ -31,8 +31,11 @@ use crate::status::{failure_of, status_of};
 /// Up to this much data is held for as long as it takes to see whether the trailers are ready too.
 const MAX_HELD_BYTES: usize = 16 << 10;
 
-/// A reply up to this length needs no room reserved.
-const SMALL_PART_BYTES: usize = 4096;
+/// A reply up to this length needs no room reserved, and `reserve_answer` reserves only for more.
+const SMALL_REPLY_BYTES: usize = 4096;
+
+/// The send budget counts a chunk as 256 bytes more than its length.
+const SMALL_CHUNK_BYTES: usize = SMALL_REPLY_BYTES - 256;
 
 /// The chunk length that a caller asks for is clamped to this range.
 const MIN_CHUNK_BYTES: usize = 1 << 10;
@@ -176,19 +179,19 @@ async fn send_response(
     let code = early_code.or_else(|| code_in(&trailers)).unwrap_or(tonic::Code::Unknown);
     let trailers = Metadata::from(trailers);
     let is_too_long = part.most_bytes() + trailers.most_bytes() > part_bytes(&answers);
-    // A response whose status is in its headers stays in one part.
+    // A head that only the end would follow, as when it has the status, is not sent ahead of that.
     let is_head_alone = part.data.is_empty() && trailers.0.is_empty();
     if is_too_long && !part.is_empty() && !is_head_alone {
-        send(&mut answers, &mut part, call).await?;
+        send(&mut answers, &mut part, trailers.most_bytes(), call).await?;
     }
     part.trailers = Some(trailers);
     if code == tonic::Code::Ok && request_end.try_recv() != Err(TryRecvError::Empty) {
-        if part.most_bytes() > SMALL_PART_BYTES {
+        if part.most_bytes() > SMALL_REPLY_BYTES {
             Box::pin(call.reserve_answer(part.most_bytes())).await?;
         }
         return Ok(part);
     }
-    send(&mut answers, &mut part, call).await?;
+    send(&mut answers, &mut part, 0, call).await?;
     if code != tonic::Code::Ok {
         return Err(failure_of(code, code.description()));
     }
@@ -218,7 +221,7 @@ async fn send_data(
                 poll_fn(|cx| body.as_mut().poll_frame(cx)).await
             }
             Poll::Pending => {
-                send(answers, part, call).await?;
+                send(answers, part, 0, call).await?;
                 continue;
             }
         };
@@ -232,12 +235,12 @@ async fn send_data(
         };
         while !data.is_empty() {
             if !part.data.is_empty() || part.most_bytes() >= chunk_bytes {
-                send(answers, part, call).await?;
+                send(answers, part, data.len(), call).await?;
             }
             part.data = next_chunk(&mut data, data_bytes.min(chunk_bytes - part.most_bytes()));
         }
         if part.data.len() > MAX_HELD_BYTES {
-            send(answers, part, call).await?;
+            send(answers, part, 0, call).await?;
         }
     }
 }
@@ -247,18 +250,25 @@ fn part_bytes(answers: &ChunkSender<Part>) -> usize {
     answers.chunk_bytes().clamp(MIN_CHUNK_BYTES, MAX_CHUNK_BYTES)
 }
 
-/// Takes `part`. The future is boxed, since a unary call never needs it, and a handler's own future
-/// is copied and charged by its size.
+/// Takes `part`, after which `later_bytes` are ready to be sent.
+///
+/// The future is boxed, since a unary call never needs it, and a handler's own future is copied and
+/// charged by its size.
 fn send<'a>(
     answers: &'a mut ChunkSender<Part>,
     part: &mut Part,
+    later_bytes: usize,
     call: &'a CallContext,
 ) -> BoxFuture<'a, Result<(), Failure>> {
     let part = mem::take(part);
     Box::pin(async move {
         // A gRPC method cannot declare how long its answers are, and a hard send budget drops one
-        // that finds no room.
-        call.reserve_answer(part.most_bytes()).await?;
+        // that finds no room. Even a short part waits if much follows it, or a burst of those would
+        // take the room that is kept for small answers.
+        let part_bytes = part.most_bytes();
+        if part_bytes + later_bytes > SMALL_CHUNK_BYTES {
+            call.reserve_answer(part_bytes.max(SMALL_REPLY_BYTES + 1)).await?;
+        }
         answers.send(part).await
     })
 }

@@ -180,7 +180,8 @@ impl CallContext {
     /// Ask before you build a large answer whose length you know. With a hard
     /// [send budget](crate::Config::send_budget) it is then not dropped for want of room, unless it
     /// takes over a second to build while others wait. For up to 4 KiB this does nothing: the last
-    /// of the budget is kept for those. Hold no lock that other handlers need. Cancel safe.
+    /// of the budget is kept for replies that short, and for chunks that are 256 bytes shorter. Hold
+    /// no lock that other handlers need. Cancel safe.
     ///
     /// # Errors
     /// If the call is cancelled.

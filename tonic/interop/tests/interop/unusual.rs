@@ -334,18 +334,51 @@ async fn a_burst_of_large_responses_waits_for_a_hard_send_budget() {
     }
 }
 
+/// Makes 300 calls at once to a server with a hard send budget of 128 KiB, and then does so again,
+/// when the server knows the method. Each response has that many bytes of headers, data and trailers.
+async fn bursts(chunk_bytes: usize, sizes @ [header_bytes, data_bytes, trailer_bytes]: [usize; 3]) {
+    for code in [0, 5] {
+        let service = service_fn(move |_| async move {
+            sleep(Duration::from_millis(10)).await;
+            let mut trailers = status(code);
+            trailers.insert("padding", "y".repeat(trailer_bytes).parse().unwrap());
+            padded_response(header_bytes, data_bytes, trailers)
+        });
+        let server = Config::default().send_budget(Breaker::new(128 << 10)).chunk_bytes(16 << 10);
+        let server = shardwire_tonic::serve(Server::builder(server), service);
+        let (_client, node) = piped(server, Config::default().chunk_bytes(chunk_bytes));
+        for burst in ["first", "second"] {
+            let call = async |_| any_call(Channel::new(node.clone())).await?.collect().await;
+            let bodies = try_join_all((0..300).map(call)).await.unwrap_or_else(|status| {
+                panic!(
+                    "{burst} burst, code {code}, {sizes:?} in {chunk_bytes}: {}",
+                    status.message()
+                )
+            });
+            for body in bodies {
+                assert_eq!(body.trailers().unwrap()["padding"].len(), trailer_bytes);
+                assert_eq!(body.to_bytes().len(), data_bytes);
+            }
+        }
+    }
+}
+
 #[tokio::test(start_paused = true)]
-async fn a_methods_first_burst_of_large_responses_waits_for_a_small_hard_send_budget() {
-    let service = service_fn(|_| async {
-        sleep(Duration::from_millis(10)).await;
-        padded_response(3000, 300_000, status(0))
-    });
-    let server = Config::default().send_budget(Breaker::new(128 << 10)).chunk_bytes(16 << 10);
-    let server = shardwire_tonic::serve(Server::builder(server), service);
-    let (_client, node) = piped(server, Config::default());
-    let call = async |_| any_call(Channel::new(node.clone())).await?.collect().await;
-    for body in try_join_all((0..400).map(call)).await.unwrap() {
-        assert_eq!(body.to_bytes().len(), 300_000);
+async fn bursts_of_large_responses_wait_for_a_small_hard_send_budget() {
+    bursts(256 << 10, [3000, 300_000, 0]).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn bursts_of_large_responses_in_small_chunks_wait_for_a_small_hard_send_budget() {
+    for chunk_bytes in [1024, 3000, 4096] {
+        bursts(chunk_bytes, [2000, 20_000, 0]).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn bursts_of_long_trailers_wait_for_a_small_hard_send_budget() {
+    for sizes in [[0, 0, 5000], [3000, 0, 20_000], [0, 3000, 20_000], [0, 0, 300_000]] {
+        bursts(256 << 10, sizes).await;
     }
 }
 
