@@ -334,7 +334,7 @@ async fn a_burst_of_large_responses_waits_for_a_hard_send_budget() {
     }
 }
 
-/// Makes 300 calls at once to a server with a hard send budget of 128 KiB, and then does so again,
+/// Makes 400 calls at once to a server with a hard send budget of 128 KiB, and then does so again,
 /// when the server knows the method. Each response has that many bytes of headers, data and trailers.
 async fn bursts(chunk_bytes: usize, sizes @ [header_bytes, data_bytes, trailer_bytes]: [usize; 3]) {
     for code in [0, 5] {
@@ -349,7 +349,7 @@ async fn bursts(chunk_bytes: usize, sizes @ [header_bytes, data_bytes, trailer_b
         let (_client, node) = piped(server, Config::default().chunk_bytes(chunk_bytes));
         for burst in ["first", "second"] {
             let call = async |_| any_call(Channel::new(node.clone())).await?.collect().await;
-            let bodies = try_join_all((0..300).map(call)).await.unwrap_or_else(|status| {
+            let bodies = try_join_all((0..400).map(call)).await.unwrap_or_else(|status| {
                 panic!(
                     "{burst} burst, code {code}, {sizes:?} in {chunk_bytes}: {}",
                     status.message()
