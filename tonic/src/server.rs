@@ -265,9 +265,9 @@ fn send<'a>(
         // A gRPC method cannot declare how long its answers are, and a hard send budget drops one
         // that finds no room. Even a short part waits if much follows it, or a burst of those would
         // take the room that is kept for small answers.
-        let part_bytes = part.most_bytes();
-        if part_bytes + later_bytes > SMALL_CHUNK_BYTES {
-            call.reserve_answer(part_bytes.max(SMALL_REPLY_BYTES + 1)).await?;
+        let own_bytes = part.most_bytes();
+        if own_bytes + later_bytes > SMALL_CHUNK_BYTES {
+            call.reserve_answer(own_bytes.max(SMALL_REPLY_BYTES + 1)).await?;
         }
         answers.send(part).await
     })
